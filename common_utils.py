@@ -1,0 +1,46 @@
+"""For plain test scripts in a checkout: the zoo's models and their inputs, without the suite around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from converter_tests.case import Case, ModelRef, Recipe, TargetSpec
+from converter_tests.models.catalogue import Catalogue
+from converter_tests.models.inputs import make_feed
+from converter_tests.models.subject import prepare
+from converter_tests.models.zoo import Profile
+from converter_tests.settings import is_ci, load_settings
+
+__all__ = ["IS_CI", "collect_custom_models", "collect_torchvision_models", "prepare_inputs"]
+
+IS_CI = is_ci()
+
+
+def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
+    def build() -> torch.nn.Module:
+        feed, _ = prepare(Case(reference, TargetSpec(""), Path()))
+        vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.profile.shapes, feed.reader.profile.unit_range
+        return feed.flat.model
+
+    build.__name__ = build.__qualname__ = reference.attribute
+    return build
+
+
+def collect_torchvision_models() -> list[Callable[[], torch.nn.Module]]:
+    """One builder a model. Each returns it as the suite tests it: conditioned, in eval mode, with no download."""
+    return [_builder(reference) for reference in Catalogue(load_settings().out).torchvision()]
+
+
+def collect_custom_models() -> list[Callable[[], torch.nn.Module]]:
+    """The package's own small models, and those of a `models` module in the working directory."""
+    return [_builder(reference) for reference in Catalogue(load_settings().out).custom()]
+
+
+def prepare_inputs(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Seeded inputs, to be passed as ``model(*inputs)``."""
+    shapes, unit_range = vars(model).get("_converter_tests_shapes", ((), False))
+    feed = make_feed(model, Profile(shapes, unit_range=unit_range), Recipe())
+    return list(feed.given[0] if feed.given else feed.draw(0))

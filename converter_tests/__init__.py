@@ -1,0 +1,54 @@
+"""Checks that a converted model computes what its PyTorch model computes.
+
+The names in ``__all__`` are the public API. Every submodule is internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import unittest
+
+    from .api import assert_converts, check
+    from .result import Culprit, OutputResult, Result, Stage, Status
+    from .suite import TestModelMeta
+    from .targets.user import Target
+    from .test_models import TestModel
+
+__all__ = [
+    "Culprit",
+    "OutputResult",
+    "Result",
+    "Stage",
+    "Status",
+    "Target",
+    "TestModel",
+    "TestModelMeta",
+    "assert_converts",
+    "check",
+]
+
+# Loaded on first use, so that `--help` does not pay for listing the zoo.
+_HOMES = {
+    "Target": "targets.user",
+    "TestModel": "test_models",
+    "TestModelMeta": "suite",
+    "assert_converts": "api",
+    "check": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES.get(name, 'result')}", __name__), name)
+
+
+def load_tests(loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None) -> unittest.TestSuite:
+    """The hook through which ``python -m unittest converter_tests`` finds the generated tests."""
+    from .suite import load_selected
+    from .test_models import TestModel
+
+    return load_selected(loader, TestModel)

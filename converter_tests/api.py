@@ -1,0 +1,102 @@
+"""The Python front end, for a module that is alive in the caller's process."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .case import ModelRef, Source, Weights
+from .errors import UsageError, describe
+from .files import folder_name
+from .reports.words import failure_text
+from .result import Result
+from .selection import make_case, resolve_targets
+from .session import Session
+from .settings import load_settings
+
+if TYPE_CHECKING:
+    import torch
+
+
+def check(
+    model: torch.nn.Module,
+    inputs: Any = None,
+    *,
+    target: str = "tflite",
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Result:
+    """Convert a copy of `model` in a worker process, run it, and compare it with PyTorch.
+
+    `inputs` is a tensor, a tuple of arguments, a dict of keywords, or a list of such tuples or dicts. Without it the
+    model's ``example_inputs()`` or ``custom_input_shape`` is used. A failure is returned, not raised; a wrong call
+    raises ValueError. The files of a failure stay in a folder of their own under ``out/check``.
+    """
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    try:
+        settings = load_settings({"rtol": rtol, "atol": atol})
+        (spec,) = resolve_targets([target])
+        name = type(model).__name__
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = _hand_over(model, inputs, Path(scratch) / "model.pt")
+            settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
+            case = make_case(settings, ModelRef(name, Source.LIVE, name, str(copy)), spec)
+            # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
+            recipe = replace(
+                case.recipe, weights=Weights.UNTOUCHED, checkpoint=None, input=(), input_shape=(), labels=""
+            )
+            with Session(settings) as session:
+                (result,) = session.run([replace(case, recipe=recipe)])
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    if result.wrong_call or not (result.failed or settings.keep or settings.save_data):
+        shutil.rmtree(settings.out)
+        result = replace(result, log=None)
+    if result.wrong_call:
+        raise ValueError(result.message)
+    return result
+
+
+def assert_converts(
+    model: torch.nn.Module,
+    inputs: Any = None,
+    *,
+    target: str = "tflite",
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Result:
+    """Like `check`, but raises AssertionError unless the result is a pass."""
+    __tracebackhide__ = True
+    result = check(model, inputs, target=target, rtol=rtol, atol=atol)
+    if result.failed:
+        raise AssertionError(failure_text(result))
+    return result
+
+
+def _own_folder(parent: Path, name: str) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f"{folder_name(name.lower())}-", dir=parent))
+    except OSError as error:
+        raise UsageError(f"cannot write to {parent}: {error.strerror}; set CONVERTER_TESTS_OUT") from None
+
+
+def _hand_over(model: torch.nn.Module, inputs: Any, path: Path) -> Path:
+    import cloudpickle
+    import torch
+
+    try:
+        # cloudpickle carries classes that no import can find, such as a notebook's.
+        torch.save({"model": getattr(model, "_orig_mod", model), "inputs": inputs}, path, pickle_module=cloudpickle)
+    except Exception as error:
+        raise UsageError(
+            f"the model or its inputs cannot be copied to a worker: {describe(error)}. Define a function that "
+            "builds it, and run `converter-tests run file.py:function`."
+        ) from None
+    return path

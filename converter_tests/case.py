@@ -1,0 +1,162 @@
+"""What to test: plain frozen data that crosses processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+
+class Source(StrEnum):
+    TORCHVISION = "torchvision"
+    TIMM = "timm"
+    CUSTOM = "custom"  # the package's own small models
+    FILE = "file"
+    MODULE = "module"
+    LIVE = "live"  # a module handed to `check`
+    ONNX_DATA = "onnx-data"
+
+
+class Weights(StrEnum):
+    AUTO = "auto"
+    CONDITIONED = "conditioned"
+    PRETRAINED = "pretrained"
+    UNTOUCHED = "untouched"
+
+
+class Mode(StrEnum):
+    AUTO = "auto"
+    ELEMENTS = "elements"
+    ROWS = "rows"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8_DYNAMIC = "int8-dynamic"
+    INT8 = "int8"
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """Where a model comes from. Holding one imports nothing."""
+
+    name: str
+    source: Source
+    attribute: str = ""
+    location: str = ""  # a file, a folder or a module's name
+    arguments: str = ""  # the constructor's, with their parentheses
+    parameters: int = 0  # 0 when unknown
+    problem: str = ""  # why it could not be imported
+    sources: tuple[str, ...] = ()  # the user's files that importing it read
+
+    @property
+    def in_catalogue(self) -> bool:
+        return self.source in (Source.TORCHVISION, Source.TIMM, Source.CUSTOM)
+
+    @property
+    def short_name(self) -> str:
+        """The name without its source."""
+        return self.attribute + self.arguments or self.name
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """A resolved target and the options that differ from its defaults."""
+
+    name: str
+    options: tuple[tuple[str, Any], ...] = ()
+    label: str = ""  # as results show it
+    typed: str = ""  # as the user wrote it
+    file: str = ""  # of a user's own converter
+
+
+@dataclass(frozen=True)
+class InputShape:
+    sizes: tuple[int, ...]
+    dtype: str = "float32"
+    keyword: str = ""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model's weights and inputs. The fields are named after their settings."""
+
+    weights: Weights = Weights.AUTO
+    checkpoint: Path | None = None
+    input: tuple[Path, ...] = ()
+    input_shape: tuple[InputShape, ...] = ()
+    calibration: tuple[Path, ...] = ()
+    image_size: tuple[int, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    labels: str | Path = ""
+    classes: Path | None = None
+
+    def paths(self) -> list[Path]:
+        named = (self.checkpoint, self.labels, self.classes, *self.input, *self.calibration)
+        return [path for path in named if isinstance(path, Path)]
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What counts as a pass. None stands for the default rule."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    compare: Mode = Mode.AUTO
+    min_snr: tuple[tuple[str, float], ...] = ()  # by output; "" for all the others
+    min_layer_snr: float | None = None
+    max_flips: int = 0
+    max_errors: int | None = None
+
+
+@dataclass(frozen=True)
+class Existing:
+    """An already converted file, and what the user said about calling it."""
+
+    path: Path
+    layout: tuple[str, ...] = ()  # of the inputs, then of the outputs
+    input_order: tuple[str, ...] = ()
+    output_order: tuple[str, ...] = ()
+    signature: str = ""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model on one target."""
+
+    model: ModelRef
+    target: TargetSpec
+    folder: Path
+    recipe: Recipe = Recipe()
+    criteria: Criteria = Criteria()
+    existing: Existing | None = None
+    keep: bool = False
+    save_data: bool = False
+    low_memory: bool = False
+    skip: str = ""  # the blacklist's reason
+    resumable: bool = True
+    known_fingerprint: str = ""  # of the model when it last passed
+    explain_command: str = ""
+
+    @property
+    def weights(self) -> Weights:
+        """The weights in force: never AUTO."""
+        if self.recipe.weights is not Weights.AUTO:
+            return self.recipe.weights
+        if self.recipe.checkpoint or not self.model.in_catalogue:
+            return Weights.UNTOUCHED
+        if self.model.source is Source.TIMM and "." in self.model.attribute:
+            return Weights.PRETRAINED
+        return Weights.UNTOUCHED if self.existing else Weights.CONDITIONED
+
+    @property
+    def self_contained(self) -> bool:
+        """Whether package versions and named files alone decide what model gets built."""
+        return self.model.in_catalogue and self.weights is not Weights.PRETRAINED
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"

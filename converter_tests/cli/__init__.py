@@ -1,0 +1,27 @@
+"""The command line. Commands import what they need when called, so that ``--help`` starts at once."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from ..errors import UsageError, describe
+from . import inspecting, running  # noqa: F401 (importing them registers their commands)
+from .app import app
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)  # a cancelled CI job keeps its finished results too
+    try:
+        app(prog_name="converter-tests")
+    except BrokenPipeError:
+        os._exit(1)
+    except (UsageError, OSError) as error:
+        print(f"converter-tests: {describe(error)}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,67 @@
+"""The Typer application, and how a command takes its flags from the table of settings."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from ..options import OPTIONS
+from ..settings import load_settings
+
+app = typer.Typer(
+    help="Check that a converted model computes what its PyTorch model computes.\n\n"
+    "Exit status: 0 when nothing failed, 1 when something did, 2 for a wrong call or setting.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+RUNNING = ("jobs", "memory", "timeout", "out")
+MODEL = (
+    "weights",
+    "checkpoint",
+    "input",
+    "input_shape",
+    "image_size",
+    "mean",
+    "std",
+    "labels",
+    "classes",
+    "max_errors",
+)
+TOLERANCE = ("rtol", "atol", "compare")
+BUDGET = ("min_snr", "max_flips")
+QUANTIZING = ("calibration", "min_layer_snr")
+
+
+def _flag(name: str) -> inspect.Parameter:
+    option, flag = OPTIONS[name], "--" + name.replace("_", "-")
+    kind: Any = list[str] if option.repeatable else str if option.metavar else bool
+    spelling = flag if option.metavar else f"{flag}/--no-{flag[2:]}"
+    info = typer.Option(spelling, help=option.help, metavar=option.metavar or None, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+    )
+
+
+def command(name: str, *flags: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Register a function that takes the settings, then its own arguments, and returns the exit status."""
+
+    def register(function: Callable[..., int]) -> Callable[..., int]:
+        def call(**given: Any) -> None:
+            settings = load_settings({flag: given.pop(flag) for flag in flags})
+            raise typer.Exit(function(settings, **given))
+
+        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        signature = inspect.Signature([*own, *map(_flag, flags)])
+        vars(call)["__signature__"] = signature
+        call.__annotations__ = {key: parameter.annotation for key, parameter in signature.parameters.items()}
+        app.command(name, help=function.__doc__)(call)
+        return function
+
+    return register

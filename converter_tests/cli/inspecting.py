@@ -1,0 +1,93 @@
+"""The commands that convert nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import store
+from ..files import shown
+from ..settings import Settings
+from ..syntax import format_value
+from .app import command
+from .running import Models
+
+
+@command("list", "target", "blacklist", "shard", "out")
+def list_models(settings: Settings, models: Models = None) -> int:
+    """List the models, and why any is skipped."""
+    from ..blacklist import load_blacklist
+    from ..models.catalogue import Catalogue
+    from ..reports.words import printable
+    from ..runners.order import shard
+    from ..selection import resolve_targets, select
+
+    specs, entries = resolve_targets(settings.target, must_be_installed=False), load_blacklist(settings.blacklist)
+    cases = select(settings, Catalogue(settings.out), models or settings.models, specs, entries)
+    remarks: dict[str, list[str]] = {}
+    for case in shard(cases, *settings.shard) if settings.shard else cases:
+        remark = case.model.problem or (case.skip and f"on {case.target.label}, {case.skip}")
+        remarks.setdefault(case.model.name, []).extend([" ".join(remark.split())] if remark else [])
+    width = max(map(len, remarks), default=0)
+    for name, lines in remarks.items():
+        print(printable(f"{name:{width}}  {'; '.join(dict.fromkeys(lines))}".rstrip()))
+    return int(any(case.model.problem for case in cases))
+
+
+@command("targets")
+def list_targets(settings: Settings) -> int:
+    """List the targets, their options, and what is missing to use each."""
+    from .. import targets
+
+    print(f"tflite: the default; tinynn where it is installed, otherwise litert. Here: {targets.default_converter()}")
+    for name, backend in targets.BUILTIN.items():
+        problem = backend.missing()
+        print(f"\n{name}: {backend.summary}\n  {f'unavailable: {problem}' if problem else 'ready'}")
+        for key, option in backend.OPTIONS.items():
+            values = "|".join(map(format_value, option.choices or [option.default]))
+            print(f"  {f'{key}={values}':44}{option.help}")
+    print(
+        "\nfile.py:Class: your own subclass of converter_tests.Target\n\nThe first value of an option is its default."
+    )
+    return 0
+
+
+@command("report")
+def report(
+    settings: Settings,
+    results: Annotated[list[Path], typer.Argument(metavar="RESULTS...", help="results.json files, or their folders.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: beside a single file, else out/merged.")
+    ] = None,
+) -> int:
+    """Render results as CSV, JUnit XML, Markdown and HTML, merging several into one."""
+    from ..reports import write_reports
+    from ..reports.changes import merge
+    from ..reports.terminal import print_summary
+
+    merged, gaps = merge([store.load(path) for path in results])
+    own = results[0] if results[0].is_dir() else results[0].parent
+    folder = out or (own if len(results) == 1 else settings.out / "merged")
+    folder.mkdir(parents=True, exist_ok=True)
+    if len(results) > 1:
+        store.save(merged, folder)
+    write_reports(merged, folder)
+    print_summary(merged, settings.ci)
+    print("\n".join([*gaps, f"report: {shown(folder / 'report.html')}"]))
+    return int(bool(gaps) or any(result.failed for result in merged.results))
+
+
+@command("diff", "factor", "snr_drop")
+def diff(
+    settings: Settings,
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="A results.json file, or its folder.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later one.")],
+) -> int:
+    """Show what changed between two runs. Exits 1 on a new failure or an error that grew."""
+    from ..reports.changes import compare_runs
+
+    changes = compare_runs(store.load(old), store.load(new), settings.factor, settings.snr_drop)
+    print(changes.text())
+    return int(changes.regressed)

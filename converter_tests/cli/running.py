@@ -1,0 +1,160 @@
+"""The commands that run cases."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from ..case import Case, Existing, ModelRef
+from ..errors import UsageError, some
+from ..files import shown
+from ..options import existing_path
+from ..result import Result
+from ..settings import Settings
+from ..store import Report
+from ..syntax import parse_options, split
+from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
+
+MODEL_HELP = "resnet18, timm/NAME, custom/NAME (globs allowed), file.py[:Name] or package.module:Name."
+Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
+OneModel = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+_SELECTING = ("target", "force", "keep", "shard", "blacklist")
+
+
+def _status(results: Sequence[Result]) -> int:
+    return 2 if any(result.wrong_call for result in results) else int(any(result.failed for result in results))
+
+
+def _execute(settings: Settings, cases: Sequence[Case]) -> Report:
+    from ..reports.progress import header
+    from ..reports.terminal import print_summary, progress
+    from ..session import Session
+
+    session = Session(settings)
+    cases = session.share(cases)
+    try:
+        with session, progress(len(cases), settings.ci) as display:
+            print(header(cases, settings), file=sys.stderr)
+            for result in session.run(cases, display.running):
+                display.finished(result)
+    except KeyboardInterrupt:
+        print(f"stopped; {len(session.results)} finished results are kept in {shown(settings.out)}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    print_summary(session.report, settings.ci)
+    print(f"report: {shown(settings.out / 'report.html')}")
+    return session.report
+
+
+@command(
+    "run",
+    *_SELECTING,
+    *RUNNING,
+    *MODEL,
+    *TOLERANCE,
+    *BUDGET,
+    *QUANTIZING,
+    "save_data",
+    "audit_blacklist",
+    "ray",
+    "ship",
+)
+def run(settings: Settings, models: Models = None) -> int:
+    """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
+    from ..blacklist import load_blacklist
+    from ..models.catalogue import Catalogue
+    from ..selection import resolve_targets, select
+
+    specs, entries = resolve_targets(settings.target), load_blacklist(settings.blacklist)
+    catalogue = Catalogue(settings.out, settings.timeout)
+    spare_named = bool(models) and not settings.audit_blacklist
+    cases = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
+    if not settings.audit_blacklist:
+        return _status(_execute(settings, cases).results)
+
+    from ..blacklist import audit, unmatched
+
+    hidden = [replace(case, skip="", resumable=False) for case in cases if case.skip]
+    results = _execute(settings, hidden).results if hidden else ()
+    findings = [*unmatched(entries, catalogue, [case.model for case in cases]), *audit(entries, hidden, results)]
+    print("\n".join([f"\nblacklist audit: {len(results)} cases run, {len(findings)} findings", *findings]))
+    return 2 if _status(results) == 2 else int(bool(findings))
+
+
+def _one_model(settings: Settings, text: str) -> ModelRef:
+    from ..models.catalogue import Catalogue
+
+    models = Catalogue(settings.out, settings.timeout).resolve(text)
+    if len(models) > 1:
+        raise UsageError(f"{text} names {len(models)} models; choose one: {some(model.name for model in models)}")
+    return models[0]
+
+
+@command("verify", "timeout", "out", *MODEL, *TOLERANCE, *BUDGET)
+def verify(
+    settings: Settings,
+    model: OneModel,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .tflite or .onnx file.")],
+    layout: Annotated[str, typer.Option(metavar="IN[,OUT]", help="nchw or nhwc, where shapes leave it open.")] = "",
+    input_order: Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")] = "",
+    output_order: Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")] = "",
+    signature: Annotated[str, typer.Option(metavar="NAME", help="For a file with several signatures.")] = "",
+    runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=reference.")] = "",
+) -> int:
+    """Compare an already converted file with its PyTorch model."""
+    from ..selection import make_case
+    from ..targets import spec_for_file
+
+    path, layouts = existing_path(file), tuple(split(layout.lower(), ","))
+    if len(layouts) > 2 or set(layouts) - {"nchw", "nhwc"}:
+        raise UsageError(f"--layout: expected nchw, nhwc, or one for inputs and one for outputs, not {layout!r}")
+    spec = spec_for_file(path, parse_options(runtime_options))
+    existing = Existing(path, layouts, tuple(split(input_order, ",")), tuple(split(output_order, ",")), signature)
+    settings = replace(settings, save_data=False, shard=None, ray="")
+    case = make_case(settings, _one_model(settings, model), spec)
+    return _status(_execute(settings, [replace(case, existing=existing, resumable=False, explain_command="")]).results)
+
+
+@command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
+def explain(settings: Settings, model: OneModel) -> int:
+    """Find the smallest part of a model that still fails, and write a reproducer."""
+    from ..explain import explain_case
+    from ..reports.words import failure_text
+    from ..selection import make_case, resolve_targets
+    from ..session import Session
+
+    specs, reference = resolve_targets(settings.target), _one_model(settings, model)
+    settings = replace(settings, save_data=False)
+    with Session(settings) as session:
+        for spec in specs:
+            case = make_case(settings, reference, spec)
+            result = session.add(explain_case(case, settings, lambda line: print(line, file=sys.stderr, flush=True)))
+            print(f"\n{failure_text(result)}")
+    print(f"\nreport: {shown(settings.out / 'report.html')}")
+    return _status(session.report.results)
+
+
+@command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE)
+def onnx_data(
+    settings: Settings,
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders, folders of them, or archives.")],
+) -> int:
+    """Run ONNX test_data_set_* folders on onnx (the default), tvm or tensorrt."""
+    from .. import targets
+    from ..blacklist import find, load_blacklist
+    from ..onnxdata.finding import find_models
+    from ..selection import make_case, resolve_targets
+
+    specs = resolve_targets(["onnx"] if settings.target == (targets.DEFAULT,) else settings.target)
+    for spec in specs:
+        if not issubclass(targets.backend_class(spec), targets.onnx.OnnxBackend):
+            raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
+        if exporting := dict(spec.options).keys() & {*targets.onnx.EXPORT_OPTIONS, "dynamic"}:
+            raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
+    entries, models = load_blacklist(settings.blacklist), find_models([existing_path(folder) for folder in folders])
+    settings = replace(settings, save_data=False)
+    cases = [make_case(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
+    return _status(_execute(settings, cases).results)

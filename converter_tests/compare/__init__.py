@@ -1,0 +1,1 @@
+"""Expected against actual arrays. Needs numpy alone."""

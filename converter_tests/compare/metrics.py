@@ -1,0 +1,125 @@
+"""Numbers about arrays. What is good enough is decided elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+MAX_DB = 200.0
+_MASK, _MASK_GAP = 1e4, 100.0
+_PIXELS = 10.0
+_HUGE = 1e300  # stands for an infinite error where JSON needs a number
+
+
+def kind(array: np.ndarray) -> str:
+    """Converters may narrow a dtype, but not change its kind."""
+    if array.dtype.kind in "OUS":
+        return "string"
+    for word in ("complex", "float", "int", "bool"):
+        if word in array.dtype.name:
+            return word
+    return array.dtype.name
+
+
+def wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if kind(array) == "complex" else np.float64)
+
+
+def finite(value: float) -> float:
+    return min(float(value), _HUGE) if not math.isnan(value) else _HUGE
+
+
+def _ordinary(size: np.ndarray) -> np.ndarray:
+    """Where magnitudes are finite, and not a mask such as -1e9 that stands far above all the rest."""
+    usable = np.isfinite(size)
+    large = np.unique(size[usable & (size >= _MASK * 0.99)])
+    below = size[usable & (size < _MASK * 0.99)]
+    ladder = np.concatenate([[below.max()], large]) if below.size else large
+    gaps = np.flatnonzero(ladder[1:] / _MASK_GAP >= ladder[:-1])
+    # Beside nothing but zeros, large values are a mask only if they are all the same.
+    gaps = gaps[(ladder[gaps] > 0) | (len(large) == 1)]
+    return usable & (size <= ladder[gaps[0]]) if gaps.size else usable
+
+
+def scale_of(expected: np.ndarray) -> np.ndarray:
+    """The RMS of an output, made robust. It broadcasts against the output.
+
+    Masks and non-finite values are left out. Where large values such as pixel coordinates are packed beside small
+    ones such as scores, the small slices get a scale of their own. An output of zeros has scale 1.
+    """
+    size = np.abs(wide(expected))
+    usable = _ordinary(size)
+    size = np.where(usable, size, 0.0)
+    peak = size.max(initial=0.0)
+    if peak == 0:
+        return np.ones(())
+    squares = np.square(size / peak)  # relative to the peak, so that squaring cannot overflow or vanish
+    overall = peak * math.sqrt(squares.sum() / usable.sum())
+    scale = np.asarray(overall)
+    if overall <= _PIXELS:
+        return scale
+    for axis, length in enumerate(size.shape):
+        # One element of a long axis is a small value by chance, not a field of a record.
+        if length > 1 and (size.size // length >= 4 or length <= 16):
+            others = tuple(other for other in range(size.ndim) if other != axis)
+            count = np.maximum(usable.sum(others, keepdims=True), 1)
+            own = peak * np.sqrt(squares.sum(others, keepdims=True) / count)
+            scale = np.minimum(scale, np.where(own < overall / 10, np.maximum(own, max(0.1, overall / 1e3)), overall))
+    return scale
+
+
+def errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """|actual - expected|: 0 where both hold the same NaN or infinity, and infinite where only one does."""
+    expected, actual = wide(expected), wide(actual)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.asarray(np.abs(actual - expected))
+    odd = ~np.isfinite(error)
+    if odd.any():
+        same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+        error = np.where(odd, np.where(same, 0.0, np.inf), error)
+    return error
+
+
+def decibels(signal: float, noise: float) -> float:
+    """A ratio of powers, kept within +-MAX_DB."""
+    if noise == 0:
+        return MAX_DB
+    if signal == 0 or not math.isfinite(noise):
+        return -MAX_DB
+    return max(-MAX_DB, min(MAX_DB, 10 * (math.log10(signal) - math.log10(noise))))
+
+
+def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
+    """Noise against the part of the output that depends on the input, so that a constant scores about 0 dB.
+
+    With one input, or shapes that differ, only the overall mean can be taken out.
+    """
+    noise = sum(float(np.square(errors(e, a)).sum()) for e, a in zip(expected, actual, strict=True))
+    values = [wide(e) for e in expected]
+    values = [np.where(_ordinary(np.abs(value)), value, 0.0) for value in values]
+    if len(values) > 1 and len({value.shape for value in values}) == 1:
+        signal = float(np.var(np.stack(values), axis=0).sum()) * len(values)
+    else:
+        pooled = np.concatenate([value.ravel() for value in values])
+        signal = float(np.var(pooled)) * pooled.size if pooled.size else 0.0
+    return decibels(signal, noise)
+
+
+def scatter(expected: np.ndarray, actual: np.ndarray, badness: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    """Points for a plot: an even spread, and the worst."""
+    spread = np.linspace(0, expected.size - 1, min(expected.size, 160)).astype(int)
+    chosen = np.union1d(spread, np.argsort(badness, axis=None)[-40:])
+    points = np.stack([wide(expected).ravel()[chosen].real, wide(actual).ravel()[chosen].real], axis=1)
+    return tuple((float(f"{x:.7g}"), float(f"{y:.7g}")) for x, y in points[np.isfinite(points).all(axis=1)])
+
+
+def error_map(badness: np.ndarray, cells: int = 32) -> tuple[tuple[float, ...], ...]:
+    """The largest value in each block of the last two axes that are longer than 1."""
+    grid = np.atleast_2d(np.squeeze(badness))
+    grid = grid.reshape(-1, *grid.shape[-2:]).max(axis=0)
+    for axis in (0, 1):
+        starts = np.linspace(0, grid.shape[axis], min(grid.shape[axis], cells), endpoint=False).astype(int)
+        grid = np.maximum.reduceat(grid, starts, axis=axis)
+    return tuple(tuple(float(f"{finite(value):.3g}") for value in row) for row in grid)

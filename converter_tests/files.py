@@ -1,0 +1,79 @@
+"""Reading text as people save it, and writing so that a file is whole or untouched."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from .errors import UsageError
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def read_text(path: Path, limit: int = MIB) -> str:
+    """A text file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is larger than the limit of {limit // MIB} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step. On failure, a full disk included, the old one stays."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        temporary.write_bytes(text.encode("utf-8", errors="replace"))
+        temporary.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for plain data."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def folder_name(text: str) -> str:
+    """A readable folder name that no other text shares, even where letter case is ignored."""
+    safe = re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._")
+    return safe if safe == text.lower() and 0 < len(safe) <= 80 else f"{safe[-70:]}-{digest(text)[:6]}"
+
+
+def natural_key(text: object) -> list[int | str]:
+    """Sorts 10 after 9."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(text)))]
+
+
+def shown(path: Path | str) -> str:
+    """A path as the user would type it from the working directory."""
+    path = Path(path)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise UsageError(f"{shown(path)} is a Git LFS pointer, not the file itself: run `git lfs pull`")

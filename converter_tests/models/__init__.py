@@ -1,0 +1,1 @@
+"""Finding, building and feeding PyTorch models. Only `catalogue` is imported outside workers."""

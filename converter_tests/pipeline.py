@@ -1,0 +1,129 @@
+"""One case, from model to result: build, convert, quantize, check, load, run, compare. It runs in a worker."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from . import targets, user_code
+from .case import Case, Precision, Source
+from .compare.verdict import Verdict, judge
+from .files import sha256
+from .models import labels
+from .models.flat import Flat
+from .models.subject import Needs, Subject, build, prepare, second_opinion
+from .onnxdata.pipeline import run_stored_data
+from .onnxdata.writing import save_data
+from .quantized.assessment import QUANTIZED_INPUTS, assess
+from .result import Result, Stage, Status
+from .runners.cache import RECORD
+from .runners.local import clear
+from .stages import Stages
+from .targets.backend import Backend
+
+
+def run_case(case: Case) -> tuple[Result, tuple[str, ...]]:
+    """The result, and the user's source files that it depends on."""
+    stage = Stages(case)
+    steps = run_stored_data if case.model.source is Source.ONNX_DATA else _run_model
+    return stage.run(lambda: steps(case, stage)), user_code.loaded_files()
+
+
+def _run_model(case: Case, stage: Stages) -> None:
+    with stage(Stage.BUILD):
+        backend = targets.create(case)
+        subject = build(case, needs_of(backend))
+        truth = []
+        if case.recipe.labels:
+            truth = labels.read_labels(case.recipe, subject.files, labels.class_count(subject.expected[0][0]))
+        if not case.self_contained:
+            stage.record(fingerprint=subject.fingerprint())
+    if case.known_fingerprint:
+        if case.known_fingerprint == stage.result.fingerprint:
+            stage.record(cached=True)
+            return
+        clear(case.folder, (RECORD, case.log.name))
+    actual = convert_and_compare(case, backend, subject, stage, lambda: prepare(case)[0].flat)
+    if truth and len(actual[0]) == len(subject.names):
+        _recognise(case, stage, truth, subject, actual)
+
+
+def needs_of(backend: Backend) -> Needs:
+    quantized = backend.precision is not Precision.FP32
+    return Needs(QUANTIZED_INPUTS if quantized else 2, backend.needs_calibration, backend.dynamic_axes)
+
+
+def convert_and_compare(
+    case: Case, backend: Backend, subject: Subject, stage: Stages, rebuild: Callable[[], Flat]
+) -> list[list[np.ndarray]]:
+    """Every stage after the build. `rebuild` makes the model anew, since it is freed on the way."""
+    stage.note(*subject.notes)
+    quantized = backend.precision is not Precision.FP32
+    float_file: Path | None = None
+
+    with stage(Stage.CONVERT):
+        path = stage.produced(backend.convert(subject.model, subject.example(), case.folder))
+        if case.save_data:
+            save_data(path, subject)
+    if quantized and not case.existing:
+        with stage(Stage.QUANTIZE):
+            float_file, path = path, stage.produced(backend.quantize(subject, path))
+    _release(subject, thoroughly=case.low_memory)
+
+    with stage(Stage.CHECK, fatal=False):
+        if (case.keep or case.save_data or case.existing) and path.is_file():
+            stage.record(sha256=sha256(path))
+        backend.check(path)
+
+    with stage(Stage.LOAD):
+        runner = backend.load(path)
+        stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
+
+    with stage(Stage.RUN):
+        actual = [list(runner.run(arrays)) for arrays in subject.arrays()]
+
+    with stage(Stage.COMPARE):
+
+        def strictly(outputs: list[list[np.ndarray]]) -> Verdict:
+            return judge(
+                subject.names, subject.expected, outputs, subject.rule, lambda: second_opinion(subject, rebuild)
+            )
+
+        if quantized:
+            verdict, figures = assess(backend, subject, path, runner, actual, float_file, strictly)
+            stage.record(quantization=figures)
+        else:
+            verdict = strictly(actual)
+        stage.judged(verdict)
+        stage.note(*subject.notes)
+    return actual
+
+
+def _recognise(
+    case: Case, stage: Stages, truth: list[set[int]], subject: Subject, actual: list[list[np.ndarray]]
+) -> None:
+    scores = ([outputs[0] for outputs in side] for side in (subject.expected, actual))
+    counts = labels.recognise(truth, next(scores), next(scores), case.criteria.max_errors)
+    stage.record(recognition=counts)
+    if (errors := counts.images - counts.converted_correct) > counts.max_errors:
+        message = (
+            f"the converted model gets {errors} of {counts.images} images wrong and PyTorch "
+            f"{counts.images - counts.pytorch_correct}; --max-errors allows {counts.max_errors}"
+        )
+        stage.fail(Stage.COMPARE, Status.MISMATCH, message)
+
+
+def _release(subject: Subject, thoroughly: bool) -> None:
+    """Free the model before the runtime loads its own copy of the weights."""
+    subject.flat = None
+    # torch.export leaves the weights of what it traced in this table.
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+    gc.collect()
+    if thoroughly and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

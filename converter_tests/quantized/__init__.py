@@ -1,0 +1,1 @@
+"""Quantized TFLite files: making them, reading them, and measuring what quantization cost."""

@@ -1,0 +1,21 @@
+"""Results in, text out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..files import write_text
+from ..store import Report
+
+
+def write_reports(report: Report, folder: Path) -> None:
+    """Every format but ``results.json`` itself."""
+    from . import html, junit, markdown, spreadsheet
+
+    for name, module in (
+        ("results.csv", spreadsheet),
+        ("junit.xml", junit),
+        ("summary.md", markdown),
+        ("report.html", html),
+    ):
+        write_text(folder / name, module.render(report))

@@ -1,0 +1,109 @@
+"""Several runs: merging them, and what changed between two."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import some
+from ..result import Result, Status
+from ..store import Report
+from .words import indented, outcome, printable
+
+# Below this, an error is rounding, and its ratio to another means nothing.
+_ROUNDING = 1e-6
+
+
+def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
+    """One report, where a later result replaces an earlier one of the same case; and what is missing from it."""
+    results = {(result.model, result.target): result for report in reports for result in report.results}
+    shards: dict[tuple[int, str], set[int]] = defaultdict(set)
+    for report in reports:
+        shard = report.environment.get("shard")
+        if isinstance(shard, dict) and all(type(shard.get(key)) is int for key in ("index", "count")):
+            shards[min(shard["count"], 9999), str(shard.get("selection"))].add(shard["index"])
+    gaps = [
+        f"missing shards: {some(f'{index}/{count}' for index in absent)}"
+        for (count, _), seen in shards.items()
+        if (absent := sorted(set(range(1, count + 1)) - seen))
+    ]
+    if gaps and len(shards) > 1:
+        gaps.append("the shards come from different selections of models and targets")
+    counts = [report.environment.get("unfinished") for report in reports]
+    if unfinished := sum(count for count in counts if isinstance(count, int)):
+        gaps.append(f"{unfinished} cases did not run, since a run was stopped")
+    environment = dict(reports[0].environment)
+    if len(reports) > 1:
+        machines = (f"{r.environment.get('cpu', 'unknown')} at {r.environment.get('started', '?')}" for r in reports)
+        environment |= {"merged_from": list(machines), "unfinished": unfinished, "seconds": None, "shard": None}
+    return Report(environment, tuple(results[key] for key in sorted(results))), gaps
+
+
+@dataclass(frozen=True)
+class Changes:
+    new_failures: list[str] = field(default_factory=list)
+    grown: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    vanished: list[str] = field(default_factory=list)
+    added: list[str] = field(default_factory=list)
+    packages: list[str] = field(default_factory=list)
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self.new_failures or self.grown)
+
+    def text(self) -> str:
+        titles = {
+            "New failures": self.new_failures,
+            "Errors that grew": self.grown,
+            "Fixes": self.fixes,
+            "Failing in another way": self.changed,
+            "Vanished or newly skipped": self.vanished,
+            "New passes": self.added,
+            "Packages": self.packages,
+        }
+        blocks = [indented(f"{title} ({len(lines)}):", lines) for title, lines in titles.items() if lines]
+        return printable("\n\n".join(blocks)) or "No changes."
+
+
+def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Changes:
+    before, after = (
+        {(r.model, r.target): r for r in run.results if r.status is not Status.SKIPPED} for run in (old, new)
+    )
+    changes = Changes()
+    for key in sorted(before.keys() | after.keys()):
+        was, now, name = before.get(key), after.get(key), " on ".join(key)
+        if now is None:
+            changes.vanished.append(f"{name}: was {outcome(before[key])}")
+        elif now.failed and not (was and was.failed):
+            changes.new_failures.append(f"{name}: {outcome(now)}: {now.message.partition(chr(10))[0]}")
+        elif was is None:
+            changes.added.append(name)
+        elif was.failed and not now.failed:
+            changes.fixes.append(f"{name}: was {outcome(was)}")
+        elif (was.status, was.stage) != (now.status, now.stage):
+            changes.changed.append(f"{name}: {outcome(was)} -> {outcome(now)}")
+        else:
+            changes.grown.extend(f"{name}: {line}" for line in _growth(was, now, factor, snr_drop))
+    ours, theirs = old.environment.get("packages"), new.environment.get("packages")
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        differing = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+        changes.packages.extend(f"{name}: {ours.get(name, 'none')} -> {theirs.get(name, 'none')}" for name in differing)
+    return changes
+
+
+def _growth(was: Result, now: Result, factor: float, snr_drop: float) -> Iterator[str]:
+    earlier = {output.name: output for output in was.outputs}
+    for output in now.outputs:
+        old = earlier.get(output.name)
+        if old and old.snr_db is not None and output.snr_db is not None:
+            if old.snr_db - output.snr_db > snr_drop:
+                yield f"{output.name} SNR {old.snr_db:.1f} -> {output.snr_db:.1f} dB"
+        elif (
+            old
+            and old.relative_error is not None
+            and (output.relative_error or 0) > factor * max(old.relative_error, _ROUNDING)
+        ):
+            yield f"{output.name} error {old.relative_error:.1e} -> {output.relative_error:.1e}"

@@ -1,0 +1,72 @@
+"""One self-contained HTML page."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from ..result import Result, Status
+from ..store import Report
+from . import words
+
+_PLOTTED = 100  # results; the rest keep their text, so that the page still opens
+_SIDE = 200
+
+
+@dataclass(frozen=True)
+class Scatter:
+    points: list[tuple[float, float]]  # in pixels
+    low: float
+    high: float
+
+
+def _scatter(pairs: Sequence[Sequence[float]]) -> Scatter:
+    """Both axes share one range, so that a right value lies on the diagonal."""
+    values = [value for pair in pairs for value in pair]
+    low, high = min(values), max(values)
+    span = high - low or 1.0
+    points = [(round(_SIDE * (p[0] - low) / span, 1), round(_SIDE * (high - p[-1]) / span, 1)) for p in pairs if p]
+    return Scatter(points, low, high)
+
+
+def _shade(badness: float, peak: float) -> str:
+    """Grey within the tolerance; beyond it, from yellow to dark red at the worst cell."""
+    if badness <= 1:
+        return "#dfe5ea"
+    heat = math.log(badness) / math.log(peak)
+    return f"hsl({50 - 50 * heat:.0f},90%,{65 - 30 * heat:.0f}%)"
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    matrix: dict[str, dict[str, Result]] = {}
+    for result in report.results:
+        matrix.setdefault(result.model, {})[result.target] = result
+    causes = words.by_cause(report.results)
+    failures = [result for _, group in causes for result in group]
+    remarks = [result for result in report.results if result.status is Status.PASS and words.facts(result)]
+    counts = Counter(result.status for result in report.results)
+    page = environment.get_template("report.html.jinja").render(
+        words=words,
+        tally=words.tally(report.results),
+        counts=[(status, counts[status]) for status in Status if counts[status]],
+        targets=sorted({result.target for result in report.results}),
+        matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
+        causes=causes,
+        remarks=remarks,
+        anchors={(result.model, result.target): f"r{index}" for index, result in enumerate([*failures, *remarks])},
+        plotted={(r.model, r.target) for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
+        machine=words.machine(report.environment),
+        unfinished=report.environment.get("unfinished"),
+        scatter=_scatter,
+        shade=_shade,
+        side=_SIDE,
+    )
+    return words.printable(page)

@@ -1,0 +1,49 @@
+"""Progress as plain lines, for logs and unittest."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TextIO
+
+from ..case import Case
+from ..files import shown
+from ..result import Result, Stage, Status
+from ..settings import Settings
+from .words import figure, outcome, printable
+
+_QUIET_SECONDS = 60
+
+
+def header(cases: Sequence[Case], settings: Settings) -> str:
+    specs = dict.fromkeys(case.target for case in cases)
+    names = [s.label + (" (for tflite)" if s.typed.lower().partition(":")[0] == "tflite" else "") for s in specs]
+    count = f"{len(cases)} case{'s' * (len(cases) != 1)}"
+    return printable(
+        f"converter-tests: {count} on {', '.join(names)}{', IS_CI' * settings.ci}; output in {shown(settings.out)}"
+    )
+
+
+class Lines:
+    """One line as each case ends, and one a minute while none does."""
+
+    def __init__(self, total: int, stream: TextIO, only_work: bool = False) -> None:
+        self._total, self._stream, self._only_work = total, stream, only_work
+        self._done = 0
+        self._last = time.monotonic()
+
+    def _say(self, text: str) -> None:
+        print(printable(f"[{self._done}/{self._total}] {text}"), file=self._stream, flush=True)
+        self._last = time.monotonic()
+
+    def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:
+        if cases and time.monotonic() - self._last > _QUIET_SECONDS:
+            self._say("running: " + ", ".join(f"{case.model.name} ({stage or 'starting'})" for case, stage in cases))
+
+    def finished(self, result: Result) -> None:
+        self._done += 1
+        if not (result.cached or result.status is Status.SKIPPED):
+            error = f", {figure(result)}" if figure(result) else ""
+            self._say(f"{result.model} on {result.target}: {outcome(result)} ({result.seconds:.1f} s{error})")
+        elif not self._only_work:
+            self._say(f"{result.model} on {result.target}: {'pass (resumed)' if result.cached else 'skipped'}")

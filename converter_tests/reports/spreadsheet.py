@@ -1,0 +1,33 @@
+"""CSV: one row a result, one column a stage."""
+
+from __future__ import annotations
+
+import csv
+import io
+
+from ..result import Stage
+from ..store import Report
+from .words import machine, printable
+
+_FACTS = ("Platform", "CPU", "Memory (GiB)", "Packages")
+
+
+def _as_text(value: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    value = printable(value)
+    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith("\t") else value
+
+
+def render(report: Report) -> str:
+    stream = io.StringIO()
+    writer = csv.writer(stream)
+    figures = ["seconds", "cached", "relative_error", "snr_db"]
+    writer.writerow(
+        ["model", "target", "status", *Stage, *figures, "message", "platform", "cpu", "memory_gib", "packages"]
+    )
+    facts = [_as_text(dict(machine(report.environment)).get(label, "")) for label in _FACTS]
+    for result in report.results:
+        texts = [result.model, result.target, result.status, *(result.stages.get(stage, "") for stage in Stage)]
+        numbers = [getattr(result, name) for name in figures]
+        writer.writerow([*map(_as_text, texts), *numbers, _as_text(result.message), *facts])
+    return stream.getvalue()

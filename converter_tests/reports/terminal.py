@@ -1,0 +1,85 @@
+"""The live display and the closing table."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ..case import Case
+from ..result import Result, Stage, Status
+from ..store import Report
+from .progress import Lines
+from .words import details, figure, indented, outcome, printable, tally
+
+_STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
+_FULL_TABLE = 40  # past this many results, the table holds the failures alone
+_FULL_DETAILS = 50
+
+
+def _status(result: Result) -> Text:
+    return Text(outcome(result) + " (resumed)" * result.cached, _STYLES.get(result.status, "bold red"))
+
+
+class _Display:
+    def __init__(self, total: int, live: Live) -> None:
+        self._total, self._live = total, live
+        self._done = self._failed = 0
+        self._started = time.monotonic()
+        self.running([])
+
+    def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
+        head = Table.grid(padding=(0, 1))
+        counts = f"{self._done}/{self._total}, {self._failed} failed, {minutes}:{seconds:02}"
+        head.add_row(ProgressBar(self._total, self._done, width=30), Text(counts))
+        rows = [
+            Text(printable(f"  {c.model.name} on {c.target.label}: {stage or 'starting'}"), "dim") for c, stage in cases
+        ]
+        self._live.update(Group(head, *rows[:12]))
+
+    def finished(self, result: Result) -> None:
+        self._done += 1
+        self._failed += result.failed
+        if result.failed:
+            self._live.console.print(Text.assemble(_status(result), printable(f" {result.model} on {result.target}")))
+
+
+@contextlib.contextmanager
+def progress(total: int, plain: bool) -> Iterator[Lines | _Display]:
+    if plain or not sys.stderr.isatty():
+        yield Lines(total, sys.stderr)
+        return
+    with Live(console=Console(stderr=True), transient=True, refresh_per_second=4) as live:
+        yield _Display(total, live)
+
+
+def print_summary(report: Report, plain: bool = False) -> None:
+    results = report.results
+    failures = [result for result in results if result.failed]
+    few = len(results) <= _FULL_TABLE
+    listed = results if few else failures[:_FULL_DETAILS]
+    if len(listed) > 1 and not plain and sys.stdout.isatty():
+        table = Table(box=None, pad_edge=False)
+        for title in ("model", "target", "status", "error", "seconds"):
+            table.add_column(title, overflow="fold", justify="right" if title in ("error", "seconds") else "left")
+        for r in listed:
+            table.add_row(
+                Text(printable(r.model)), Text(printable(r.target)), _status(r), figure(r), f"{r.seconds:.1f}"
+            )
+        Console().print(table)
+    for result in listed:
+        if (lines := details(result)) or len(results) == 1:
+            error = f" ({'SNR' if result.snr_db is not None else 'error'} {figure(result)})" if figure(result) else ""
+            print("\n" + indented(f"{result.model} on {result.target}: {_status(result)}{error}", lines))
+    if len(failures) > _FULL_DETAILS:
+        print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
+    unfinished = report.environment.get("unfinished")
+    print(f"\n{tally(results)}" + (f"; {unfinished} did not run" if unfinished else ""))

@@ -1,0 +1,168 @@
+"""What happened to a case: plain frozen data, stored as it is in ``results.json``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    MISMATCH = "mismatch"
+    BLIND = "blind"
+    ERROR = "error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+
+
+class Stage(StrEnum):
+    BUILD = "build"
+    CONVERT = "convert"
+    QUANTIZE = "quantize"
+    CHECK = "check"
+    LOAD = "load"
+    RUN = "run"
+    COMPARE = "compare"
+
+
+SUCCESS, FAIL = "success", "fail"
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    """One output, on the input where it did worst. A figure that does not apply is None."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    problem: str = ""  # empty when the output matches
+    blind: bool = False
+    sample: int = 0
+    max_error: float | None = None
+    relative_error: float | None = None  # the largest error, in units of `scale`
+    mismatched: int = 0
+    worst_index: tuple[int, ...] | None = None
+    scale: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    widened: bool = False
+    snr_db: float | None = None
+    min_snr_db: float | None = None
+    top1_agreement: float | None = None
+    top5_agreement: float | None = None
+    scatter: tuple[tuple[float, ...], ...] = ()  # (expected, converted), for a mismatch
+    error_map: tuple[tuple[float, ...], ...] = ()  # 1 is the tolerance
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """What an app needs to know about one input or output of a converted file."""
+
+    name: str
+    shape: tuple[int, ...] = ()  # -1 is dynamic
+    dtype: str = ""
+    layout: str = ""
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+@dataclass(frozen=True)
+class LayerNoise:
+    """One operator of a quantized file against its float twin, both on the same input."""
+
+    name: str
+    op: str
+    snr_db: float  # all the noise that the layer adds
+    arithmetic_snr_db: float  # without the rounding and clipping of its output
+
+
+@dataclass(frozen=True)
+class Quantization:
+    precision: str
+    size: int = 0
+    latency_ms: float | None = None
+    float_size: int | None = None
+    float_latency_ms: float | None = None
+    float_outputs: tuple[OutputResult, ...] = ()
+    float_ops: tuple[str, ...] = ()
+    calibration: tuple[str, ...] = ()
+    saturated: dict[str, int] = field(default_factory=dict)  # on how many inputs, by tensor
+    min_layer_snr_db: float | None = None
+    layers: tuple[LayerNoise, ...] = ()  # noisiest first
+
+
+@dataclass(frozen=True)
+class Recognition:
+    """Counts of labelled images."""
+
+    images: int
+    pytorch_correct: int
+    converted_correct: int
+    agreeing: int
+    max_errors: int
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The smallest part found that fails as the whole does. `module` is empty for the model's own forward."""
+
+    module: str
+    ops: tuple[str, ...] = ()
+    reproducer: str | None = None
+    source: str = ""
+    error: str = ""
+    failures: int = 0
+    attempts: int = 0
+    blame: str = "unknown"  # converter, runtime or unknown
+    others_remain: bool | None = None
+    complete: bool = True  # false when the time budget ended the search
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    target: str
+    status: Status
+    stage: Stage | None = None  # None when skipped
+    message: str = ""
+    seconds: float = 0.0
+    cached: bool = False
+    artifact: str | None = None
+    outputs: tuple[OutputResult, ...] = ()
+    stages: dict[str, str] = field(default_factory=dict)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    log: str | None = None
+    explain_command: str = ""
+    wrong_call: bool = False
+    fingerprint: str = ""
+    sha256: str | None = None
+    file_inputs: tuple[TensorInfo, ...] = ()
+    file_outputs: tuple[TensorInfo, ...] = ()
+    quantization: Quantization | None = None
+    recognition: Recognition | None = None
+    culprit: Culprit | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (Status.PASS, Status.SKIPPED)
+
+    @property
+    def relative_error(self) -> float | None:
+        """The largest over the outputs."""
+        return max((o.relative_error for o in self.outputs if o.relative_error is not None), default=None)
+
+    @property
+    def snr_db(self) -> float | None:
+        """The lowest over the outputs of a quantized file."""
+        return min((o.snr_db for o in self.outputs if o.snr_db is not None), default=None)
+
+
+def with_failure(result: Result, stage: Stage, status: Status, message: str) -> Result:
+    """The first failure gives a result its status and stage; later ones add to its message."""
+    result = replace(result, stages={**result.stages, stage: FAIL})
+    if result.failed:
+        return replace(result, message=f"{result.message}\nthen, at {stage}: {message}")
+    return replace(result, status=status, stage=stage, message=message)

@@ -1,0 +1,122 @@
+"""Runs cases in worker processes on this machine, and turns whatever becomes of them into results."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .. import targets
+from ..case import Case, Source
+from ..errors import UsageError
+from ..files import GIB, MIB
+from ..result import Result, Stage, Status, with_failure
+from ..settings import Settings
+from . import resources
+from .cache import RECORD
+from .pool import Outcome, Pool, Task
+
+Running = Sequence[tuple[Case, Stage | None]]
+_NO_ROOM = MIB
+
+
+@dataclass(frozen=True)
+class Finished:
+    case: Case
+    result: Result
+    sources: tuple[str, ...] = ()
+
+
+def preload_for(cases: Sequence[Case]) -> list[str]:
+    modules = ["converter_tests.pipeline"]
+    if any(case.model.source is Source.TIMM for case in cases):
+        modules.append("timm")
+    for spec in dict.fromkeys(case.target for case in cases):
+        unneeded = "tensorflow" if dict(spec.options).get("runtime") == "litert" else ""
+        modules += [name for name in targets.backend_class(spec).preload if name != unneeded]
+    return list(dict.fromkeys(modules))
+
+
+def task_for(
+    case: Case, timeout: float, function: str = "converter_tests.pipeline:run_case", argument: Any = None
+) -> Task:
+    model = case.model
+    code = "" if model.in_catalogue or model.source is Source.ONNX_DATA else model.location
+    memory = resources.memory_for(4 * model.parameters)
+    return Task(function, argument or case, timeout, case.log, memory, code + case.target.file)
+
+
+def clear(folder: Path, sparing: Sequence[str] = (RECORD,)) -> None:
+    """Make a case's folder, or empty it, so that no stale file can pass for a new one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            if path.name not in sparing:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def result_of(case: Case, outcome: Outcome) -> Result:
+    """For a task that returned nothing: what it had reported, and how it ended."""
+    assert outcome.failure is not None
+    stage, result = outcome.progress or (Stage.BUILD, Result(case.model.name, case.target.label, Status.PASS))
+    message = outcome.detail
+    if outcome.failure is Status.CRASH and (words := _last_words(case.log)):
+        message += f"\nits last output: {words}"
+    return with_failure(result, stage, outcome.failure, message)
+
+
+def _last_words(log: Path) -> str:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 64_000, 0))
+        lines = file.read().decode(errors="replace").partition("Fatal Python error")[0].strip().splitlines()
+        return lines[-1][-300:] if lines else ""
+    return ""
+
+
+def _finish(case: Case, outcome: Outcome) -> Finished:
+    result, sources = (result_of(case, outcome), ()) if outcome.failure else outcome.value
+    result = replace(result, seconds=round(outcome.seconds, 2), log=str(case.log))
+    if result.failed and shutil.disk_usage(case.folder).free < _NO_ROOM:
+        clear(case.folder)  # half a file is no evidence, and the results need the room
+        message = f"the disk that holds {case.folder} is full; free some space, or choose another with --out"
+        result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
+    elif result.failed:
+        blameless = result.wrong_call or result.stage is Stage.BUILD
+        result = replace(result, explain_command="" if blameless else case.explain_command)
+    elif not (case.keep or case.save_data or result.cached):
+        clear(case.folder, (RECORD, case.log.name))
+        result = result if case.existing or case.model.source is Source.ONNX_DATA else replace(result, artifact=None)
+    return Finished(case, result, sources)
+
+
+def run_locally(
+    cases: Sequence[Case], settings: Settings, on_tick: Callable[[Running], None] = lambda running: None
+) -> Iterator[Finished]:
+    """Starts the cases in the order given. Closing the iterator kills what is running."""
+
+    def reuse(outcome: Outcome) -> bool:
+        # An exception in the middle of tracing can leave torch in a mode of its own.
+        return not settings.ci and outcome.value[0].status is not Status.ERROR
+
+    def tick(running: Sequence[tuple[Task, Any]]) -> None:
+        on_tick([(task.argument, progress[0] if progress else None) for task, progress in running])
+
+    jobs = min(settings.jobs or (1 if settings.ci else resources.cores()), max(len(cases), 1))
+    memory = int(settings.memory * GIB) if settings.memory else None
+    with Pool(preload_for(cases), jobs, memory, reuse, tick, on_start=_prepare) as pool:
+        for case in cases:
+            pool.submit(task_for(case, settings.timeout))
+        for outcome in pool:
+            yield _finish(outcome.task.argument, outcome)
+
+
+def _prepare(task: Task) -> None:
+    case: Case = task.argument
+    # Whether a kept file still holds is known only once the model is built; the pipeline clears it if not.
+    if not case.known_fingerprint:
+        clear(case.folder)

@@ -1,0 +1,201 @@
+"""The unittest front end: one real method a case, with the selected cases running in parallel behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import unittest
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .blacklist import load_blacklist
+from .case import Case, Source
+from .errors import UsageError
+from .models.catalogue import Catalogue
+from .reports.progress import Lines, header
+from .reports.words import failure_text
+from .result import Result, Status
+from .runners.order import shard
+from .selection import resolve_targets, select
+from .session import Session
+from .settings import Settings, load_settings
+from .targets import DEFAULT
+
+# One session an output folder, so that results.json covers every suite of this process.
+_sessions: dict[object, Session] = {}
+
+
+def test_name(case: Case) -> str:
+    source = case.model.source if case.model.source in (Source.TORCHVISION, Source.TIMM) else Source.CUSTOM
+    typed = case.target.typed.strip()
+    target = "simple" if typed.lower() == DEFAULT else typed
+    return re.sub(r"\W", "_", f"test_{source}_model_{case.model.short_name}_{target}")
+
+
+class _Suite:
+    """The cases of one class, and the run of those that the test runner has selected."""
+
+    def __init__(self, settings: Settings, cases: dict[str, Case], unsharded: Sequence[Case] = ()) -> None:
+        self.settings, self.cases, self._unsharded = settings, cases, unsharded
+        # unittest makes one instance for each selected test before it runs any: that is how the selection is known.
+        self.loaded: weakref.WeakValueDictionary[str, unittest.TestCase] = weakref.WeakValueDictionary()
+        self.collected: list[str] | None = None  # by pytest
+        self.fail_fast = False
+        self._open = contextlib.ExitStack()
+        self._ready: dict[tuple[str, str], Result] = {}
+        self._results: Iterator[Result] = iter(())
+        self._started: set[str] = set()
+
+    def result(self, test: unittest.TestCase, name: str) -> Result:
+        case = self.cases[name]
+        key = (case.model.name, case.target.label)
+        try:
+            if name not in self._started:
+                self._start(test, name)
+            while key not in self._ready:
+                result = next(self._results, None)
+                if result is None:
+                    raise UsageError("the run was stopped before this test's turn")
+                self._ready[result.model, result.target] = result
+                self._progress.finished(result)
+        except BaseException:
+            self.close()
+            raise
+        return self._ready[key]
+
+    def _start(self, test: unittest.TestCase, name: str) -> None:
+        self.close()
+        test.addClassCleanup(self.close)
+        names = [name, *(self.loaded if self.collected is None else self.collected)]
+        self._started = {one for one in names if one in self.cases}
+        cases = [self.cases[one] for one in dict.fromkeys(names) if one in self.cases]
+        session = _sessions.setdefault(self.settings.out, Session(self.settings))
+        session.settings = self.settings
+        session.share(self._unsharded)
+        self._open.enter_context(session)
+        self._progress = Lines(len(cases), sys.stderr, only_work=True)
+        print(f"\n{header(cases, self.settings)}", file=sys.stderr)
+        self._results = session.run(cases, self._progress.running, in_order=self.fail_fast)
+
+    def close(self) -> None:
+        self._started, self._ready = set(), {}
+        self._open.close()
+
+
+def _make_test(suite: _Suite, name: str) -> Callable[[unittest.TestCase], None]:
+    def test(self: unittest.TestCase) -> None:
+        __tracebackhide__ = True
+        try:
+            result = suite.result(self, name)
+        except UsageError as error:
+            raise self.failureException(str(error)) from None
+        if result.status is Status.SKIPPED or result.cached:
+            self.skipTest("TESTED" if result.cached else result.message)
+        if result.failed:
+            self.fail(failure_text(result))
+
+    test.__name__ = name
+    return test
+
+
+def _failing(message: str) -> Callable[[unittest.TestCase], None]:
+    def test(self: unittest.TestCase) -> None:
+        self.fail(message)
+
+    return test
+
+
+def _words(value: str | Sequence[str]) -> Sequence[str]:
+    return [value] if isinstance(value, str) else [str(item) for item in value]
+
+
+def _plan(cls: type) -> _Suite:
+    settings = load_settings()
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        settings = replace(settings, out=settings.out / worker)
+    if settings.audit_blacklist:
+        raise UsageError("the audit has no unittest form; run `converter-tests run --audit-blacklist`")
+    models, typed = _words(getattr(cls, "models", settings.models)), _words(getattr(cls, "targets", settings.target))
+    if not typed or (not models and hasattr(cls, "models")):
+        raise UsageError(f"{cls.__name__} selects nothing: its `models` or `targets` is empty")
+    cases = select(
+        settings, Catalogue(settings.out), models, resolve_targets(typed), load_blacklist(settings.blacklist)
+    )
+    mine = {case.folder for case in (shard(cases, *settings.shard) if settings.shard else cases)}
+    named: dict[str, Case] = {}
+    for case in cases:
+        other = named.setdefault(test_name(case), case)
+        if other is not case:
+            raise UsageError(f"{other.model.name} and {case.model.name} would both be {test_name(case)}: rename one")
+    return _Suite(settings, {name: case for name, case in named.items() if case.folder in mine}, cases)
+
+
+class TestModelMeta(type):
+    """Gives a TestCase class one test for each of its `models` on each of its `targets`.
+
+    Without those attributes the settings decide: by default every torchvision and custom model, on ``tflite``.
+    """
+
+    __test__ = False  # to pytest, the name makes this look like a class of tests
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        super().__init__(name, bases, namespace)
+        cls.__test__ = namespace.get("__test__", True)
+        for inherited in getattr(cls, "_generated", ()):  # a subclass has its own selection
+            setattr(cls, inherited, namespace.get(inherited))
+        try:
+            suite = _plan(cls)
+            if clash := suite.cases.keys() & namespace.keys():
+                raise UsageError(f"{name} defines {min(clash)}, which is also the name of a generated test")
+            tests = {test: _make_test(suite, test) for test in suite.cases}
+        except UsageError as error:
+            suite, tests = _Suite(Settings(), {}), {"test_settings": _failing(str(error))}
+            cls._problem = str(error)
+        else:
+            cls._problem = ""
+        for test, function in tests.items():
+            setattr(cls, test, function)
+        cls._generated, cls._suite = tuple(tests), suite
+        if "pytest" in sys.modules:
+            cls._selection = _pytest_fixture(suite)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        test = super().__call__(*args, **kwargs)
+        suite = cls._suite
+        suite.loaded[test._testMethodName] = test
+        plain_run = type(test).run
+
+        def run(result: Any = None) -> Any:
+            suite.fail_fast |= bool(getattr(result, "failfast", False))
+            return plain_run(reference(), result)
+
+        reference = weakref.ref(test)  # a strong one would keep a discarded test in `loaded`
+        test.run = run
+        return test
+
+
+def _pytest_fixture(suite: _Suite) -> Any:
+    import pytest
+
+    def selection(self: unittest.TestCase, request: Any) -> None:
+        # pytest makes instances of deselected tests too, and xdist hands its workers a few tests at a time.
+        items = [] if "PYTEST_XDIST_WORKER" in os.environ else request.session.items
+        suite.collected = [item.name for item in items if getattr(item, "cls", None) is type(self)]
+        suite.fail_fast = bool(request.config.getoption("maxfail"))
+
+    return pytest.fixture(autouse=True)(selection)
+
+
+def load_selected(loader: unittest.TestLoader, cls: Any) -> unittest.TestSuite:
+    """The class's tests that ``-k`` selects. unittest would call a selection of none a success."""
+    tests = loader.loadTestsFromTestCase(cls)
+    if tests.countTestCases():
+        return tests
+    patterns = " ".join(loader.testNamePatterns or ())
+    message = cls._problem or f"no test matches {patterns or 'the selection'}; `converter-tests list` shows the models"
+    failing = type("Selection", (unittest.TestCase,), {"test_selection": _failing(message)})
+    return unittest.TestSuite([failing("test_selection")])
