@@ -16,6 +16,7 @@ from .compare.verdict import Verdict, judge
 from .files import sha256
 from .models import labels
 from .models.flat import Flat
+from .models.heap import plug_holes
 from .models.subject import Needs, Subject, build, prepare, second_opinion
 from .onnxdata.pipeline import run_stored_data
 from .onnxdata.writing import save_data
@@ -59,7 +60,12 @@ def needs_of(backend: Backend) -> Needs:
 
 
 def convert_and_compare(
-    case: Case, backend: Backend, subject: Subject, stage: Stages, rebuild: Callable[[], Flat]
+    case: Case,
+    backend: Backend,
+    subject: Subject,
+    stage: Stages,
+    rebuild: Callable[[], Flat],
+    before_load: Callable[[Path], None] = lambda path: None,
 ) -> list[list[np.ndarray]]:
     """Every stage after the build. `rebuild` makes the model anew, since it is freed on the way."""
     stage.note(*subject.notes)
@@ -67,7 +73,9 @@ def convert_and_compare(
     float_file: Path | None = None
 
     with stage(Stage.CONVERT):
+        plugs = plug_holes(subject.model)
         path = stage.produced(backend.convert(subject.model, subject.example(), case.folder))
+        del plugs
         if case.save_data:
             save_data(path, subject)
     if quantized and not case.existing:
@@ -81,6 +89,7 @@ def convert_and_compare(
         backend.check(path)
 
     with stage(Stage.LOAD):
+        before_load(path)
         runner = backend.load(path)
         stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
 

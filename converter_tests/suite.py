@@ -56,6 +56,8 @@ class _Suite:
         try:
             if name not in self._started:
                 self._start(test, name)
+            else:
+                self._progress.mid_line = True
             while key not in self._ready:
                 result = next(self._results, None)
                 if result is None:

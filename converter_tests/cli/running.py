@@ -68,7 +68,10 @@ def run(settings: Settings, models: Models = None) -> int:
     from ..models.catalogue import Catalogue
     from ..selection import resolve_targets, select
 
-    specs, entries = resolve_targets(settings.target), load_blacklist(settings.blacklist)
+    specs, entries = (
+        resolve_targets(settings.target, must_be_installed=not settings.ray),
+        load_blacklist(settings.blacklist),
+    )
     catalogue = Catalogue(settings.out, settings.timeout)
     spare_named = bool(models) and not settings.audit_blacklist
     cases = select(settings, catalogue, models or settings.models, specs, entries, spare_named)

@@ -52,6 +52,15 @@ def _download(what: str, build: Callable[[], nn.Module]) -> nn.Module:
         ) from error
 
 
+def _detector_settings(name: str) -> dict[str, int]:
+    """Untrained heads score every box highly, and at 800 pixels with 1000 proposals one case takes minutes."""
+    if "rcnn" in name:
+        return {"min_size": 320, "max_size": 320, "rpn_post_nms_top_n_test": 100, "box_detections_per_img": 20}
+    if name.startswith(("retinanet", "fcos")):
+        return {"min_size": 320, "max_size": 320, "detections_per_img": 50}
+    return {}
+
+
 def build_torchvision(
     name: str, pretrained: bool, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[nn.Module, Profile]:
@@ -68,7 +77,7 @@ def build_torchvision(
     else:
         offline = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
         quiet = {"init_weights": True} if name.endswith(("googlenet", "inception_v3")) else {}
-        model = builder(*args, **{**offline, **quiet, **kwargs})
+        model = builder(*args, **{**offline, **quiet, **_detector_settings(name), **kwargs})
     transforms = weights.transforms()
     if task == "detection":
         return model, Profile(((1, 3, 320, 320),), unit_range=True, unordered=True)

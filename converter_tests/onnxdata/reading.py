@@ -11,7 +11,7 @@ from typing import Any
 
 from ..arrays import read_npz
 from ..errors import CaseError, describe, some
-from ..files import MIB, natural_key, refuse_lfs_pointer, shown
+from ..files import MIB, refuse_lfs_pointer, shown
 from ..store import read_json
 from .finding import entries
 from .graph import load_model, required_inputs
@@ -148,8 +148,6 @@ def _read_legacy(path: Path, graph: Any) -> DataSet:
     for key, values in (("inputs", required_inputs(graph)), ("outputs", graph.output)):
         stacked = arrays.get(key)
         if stacked is None or stacked.ndim == 0 or len(stacked) != len(values):
-            raise CaseError(
-                f"{shown(path)} needs an array '{key}' that holds {len(values)}; it has {some(sorted(arrays, key=natural_key))}"
-            )
+            raise CaseError(f"{shown(path)} needs an array '{key}' that holds {len(values)}; it has {some(arrays)}")
         sides.append({value.name: stacked[index, ...] for index, value in enumerate(values)})
     return DataSet(path.name, *sides)

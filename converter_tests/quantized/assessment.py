@@ -139,7 +139,8 @@ def _with_layers(verdict: Verdict, layers: Sequence[LayerNoise], budget: float |
         key=lambda one: one.arithmetic_snr_db,
     )
     lines += [
-        f"layer {one.name} ({one.op}) computes with an SNR of {one.arithmetic_snr_db} dB, under the {budget:g} dB of --min-layer-snr"
+        f"layer {one.name} ({one.op}) computes with an SNR of {one.arithmetic_snr_db} dB, "
+        f"under the {budget:g} dB of --min-layer-snr"
         for one in faulty[:3]
     ]
     return replace(verdict, status=Status.MISMATCH, message="\n".join(lines)) if lines else verdict

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..case import Precision
 
-_LIMITS = {"INT8": np.int8, "UINT8": np.uint8, "INT16": np.int16}
+_LIMITS = {"INT8": "int8", "UINT8": "uint8", "INT16": "int16"}
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
 # For each operator with weights, the positions of its activation, its weights and its bias.
 WEIGHTED = {

@@ -29,11 +29,13 @@ class Lines:
 
     def __init__(self, total: int, stream: TextIO, only_work: bool = False) -> None:
         self._total, self._stream, self._only_work = total, stream, only_work
+        self.mid_line = False  # unittest leaves a row of dots, or a test's name, unfinished
         self._done = 0
         self._last = time.monotonic()
 
     def _say(self, text: str) -> None:
-        print(printable(f"[{self._done}/{self._total}] {text}"), file=self._stream, flush=True)
+        start, self.mid_line = "\n" * self.mid_line, False
+        print(printable(f"{start}[{self._done}/{self._total}] {text}"), file=self._stream, flush=True)
         self._last = time.monotonic()
 
     def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:

@@ -78,7 +78,7 @@ def _last_words(log: Path) -> str:
     return ""
 
 
-def _finish(case: Case, outcome: Outcome) -> Finished:
+def finish(case: Case, outcome: Outcome) -> Finished:
     result, sources = (result_of(case, outcome), ()) if outcome.failure else outcome.value
     result = replace(result, seconds=round(outcome.seconds, 2), log=str(case.log))
     if result.failed and shutil.disk_usage(case.folder).free < _NO_ROOM:
@@ -95,7 +95,10 @@ def _finish(case: Case, outcome: Outcome) -> Finished:
 
 
 def run_locally(
-    cases: Sequence[Case], settings: Settings, on_tick: Callable[[Running], None] = lambda running: None
+    cases: Sequence[Case],
+    settings: Settings,
+    on_tick: Callable[[Running], None] = lambda running: None,
+    threads: int | None = None,
 ) -> Iterator[Finished]:
     """Starts the cases in the order given. Closing the iterator kills what is running."""
 
@@ -109,10 +112,11 @@ def run_locally(
     jobs = min(settings.jobs or (1 if settings.ci else resources.cores()), max(len(cases), 1))
     memory = int(settings.memory * GIB) if settings.memory else None
     with Pool(preload_for(cases), jobs, memory, reuse, tick, on_start=_prepare) as pool:
+        pool.threads = threads or pool.threads
         for case in cases:
             pool.submit(task_for(case, settings.timeout))
         for outcome in pool:
-            yield _finish(outcome.task.argument, outcome)
+            yield finish(outcome.task.argument, outcome)
 
 
 def _prepare(task: Task) -> None:

@@ -69,7 +69,7 @@ class Server:
             try:
                 self._connection.send(request)
                 if descriptors:
-                    sendfds(self._socket, descriptors)
+                    sendfds(self._socket, list(descriptors))
                 return int(self._connection.recv())
             except BaseException:
                 self.stop()  # its answer would otherwise reach the next question

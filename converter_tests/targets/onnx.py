@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..case import Case
 from ..environment import missing_extra
@@ -26,8 +26,8 @@ EXPORT_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 class OnnxBackend(Backend):
     """A target that starts from an ONNX file: exported here, or found in a folder of test data."""
 
-    preload = ("onnx", "onnxruntime", "onnxscript", "onnxscript.function_libs.torch_lib.ops")
-    editable = ("onnxscript",)
+    preload: ClassVar[tuple[str, ...]] = ("onnx", "onnxruntime", "onnxscript", "onnxscript.function_libs.torch_lib.ops")
+    editable: ClassVar[tuple[str, ...]] = ("onnxscript",)
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)

@@ -57,7 +57,7 @@ def open_onnx(path: Path, providers: Sequence[str] = (CPU,), level: str = "all",
         raise CaseError(f"{dropped[0]} did not start, and ONNX Runtime fell back to {session.get_providers()[0]}")
     inputs = tuple(map(_info, session.get_inputs()))
 
-    def run(values: Mapping[int | str, Any]) -> list[Any]:
+    def run(values: Mapping[Any, Any]) -> list[Any]:
         """A name in place of a position overrides an initializer."""
         feed = {key if isinstance(key, str) else inputs[key].name: value for key, value in values.items()}
         if cast:

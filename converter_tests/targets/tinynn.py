@@ -101,7 +101,8 @@ class TinyNN(TFLiteBackend):
         return in_order(self.input_layouts), in_order(self.output_layouts)
 
     def script(self) -> Script:
-        return Script("tinynn", {**self.options, "arguments": self._arguments()})
+        quantized = {**_QUANTIZATION.get(self.precision, {}), **self._arguments()}
+        return Script("tinynn", {**self.options, "arguments": self._arguments(), "quantized_arguments": quantized})
 
 
 def _layouts(transposed: list[bool], ranks: list[int]) -> list[str]:

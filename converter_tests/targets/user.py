@@ -83,7 +83,7 @@ class UsersBackend(Backend):
             return self._standard(path, plain=False)
 
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            results = function(*(to_file(array, self._target.layout) for array in arrays))
+            results: Any = function(*(to_file(array, self._target.layout) for array in arrays))
             results = results if isinstance(results, tuple | list) else [results]
             return [from_file(np.array(np.asarray(result)), self._target.layout) for result in results]
 

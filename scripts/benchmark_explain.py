@@ -1,0 +1,96 @@
+"""How often `explain` names the layer that a faulty converter altered, and how long it takes.
+
+    .venv/bin/python scripts/benchmark_explain.py [MODEL...]
+
+Times are of whole commands, imports included. A plain conversion is a script that builds the model and converts it
+with litert-torch; the conversion call's own share of that is reported too.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarking import in_workers, print_table
+
+from converter_tests.case import Case
+
+MODELS = "resnet18 squeezenet1_1 mobilenet_v3_small shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
+FAULTS = 5  # in each model
+_PLAIN = """
+import sys, time, torch, torchvision, litert_torch
+model = torchvision.models.get_model(sys.argv[1]).eval()
+started = time.perf_counter()
+litert_torch.convert(model, (torch.randn(1, 3, 224, 224),)).export(sys.argv[2])
+print(time.perf_counter() - started)
+"""
+
+
+def choose_victims(case: Case) -> tuple[str, list[tuple[str, float, str]]]:
+    """Operators at random places, each with the module that calls it."""
+    from faulty_converter import calls_of
+
+    from converter_tests.models.subject import Needs, build
+
+    subject, stack = build(case, Needs()), [""]
+    for name, module in subject.model.model.named_modules():
+        module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
+        module.register_forward_hook(lambda *_: stack.__delitem__(-1))
+    calls = calls_of(subject.model, subject.example(), lambda: stack[-1])
+    return case.model.attribute, random.Random(case.model.name).sample(calls, FAULTS)
+
+
+def _timed(*command: str) -> tuple[float, str]:
+    started = time.perf_counter()
+    output = subprocess.run([sys.executable, *command], capture_output=True, text=True).stdout
+    return time.perf_counter() - started, output
+
+
+def main(models: list[str]) -> int:
+    victims = dict(in_workers("benchmark_explain:choose_victims", models or MODELS.split(), ["litert"]))
+    converter = Path(__file__).with_name("faulty_converter.py")
+    rows, rights, ratios, call_ratios, reproducers = [], [], [], [], 0
+    with tempfile.TemporaryDirectory() as out:
+        for model, chosen in sorted(victims.items()):
+            plain, printed = _timed("-c", _PLAIN, model, f"{out}/plain.tflite")
+            call = float(printed.split()[-1])
+            for number, (operator, power, module) in enumerate(chosen):
+                alteration = ("scaled", "offset", "clipped")[number % 3]
+                target = f"{converter}:Faulty:operator={operator},power={power!r},alteration={alteration}"
+                seconds, _ = _timed("-m", "converter_tests", "explain", model, "--target", target, "--out", out)
+                culprit = json.loads(Path(out, "results.json").read_text())["results"][0]["culprit"] or {}
+                ops = culprit.get("ops", [])
+                rights.append(
+                    culprit.get("module") == module and len(ops) == 1 and operator in ops[0].partition("(")[0]
+                )
+                reproducers += bool(culprit.get("reproducer"))
+                ratios.append(seconds / plain)
+                call_ratios.append(seconds / call)
+                rows.append(
+                    (
+                        model,
+                        f"{module} {operator} {alteration}",
+                        culprit.get("module"),
+                        rights[-1],
+                        f"{seconds:.0f}",
+                        f"{plain:.0f}",
+                    )
+                )
+                print(*rows[-1], file=sys.stderr)
+    print_table(("model", "fault", "named", "right", "seconds", "plain conversion"), rows)
+    print(f"right module and operator: {sum(rights)} of {len(rights)}; working reproducers: {reproducers}")
+    print(
+        f"median time: {statistics.median(ratios):.1f} plain conversions, "
+        f"{statistics.median(call_ratios):.1f} conversion calls"
+    )
+    return int(sum(rights) < 0.95 * len(rights) or statistics.median(ratios) > 4)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

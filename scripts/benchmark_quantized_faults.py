@@ -1,0 +1,140 @@
+"""The quantized part of the fault benchmark: what each precision's budgets notice, and what sound files score.
+
+.venv/bin/python scripts/benchmark_quantized_faults.py [MODEL...]
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchmarking import in_workers, print_table
+
+from converter_tests.case import Case, Precision
+
+if TYPE_CHECKING:
+    from faults import Fault
+
+MODELS = (
+    "efficientnet_b0 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 mnasnet0_5 shufflenet_v2_x0_5 "
+    "resnet18 squeezenet1_1 regnet_x_400mf"
+)
+SITES = 2  # for each kind of fault in each file
+GROSS, SUBTLE = "gross", "subtle"
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    precision: str
+    kind: str  # empty for the untouched file
+    fault: str
+    noticed: bool
+    by_outputs: bool  # by what `verify` has: the check stage and the outputs' budget, without the float file
+    snr: float | None = None
+    layer_snr: float | None = None
+
+
+def _faults(precision: Precision) -> list[tuple[str, str, Fault]]:
+    import numpy as np
+    from faults import activation_parameters, weight_scales
+
+    percents = (0.1, 0.5, 1) if precision is Precision.FP16 else (5, 10)
+    found = [(GROSS, "weight scale doubled", weight_scales(lambda scales: 2 * scales))]
+    found += [
+        (SUBTLE, f"weight scale off by {p}%", weight_scales(functools.partial(np.multiply, 1 + p / 100)))
+        for p in percents
+    ]
+    if precision is not Precision.FP16:
+        found.append((GROSS, "per-channel scales shifted by one", weight_scales(lambda scales: np.roll(scales, 1))))
+    if precision is Precision.INT8:
+        found.append((GROSS, "activation scale doubled", activation_parameters(factor=2)))
+        found.append((SUBTLE, "activation scale off by 10%", activation_parameters(factor=1.1)))
+        found.append((SUBTLE, "zero point off by 20", activation_parameters(shift=20)))
+    return found
+
+
+def try_model(case: Case) -> list[Trial]:
+    import faults
+
+    from converter_tests import targets
+    from converter_tests.compare.verdict import Verdict, judge
+    from converter_tests.errors import CaseError
+    from converter_tests.models.subject import build
+    from converter_tests.pipeline import needs_of
+    from converter_tests.quantized.assessment import assess
+    from converter_tests.result import Status
+
+    backend = targets.create(case)
+    subject = build(case, needs_of(backend))
+    float_file = backend.convert(subject.model, subject.example(), case.folder)
+
+    def strictly(outputs: list) -> Verdict:
+        return judge(subject.names, subject.expected, outputs, subject.rule)
+
+    def trial(kind: str, fault: str, path: Path) -> Trial:
+        refused = Trial(case.model.name, backend.precision, kind, fault, True, True)
+        try:
+            backend.check(path)
+            runner = backend.load(path)
+            actual = [list(runner.run(arrays)) for arrays in subject.arrays()]
+        except (CaseError, RuntimeError):
+            return refused
+        verdict, figures = assess(backend, subject, path, runner, actual, float_file, strictly)
+        return replace(
+            refused,
+            noticed=verdict.status is not Status.PASS,
+            by_outputs=any(output.problem for output in verdict.outputs),
+            snr=verdict.outputs[0].snr_db,
+            layer_snr=min((layer.arithmetic_snr_db for layer in figures.layers), default=None),
+        )
+
+    trials = []
+    for backend.precision in (Precision.FP16, Precision.INT8_DYNAMIC, Precision.INT8):
+        path = backend.quantize(subject, float_file)
+        trials.append(trial("", "none", path))
+        for kind, name, fault in _faults(backend.precision):
+            places = faults.sites(path, fault)
+            for site in random.Random(f"{case.model.name} {name}").sample(places, min(SITES, len(places))):
+                trials.append(trial(kind, name, faults.plant(path, fault, site, path.with_suffix(".faulty"))))
+    # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.
+    normalised = subject.calibration
+    for top in (1, 255):
+        subject.calibration = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in sample) for sample in normalised]
+        trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", backend.quantize(subject, float_file)))
+    return trials
+
+
+def main(models: list[str]) -> int:
+    found = in_workers("benchmark_quantized_faults:try_model", models or MODELS.split(), ["litert:precision=int8"])
+    trials = [trial for of_model in found for trial in of_model]
+    sound = [trial for trial in trials if not trial.kind]
+    by_model: dict[str, list[str]] = defaultdict(list)
+    for t in sound:
+        by_model[t.model].append(f"{t.snr} / {t.layer_snr}" + " FAILS" * t.noticed)
+    print("Untouched files: the output's SNR / the worst layer's arithmetic SNR, in dB\n")
+    print_table(
+        ("model", "fp16", "int8-dynamic", "int8"), [(model, *cells) for model, cells in sorted(by_model.items())]
+    )
+    groups: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
+    for t in trials:
+        groups[t.kind, t.precision, t.fault].append(t)
+    rows = [
+        (*key, len(ts), sum(t.noticed for t in ts), sum(t.by_outputs for t in ts)) for key, ts in sorted(groups.items())
+    ]
+    print_table(("kind", "precision", "fault", "files", "noticed", "noticed without the float file"), rows)
+    gross = [trial for trial in trials if trial.kind == GROSS]
+    for trial in gross:
+        if not trial.noticed:
+            print(f"missed: {trial.model}, {trial.precision}, {trial.fault}: {trial.snr} / {trial.layer_snr} dB")
+    print(f"gross faults noticed: {sum(t.noticed for t in gross)} of {len(gross)}")
+    return int(sum(t.noticed for t in gross) < 0.95 * len(gross) or any(t.noticed for t in sound))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,150 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from converter_tests.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "scripts"))
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+# The quickest real converter, for tests that are about something else.
+QUICK = "onnx:exporter=torchscript"
+
+NET = """
+class Net(nn.Module):
+    custom_input_shape = (1, 3, 6, 8)
+
+    def __init__(self, width=4):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU())
+        self.head = nn.Linear(width, 5)
+
+    def forward(self, x):
+        return self.head(self.body(x).mean((2, 3)))
+"""
+
+# A "converter" that fails as it is told to.
+MISBEHAVING = """
+import ctypes, os, subprocess, sys, time
+from converter_tests import Target
+
+class Bad(Target):
+    def __init__(self, how="well"):
+        self.how = how
+
+    def convert(self, model, inputs, folder):
+        print("chatter from Python")
+        os.write(2, b"chatter from C\\n")
+        self.model = model
+        how = getattr(model.model, "how", self.how)
+        if how == "segfault":
+            ctypes.string_at(0)
+        if how == "killed":
+            os.kill(os.getpid(), 9)
+        if how == "exit":
+            sys.exit(0)
+        if how == "hard_exit":
+            os._exit(0)
+        if how == "unpicklable":
+            raise type("Local", (Exception,), {"__reduce__": None})("cannot be pickled")
+        if how == "full":
+            with open("/dev/full", "w") as file:
+                file.write("x")
+        if how == "hang":
+            child = subprocess.Popen(["sleep", "600"])
+            (folder / "pids").write_text(f"{os.getpid()} {child.pid} {os.getppid()}")
+            child.wait()
+        (folder / "model.bin").write_text(str(os.getpid()))
+        return folder / "model.bin"
+
+    def load(self, path):
+        def run(*arrays):
+            if self.how == "abort_running":
+                os.abort()
+            outputs = [y.detach().numpy() for y in self.model(*map(torch.from_numpy, arrays))]
+            return [y * 0 for y in outputs] if self.how == "zeros" else outputs
+
+        return run
+"""
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    """Every test starts in an empty folder, with no setting from outside."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith("CONVERTER_TESTS_") or name in ("CI", "IS_CI"):
+            monkeypatch.delenv(name)
+
+
+def write(name, *sources):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    header = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+    path.write_text(header + "\n".join(map(textwrap.dedent, sources)))
+    return path
+
+
+def stored(folder="out"):
+    return json.loads(Path(folder, "results.json").read_text())["results"]
+
+
+@dataclass
+class Run:
+    status: int
+    text: str
+
+    @property
+    def results(self):
+        return stored()
+
+    @property
+    def result(self):
+        (result,) = self.results
+        return result
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """The command line, in this process, so that all tests share one fork server and its imports."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["converter-tests", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        text = "".join(capfd.readouterr())
+        print(text)
+        assert "Traceback" not in text
+        return Run(stop.value.code, text)
+
+    return call
+
+
+def python(*arguments, **environ):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **environ},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    print(done.stdout, done.stderr)
+    return Run(done.returncode, done.stdout + done.stderr)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """scikit-image's sample photographs."""
+    return Path(pytest.importorskip("skimage.data").__file__).parent

@@ -1,0 +1,142 @@
+"""Wrong calls, the audit, shards, and what starts at once."""
+
+import re
+from pathlib import Path
+
+import pytest
+from conftest import MISBEHAVING, NET, QUICK, ROOT, python, stored, write
+from hypothesis import given
+from hypothesis import strategies as st
+
+from converter_tests import targets
+from converter_tests.case import Case, ModelRef, Source, TargetSpec
+from converter_tests.options import OPTIONS
+from converter_tests.runners import order
+from converter_tests.session import claim
+
+
+@pytest.fixture(autouse=True)
+def files(workplace):
+    write("net.py", NET)
+    write("bad.py", MISBEHAVING)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("resnet81", "Did you mean resnet18"),
+        ("CubeConv", "Did you mean custom/CubeConv"),
+        ("custom/Zz*", "no model matches"),
+        ("timm/resnet18.nope", "It has: resnet18.a1_in1k"),
+        ("nett.py", "Did you mean net.py"),
+        ("net.py:Nett", "Did you mean Net"),
+        ("net.py --jobs 0", "--jobs: expected a whole number"),
+        ("net.py --input missing.npy", "does not exist"),
+        ("net.py --frobnicate", "No such option"),
+        ("net.py --out net.py/out", "cannot use net.py/out for output"),
+        ("net.py --save-data", "needs --target onnx"),
+    ],
+)
+def test_a_wrong_call_exits_2_and_leaves_earlier_results(cli, arguments, words):
+    Path("out").mkdir()
+    Path("out/results.json").write_text("earlier")
+    run = cli("run", *arguments.split())
+    assert run.status == 2
+    assert words in run.text
+    assert Path("out/results.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("net.py --input-shape 1x4x6x8", "PyTorch cannot run the model on 1x4x6x8 (from --input-shape)"),
+        ("net.py:Net(depth=2)", "unexpected keyword argument 'depth'"),
+        ("net.py --checkpoint net.py", "net.py is not a"),
+        ("net.py --target bad.py:Bad:how=full", "No space left on device"),
+        ("net.py --target bad.py:Bad:why=1", "unexpected keyword argument 'why'"),
+    ],
+)
+def test_a_wrong_call_that_only_a_worker_sees_exits_2_too(cli, arguments, words, monkeypatch):
+    monkeypatch.setenv("CONVERTER_TESTS_TARGET", "bad.py:Bad")
+    Path("out").mkdir()
+    Path("out/results.json").write_text("earlier")
+    run = cli("run", *arguments.split())
+    assert run.status == 2
+    assert words in run.text
+    assert Path("out/results.previous.json").read_text() == "earlier"
+
+
+def test_an_import_error_names_the_users_line(cli):
+    write("broken.py", "1 / 0")
+    run = cli("run", "broken.py", "net.py", "--target", QUICK)
+    assert (run.status, [result["status"] for result in run.results]) == (1, ["error", "pass"])
+    assert re.search(r"ZeroDivisionError: division by zero \(at .*broken.py:4\)", run.text)
+
+
+def test_two_runs_cannot_share_a_folder(cli):
+    with claim(Path("out")):
+        run = cli("run", "net.py")
+    assert (run.status, "another run is using out" in run.text) == (2, True)
+
+
+def test_a_blacklisted_model_runs_only_when_named_exactly(cli):
+    Path("blacklist.yaml").write_text("- {pattern: CubeConv, reason: a reason}")
+    assert "blacklisted: a reason" in cli("list", "custom/Cube*").text
+    assert cli("run", "custom/Cube*", "--target", QUICK).result["status"] == "skipped"
+    assert cli("run", "custom/CubeConv", "--target", QUICK).result["status"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("entry", "how", "finding"),
+    [
+        ("{pattern: CubeConv, stage: compare}", "zeros", "0 findings"),
+        ("{pattern: CubeConv, flaky: true}", "well", "0 findings"),
+        ("CubeConv", "well", "hides what passes: custom/CubeConv"),
+        ("{pattern: CubeConv, stage: load}", "zeros", "fails at compare"),
+        ("CubeConvv", "well", "matches no model"),
+    ],
+)
+def test_the_audit(cli, entry, how, finding):
+    Path("blacklist.yaml").write_text(f"- {entry}")
+    run = cli("run", "custom/*", "--audit-blacklist", "--target", f"bad.py:Bad:how={how}")
+    assert finding in run.text
+    assert run.status == (finding != "0 findings")
+
+
+@given(st.lists(st.integers(0, 700_000_000), max_size=60), st.integers(1, 7))
+def test_shards_are_balanced_and_hold_each_case_once(sizes, count):
+    cases = [
+        Case(ModelRef(f"m{i}", Source.TIMM, parameters=n), TargetSpec("onnx"), Path()) for i, n in enumerate(sizes)
+    ]
+    shards = [order.shard(cases, index + 1, count) for index in range(count)]
+    assert sorted(case.model.name for shard in shards for case in shard) == sorted(case.model.name for case in cases)
+    assert set(order.shard(cases[::-1], 1, count)) == set(shards[0])
+    loads = [sum(map(order.estimate, shard)) for shard in shards]
+    assert max(loads) - min(loads) <= max(map(order.estimate, cases), default=0) + 1
+
+
+def test_report_merges_shards_and_notices_a_missing_one(cli):
+    for index in (1, 2, 3):
+        cli("run", "custom/Re*Pad", "--target", QUICK, "--shard", f"{index}/3", "--out", index)
+    partial = cli("report", "1", "3/results.json")
+    assert (partial.status, "missing shards: 2/3" in partial.text) == (1, True)
+    assert cli("report", "1", "2", "3", "--out", "all").status == 0
+    assert [result["model"] for result in stored("all")] == ["custom/ReflectPad", "custom/ReplicatePad"]
+
+
+def test_help_and_report_import_nothing_heavy():
+    Path("results.json").write_text('{"format": 1, "environment": {}, "results": []}')
+    for arguments in (["--help"], ["report", "results.json"], ["targets"]):
+        run = python("-X", "importtime", "-m", "converter_tests", *arguments)
+        assert run.status == 0
+        assert not re.search(r"\| +(torch|numpy|tensorflow|onnx)$", run.text, re.MULTILINE)
+
+
+def test_every_flag_setting_and_option_is_in_the_reference(cli):
+    reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/targets.md").read_text()
+    commands = re.findall(r"^  ([a-z][\w-]+)  ", cli("--help").text, re.MULTILINE)
+    assert len(commands) == 8
+    flags = {flag for name in commands for flag in re.findall(r"--(?!no-|help)[a-z-]+", cli(name, "--help").text)}
+    flags |= {f"--{name.replace('_', '-')}" for name in OPTIONS if name != "models"}
+    options = {option for backend in targets.BUILTIN.values() for option in backend.OPTIONS}
+    assert [word for word in (*commands, *flags, *options, "models") if not re.search(f"`{word}[` =]", reference)] == []

@@ -1,0 +1,82 @@
+"""A real Ray cluster of two nodes on loopback."""
+
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import MISBEHAVING, NET, write
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray to loopback
+    from ray.cluster_utils import Cluster
+
+    node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "num_cpus": 1}
+    made = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    try:
+        yield made, made.add_node(**node)
+    finally:
+        made.shutdown()
+
+
+def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, cluster, tmp_path):
+    made, second = cluster
+    marks = tmp_path / "marks"
+    marks.mkdir()
+    write("nets/parts.py", NET)
+    write(
+        "nets/a.py",
+        f"""
+        import os, pathlib, time
+        from parts import Net
+        class A(Net):
+            def __init__(self):
+                super().__init__()
+                assert not __file__.startswith({str(tmp_path)!r}), "this is the original, not the shipped copy"
+                assert open("extra.txt").read() == "shipped"
+                # Both nodes hold a case until one of them is gone.
+                marks = pathlib.Path({str(marks)!r})
+                (marks / f"{{type(self).__name__}} {{os.getpid()}}").touch()
+                while not (marks / "go").exists():
+                    time.sleep(0.1)
+        class B(A): pass
+        class Dies(A):
+            how = "segfault"
+        """,
+    )
+    write("bad.py", MISBEHAVING)
+    Path("extra.txt").write_text("shipped")
+    np.save("x.npy", np.random.rand(1, 3, 6, 8))
+
+    def lose_a_node():
+        deadline = time.monotonic() + 240
+        while len(list(marks.iterdir())) < 2 and time.monotonic() < deadline:
+            time.sleep(0.1)
+        made.remove_node(second, allow_graceful=False)
+        (marks / "go").touch()
+
+    saboteur = threading.Thread(target=lose_a_node)
+    saboteur.start()
+    run = cli(
+        "run",
+        "nets/a.py",
+        "--target",
+        "bad.py:Bad",
+        "--input",
+        "x.npy",
+        "--ship",
+        "extra.txt",
+        "--keep",
+        "--ray",
+        made.address,
+    )
+    saboteur.join()
+    assert [result["status"] for result in run.results] == ["pass", "pass", "crash"]
+    assert len(list(marks.glob("* *"))) == 4
+    assert Path(run.results[0]["artifact"]).is_relative_to(tmp_path)
+    assert Path(run.results[0]["artifact"]).is_file()
+    assert "Segmentation fault" in Path(run.results[2]["log"]).read_text()

@@ -1,0 +1,161 @@
+"""Whatever a converter does to its process costs one case."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from conftest import MISBEHAVING, NET, stored, write
+
+from converter_tests.files import GIB
+from converter_tests.runners import resources
+from converter_tests.runners.pool import Pool, Task
+
+
+@pytest.fixture(autouse=True)
+def files(workplace):
+    write("net.py", NET)
+    write("bad.py", MISBEHAVING)
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def hung_pids():
+    return [int(pid) for file in Path("out").rglob("pids") for pid in file.read_text().split()]
+
+
+def gone(pids):
+    return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
+
+
+def test_each_way_to_die_is_that_cases_result(cli):
+    expected = {
+        "segfault": ("crash", "convert", "SIGSEGV"),
+        "killed": ("crash", "convert", "memory"),
+        "abort_running": ("crash", "run", "SIGABRT"),
+        "hard_exit": ("crash", "convert", "status 0"),
+        "exit": ("error", "convert", "SystemExit"),
+        "unpicklable": ("error", "convert", "cannot be pickled"),
+        "zeros": ("mismatch", "compare", "all zeros"),
+        "well": ("pass", "compare", ""),
+    }
+    run = cli("run", "net.py", *(f"--target=bad.py:Bad:how={how}" for how in expected))
+    assert (run.status, len(run.results)) == (1, len(expected))
+    for result in run.results:
+        status, stage, words = expected[result["target"].partition("=")[2]]
+        assert (result["status"], result["stage"]) == (status, stage)
+        assert words in result["message"]
+
+
+def test_chatter_goes_to_the_log(cli):
+    run = cli("run", "net.py", "--target", "bad.py:Bad")
+    assert "chatter" not in run.text
+    assert {"chatter from Python", "chatter from C"} <= set(Path(run.result["log"]).read_text().splitlines())
+
+
+def test_a_hang_is_a_timeout_and_its_subprocess_dies_too(cli):
+    run = cli("run", "net.py", "--target", "bad.py:Bad:how=hang", "--timeout", "5")
+    assert (run.result["status"], run.result["stage"]) == ("timeout", "convert")
+    assert eventually(lambda: gone(hung_pids()[:2]))
+
+
+@pytest.mark.parametrize(
+    ("front_end", "stop"),
+    [
+        (["converter_tests", "run"], signal.SIGTERM),
+        (["converter_tests", "run"], signal.SIGKILL),
+        (["unittest", "converter_tests", "-f"], signal.SIGINT),
+    ],
+)
+def test_a_stopped_run_leaves_no_process_and_keeps_its_results(front_end, stop):
+    write("net.py", NET, "class Stuck(Net):\n    how = 'hang'")
+    settings = {"CONVERTER_TESTS_MODELS": "net.py", "CONVERTER_TESTS_TARGET": "bad.py:Bad", "CONVERTER_TESTS_JOBS": "1"}
+    process = subprocess.Popen([sys.executable, "-m", *front_end], env={**os.environ, **settings})
+    assert eventually(hung_pids)
+    process.send_signal(stop)
+    assert process.wait(60) != 0
+    assert eventually(lambda: gone(hung_pids()))
+    assert [(result["model"], result["status"]) for result in stored()] == [("net.py:Net", "pass")]
+
+
+def overlap(tasks, memory):
+    """The most tasks that ran at once."""
+    counts = []
+    with Pool(jobs=3, memory=memory, on_tick=lambda running: counts.append(len(running))) as pool:
+        for task in tasks:
+            pool.submit(task)
+        assert [outcome.failure for outcome in pool] == [None] * len(tasks)
+    return max(counts)
+
+
+def test_tasks_run_together_only_while_their_memory_fits():
+    tasks = [Task("time:sleep", 0.1, 60, memory=4 * GIB)] * 3
+    assert [overlap(tasks, memory * GIB) for memory in (1, 9, 12)] == [1, 2, 3]
+
+
+def test_tasks_that_all_ask_for_too_much_take_turns():
+    assert overlap([Task("converter_tests.runners.worker:reserve", 100 * GIB, 60)] * 3, 8 * GIB) == 3
+
+
+def test_a_worker_killed_while_idle_is_replaced():
+    with Pool(jobs=1) as pool:
+        pool.submit(Task("builtins:eval", "__import__('os').getpid()", 60))
+        pid = next(iter(pool)).value
+        os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: gone([pid]))
+        pool.submit(Task("builtins:abs", -1, 60))
+        assert next(iter(pool)).value == 1
+
+
+def test_container_limits_count(monkeypatch):
+    group = Path("cgroup/jobs/mine")
+    group.mkdir(parents=True)
+    Path("membership").write_text("0::/jobs/mine\n")
+    (group / "cpu.max").write_text("50000 100000")
+    (group / "memory.max").write_text("max")
+    (group.parent / "memory.max").write_text("1000")
+    (group.parent / "memory.stat").write_text("anon 300\nfile 600")
+    monkeypatch.setattr(resources, "CGROUP", Path("cgroup"))
+    monkeypatch.setattr(resources, "MEMBERSHIP", Path("membership"))
+    assert (resources.cores(), resources.total_memory(), resources.free_memory()) == (1, 1000, 700)
+
+
+def test_under_is_ci_each_case_has_a_fresh_process_and_nothing_resumes(cli, monkeypatch):
+    write("net.py", NET, "class Other(Net): pass")
+
+    def workers():
+        run = cli("run", "net.py", "--target", "bad.py:Bad", "--keep", "--jobs", "1")
+        assert not any(result["cached"] for result in run.results)
+        return {Path(result["artifact"]).read_text() for result in run.results}
+
+    assert len(workers()) == 1
+    monkeypatch.setenv("IS_CI", "1")
+    assert len(workers()) == 2
+
+
+def test_the_model_is_freed_before_the_runtime_loads(cli):
+    write(
+        "watch.py",
+        """
+        import weakref
+        from converter_tests import Target
+        class Watch(Target):
+            def convert(self, model, inputs, folder):
+                self.weight = weakref.ref(next(model.parameters()))
+                torch.onnx.export(model, inputs, folder / "m.onnx")
+                return folder / "m.onnx"
+            def load(self, path):
+                assert self.weight() is None
+        """,
+    )
+    assert cli("run", "net.py", "--target", "watch.py:Watch").status == 0

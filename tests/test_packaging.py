@@ -1,0 +1,30 @@
+"""An installed copy works outside the checkout."""
+
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+from conftest import ROOT, python, stored
+
+
+def test_the_wheel_runs_the_suite_from_an_empty_folder(monkeypatch, tmp_path):
+    listed = subprocess.run(
+        ["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    for name in listed.stdout.splitlines():
+        Path("source", name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, Path("source", name), follow_symlinks=False)
+    assert python("-m", "pip", "wheel", "--no-deps", "./source").status == 0
+    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    assert sorted(path.name.partition("-")[0] for path in Path("site").iterdir()) == ["converter_tests"] * 2
+    assert Path("site/converter_tests/blacklist.yaml").read_text() == (ROOT / "blacklist.yaml").read_text()
+    assert len(list(Path("site").rglob("*.jinja"))) == len(list((ROOT / "converter_tests").rglob("*.jinja")))
+
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    environ = {"PYTHONPATH": str(tmp_path / "site")}
+    assert str(tmp_path) in python("-c", "import converter_tests; print(converter_tests.__file__)", **environ).text
+    assert python("-m", "unittest", "converter_tests", "-k", "CubeConv", "-k", "PaddedDeconv", **environ).status == 0
+    assert [result["status"] for result in stored()] == ["pass", "skipped"]

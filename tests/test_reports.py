@@ -1,0 +1,164 @@
+import csv
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from markdown_it import MarkdownIt
+
+from converter_tests import store
+from converter_tests.compare.verdict import Rule, compare_output
+from converter_tests.reports import write_reports
+from converter_tests.result import OutputResult, Result, Stage, Status
+
+HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
+
+
+def passing(model="a", **figures):
+    return Result(model, "litert", Status.PASS, Stage.COMPARE, outputs=(OutputResult("y", **figures),))
+
+
+def failing(model="a", message="no kernel for node 3"):
+    return Result(model, "litert", Status.ERROR, Stage.LOAD, message, stages={"build": "success", "load": "fail"})
+
+
+@pytest.fixture
+def report():
+    expected = np.random.default_rng(0).standard_normal((1, 2, 4, 6))
+    actual = expected.copy()
+    actual[..., -1] += 1
+    wrong = Result(
+        "edge",
+        "onnx",
+        Status.MISMATCH,
+        Stage.COMPARE,
+        "differs",
+        outputs=(compare_output("y", expected, actual, Rule()),),
+    )
+    results = (
+        failing(HOSTILE, HOSTILE),
+        failing("one"),
+        failing("two", "no kernel for node 71"),
+        passing("fine"),
+        wrong,
+    )
+    made = store.Report({"cpu": "Some CPU", "packages": {"torch": "2.14.1"}}, results)
+    write_reports(made, Path())
+    return made
+
+
+def test_results_survive_a_round_trip_and_unknown_keys(report):
+    data = json.loads(store.dumps(report))
+    data["later"] = data["results"][0]["later"] = data["results"][-1]["outputs"][0]["later"] = 1
+    Path("results.json").write_text(json.dumps(data), encoding="utf-16")
+    assert store.load(Path()) == report
+
+
+def test_format_1_as_first_released_opens_whole():
+    path = ROOT / "tests/data/results-format-1.json"
+
+    def kept(old, new):
+        if isinstance(old, dict):
+            return all(kept(value, new[key]) for key, value in old.items())
+        return all(kept(a, b) for a, b in zip(old, new, strict=True)) if isinstance(old, list) else old == new
+
+    assert kept(json.loads(path.read_text())["results"], json.loads(store.dumps(store.load(path)))["results"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"format": 1, "results": [', "not valid JSON"),
+        ("[]", "not a results file"),
+        ('{"format": 2}', "Upgrade"),
+        (
+            '{"format": 1, "environment": {}, "results": [{"model": "a", "target": "b", "status": 3}]}',
+            "results[0].status",
+        ),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:15],
+)
+def test_a_bad_results_file(cli, text, words):
+    Path("r.json").write_text(text)
+    run = cli("report", "r.json")
+    assert (run.status, words in run.text) == (2, True)
+
+
+def test_csv(report):
+    with open("results.csv", newline="") as file:
+        row = next(csv.DictReader(file))
+    assert row["model"].startswith("'=1+1")
+    assert (row["build"], row["load"], row["run"], row["cpu"]) == ("success", "fail", "", "Some CPU")
+
+
+def test_junit(report):
+    suite = ElementTree.parse("junit.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["5", "1", "3"]
+    assert suite.find("testcase").get("name").startswith("=1+1 <img")
+    assert suite.find("properties/property[@name='Packages']").get("value") == "torch 2.14.1"
+
+
+def test_markdown(report):
+    page = MarkdownIt().enable("table").render(Path("summary.md").read_text())
+    assert "&lt;img src=x onerror=&quot;document.title=1&quot;&gt; | [a](b) *c*" in page
+    assert not any(tag in page for tag in ("<img", "<a ", "<em>"))
+    assert "Some CPU" in page
+
+
+def test_the_page_in_a_browser(report):
+    binary, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (binary and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    quiet = "headless disable-gpu disable-quic no-first-run disable-sync"
+    quiet += " disable-background-networking disable-component-update"
+    for flag in quiet.split() + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        browser.get(Path("report.html").absolute().as_uri())
+
+        def visible(selector):
+            return [one for one in browser.find_elements("css selector", selector) if one.is_displayed()]
+
+        assert browser.title.startswith("converter-tests")
+        assert not browser.find_elements("css selector", "img, [src], link")
+        assert visible("h3")[0].text == "error at load on litert: no kernel for node N (2)"
+        assert len(visible(".scatter circle")) == 48
+        hot = [cell.get_attribute("x") for cell in visible(".map rect") if cell.get_attribute("fill").startswith("hsl")]
+        assert hot == ["5"] * 4
+        assert len(visible("tbody tr")) == 5
+        visible("input[value=error]")[0].click()
+        assert [row.text for row in visible("tbody th")] == ["edge", "fine"]
+        visible("#filter")[0].send_keys("ONNX")
+        assert (len(visible("tbody tr")), len(visible("article"))) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "words"),
+    [
+        ([passing()], [failing()], 1, "New failures (1)"),
+        ([], [failing()], 1, "New failures (1)"),
+        ([failing()], [passing()], 0, "Fixes (1)"),
+        ([failing()], [failing()], 0, "No changes"),
+        ([passing()], [], 0, "Vanished"),
+        ([passing()], [replace(passing(), status=Status.SKIPPED)], 0, "newly skipped"),
+        ([passing(relative_error=2e-6)], [passing(relative_error=5e-5)], 1, "2.0e-06 -> 5.0e-05"),
+        ([passing(relative_error=0.0)], [passing(relative_error=2e-7)], 0, "No changes"),
+        ([passing(snr_db=30.0)], [passing(snr_db=25.0)], 1, "SNR 30.0 -> 25.0"),
+    ],
+)
+def test_diff(cli, old, new, status, words):
+    for name, results in (("old", old), ("new", new)):
+        Path(name).write_text(store.dumps(store.Report({}, tuple(results))))
+    run = cli("diff", "old", "new")
+    assert (run.status, words in run.text) == (status, True)
+    assert cli("diff", "old", "new", "--factor", "100", "--snr-drop", "9").status == ("New failures" in words)

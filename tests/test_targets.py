@@ -1,0 +1,254 @@
+"""Real converters and runtimes on tiny models."""
+
+import json
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from conftest import NET, QUICK, ROOT, write
+
+from converter_tests import targets
+from converter_tests.case import Case, ModelRef, Source
+from converter_tests.errors import CaseError
+from converter_tests.models.subject import Needs, build
+from converter_tests.targets import tflite_runtime
+from converter_tests.targets.tensorrt import TensorRT
+from converter_tests.targets.tinynn import TinyNN
+
+AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
+needs_tinynn = pytest.mark.skipif(bool(TinyNN.missing()), reason=TinyNN.missing())
+needs_gpu = pytest.mark.skipif(bool(TensorRT.missing()), reason=TensorRT.missing())
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "litert",
+        "onnx",
+        QUICK,
+        "tvm:layout=nhwc",
+        pytest.param("tinynn", marks=needs_tinynn),
+        pytest.param("tensorrt", marks=needs_gpu),
+    ],
+)
+def test_pairing_and_layout(cli, target):
+    run = cli("run", *AWKWARD, "--target", target)
+    assert [result["status"] for result in run.results] == ["pass"] * len(AWKWARD)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "litert:layout=nchw,kernels=reference",
+        "litert:runtime=litert,kernels=builtin",
+        "onnx:opset=20,optimization=off",
+        "tvm:freeze_params=false",
+    ],
+)
+def test_options(cli, target):
+    assert cli("run", "custom/FlattenAfterConv", "--target", target).status == 0
+
+
+def test_keep_says_how_to_call_the_file(cli):
+    assert (
+        "input: args_0 float32 1x5x7x3 NHWC"
+        in cli("run", "custom/FlattenAfterConv", "--target", "litert", "--keep").text
+    )
+
+
+def test_litert_serves_when_tensorflow_has_no_interpreter(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", types.SimpleNamespace(lite=types.SimpleNamespace()))
+    assert tflite_runtime._runtime("tensorflow")[0].__module__ == "ai_edge_litert.interpreter"
+
+
+@needs_tinynn
+def test_real_tinynn_swaps_the_two_gelus(cli):
+    assert cli("run", "custom/TanhGelu", "--target", "tinynn").result["status"] == "mismatch"
+
+
+@needs_tinynn
+def test_real_tinynn_quantizes_and_forgets_state_between_inputs(cli, monkeypatch):
+    monkeypatch.setenv("IS_CI", "1")
+    assert cli("run", "custom/BidirectionalLstm", "--target", "tinynn").status == 0
+    assert cli("run", "custom/FlattenAfterConv", "--target", "tinynn:precision=fp16").status == 0
+
+
+STAND_IN = """
+import json, litert_torch
+
+class TFLiteConverter:
+    # It transposes its input but not its output, which only its attributes tell.
+    def __init__(self, model, dummy_input, tflite_path, nchw_transpose=True, optimize=0,
+                 dump_jit_model_path=None, gc_when_reload=False):
+        self.job = model, dummy_input, tflite_path
+        seen = dict(nchw_transpose=nchw_transpose, optimize=optimize, gc=gc_when_reload)
+        seen["dumps"] = bool(dump_jit_model_path)
+        open("arguments.json", "w").write(json.dumps(seen))
+
+    def convert(self):
+        model, (x,), path = self.job
+        litert_torch.convert(litert_torch.to_channel_last_io(model, args=[0]), (x.permute(0, 2, 3, 1),)).export(path)
+        self.input_transpose, self.output_transpose = [True], [False]
+"""
+
+
+@pytest.fixture
+def fake_tinynn(monkeypatch, tmp_path):
+    write("site/tinynn/__init__.py")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+
+def test_the_contract_with_tinynn(cli, fake_tinynn, monkeypatch):
+    write("site/tinynn/converter/__init__.py", STAND_IN)
+    command = ("run", "custom/CubeConv", "--target", "tflite:optimize=2")
+    run = cli(*command)
+    assert (run.status, run.result["target"]) == (0, "tinynn:optimize=2")
+    assert "on tinynn:optimize=2 (for tflite)" in run.text
+    assert json.loads(Path("arguments.json").read_text()) == {
+        "nchw_transpose": True,
+        "optimize": 2,
+        "gc": False,
+        "dumps": False,
+    }
+    assert cli(*command).result["cached"]
+    write("site/tinynn/converter/__init__.py", STAND_IN.replace("[True], [False]", "[True], [True]"))
+    assert cli(*command).result["status"] == "mismatch"
+    monkeypatch.setenv("IS_CI", "1")
+    cli(*command)
+    assert json.loads(Path("arguments.json").read_text()) == {
+        "nchw_transpose": True,
+        "optimize": 2,
+        "gc": True,
+        "dumps": True,
+    }
+    assert "Did you mean optimize" in cli("run", "custom/CubeConv", "--target", "tinynn:optimise=2").text
+
+
+def test_the_unrelated_tinynn_on_pypi(cli, fake_tinynn):
+    assert targets.resolve("tflite").name == "litert"
+    run = cli("run", "custom/CubeConv", "--target", "tinynn")
+    assert (run.status, "unrelated project" in run.text) == (2, True)
+
+
+def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tvm", None)
+    run = cli("run", "resnet18", "--target", "tvm")
+    assert (run.status, 'pip install ".[tvm]"' in run.text) == (2, True)
+
+
+def test_dynamic_axes_are_checked_at_another_size(cli):
+    write("net.py", NET, "class Frozen(Net):\n    def forward(self, x): return x / int(x.shape[0])")
+    for exporter in ("dynamo", "torchscript"):
+        assert (
+            "also checked at size 2"
+            in cli("run", "net.py:Net", "--target", f"onnx:exporter={exporter},dynamic=[0]").text
+        )
+    assert cli("run", "net.py:Frozen", "--target", QUICK).status == 0
+    assert cli("run", "net.py:Frozen", "--target", f"{QUICK},dynamic=[x:0]").result["status"] == "mismatch"
+
+
+def test_gpt2_on_two_texts_of_different_length(cli):
+    run = cli("run", f"{ROOT}/examples/gpt2.py:Gpt2", "--target", "onnx:dynamic=[1]", "--keep")
+    assert (run.status, run.result["file_inputs"][0]["shape"]) == (0, [1, -1])
+
+
+@pytest.mark.parametrize("provider", ["cuda", "azure"])
+def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provider):
+    if provider == "cuda" and not TensorRT.missing():
+        pytest.skip("this machine has a GPU")
+    result = cli("run", "custom/CubeConv", "--target", f"{QUICK},providers=[{provider}]").result
+    assert (result["status"], result["stage"]) == ("error", "load")
+
+
+def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
+    result = cli("run", "fasterrcnn_mobilenet_v3_large_320_fpn", "--target", QUICK).result
+    assert result["status"] == "pass"
+    assert result["outputs"][0]["shape"][0] > 10
+
+
+def convert(text):
+    model = ModelRef("m", Source.CUSTOM, "CubeConv", "converter_tests.models.custom.convolution")
+    case = Case(model, targets.resolve(text, must_be_installed=False), Path())
+    backend, subject = targets.create(case), build(case, Needs())
+    return backend, backend.convert(subject.model, subject.example(), Path())
+
+
+@pytest.mark.parametrize(("done", "asked"), [("nchw", "nhwc"), ("nhwc", "nchw")])
+def test_tvms_check_notices_a_layout_that_did_not_take_effect(done, asked):
+    backend, path = convert(f"tvm:exporter=torchscript,layout={done}")
+    backend.check(path)
+    backend.options["layout"] = asked
+    with pytest.raises(CaseError, match="did not take effect"):
+        backend.check(path)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_tvms_check_notices_parameters_in_the_wrong_place(frozen):
+    backend, path = convert(f"tvm:exporter=torchscript,freeze_params={frozen}")
+    backend.options["freeze_params"] = not frozen
+    with pytest.raises(CaseError, match="freeze_params"):
+        backend.check(path)
+
+
+def test_the_onnx_check_reads_external_data():
+    backend, path = convert(QUICK)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights", size_threshold=0)
+    backend.check(path)
+    Path("weights").unlink()
+    with pytest.raises(onnx.checker.ValidationError):
+        backend.check(path)
+
+
+def test_without_a_gpu_tensorrt_says_why(cli):
+    if not TensorRT.missing():
+        pytest.skip("TensorRT is usable here")
+    run = cli("run", "resnet18", "--target", "tensorrt")
+    assert (run.status, TensorRT.missing() in run.text) == (2, True)
+
+
+@pytest.fixture
+def gpu_boundary(monkeypatch):
+    """Polygraphy's real signatures, with nothing behind them."""
+    from unittest import mock
+
+    from polygraphy.backend import trt
+
+    tensorrt = mock.MagicMock()
+    tensorrt.OnnxParser.return_value.num_errors = 0
+    monkeypatch.setitem(sys.modules, "tensorrt", tensorrt)
+    for name in ("create_network", "get_trt_logger", "engine_bytes_from_network", "engine_from_bytes", "TrtRunner"):
+        monkeypatch.setattr(trt, name, mock.create_autospec(getattr(trt, name)))
+    trt.create_network.return_value, trt.engine_bytes_from_network.return_value = ("builder", "network"), b"engine"
+    return tensorrt, trt
+
+
+def test_tensorrt_up_to_the_gpu(gpu_boundary):
+    tensorrt, trt = gpu_boundary
+    backend, path = convert("tensorrt:exporter=torchscript,workspace=64")
+    backend.check(path)
+    config = trt.engine_bytes_from_network.call_args.args[1]
+    assert (config.tf32, config.memory_pool_limits) == (False, {tensorrt.MemoryPoolType.WORKSPACE: 64 << 20})
+    runner = trt.TrtRunner.return_value.__enter__.return_value
+    runner.infer.side_effect = lambda feed: {"output": feed["input"] + 1}
+    assert backend.load(path).run([np.zeros(2)])[0].tolist() == [1, 1]
+    trt.engine_from_bytes.assert_called_once_with(b"engine")
+
+
+def test_tensorrts_parser_errors_reach_the_message(gpu_boundary):
+    parser = gpu_boundary[0].OnnxParser.return_value
+    parser.num_errors, parser.get_error = 2, lambda index: f"no importer for node {index}"
+    with pytest.raises(CaseError, match="no importer for node 0; no importer for node 1"):
+        convert("tensorrt:exporter=torchscript")
+
+
+def test_the_small_fault_benchmark(capsys):
+    import benchmark_faults
+
+    assert benchmark_faults.main(["custom/DecoderDeconv", "custom/Audio1d", "custom/TwinInputs"]) == 0
+    rows = {row[0]: row[1:] for line in capsys.readouterr().out.splitlines() if (row := line.strip("| ").split(" | "))}
+    files, conventional, ours = map(int, rows["all"])
+    assert files == ours >= 10
+    assert conventional < ours

@@ -1,0 +1,184 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from converter_tests.compare import metrics
+from converter_tests.compare.budget import judge_quantized
+from converter_tests.compare.verdict import Rule, SecondOpinion, judge
+
+seeds = st.integers(0, 10_000)
+shapes = st.lists(st.integers(1, 6), min_size=0, max_size=4).map(tuple)
+scales = st.integers(-20, 20).map(lambda power: 10.0**power)
+
+
+def pair(shape=(4, 50), seed=0, scale=1.0):
+    rng = np.random.default_rng(seed)
+    return [np.asarray(scale * rng.standard_normal(shape), np.float32) for _ in range(2)]
+
+
+def verdict(expected, actual, rule=None, **opinion):
+    return judge(
+        ["y"], [[e] for e in expected], [[a] for a in actual], rule or Rule(), lambda: SecondOpinion(**opinion)
+    )
+
+
+@given(shapes, seeds, scales)
+def test_rounding_passes_at_any_scale(shape, seed, scale):
+    expected = pair(shape, seed, scale)
+    assert verdict(expected, [np.asarray(e * np.float32(1 + 3e-6)) for e in expected]).status == "pass"
+
+
+@given(shapes, seeds, scales)
+def test_zeros_and_a_constant_fail_at_any_scale(shape, seed, scale):
+    expected = pair(shape, seed, scale)
+    assert verdict(expected, [np.zeros_like(e) for e in expected]).status == "mismatch"
+    assert verdict(expected, [expected[0], expected[0]]).status == "mismatch"
+
+
+@given(seeds, scales, st.integers(0, 3), st.integers(0, 49))
+def test_one_wrong_value_is_found_and_placed(seed, scale, row, column):
+    expected = pair(seed=seed, scale=scale)
+    actual = [e.copy() for e in expected]
+    actual[1][row, column] += 1e-3 * scale
+    (output,) = verdict(expected, actual).outputs
+    assert (output.worst_index, output.sample, output.mismatched) == ((row, column), 1, 1)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf, np.nan])
+def test_a_mask_does_not_loosen_the_tolerance(mask):
+    expected = pair()
+    for array in expected:
+        array[:, 5:] = mask
+    assert verdict(expected, expected).status == "pass"
+    actual = [e.copy() for e in expected]
+    actual[0][2, 1] += 2e-3
+    assert verdict(expected, actual).status == "mismatch"
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_pixel_boxes_do_not_loosen_the_scores_beside_them(rows):
+    rng = np.random.default_rng(0)
+    expected = [np.hstack([rng.uniform(100, 640, (rows, 4)), rng.uniform(0, 1, (rows, 1))]) for _ in range(2)]
+    assert verdict(expected, [e + np.array([5e-3] * 4 + [0]) for e in expected]).status == "pass"
+    assert verdict(expected, [e + np.array([0] * 4 + [2e-3]) for e in expected]).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "words"),
+    [
+        (np.ones((1, 3)), np.ones(3), "shape (3,)"),
+        (np.ones(3), np.ones(3, int), "dtype int64"),
+        (np.ones(3, bool), np.ones(3, np.uint8), "dtype uint8"),
+        (np.array([1.0, 2.0]), np.array([1.0, np.nan]), "nan where 2.0"),
+        (np.array([1.0, np.nan]), np.array([1.0, 0.0]), "0.0 where nan"),
+        (np.array([1.0, np.inf]), np.array([1.0, -np.inf]), "-inf where inf"),
+        (np.array([2**60 + 1]), np.array([2**60]), "differs in 1"),
+        (np.zeros(3), np.full(3, 0.01), "differs in 3"),
+        (np.array([1j, 1]), np.array([-1j, 1]), "differs in 1"),
+    ],
+)
+def test_what_is_never_close_enough(expected, actual, words):
+    result = verdict([expected], [actual])
+    assert result.status == "mismatch"
+    assert words in result.message
+
+
+def test_narrowed_integers_pass_and_a_missing_output_does_not():
+    assert verdict([np.arange(3)], [np.arange(3, dtype=np.int32)]).status == "pass"
+    assert "has 1 outputs, not 2" in judge(["a", "b"], [pair()], [pair()[:1]], Rule()).message
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [[np.ones(3), np.ones(3) + 1e-6], [np.zeros((0, 4))] * 2, [np.full(2, np.nan)] * 2, [np.zeros(3)]],
+    ids=["constant", "empty", "nan", "one input and zeros"],
+)
+def test_a_comparison_that_cannot_fail_is_blind(expected):
+    assert verdict(expected, expected).status == "blind"
+    assert verdict(expected, expected, Rule(stored=True)).status == "pass"
+
+
+def test_blindness_is_judged_under_the_tolerance_in_force():
+    assert verdict(pair(), pair(), Rule(atol=100)).status == "blind"
+
+
+def test_one_blind_output_among_others_is_flagged():
+    expected = [[array, np.ones(2)] for array in pair()]
+    result = judge(["live", "dead"], expected, expected, Rule())
+    assert (result.status, [output.blind for output in result.outputs]) == ("pass", [False, True])
+
+
+@pytest.mark.parametrize(
+    ("own", "error", "status"), [(1e-3, 2e-3, "pass"), (1e-3, 6e-3, "mismatch"), (0.05, 0.02, "mismatch")]
+)
+def test_atol_widens_to_four_times_pytorchs_own_error_up_to_a_cap(own, error, status):
+    expected = pair()
+    result = verdict(expected, [e + error for e in expected], exact=[[e.astype(float) + own] for e in expected])
+    assert result.status == status
+    assert any("widened" in note for note in result.notes) == (status == "pass")
+
+
+def test_no_widening_without_float64_or_of_the_users_own_atol():
+    expected = pair()
+    actual = [e + 2e-3 for e in expected]
+    assert verdict(expected, actual).status == "mismatch"
+    assert verdict(expected, actual, Rule(atol=1e-4), exact=[[e + 1e-3] for e in expected]).status == "mismatch"
+
+
+def test_an_argmax_may_differ_only_where_pytorch_wavers():
+    expected, wavering = [np.array([1, 2]), np.array([3, 4])], [[[np.array([1, 7])], [np.array([3, 4])]]]
+    assert verdict(expected, [np.array([1, 7]), expected[1]], nudged=wavering).status == "pass"
+    assert verdict(expected, [np.array([1, 8]), expected[1]], nudged=wavering).status == "mismatch"
+
+
+@given(seeds, st.integers(2, 30), st.booleans())
+def test_rows_match_in_any_order_but_only_whole(seed, count, batched):
+    rng = np.random.default_rng(seed)
+    names, rule, order = ["d.boxes", "d.scores", "d.labels"], Rule(unordered=True), np.roll(np.arange(count), 1)
+    draw = [
+        [rng.uniform(0, 300, (count, 4)), rng.permutation(count) + 1.0, rng.integers(0, 3, count)] for _ in range(2)
+    ]
+
+    def status(change, rule=rule):
+        sides = [
+            [[a[None] if batched else a for a in outputs] for outputs in side] for side in (draw, map(change, draw))
+        ]
+        return judge(names, *sides, rule).status
+
+    assert status(lambda outputs: [a[order] for a in outputs]) == "pass"
+    assert status(lambda outputs: [a[order] for a in outputs], Rule()) == "mismatch"
+    assert status(lambda outputs: [outputs[0][order], *outputs[1:]]) == "mismatch"
+    assert status(lambda outputs: [a[[0, *range(count - 1)]] for a in outputs]) == "mismatch"
+
+
+def logits(seed=0):
+    return list(np.random.default_rng(seed).standard_normal((8, 1, 200)) - 10.8)
+
+
+def quantized(expected, actual, budget=10.0):
+    return judge_quantized(["y"], [[e] for e in expected], [[a] for a in actual], {"y": budget})
+
+
+@given(seeds, st.floats(-100, 100))
+def test_snr_ignores_what_does_not_depend_on_the_input(seed, offset):
+    expected = [e + offset for e in logits(seed)]
+    assert metrics.snr(expected, [np.mean(expected, axis=0)] * 8) == pytest.approx(0, abs=1e-6)
+    assert metrics.snr(expected, [e + 0.1 for e in expected]) == pytest.approx(19.4, abs=0.7)
+
+
+def test_a_budget_fails_the_wrong_input_and_is_blind_when_a_constant_would_meet_it():
+    expected = logits()
+    assert quantized(expected, expected[::-1]).status == "mismatch"
+    assert quantized(expected, expected, budget=0).status == "blind"
+
+
+@pytest.mark.parametrize(("margin", "status"), [(0.01, "pass"), (2.0, "mismatch")])
+def test_a_top1_flip_counts_only_beyond_the_noise(margin, status):
+    expected = logits()
+    expected[0][0, :2] = [0, -margin]
+    actual = [e + 0.02 * (n + 10.8) for e, n in zip(expected, logits(1), strict=True)]
+    actual[0][0, :2] = [-margin, 0]
+    result = quantized(expected, actual)
+    assert result.status == status
+    assert result.outputs[0].top1_agreement < 1
