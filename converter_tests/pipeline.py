@@ -81,7 +81,7 @@ def convert_and_compare(
     if quantized and not case.existing:
         with stage(Stage.QUANTIZE):
             float_file, path = path, stage.produced(backend.quantize(subject, path))
-    _release(subject, thoroughly=case.low_memory)
+    _release(subject, case)
 
     with stage(Stage.CHECK, fatal=False):
         if (case.keep or case.save_data or case.existing) and path.is_file():
@@ -127,12 +127,16 @@ def _recognise(
         stage.fail(Stage.COMPARE, Status.MISMATCH, message)
 
 
-def _release(subject: Subject, thoroughly: bool) -> None:
+def _release(subject: Subject, case: Case) -> None:
     """Free the model before the runtime loads its own copy of the weights."""
+    if case.model.in_catalogue and not case.target.file:
+        # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
+        for parameter in subject.model.parameters():
+            parameter.data = parameter.new_empty(0)
     subject.flat = None
     # torch.export leaves the weights of what it traced in this table.
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
     gc.collect()
-    if thoroughly and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    if case.low_memory and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

@@ -9,11 +9,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+from benchmarking import cases_for
 from conftest import MISBEHAVING, NET, stored, write
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from converter_tests import targets
 from converter_tests.files import GIB
+from converter_tests.models.subject import Needs, build
+from converter_tests.pipeline import convert_and_compare
 from converter_tests.runners import resources
 from converter_tests.runners.pool import Pool, Task
+from converter_tests.stages import Stages
 
 
 @pytest.fixture(autouse=True)
@@ -143,19 +149,11 @@ def test_under_is_ci_each_case_has_a_fresh_process_and_nothing_resumes(cli, monk
     assert len(workers()) == 2
 
 
-def test_the_model_is_freed_before_the_runtime_loads(cli):
-    write(
-        "watch.py",
-        """
-        import weakref
-        from converter_tests import Target
-        class Watch(Target):
-            def convert(self, model, inputs, folder):
-                self.weight = weakref.ref(next(model.parameters()))
-                torch.onnx.export(model, inputs, folder / "m.onnx")
-                return folder / "m.onnx"
-            def load(self, path):
-                assert self.weight() is None
-        """,
-    )
-    assert cli("run", "net.py", "--target", "watch.py:Watch").status == 0
+@pytest.mark.parametrize("target", ["litert", "onnx"])
+def test_the_model_is_freed_before_the_runtime_loads(target):
+    (case,) = cases_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
+    case.folder.mkdir(parents=True)
+    subject, stage, freed = build(case, Needs()), Stages(case), []
+    weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
+    convert_and_compare(case, targets.create(case), subject, stage, None, lambda path: freed.append(weights.expired()))
+    assert (stage.result.status, freed) == ("pass", [True])

@@ -44,21 +44,30 @@ def test_inputs_pair_by_name_or_in_numeric_order(cli, target):
     assert [result["status"] for result in cli("onnx-data", "zoo", "--target", target).results] == ["pass"] * 3
 
 
-def test_sequences_and_strings_from_onnx_itself(cli):
-    assert (
-        cli("onnx-data", SIMPLE / "test_sequence_model1", SIMPLE / "test_strnorm_model_monday_empty_output").status == 0
-    )
+def test_sequences_from_onnx_itself(cli):
+    assert cli("onnx-data", SIMPLE / "test_sequence_model1").status == 0
+
+
+def identity(kind, given, stored):
+    values = [helper.make_value_info(name, kind) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", values[:1], values[1:])
+    Path("m/test_data_set_0").mkdir(parents=True)
+    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "m/model.onnx")
+    for name, value in (("input", given), ("output", stored)):
+        Path(f"m/test_data_set_0/{name}_0.pb").write_bytes(value.SerializeToString())
+
+
+@pytest.mark.parametrize(("stored", "status"), [("caf\u00e9", "pass"), ("cafe", "mismatch")])
+def test_strings(cli, stored, status):
+    words = (numpy_helper.from_array(np.array([word], object)) for word in ("caf\u00e9", stored))
+    identity(helper.make_tensor_type_proto(TensorProto.STRING, [1]), *words)
+    assert cli("onnx-data", "m").result["status"] == status
 
 
 @pytest.mark.parametrize(("stored", "status"), [([ONE], "pass"), ([ONE, ONE], "mismatch"), (None, "mismatch")])
 def test_optional_sequences(cli, stored, status):
     kind = helper.make_optional_type_proto(helper.make_sequence_type_proto(helper.make_tensor_type_proto(1, [2])))
-    values = [helper.make_value_info(name, kind) for name in "xy"]
-    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", values[:1], values[1:])
-    Path("m/test_data_set_0").mkdir(parents=True)
-    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "m/model.onnx")
-    for name, value in (("input", [ONE]), ("output", stored)):
-        Path(f"m/test_data_set_0/{name}_0.pb").write_bytes(numpy_helper.from_optional(value).SerializeToString())
+    identity(kind, *map(numpy_helper.from_optional, ([ONE], stored)))
     assert cli("onnx-data", "m").result["status"] == status
 
 

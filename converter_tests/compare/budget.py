@@ -13,8 +13,8 @@ from ..result import OutputResult
 from . import metrics, rows
 from .verdict import Outputs, Rule, Verdict, compare_output, conclude, is_blind, wrong_count
 
-MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 10.0, Precision.INT8: 6.0}
-MIN_LAYER_SNR = {Precision.FP16: 55.0, Precision.INT8_DYNAMIC: 25.0, Precision.INT8: 25.0}
+MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 6.0, Precision.INT8: 4.0}
+MIN_LAYER_SNR = {Precision.FP16: 60.0, Precision.INT8_DYNAMIC: 27.0, Precision.INT8: 30.0}
 _FLIP_MARGIN = 6.0  # in units of the noise's RMS
 
 

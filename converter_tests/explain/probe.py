@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import targets
-from ..case import Case, Precision, Recipe
+from ..case import Case, Precision
 from ..compare.verdict import judge
 from ..errors import CaseError, describe
 from ..models.flat import Flat, Tensors
@@ -79,7 +79,7 @@ def case_of(request: Request, subject: Subject) -> Case:
         )
     criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
     target = replace(case.target, options=tuple(options.items()))
-    return replace(case, folder=request.folder, target=target, recipe=Recipe(), criteria=criteria, keep=False)
+    return replace(case, folder=request.folder, target=target, criteria=criteria, keep=False)
 
 
 def survey(request: Request) -> CallTree:

@@ -35,9 +35,13 @@ def is_quantized(tensor: Any) -> bool:
     )
 
 
-def layer_name(tensor: Any) -> str:
-    """The PyTorch module that made a tensor, where its name says so, as litert-torch's do."""
-    name = (tensor.name or b"").decode(errors="replace")
+def layer_name(output: Any, *weights: Any) -> str:
+    """The PyTorch module that made a tensor, where names say so, as litert-torch's do.
+
+    An output of the file is named after its signature, and then its weights may still tell.
+    """
+    names = [(tensor.name or b"").decode(errors="replace") for tensor in (output, *weights)]
+    name = next((name for name in names if "Flat_" in name), names[0])
     # A fused operator lists its parts last first: relu, batch norm, convolution. The first of them is the layer.
     scopes = [scope for scope in name.split(";") if "Flat_" in scope]
     if not scopes:

@@ -54,6 +54,11 @@ def _cut(floats: Graph, quantized: Graph, twins: Sequence[tuple[Any, Any]]) -> d
     return feeds
 
 
+def _constants(graph: Graph, op: Any) -> list[Any]:
+    tensors = (graph.main.tensors[index] for index in op.inputs if index >= 0)
+    return [tensor for tensor in tensors if graph.data(tensor) is not None]
+
+
 def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
     array, tensor = np.asarray(interpreter.get_tensor(index)), graph.main.tensors[index]
     if not is_quantized(tensor) or array.dtype.kind == "f":
@@ -89,7 +94,7 @@ def layer_noise(
             row += [np.square(values, dtype=np.float64).sum() for values in (wanted, error, excess)]
     layers = [
         LayerNoise(
-            layer_name(floats.main.tensors[ours.outputs[0]]),
+            layer_name(floats.main.tensors[ours.outputs[0]], *_constants(floats, ours)),
             floats.op_name(ours),
             round(decibels(signal, noise), 1),
             round(decibels(signal, excess), 1),

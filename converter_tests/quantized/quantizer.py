@@ -20,8 +20,11 @@ def quantize_file(
     integer_io: bool,
     recipe_file: Path | None,
     calibration: Sequence[Mapping[str, Any]],
+    full_ranges: bool,
 ) -> None:
-    from ai_edge_quantizer import algorithm_manager, qtyping, quantizer, recipe
+    """The quantizer takes a moving average of each input's range, unless `full_ranges` asks for their union."""
+    from ai_edge_quantizer import algorithm_manager, calibrator, qtyping, quantizer, recipe, recipe_manager
+    from ai_edge_quantizer.utils import qsv_utils
 
     tool = quantizer.Quantizer(str(source))
     names, algorithms = qtyping.TFLOperationName, algorithm_manager.AlgorithmName
@@ -50,5 +53,10 @@ def quantize_file(
     if tool.need_calibration:
         if not calibration:
             raise UsageError("the recipe quantizes activations: give it with precision=int8")
-        ranges = tool.calibrate({"serving_default": calibration}, num_threads=worker.threads())
+        rule_book = recipe_manager.RecipeManager()
+        rule_book.load_quantization_recipe(tool.get_quantization_recipe())
+        update = {"qsv_update_func": qsv_utils.min_max_update} if full_ranges else {}
+        observer = calibrator.Calibrator(str(source), num_threads=worker.threads(), **update)
+        observer.calibrate({"serving_default": calibration}, rule_book)
+        ranges = observer.get_model_qsvs()
     tool.quantize(ranges).export_model(str(destination), overwrite=True)

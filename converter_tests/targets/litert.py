@@ -46,6 +46,11 @@ class Litert(TFLiteBackend):
     def needs_calibration(self) -> bool:
         return self.precision is Precision.INT8
 
+    @property
+    def _full_ranges(self) -> bool:
+        """Users' data is calibrated as they would ship it. Generated inputs differ so much that an average clips."""
+        return not self.case.recipe.calibration
+
     def convert(self, model: Flat, example: Tensors, folder: Path) -> Path:
         import litert_torch
         import torch
@@ -75,7 +80,7 @@ class Litert(TFLiteBackend):
         ]
         path = float_file.with_name("model.tflite")
         recipe = next(iter(self.option_files(dict(self.case.target.options))), None)
-        quantize_file(float_file, path, self.precision, self.options["io"] == "int", recipe, data)
+        quantize_file(float_file, path, self.precision, self.options["io"] == "int", recipe, data, self._full_ranges)
         return path
 
     def wires(self, session: Session) -> tuple[list[Wire], list[Wire]]:
@@ -86,4 +91,4 @@ class Litert(TFLiteBackend):
         )
 
     def script(self) -> Script:
-        return Script("litert", self.options)
+        return Script("litert", {**self.options, "full_ranges": self._full_ranges})

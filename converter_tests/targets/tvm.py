@@ -64,7 +64,7 @@ class Tvm(OnnxBackend):
             raise CaseError(f"layout={layout} did not take effect on {stray} of {len(convolutions)} convolutions")
         if (added > 0) != (layout == NHWC and bool(convolutions)):
             raise CaseError(f"layout={layout} added {added} layout transforms for {len(convolutions)} convolutions")
-        names = [parameter.name_hint for parameter in self._module["main"].params][len(self._inputs) :]
+        names = [parameter.name for parameter in self._module["main"].params][len(self._inputs) :]
         if self.options["freeze_params"] and names:
             raise CaseError(f"freeze_params=true left {len(names)} parameters, such as {names[0]}")
         if not self.options["freeze_params"] and self._initializers and not (names and all(names)):
