@@ -85,7 +85,9 @@ def prepare(case: Case) -> tuple[Feed, Rule]:
     feed = make_feed(model, profile, case.recipe, passed)
     if case.weights is Weights.CONDITIONED:
         batch = feed.draw(_CONDITIONING)
-        if profile.shapes and not feed.given and not profile.unordered and batch[0].numel() < 300_000:
+        if profile.conditioning_shape:
+            batch = generate.generate([(profile.conditioning_shape, torch.float32)], _CONDITIONING)
+        elif profile.shapes and not feed.given and not profile.unordered and batch[0].numel() < 300_000:
             batch = tuple(map(torch.cat, zip(batch, feed.draw(_CONDITIONING + 1), strict=True)))
         _calling(feed, batch, lambda: condition(model, lambda: feed.flat(*(tensor.clone() for tensor in batch))))
     criteria = case.criteria
