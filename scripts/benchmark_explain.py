@@ -21,7 +21,7 @@ from benchmarking import in_workers, print_table
 
 from converter_tests.case import Case
 
-MODELS = "resnet18 squeezenet1_1 mobilenet_v3_small shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
+MODELS = "resnet18 squeezenet1_1 alexnet shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
 FAULTS = 5  # in each model
 _PLAIN = """
 import sys, time, torch, torchvision, litert_torch

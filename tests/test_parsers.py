@@ -197,7 +197,7 @@ def test_without_a_blacklist_here_ours_is_used_and_each_entry_says_why():
     entries = load_blacklist()
     assert [e.pattern for e in entries] == [e.pattern for e in load_blacklist(ROOT / "blacklist.yaml")]
     assert entries
-    assert all(entry.targets and entry.stage and len(entry.reason) > 20 for entry in entries)
+    assert all(entry.targets and (entry.stage or entry.flaky) and len(entry.reason) > 20 for entry in entries)
 
 
 IMAGES = [Path("/data/Egyptian_cat/285_a.png"), Path("/data/967/espresso-02.JPG")]

@@ -103,8 +103,8 @@ def run_locally(
     """Starts the cases in the order given. Closing the iterator kills what is running."""
 
     def reuse(outcome: Outcome) -> bool:
-        # An exception in the middle of tracing can leave torch in a mode of its own.
-        return not settings.ci and outcome.value[0].status is not Status.ERROR
+        # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
+        return not settings.ci and not outcome.value[0].failed
 
     def tick(running: Sequence[tuple[Task, Any]]) -> None:
         on_tick([(task.argument, progress[0] if progress else None) for task, progress in running])
