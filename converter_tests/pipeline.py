@@ -20,7 +20,7 @@ from .models.heap import plug_holes
 from .models.subject import Needs, Subject, build, prepare, second_opinion
 from .onnxdata.pipeline import run_stored_data
 from .onnxdata.writing import save_data
-from .quantized.assessment import QUANTIZED_INPUTS, assess
+from .quantized.assessment import assess
 from .result import Result, Stage, Status
 from .runners.cache import RECORD
 from .runners.local import clear
@@ -55,8 +55,7 @@ def _run_model(case: Case, stage: Stages) -> None:
 
 
 def needs_of(backend: Backend) -> Needs:
-    quantized = backend.precision is not Precision.FP32
-    return Needs(QUANTIZED_INPUTS if quantized else 2, backend.needs_calibration, backend.dynamic_axes)
+    return Needs(backend.precision is not Precision.FP32, backend.needs_calibration, backend.dynamic_axes)
 
 
 def convert_and_compare(

@@ -19,11 +19,12 @@ from ..result import Status
 from ..runners import resources, worker
 from . import generate
 from .conditioning import condition
-from .flat import Flat, Tensors, to_numpy
+from .flat import Flat, Tensors, positional_names, to_numpy
 from .inputs import Feed, make_feed
 from .loading import load_model, require_fixed_weights
 
 _CANDIDATES = 4  # draws for one input, until its integer outputs are stable
+_QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _CALIBRATION_INPUTS = 16
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
 _CONDITIONING, _CALIBRATION, _NUDGE = 1000, 2000, 3000
@@ -33,7 +34,7 @@ _CONDITIONING, _CALIBRATION, _NUDGE = 1000, 2000, 3000
 class Needs:
     """What the target asks of the inputs."""
 
-    inputs: int = 2  # when the user gives fewer than two
+    quantized: bool = False
     calibration: bool = False
     dynamic_axes: Callable[[Flat, Tensors], Mapping[int, Mapping[int, str]]] | None = None  # input, axis, its name
 
@@ -102,8 +103,9 @@ def build(case: Case, needs: Needs) -> Subject:
     flat = feed.flat
     samples: list[Tensors] = list(feed.given)
     expected = [_evaluate(feed, sample) for sample in samples]
-    wanted = needs.inputs if all(_same(samples[0], other) for other in samples[1:]) else 0
-    for number in range(len(samples), max(wanted, len(samples) + 1) if wanted else 0):
+    varied = any(not _same(samples[0], other) for other in samples[1:])
+    wanted = max(_QUANTIZED_INPUTS if needs.quantized else 2, len(samples) + 1)
+    for number in () if varied else range(len(samples), wanted):
         sample, outputs = _stable_input(feed, rule, number)
         if not any(_same(sample, other) for other in samples):
             samples.append(sample)
@@ -116,6 +118,8 @@ def build(case: Case, needs: Needs) -> Subject:
     _check_sizes(subject, needs.dynamic_axes(flat, samples[0]) if needs.dynamic_axes else None)
     if flat.ignored:
         subject.notes.append(f"not compared, since they are not tensors: {some(flat.ignored)}")
+    if needs.quantized and not feed.given and case.weights is not Weights.CONDITIONED:
+        subject.notes.append("generated inputs say little about quantized trained weights: give --input")
     if needs.calibration:
         _add_calibration(subject, case, feed)
     return subject
@@ -208,7 +212,9 @@ def _add_calibration(subject: Subject, case: Case, feed: Feed) -> None:
     if case.recipe.calibration:
         read = feed.reader.read(case.recipe.calibration)
         for file, (args, kwargs) in read:
-            sample = tuple(leaf for leaf in (*args, *kwargs.values()))
+            named = {**dict(zip(positional_names(feed.flat.model), args, strict=False)), **kwargs}
+            by_name = named.keys() == set(feed.flat.input_names)
+            sample = tuple(named[name] for name in feed.flat.input_names) if by_name else (*args, *kwargs.values())
             if [tensor.shape for tensor in sample] != [tensor.shape for tensor in subject.samples[0]]:
                 raise UsageError(
                     f"the calibration data in {shown(file)} does not have the shapes of the model's inputs"

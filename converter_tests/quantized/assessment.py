@@ -22,7 +22,6 @@ from ..targets.tflite import TFLiteBackend
 from .graph import Graph, read_graph
 from .layers import layer_noise
 
-QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _LAYER_INPUTS = 2
 _LAYERS_SHOWN = 20
 
