@@ -1,1 +1,103 @@
-[]
+# What is skipped, and why. Every entry was seen to fail as it says, on the versions in docs/results.md.
+# `converter-tests run --audit-blacklist` checks that they still do.
+
+# litert-torch
+- pattern: torchvision/(fasterrcnn|maskrcnn|keypointrcnn|retinanet|fcos|ssd).*
+  targets: [litert]
+  reason: torch.export cannot trace the post-processing, which branches on how many boxes there are
+  stage: convert
+- pattern: torchvision/mvit_v1_b
+  targets: [litert]
+  reason: the converter's own passes die of a segmentation fault
+  stage: convert
+- pattern: torchvision/mvit_v2_s
+  targets: [litert]
+  reason: tfl.add is refused on the 8-D tensors of the relative position bias
+  stage: convert
+- pattern: torchvision/raft_large
+  targets: [litert]
+  reason: tfl.maximum is refused on the 6-D tensor of the upsampling mask
+  stage: convert
+- pattern: custom/DetectorHead
+  targets: [litert]
+  reason: tfl.pow is refused on a 5-D tensor
+  stage: convert
+- pattern: custom/PaddedDeconv
+  targets: [litert]
+  reason: a transposed convolution with this padding and output padding stays an illegal mhlo.convolution
+  stage: convert
+- pattern: custom/FlipAndRoll
+  targets: [litert]
+  reason: a flip of two axes becomes one REVERSE_V2, whose kernel refuses axes that are not adjacent
+  stage: run
+- pattern: custom/NearestUneven
+  targets: [litert]
+  reason: wrong values; nearest resizing gets half_pixel_centers, which is PyTorch's nearest-exact
+  stage: compare
+- pattern: custom/(StridedConstantChain|TwinStridedKernels)
+  targets: [litert]
+  reason: wrong values on some runs; constants are cached by the address of a freed contiguous copy
+  stage: compare
+  flaky: true
+
+# TinyNeuralNetwork
+- pattern: torchvision/(convnext_.*|swin_[tsb])|custom/(Exact|Tanh)Gelu
+  targets: [tinynn]
+  reason: wrong values; GELU's approximate flag is inverted
+  stage: compare
+- pattern: torchvision/vit_.*
+  targets: [tinynn]
+  reason: aten::_native_multi_head_attention has no translation
+  stage: convert
+- pattern: torchvision/swin_v2_.*
+  targets: [tinynn]
+  reason: aten::numel and aten::zero_ have no translation
+  stage: convert
+- pattern: torchvision/maxvit_t
+  targets: [tinynn]
+  reason: aten::einsum has no translation
+  stage: convert
+- pattern: torchvision/regnet_y_128gf
+  targets: [tinynn]
+  reason: it cannot write a file of over 2 GB
+  stage: convert
+- pattern: custom/(CausalAttention|CrossAttention|EncoderLayer)
+  targets: [tinynn]
+  reason: aten::scaled_dot_product_attention and aten::unflatten have no translation
+  stage: convert
+- pattern: custom/(BicubicResize|GridSample|Pool3d|RmsNorm|SameConvEvenKernel)
+  targets: [tinynn]
+  reason: no translation of upsample_bicubic2d, grid_sampler, max_pool3d, rms_norm or _convolution_mode
+  stage: convert
+- pattern: custom/(AdaptivePoolUneven|AvgPoolDivisor|AvgPoolOverhang|MaxPoolDilated)
+  targets: [tinynn]
+  reason: it refuses uneven adaptive pooling, divisor_override, ceil_mode in average pooling, and dilation
+  stage: convert
+- pattern: custom/(ReplicatePad|WrapAroundPad)
+  targets: [tinynn]
+  reason: it refuses the replicate and circular modes of padding
+  stage: convert
+- pattern: custom/ActivationParameters
+  targets: [tinynn]
+  reason: it refuses an ELU whose alpha is not 1
+  stage: convert
+- pattern: custom/LstmExplicitState
+  targets: [tinynn]
+  reason: it refuses an LSTM whose state is an output, and suggests unroll_rnn=true
+  stage: convert
+- pattern: custom/ConstantPadAndCrop
+  targets: [tinynn]
+  reason: a negative width goes into PADV2, whose kernel refuses it
+  stage: load
+- pattern: custom/DepthwiseDeconv
+  targets: [tinynn]
+  reason: a grouped transposed convolution is written as an ungrouped one, whose bias then has the wrong size
+  stage: load
+- pattern: custom/IntegerDivision
+  targets: [tinynn]
+  reason: it writes a DIV on int64, which the kernel does not take
+  stage: run
+- pattern: custom/WriteIntoSlice
+  targets: [tinynn]
+  reason: it writes a RESHAPE of 15 values into 5; running that corrupts the heap, so how it fails varies
+  flaky: true

@@ -50,7 +50,7 @@ def load_blacklist(path: Path | None = None) -> list[Entry]:
     """The named file, or the working directory's, or ours."""
     if path is None:
         path = Path("blacklist.yaml") if Path("blacklist.yaml").exists() else PACKAGE / "blacklist.yaml"
-    text = read_text(path)
+    text = read_text(path).replace("\u00a0", " ")  # as pasted from a web page
     try:
         _limit_nesting(text, path)
         # Nodes, not values: they know their line, and a pattern such as 1e3 or no stays text.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import sysconfig
+import textwrap
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -61,8 +62,8 @@ def describe(error: BaseException) -> str:
 
 def cause_of(message: str) -> str:
     """A message's first line without what varies between models, so that equal causes compare equal."""
-    line = message.partition("\n")[0]
+    line = message.partition("\n")[0].partition(": %")[0]  # MLIR goes on to print the instruction
     line = re.sub(r" \(at .*:\d+\)$", "", line)
     line = re.sub(r"(?<!\w)/[^\s'\"]+", "PATH", line)
     line = re.sub(r"0x[0-9a-f]+|(?<![A-Za-z\d])-?\d+(\.\d+)?(e[-+]?\d+)?|(?<=\bu)\d+", "N", line)
-    return re.sub(r"N([x,] ?N)+", "N", line)[:160]
+    return textwrap.shorten(re.sub(r"N([x,] ?N)+", "N", line), 180, placeholder=" ...")

@@ -12,6 +12,7 @@ from .errors import UsageError
 
 MIB = 1 << 20
 GIB = 1 << 30
+INPUT_SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 def read_text(path: Path, limit: int = MIB) -> str:

@@ -124,6 +124,12 @@ def test_report_merges_shards_and_notices_a_missing_one(cli):
     assert [result["model"] for result in stored("all")] == ["custom/ReflectPad", "custom/ReplicatePad"]
 
 
+def test_text_that_the_terminal_cannot_show_is_escaped(cli):
+    Path("blacklist.yaml").write_text("- {pattern: CubeConv, reason: caf\u00e9}", encoding="utf-8")
+    cli("list", "custom/CubeConv")
+    assert "caf\\xe9" in python("-m", "converter_tests", "list", "custom/CubeConv", PYTHONIOENCODING="ascii").text
+
+
 def test_help_and_report_import_nothing_heavy():
     Path("results.json").write_text('{"format": 1, "environment": {}, "results": []}')
     for arguments in (["--help"], ["report", "results.json"], ["targets"]):

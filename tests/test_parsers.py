@@ -17,6 +17,7 @@ from converter_tests.settings import is_ci, load_settings
 SAVED = {
     "plain": str.encode,
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "no-break spaces": lambda text: text.replace(": ", ":\u00a0").replace("= ", "=\u00a0").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
 }
 as_saved = pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)

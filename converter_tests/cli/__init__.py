@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ def _interrupt(*_: object) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)  # a cancelled CI job keeps its finished results too
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
         app(prog_name="converter-tests")
     except BrokenPipeError:

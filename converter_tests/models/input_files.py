@@ -15,11 +15,10 @@ from PIL import Image, ImageOps
 from ..arrays import read_npy, read_npz
 from ..case import Recipe
 from ..errors import UsageError, describe, some
-from ..files import GIB, natural_key, shown
+from ..files import GIB, INPUT_SUFFIXES, natural_key, shown
 from .flat import Call
 from .zoo import Profile
 
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 MAX_FILES = 5000
 MAX_BYTES = 4 * GIB
 
@@ -114,18 +113,17 @@ def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:
 
 def expand(paths: Sequence[Path]) -> list[Path]:
     """The files in the order given, and each folder's by name."""
-    suffixes = (*IMAGES, ".npy", ".npz")
     files: list[Path] = []
     for path in paths:
         if not path.is_dir():
-            if path.suffix.lower() not in suffixes:
+            if path.suffix.lower() not in INPUT_SUFFIXES:
                 raise UsageError(f"{shown(path)} is not a .npy, .npz or image file")
             files.append(path)
             continue
         inside = []
         for file in path.rglob("*"):
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            if file.suffix.lower() in suffixes and not hidden and file.is_file():
+            if file.suffix.lower() in INPUT_SUFFIXES and not hidden and file.is_file():
                 inside.append(file)
                 if len(files) + len(inside) > MAX_FILES:
                     raise UsageError(f"{shown(path)} takes the inputs past the limit of {MAX_FILES} files")

@@ -12,11 +12,8 @@ import numpy as np
 
 from ..case import Recipe
 from ..errors import UsageError, some, suggest
-from ..files import MIB, read_text, shown
+from ..files import INPUT_SUFFIXES, MIB, read_text, shown
 from ..result import Recognition
-from .input_files import IMAGES
-
-_FILE_SUFFIXES = (*IMAGES, ".npy", ".npz")
 
 
 def _plain(name: str) -> str:
@@ -81,7 +78,7 @@ def _from_name(file: Path, classes: Classes) -> set[int]:
 def _cells(line: str) -> list[str]:
     line = line.replace("\u00a0", " ").strip()
     # The separator is whatever follows the file's name, so that a label may hold commas or spaces.
-    suffix = "|".join(map(re.escape, _FILE_SUFFIXES))
+    suffix = "|".join(map(re.escape, INPUT_SUFFIXES))
     after_name = re.search(rf"""(?:{suffix})["']? *([,;\t|])""", line, re.IGNORECASE)
     if spaced := not after_name and re.fullmatch(rf"(.+?(?:{suffix})) +(.+)", line, re.IGNORECASE):
         return list(spaced.groups())
@@ -108,7 +105,7 @@ def _read_table(path: Path, classes: Classes, files: Sequence[Path]) -> dict[Pat
         named = [index for index, key in enumerate(keys) if key in by_name]
         if not named:
             continue
-        at = next((index for index in named if keys[index].endswith(_FILE_SUFFIXES)), named[0])
+        at = next((index for index in named if keys[index].endswith(INPUT_SUFFIXES)), named[0])
         if len(matching := by_name[keys[at]]) > 1:
             raise UsageError(f"{place}: {cells[at]} could be any of {some(map(shown, matching))}; add its folder")
         if len(cells) < 2:
