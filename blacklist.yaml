@@ -101,3 +101,13 @@
   targets: [tinynn]
   reason: it writes a RESHAPE of 15 values into 5; running that corrupts the heap, so how it fails varies
   flaky: true
+
+# torch.onnx.export
+- pattern: torchvision/(fasterrcnn|maskrcnn|keypointrcnn|retinanet|fcos|ssd).*
+  targets: ['onnx:exporter=dynamo']
+  reason: torch.export cannot trace the post-processing, which branches on how many boxes there are
+  stage: convert
+- pattern: custom/AvgPoolDivisor
+  targets: ['onnx:exporter=dynamo', 'tvm:exporter=dynamo']
+  reason: wrong values; the exporter drops divisor_override
+  stage: compare

@@ -130,6 +130,11 @@ def test_text_that_the_terminal_cannot_show_is_escaped(cli):
     assert "caf\\xe9" in python("-m", "converter_tests", "list", "custom/CubeConv", PYTHONIOENCODING="ascii").text
 
 
+def test_targets_lists_each_options_default_first():
+    options = [option for backend in targets.BUILTIN.values() for option in backend.OPTIONS.values() if option.choices]
+    assert [option.choices[0] for option in options] == [option.default for option in options]
+
+
 def test_help_and_report_import_nothing_heavy():
     Path("results.json").write_text('{"format": 1, "environment": {}, "results": []}')
     for arguments in (["--help"], ["report", "results.json"], ["targets"]):

@@ -38,7 +38,7 @@ def list_models(settings: Settings, models: Models = None) -> int:
 
 @command("targets")
 def list_targets(settings: Settings) -> int:
-    """List the targets, their options, and what is missing to use each."""
+    """List the targets, their options, and what each needs."""
     from .. import targets
 
     print(f"tflite: the default; tinynn where it is installed, otherwise litert. Here: {targets.default_converter()}")
@@ -62,7 +62,7 @@ def report(
         Path | None, typer.Option(metavar="DIR", help="Default: beside a single file, else out/merged.")
     ] = None,
 ) -> int:
-    """Render results as CSV, JUnit XML, Markdown and HTML, merging several into one."""
+    """Render or merge results. Writes CSV, JUnit XML, Markdown and HTML."""
     from ..reports import write_reports
     from ..reports.changes import merge
     from ..reports.terminal import print_summary

@@ -123,7 +123,7 @@ def verify(
 
 @command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
 def explain(settings: Settings, model: OneModel) -> int:
-    """Find the smallest part of a model that still fails, and write a reproducer."""
+    """Find the layer that fails, and write a reproducer."""
     from ..explain import explain_case
     from ..reports.words import failure_text
     from ..selection import make_case, resolve_targets
@@ -145,7 +145,7 @@ def onnx_data(
     settings: Settings,
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders, folders of them, or archives.")],
 ) -> int:
-    """Run ONNX test_data_set_* folders on onnx (the default), tvm or tensorrt."""
+    """Run ONNX test_data_set_* folders. The targets are onnx (the default), tvm and tensorrt."""
     from .. import targets
     from ..blacklist import find, load_blacklist
     from ..onnxdata.finding import find_models

@@ -28,7 +28,7 @@ class TargetOption:
 
 
 def switch(default: bool, help: str) -> TargetOption:
-    return TargetOption(default, help, (True, False))
+    return TargetOption(default, help, (default, not default))
 
 
 @dataclass(frozen=True)
