@@ -108,6 +108,6 @@
   reason: torch.export cannot trace the post-processing, which branches on how many boxes there are
   stage: convert
 - pattern: custom/AvgPoolDivisor
-  targets: ['onnx:exporter=dynamo', 'tvm:exporter=dynamo']
-  reason: wrong values; the exporter drops divisor_override
+  targets: [onnx, tvm]
+  reason: wrong values; both exporters drop divisor_override
   stage: compare

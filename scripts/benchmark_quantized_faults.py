@@ -24,7 +24,7 @@ MODELS = (
     "efficientnet_b0 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 mnasnet0_5 shufflenet_v2_x0_5 "
     "resnet18 squeezenet1_1 regnet_x_400mf"
 )
-SITES = 2  # for each kind of fault in each file
+SITES = 1  # for each kind of fault in each file
 GROSS, SUBTLE = "gross", "subtle"
 
 

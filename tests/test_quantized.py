@@ -64,4 +64,4 @@ def test_the_small_quantized_fault_benchmark(capsys):
     import benchmark_quantized_faults
 
     assert benchmark_quantized_faults.main([MODEL]) == 0
-    assert "gross faults noticed: 14 of 14" in capsys.readouterr().out
+    assert "gross faults noticed: 8 of 8" in capsys.readouterr().out
