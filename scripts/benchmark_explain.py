@@ -1,9 +1,10 @@
 """How often `explain` names the layer that a faulty converter altered, and how long it takes.
 
-    .venv/bin/python scripts/benchmark_explain.py [MODEL...]
+    .venv/bin/python scripts/benchmark_explain.py litert|onnx [MODEL...]
 
 Times are of whole commands, imports included. A plain conversion is a script that builds the model and converts it
-with litert-torch; the conversion call's own share of that is reported too.
+with litert-torch, or with torch.onnx.export's TorchScript exporter.
+The conversion call's own share of that is reported too.
 """
 
 from __future__ import annotations
@@ -24,10 +25,16 @@ from converter_tests.case import Case
 MODELS = "resnet18 squeezenet1_1 alexnet shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
 FAULTS = 5  # in each model
 _PLAIN = """
-import sys, time, torch, torchvision, litert_torch
-model = torchvision.models.get_model(sys.argv[1]).eval()
+import sys, time, torch, torchvision
+_, through, name, path = sys.argv
+if through == "litert":
+    import litert_torch
+model, inputs = torchvision.models.get_model(name).eval(), (torch.randn(1, 3, 224, 224),)
 started = time.perf_counter()
-litert_torch.convert(model, (torch.randn(1, 3, 224, 224),)).export(sys.argv[2])
+if through == "litert":
+    litert_torch.convert(model, inputs).export(path)
+else:
+    torch.onnx.export(model, inputs, path, dynamo=False)
 print(time.perf_counter() - started)
 """
 
@@ -52,17 +59,18 @@ def _timed(*command: str) -> tuple[float, str]:
     return time.perf_counter() - started, output
 
 
-def main(models: list[str]) -> int:
-    victims = dict(in_workers("benchmark_explain:choose_victims", models or MODELS.split(), ["litert"]))
+def main(through: str, models: list[str]) -> int:
+    victims = dict(in_workers("benchmark_explain:choose_victims", models or MODELS.split(), [through]))
     converter = Path(__file__).with_name("faulty_converter.py")
     rows, rights, ratios, call_ratios, reproducers = [], [], [], [], 0
     with tempfile.TemporaryDirectory() as out:
         for model, chosen in sorted(victims.items()):
-            plain, printed = _timed("-c", _PLAIN, model, f"{out}/plain.tflite")
+            plain, printed = _timed("-c", _PLAIN, through, model, f"{out}/plain")
             call = float(printed.split()[-1])
             for number, (operator, power, module) in enumerate(chosen):
                 alteration = ("scaled", "offset", "clipped")[number % 3]
                 target = f"{converter}:Faulty:operator={operator},power={power!r},alteration={alteration}"
+                target += f",through={through}"
                 seconds, _ = _timed("-m", "converter_tests", "explain", model, "--target", target, "--out", out)
                 culprit = json.loads(Path(out, "results.json").read_text())["results"][0]["culprit"] or {}
                 ops = culprit.get("ops", [])
@@ -93,4 +101,4 @@ def main(models: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1], sys.argv[2:]) if sys.argv[1:2] in (["litert"], ["onnx"]) else __doc__)

@@ -71,15 +71,20 @@ def calls_of(
 
 
 class Faulty(Target):
-    def __init__(self, operator: str = "", power: float = 0.0, alteration: str = "scaled") -> None:
-        self._operator, self._power, self._alteration = operator, power, alteration
+    def __init__(
+        self, operator: str = "", power: float = 0.0, alteration: str = "scaled", through: str = "litert"
+    ) -> None:
+        self._operator, self._power, self._alteration, self._through = operator, power, alteration, through
 
     def convert(self, model: nn.Module, inputs: tuple[torch.Tensor, ...], folder: Path) -> Path:
-        import litert_torch
-
         for index, (name, power, _) in enumerate(calls_of(model, inputs)):
             if name == self._operator and math.isclose(power, self._power, rel_tol=2e-6):
                 model = _Altered(model, index, self._alteration).eval()
                 break
+        if self._through == "onnx":
+            torch.onnx.export(model, inputs, folder / "model.onnx", dynamo=False)
+            return folder / "model.onnx"
+        import litert_torch
+
         litert_torch.convert(model, inputs).export(str(folder / "model.tflite"))
         return folder / "model.tflite"
