@@ -27,9 +27,14 @@ def subject(name):
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "efficientnet_b0", "vit_b_32"])
 def test_conditioning_brings_dead_models_to_life(name):
-    (first,), (second,) = subject(name).expected
+    (first,), (second,) = subject(name).expected[:2]
     assert 0.5 < first.std() < 2
     assert (first - second).std() > 0.09
+
+
+def test_a_model_with_clamps_also_gets_a_loud_input():
+    *ordinary, (loud,) = subject("mobilenet_v3_small").samples
+    assert [loud.std() > 2 * sample[0].std() for sample in ordinary] == [True, True]
 
 
 def test_building_is_deterministic():

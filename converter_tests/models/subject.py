@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..case import Case, Mode, Source, Weights
 from ..compare import metrics
@@ -27,7 +28,9 @@ _CANDIDATES = 4  # draws for one input, until its integer outputs are stable
 _QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _CALIBRATION_INPUTS = 16
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
-_CONDITIONING, _CALIBRATION, _NUDGE = 1000, 2000, 3000
+_CONDITIONING, _CALIBRATION, _NUDGE, _LOUD = 1000, 2000, 3000, 4000
+_CLAMPS = (nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish)  # ReLU6 is a Hardtanh
+_LOUDER = 3
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,11 @@ def build(case: Case, needs: Needs) -> Subject:
             expected.append(outputs)
     if all(_same(samples[0], other) for other in samples[1:]) and not case.recipe.labels:
         del samples[1:], expected[1:]
+    clamps = any(isinstance(module, _CLAMPS) for module in flat.modules())
+    if clamps and case.weights is Weights.CONDITIONED and not (feed.given or needs.quantized or rule.unordered):
+        # Conditioned activations seldom reach the far knee of a clamp, where a wrong one would show.
+        samples.append(tuple(t * _LOUDER if t.is_floating_point() else t for t in feed.draw(_LOUD)))
+        expected.append(_evaluate(feed, samples[-1]))
     if not case.model.in_catalogue:
         _require_repeatable(flat, samples[0], expected[0], rule)
     subject = Subject(flat, flat.output_names, samples, expected, rule, feed.files)

@@ -96,7 +96,7 @@ class OnnxBackend(Backend):
 
 RUNTIME_OPTIONS = {
     "providers": TargetOption(("cpu",), "execution providers; only those listed may run operators", kind=tuple),
-    "optimization": TargetOption("all", "ONNX Runtime's graph optimisation", ("off", "basic", "extended", "all")),
+    "optimization": TargetOption("all", "ONNX Runtime's graph optimisation", ("all", "extended", "basic", "off")),
 }
 
 
