@@ -73,7 +73,8 @@ def test_real_tinynn_swaps_the_two_gelus(cli):
 def test_real_tinynn_quantizes_and_forgets_state_between_inputs(cli, monkeypatch):
     monkeypatch.setenv("IS_CI", "1")
     assert cli("run", "custom/BidirectionalLstm", "--target", "tinynn").status == 0
-    assert cli("run", "custom/FlattenAfterConv", "--target", "tinynn:precision=fp16").status == 0
+    for precision in ("fp16", "int8-dynamic"):
+        assert cli("run", "custom/FlattenAfterConv", "--target", f"tinynn:precision={precision}").status == 0
 
 
 STAND_IN = """

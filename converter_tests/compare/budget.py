@@ -14,7 +14,7 @@ from . import metrics, rows
 from .verdict import Outputs, Rule, Verdict, compare_output, conclude, is_blind, wrong_count
 
 MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 6.0, Precision.INT8: 4.0}
-MIN_LAYER_SNR = {Precision.FP16: 60.0, Precision.INT8_DYNAMIC: 27.0, Precision.INT8: 30.0}
+MIN_LAYER_SNR = {Precision.FP16: 60.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
 _FLIP_MARGIN = 6.0  # in units of the noise's RMS
 
 

@@ -20,7 +20,7 @@ from ..result import LayerNoise, Quantization, Status
 from ..targets.backend import Backend, Runner
 from ..targets.tflite import TFLiteBackend
 from .graph import Graph, read_graph
-from .layers import layer_noise
+from .layers import layer_noise, wrong_weights
 
 _LAYER_INPUTS = 2
 _LAYERS_SHOWN = 20
@@ -77,7 +77,9 @@ def assess(
     # A recipe may choose 4 bits for a layer, so only its author can say what a layer should reach.
     default = None if backend.options.get("recipe") else MIN_LAYER_SNR[backend.precision]
     budget = default if criteria.min_layer_snr is None else criteria.min_layer_snr
-    verdict = _with_layers(verdict, layers, budget)
+    # Nor need a recipe round to the nearest step.
+    weights = [] if backend.options.get("recipe") else wrong_weights(float_file, graph)
+    verdict = _with_layers(verdict, layers, budget, weights)
     by_arithmetic = sorted(layers, key=lambda layer: layer.arithmetic_snr_db)[:3]
     listed = tuple(dict.fromkeys([*layers[:_LAYERS_SHOWN], *by_arithmetic]))
     figures = replace(figures, layers=listed, min_layer_snr_db=budget)
@@ -129,7 +131,7 @@ def _layers(backend: TFLiteBackend, path: Path, float_file: Path, graph: Graph, 
     return layer_noise(float_file, graph, runs, backend.options["runtime"])
 
 
-def _with_layers(verdict: Verdict, layers: Sequence[LayerNoise], budget: float | None) -> Verdict:
+def _with_layers(verdict: Verdict, layers: Sequence[LayerNoise], budget: float | None, weights: list[str]) -> Verdict:
     lines = [verdict.message] if verdict.status is Status.MISMATCH else []
     if lines and layers:
         lines.append("the noisiest layers: " + some(f"{one.name} ({one.op}, {one.snr_db} dB)" for one in layers[:3]))
@@ -142,4 +144,5 @@ def _with_layers(verdict: Verdict, layers: Sequence[LayerNoise], budget: float |
         f"under the {budget:g} dB of --min-layer-snr"
         for one in faulty[:3]
     ]
+    lines += weights[:3]
     return replace(verdict, status=Status.MISMATCH, message="\n".join(lines)) if lines else verdict

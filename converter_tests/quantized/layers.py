@@ -16,7 +16,7 @@ import numpy as np
 from ..compare.metrics import decibels
 from ..result import LayerNoise
 from ..targets.tflite_runtime import make_interpreter
-from .graph import Graph, is_quantized, layer_name, read_graph, serialise
+from .graph import WEIGHTED, Graph, is_quantized, layer_name, read_graph, serialise
 
 
 def _twins(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
@@ -34,6 +34,28 @@ def _twins(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
         and key(floats, op) in theirs
         and floats.type_name(floats.main.tensors[op.outputs[0]]) == "FLOAT32"
     ]
+
+
+def wrong_weights(float_file: Path, quantized: Graph) -> list[str]:
+    """The layers whose int8 weights are not the float ones rounded, which leaves each within half a step."""
+    floats, found = read_graph(float_file), []
+    for ours, theirs in _twins(floats, quantized):
+        if floats.op_name(ours) not in WEIGHTED:
+            continue
+        position = WEIGHTED[floats.op_name(ours)][1]
+        real, stored = floats.main.tensors[ours.inputs[position]], quantized.main.tensors[theirs.inputs[position]]
+        if floats.data(real) is None or quantized.type_name(stored) != "INT8" or list(real.shape) != list(stored.shape):
+            continue
+        parameters = stored.quantization
+        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(len(real.shape))]
+        scale, zero = (np.reshape(values, along) for values in (parameters.scale, parameters.zeroPoint))
+        wanted = np.frombuffer(bytes(floats.data(real)), np.float32).reshape(real.shape)
+        got = np.frombuffer(bytes(quantized.data(stored)), np.int8).reshape(real.shape)
+        steps = float(np.abs(wanted / np.maximum(scale, 1e-30) + zero.astype(np.float32) - got).max())
+        if steps > 1:
+            name = layer_name(floats.main.tensors[ours.outputs[0]], real)
+            found.append(f"layer {name} ({floats.op_name(ours)}) has weights {steps:.3g} steps from the float file's")
+    return found
 
 
 def _cut(floats: Graph, quantized: Graph, twins: Sequence[tuple[Any, Any]]) -> dict[int, int]:
