@@ -23,6 +23,7 @@ from ..compare.verdict import ATOL, RTOL
 from ..environment import describe_machine
 from ..errors import CaseError, describe
 from ..files import write_text
+from ..models.heap import plug_holes
 from ..models.subject import Subject
 from ..reports.markdown import escape
 from ..reports.words import machine, outcome
@@ -131,6 +132,7 @@ def _write_script(request: Request, folder: Path, subject: Subject, form: dict[s
         .render(
             **form,
             options=script.values,
+            strided=bool(plug_holes(subject.model)),
             copies_inputs=subject.model.copies_inputs,
             dynamic=tuple(axes.get(index, {}) for index in range(len(subject.samples[0]))) if axes else None,
             rtol=RTOL if rule.rtol is None else rule.rtol,
