@@ -65,7 +65,7 @@ def report(
     """Render or merge results. Writes CSV, JUnit XML, Markdown and HTML."""
     from ..reports import write_reports
     from ..reports.changes import merge
-    from ..reports.terminal import print_summary
+    from ..reports.summary import print_summary
 
     merged, gaps = merge([store.load(path) for path in results])
     own = results[0] if results[0].is_dir() else results[0].parent

@@ -31,7 +31,8 @@ def _status(results: Sequence[Result]) -> int:
 
 def _execute(settings: Settings, cases: Sequence[Case]) -> Report:
     from ..reports.progress import header
-    from ..reports.terminal import print_summary, progress
+    from ..reports.summary import print_summary
+    from ..reports.terminal import progress
     from ..session import Session
 
     session = Session(settings)

@@ -15,13 +15,10 @@ from rich.text import Text
 
 from ..case import Case
 from ..result import Result, Stage, Status
-from ..store import Report
 from .progress import Lines
-from .words import details, figure, indented, outcome, printable, tally
+from .words import figure, outcome, printable
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
-_FULL_TABLE = 40  # past this many results, the table holds the failures alone
-_FULL_DETAILS = 50
 
 
 def _status(result: Result) -> Text:
@@ -61,25 +58,10 @@ def progress(total: int, plain: bool) -> Iterator[Lines | _Display]:
         yield _Display(total, live)
 
 
-def print_summary(report: Report, plain: bool = False) -> None:
-    results = report.results
-    failures = [result for result in results if result.failed]
-    few = len(results) <= _FULL_TABLE
-    listed = results if few else failures[:_FULL_DETAILS]
-    if len(listed) > 1 and not plain and sys.stdout.isatty():
-        table = Table(box=None, pad_edge=False)
-        for title in ("model", "target", "status", "error", "seconds"):
-            table.add_column(title, overflow="fold", justify="right" if title in ("error", "seconds") else "left")
-        for r in listed:
-            table.add_row(
-                Text(printable(r.model)), Text(printable(r.target)), _status(r), figure(r), f"{r.seconds:.1f}"
-            )
-        Console().print(table)
-    for result in listed:
-        if (lines := details(result)) or len(results) == 1:
-            error = f" ({'SNR' if result.snr_db is not None else 'error'} {figure(result)})" if figure(result) else ""
-            print("\n" + indented(f"{result.model} on {result.target}: {_status(result)}{error}", lines))
-    if len(failures) > _FULL_DETAILS:
-        print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
-    unfinished = report.environment.get("unfinished")
-    print(f"\n{tally(results)}" + (f"; {unfinished} did not run" if unfinished else ""))
+def print_table(listed: Sequence[Result]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in ("model", "target", "status", "error", "seconds"):
+        table.add_column(title, overflow="fold", justify="right" if title in ("error", "seconds") else "left")
+    for r in listed:
+        table.add_row(Text(printable(r.model)), Text(printable(r.target)), _status(r), figure(r), f"{r.seconds:.1f}")
+    Console().print(table)

@@ -1,0 +1,35 @@
+"""What is printed when a run ends."""
+
+from __future__ import annotations
+
+import sys
+
+from ..store import Report
+from .words import details, figure, indented, outcome, tally
+
+_FULL_TABLE = 40  # past this many results, the table holds the failures alone
+_FULL_DETAILS = 50
+
+
+def print_summary(report: Report, plain: bool = False) -> None:
+    results = report.results
+    failures = [result for result in results if result.failed]
+    few = len(results) <= _FULL_TABLE
+    listed = results if few else failures[:_FULL_DETAILS]
+    if len(listed) > 1 and not plain and sys.stdout.isatty():
+        from .terminal import print_table  # Rich takes a while to import, and only a terminal needs it
+
+        print_table(listed)
+    for result in listed:
+        if (lines := details(result)) or len(results) == 1:
+            error = f" ({'SNR' if result.snr_db is not None else 'error'} {figure(result)})" if figure(result) else ""
+            print(
+                "\n"
+                + indented(
+                    f"{result.model} on {result.target}: {outcome(result)}{' (resumed)' * result.cached}{error}", lines
+                )
+            )
+    if len(failures) > _FULL_DETAILS:
+        print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
+    unfinished = report.environment.get("unfinished")
+    print(f"\n{tally(results)}" + (f"; {unfinished} did not run" if unfinished else ""))
