@@ -34,7 +34,7 @@
   targets: [litert]
   reason: wrong values; nearest resizing gets half_pixel_centers, which is PyTorch's nearest-exact
   stage: compare
-- pattern: custom/(StridedConstantChain|TwinStridedKernels)
+- pattern: custom/StridedConstantChain
   targets: [litert]
   reason: wrong values on some runs; constants are cached by the address of a freed contiguous copy
   stage: compare
@@ -108,6 +108,6 @@
   reason: torch.export cannot trace the post-processing, which branches on how many boxes there are
   stage: convert
 - pattern: custom/AvgPoolDivisor
-  targets: [onnx, tvm]
+  targets: [onnx]
   reason: wrong values; both exporters drop divisor_override
   stage: compare
