@@ -21,7 +21,7 @@ IS_CI = is_ci()
 
 def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
     def build() -> torch.nn.Module:
-        feed, _ = prepare(Case(reference, TargetSpec(""), Path()))
+        feed = prepare(Case(reference, TargetSpec(""), Path())).feed
         vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.profile.shapes, feed.reader.profile.unit_range
         return feed.flat.model
 

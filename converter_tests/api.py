@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .case import ModelRef, Source, Weights
 from .errors import UsageError, describe
 from .files import folder_name
-from .reports.words import failure_text
+from .reports.words import failure_text, unchecked_summary
 from .result import Result
 from .selection import make_case, resolve_targets
 from .session import Session
@@ -48,9 +49,8 @@ def check(
             settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
             case = make_case(settings, ModelRef(name, Source.LIVE, name, str(copy)), spec)
             # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
-            recipe = replace(
-                case.recipe, weights=Weights.UNTOUCHED, checkpoint=None, input=(), input_shape=(), labels=""
-            )
+            weights = Weights.UNTOUCHED if case.recipe.weights is Weights.UNTOUCHED else Weights.AUTO
+            recipe = replace(case.recipe, weights=weights, checkpoint=None, input=(), input_shape=(), labels="")
             with Session(settings) as session:
                 (result,) = session.run([replace(case, recipe=recipe)])
     except UsageError as error:
@@ -71,11 +71,13 @@ def assert_converts(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Result:
-    """Like `check`, but raises AssertionError unless the result is a pass."""
+    """Like `check`, but raises AssertionError unless the result is a pass, and prints what a pass did not check."""
     __tracebackhide__ = True
     result = check(model, inputs, target=target, rtol=rtol, atol=atol)
     if result.failed:
         raise AssertionError(failure_text(result))
+    for line in unchecked_summary([result]):
+        print(line, file=sys.stderr)
     return result
 
 

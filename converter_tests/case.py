@@ -93,6 +93,7 @@ class Recipe:
     std: tuple[float, ...] = ()
     labels: str | Path = ""
     classes: Path | None = None
+    probes: bool = True
 
     def paths(self) -> list[Path]:
         named = (self.checkpoint, self.labels, self.classes, *self.input, *self.calibration)
@@ -141,14 +142,17 @@ class Case:
     known_fingerprint: str = ""  # of the model when it last passed
     explain_command: str = ""
     shared_export: Path | None = None  # where this model's other targets leave and find their common export
+    only_probe: str = ""  # in words; `explain` replays the one that failed
 
     @property
     def weights(self) -> Weights:
-        """The weights in force: never AUTO."""
+        """The weights in force. AUTO is left only for a user's model, where it takes building it to tell."""
         if self.recipe.weights is not Weights.AUTO:
             return self.recipe.weights
-        if self.recipe.checkpoint or not self.model.in_catalogue:
+        if self.recipe.checkpoint:
             return Weights.UNTOUCHED
+        if not self.model.in_catalogue:
+            return Weights.UNTOUCHED if self.existing else Weights.AUTO
         if self.model.source is Source.TIMM and "." in self.model.attribute:
             return Weights.PRETRAINED
         return Weights.UNTOUCHED if self.existing else Weights.CONDITIONED

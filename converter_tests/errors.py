@@ -23,6 +23,10 @@ class UsageError(CaseError):
     """The call or a setting is wrong: exit status 2."""
 
 
+class CannotHold(CaseError):
+    """An input has values that the file's narrower type does not."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known words, or nothing."""
     by_lower = {name.lower(): name for name in known}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from . import targets, user_code
-from .case import Case, Precision, Source
-from .compare.verdict import Verdict, judge
+from .case import Case, Precision, Source, Weights
+from .compare.budget import MIN_SNR
+from .comparison import judge_file, run_file, save_failing_input
+from .conditioned_copy import NOTE, merge
+from .errors import some
 from .files import sha256
 from .models import labels
 from .models.flat import Flat
 from .models.heap import plug_holes
-from .models.subject import Needs, Subject, build, prepare, second_opinion
+from .models.subject import Needs, Subject, build, rebuild
 from .onnxdata.pipeline import run_stored_data
 from .onnxdata.writing import save_data
 from .quantized.assessment import assess
@@ -27,6 +31,7 @@ from .runners import resources
 from .runners.cache import RECORD
 from .runners.local import clear
 from .stages import Stages
+from .targets import tracing
 from .targets.backend import Backend
 
 
@@ -53,13 +58,38 @@ def _run_model(case: Case, stage: Stages) -> None:
             stage.record(cached=True)
             return
         clear(case.folder, (RECORD, case.log.name))
-    actual = convert_and_compare(case, backend, subject, stage, lambda: prepare(case)[0].flat)
+    actual = convert_and_compare(case, backend, subject, stage, lambda: rebuild(case, subject))
     if truth and len(actual[0]) == len(subject.names):
         _recognise(case, stage, truth, subject, actual)
+    shows_little = subject.hides_layers or any(output.blind for output in stage.result.outputs)
+    if subject.may_be_untrained and shows_little and stage.result.status in (Status.PASS, Status.BLIND):
+        _check_conditioned_copy(case, stage)
+    if (sight := stage.result.visibility) and stage.result.status in (Status.PASS, Status.BLIND):
+        if sight.hidden:
+            count = f"{len(sight.hidden)} of {sight.layers} layers"
+            stage.unchecked(f"{count} are hidden, so even a gross fault there would pass: {some(sight.hidden, 5)}")
+        if sight.unmeasured:
+            count = f"{len(sight.unmeasured)} of {sight.layers} layers"
+            stage.unchecked(f"whether a fault would show in {count} is unmeasured: {some(sight.unmeasured, 3)}")
+
+
+def _check_conditioned_copy(case: Case, stage: Stages) -> None:
+    """The same again with weights that show every layer. The model's own file stays the case's artifact."""
+    recipe = replace(case.recipe, weights=Weights.CONDITIONED, labels="")
+    copy = replace(case, folder=case.folder / "conditioned-copy", recipe=recipe, known_fingerprint="")
+    second = Stages(copy)
+    second.note(NOTE)  # for a crash, which leaves only what has been reported
+    copy.folder.mkdir()
+    stage.result = merge(stage.result, second.run(lambda: _run_model(replace(copy, save_data=False), second)))
+    if stage.result.conditioned_copy in (None, Status.PASS, Status.BLIND):
+        shutil.rmtree(copy.folder)
 
 
 def needs_of(backend: Backend) -> Needs:
-    return Needs(backend.precision is not Precision.FP32, backend.needs_calibration, backend.dynamic_axes)
+    quantized, budget = backend.precision is not Precision.FP32, None
+    if quantized and backend.case.existing:
+        budget = dict(backend.case.criteria.min_snr).get("", MIN_SNR[backend.precision])
+    return Needs(quantized, backend.needs_calibration, backend.dynamic_axes, budget)
 
 
 def convert_and_compare(
@@ -71,18 +101,22 @@ def convert_and_compare(
     before_load: Callable[[Path], None] = lambda path: None,
 ) -> list[list[np.ndarray]]:
     """Every stage after the build. `rebuild` makes the model anew, since it is freed on the way."""
+    stage.record(weights=subject.weights.value, visibility=subject.visibility)
     stage.note(*subject.notes)
+    stage.unchecked(*subject.unchecked)
     quantized = backend.precision is not Precision.FP32
     float_file: Path | None = None
 
     with stage(Stage.CONVERT):
         plugs = plug_holes(subject.model)
-        path = stage.produced(backend.convert(subject.model, subject.example(), case.folder))
+        with tracing.traced_lines() as frozen, subject.model.called():
+            path = stage.produced(backend.convert(subject.model, subject.example(), case.folder))
         del plugs
+        stage.unchecked(*tracing.in_words(frozen))
         if case.save_data:
             save_data(path, subject)
     if quantized and not case.existing:
-        with stage(Stage.QUANTIZE):
+        with stage(Stage.QUANTIZE), subject.model.called():
             float_file, path = path, stage.produced(backend.quantize(subject, path))
     _release(subject, case)
 
@@ -97,23 +131,19 @@ def convert_and_compare(
         stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
 
     with stage(Stage.RUN):
-        actual = [list(runner.run(arrays)) for arrays in subject.arrays()]
+        ran = run_file(runner, subject, probes=not quantized)
 
     with stage(Stage.COMPARE):
-
-        def strictly(outputs: list[list[np.ndarray]]) -> Verdict:
-            return judge(
-                subject.names, subject.expected, outputs, subject.rule, lambda: second_opinion(subject, rebuild)
-            )
-
         if quantized:
-            verdict, figures = assess(backend, subject, path, runner, actual, float_file, strictly)
+            verdict, figures = assess(backend, subject, path, runner, ran, float_file, rebuild)
             stage.record(quantization=figures)
         else:
-            verdict = strictly(actual)
+            verdict = judge_file(subject, ran, rebuild)
+        stage.record(probes=verdict.probes)
+        if verdict.failing is not None:
+            stage.record(failing_input=save_failing_input(subject, verdict.failing, case.folder))
         stage.judged(verdict)
-        stage.note(*subject.notes)
-    return actual
+    return ran.ran
 
 
 def _recognise(

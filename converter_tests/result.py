@@ -53,6 +53,31 @@ class OutputResult:
     top5_agreement: float | None = None
     scatter: tuple[tuple[float, ...], ...] = ()  # (expected, converted), for a mismatch
     error_map: tuple[tuple[float, ...], ...] = ()  # 1 is the tolerance
+    input: str = ""  # `sample` in words
+    tolerance: float | None = None  # the error allowed at `worst_index`
+    in_tolerances: float | None = None  # the error there, in units of that
+    excused: int = 0  # values that differ, but that rounding moves as far in PyTorch
+    unstable: bool = False  # rounding moves most of it so far that this input shows nothing
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Of the layers that the model calls, those in which a fault would change the verdict."""
+
+    layers: int
+    visible: int
+    hidden: tuple[str, ...] = ()  # even a fault as large as the layer's whole output would pass
+    unmeasured: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FailingInput:
+    """The input that a failure's message is about."""
+
+    sample: int
+    words: str
+    probe: bool = False
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +170,14 @@ class Result:
     recognition: Recognition | None = None
     culprit: Culprit | None = None
     peak_memory: int | None = None  # resident bytes of its worker
+    weights: str = ""  # those in the converted file: conditioned, pretrained or untouched
+    conditioned_copy: Status | None = (
+        None  # the status of a second conversion, where the model's own weights hide layers
+    )
+    visibility: Visibility | None = None
+    probes: tuple[str, ...] = ()  # those that the file was compared on, in words
+    failing_input: FailingInput | None = None
+    unchecked: tuple[str, ...] = ()  # those of the notes that say what the comparison could not check
 
     @property
     def failed(self) -> bool:
@@ -152,8 +185,9 @@ class Result:
 
     @property
     def relative_error(self) -> float | None:
-        """The largest over the outputs."""
-        return max((o.relative_error for o in self.outputs if o.relative_error is not None), default=None)
+        """The largest over the outputs that are more than noise."""
+        errors = (o.relative_error for o in self.outputs if o.relative_error is not None and not o.unstable)
+        return max(errors, default=None)
 
     @property
     def snr_db(self) -> float | None:

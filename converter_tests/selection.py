@@ -56,8 +56,13 @@ def _explain_command(model: ModelRef, target: TargetSpec, recipe: Recipe, criter
     words = ["converter-tests", "explain", name, "--target", target.label]
     for group, plain in ((recipe, Recipe()), (criteria, Criteria())):
         for key, value in vars(group).items():
-            if value != getattr(plain, key):
-                words += [f"--{key.replace('_', '-')}={text}" for text in _as_typed(key, value)]
+            flag = key.replace("_", "-")
+            if value == getattr(plain, key):
+                continue
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words += [f"--{flag}={text}" for text in _as_typed(key, value)]
     return shlex.join(words)
 
 

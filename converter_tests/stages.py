@@ -37,6 +37,11 @@ class Stages:
     def note(self, *notes: str) -> None:
         self.record(notes=tuple(dict.fromkeys((*self.result.notes, *notes))))
 
+    def unchecked(self, *notes: str) -> None:
+        """Notes on what the comparison cannot see, which every front end shows on a pass."""
+        self.note(*notes)
+        self.record(unchecked=tuple(dict.fromkeys((*self.result.unchecked, *notes))))
+
     def produced(self, path: Path) -> Path:
         self.record(artifact=str(path))
         return path
@@ -69,7 +74,8 @@ class Stages:
     def judged(self, verdict: Verdict) -> None:
         self.record(outputs=verdict.outputs)
         self.note(*verdict.notes)
+        self.unchecked(*verdict.unchecked)
         if verdict.status is not Status.PASS:
-            self.fail(Stage.COMPARE, verdict.status, verdict.message)
+            self.fail(Stage.RUN if verdict.status is Status.ERROR else Stage.COMPARE, verdict.status, verdict.message)
         elif self.result.failed:
             self.note("the file was still run, and its outputs match")

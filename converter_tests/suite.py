@@ -13,11 +13,11 @@ from dataclasses import replace
 from typing import Any
 
 from .blacklist import load_blacklist
-from .case import Case, Source
-from .errors import UsageError
+from .case import Case, Source, Weights
+from .errors import UsageError, some
 from .models.catalogue import Catalogue
 from .reports.progress import Lines, header
-from .reports.words import failure_text
+from .reports.words import failure_text, printable, unchecked_summary
 from .result import Result, Status
 from .runners.order import shard
 from .selection import resolve_targets, select
@@ -49,6 +49,7 @@ class _Suite:
         self._ready: dict[tuple[str, str], Result] = {}
         self._results: Iterator[Result] = iter(())
         self._started: set[str] = set()
+        self.finished: list[Result] = []
 
     def result(self, test: unittest.TestCase, name: str) -> Result:
         case = self.cases[name]
@@ -63,6 +64,7 @@ class _Suite:
                 if result is None:
                     raise UsageError("the run was stopped before this test's turn")
                 self._ready[result.model, result.target] = result
+                self.finished.append(result)
                 self._progress.finished(result)
         except BaseException:
             self.close()
@@ -86,6 +88,27 @@ class _Suite:
     def close(self) -> None:
         self._started, self._ready = set(), {}
         self._open.close()
+        if self.collected is None:  # pytest would capture this, so it gets a section in its own summary
+            for line in self.closing_lines():
+                print(line, file=sys.stderr)
+
+    def closing_lines(self) -> list[str]:
+        """What the results since the last call say beyond pass or fail."""
+        results, self.finished = self.finished, []
+        conditioned = [
+            result.model
+            for result in results
+            if (result.weights == Weights.CONDITIONED or result.conditioned_copy)
+            and not any(case.model.in_catalogue for case in self.cases.values() if case.model.name == result.model)
+        ]
+        lines = unchecked_summary(results)
+        if conditioned:
+            lines.insert(0, printable(f"compared with conditioned weights: {some(dict.fromkeys(conditioned))}"))
+        return ["", *lines] if lines else []
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self.closing_lines():
+            terminalreporter.write_line(line)
 
 
 def _make_test(suite: _Suite, name: str) -> Callable[[unittest.TestCase], None]:
@@ -188,6 +211,8 @@ def _pytest_fixture(suite: _Suite) -> Any:
         items = [] if "PYTEST_XDIST_WORKER" in os.environ else request.session.items
         suite.collected = [item.name for item in items if getattr(item, "cls", None) is type(self)]
         suite.fail_fast = bool(request.config.getoption("maxfail"))
+        if not request.config.pluginmanager.is_registered(suite):
+            request.config.pluginmanager.register(suite)
 
     return pytest.fixture(autouse=True)(selection)
 

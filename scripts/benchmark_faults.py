@@ -8,9 +8,12 @@ Each model is therefore converted twice, and each fault is planted at the same o
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import random
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,18 +46,29 @@ def try_model(case: Case) -> list[Trial]:
     import torch
 
     from converter_tests import targets
+    from converter_tests.compare.leeway import Rerun
     from converter_tests.compare.verdict import judge
+    from converter_tests.comparison import run_file
     from converter_tests.models.flat import to_numpy
-    from converter_tests.models.subject import Needs, build, prepare, second_opinion
+    from converter_tests.models.subject import Needs, build, prepare
     from converter_tests.result import Status
+    from converter_tests.rounding.reruns import reruns
 
     backend, subject = targets.create(case), build(case, Needs())
     ours = backend.convert(subject.model, subject.example(), case.folder).rename(case.folder / "ours.tflite")
-    feed = prepare(case)[0]
+    feed = prepare(case).feed
     held_out = [[to_numpy(tensor) for tensor in feed.draw(seed)] for seed in HELD_OUT]
-    opinion = functools.cache(lambda: second_opinion(subject, lambda: feed.flat))
 
-    plain = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED)))[0].flat
+    @functools.cache
+    def made(sample: int) -> Iterator[Rerun]:
+        probe = subject.origins[sample].probe
+        return itertools.tee(reruns(feed.flat, subject.samples[sample], (), subject.expected[sample], probe), 1)[0]
+
+    def rerun(sample: int) -> Iterator[Rerun]:
+        """Each rerun is made once, for all the faulty files."""
+        return copy.copy(made(sample))
+
+    plain = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
     ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0])
     wanted = plain.evaluate(ones)
     theirs = backend.convert(plain, ones, case.folder)
@@ -65,9 +79,8 @@ def try_model(case: Case) -> list[Trial]:
 
     def trial(name: str, site: str, our_file: Path, their_file: Path) -> tuple[Trial, list[bytes]]:
         runner = backend.load(our_file)
-        verdict = judge(
-            subject.names, subject.expected, [runner.run(a) for a in subject.arrays()], subject.rule, opinion
-        )
+        actual = run_file(runner, subject).outputs
+        verdict = judge(subject.names, subject.expected, actual, subject.rule, rerun, subject.origins)
         error = max(output.relative_error or 0 for output in verdict.outputs)
         bits = [(output + 0).tobytes() for arrays in held_out for output in runner.run(arrays)]
         return Trial(

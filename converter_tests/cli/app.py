@@ -27,6 +27,7 @@ MODEL = (
     "checkpoint",
     "input",
     "input_shape",
+    "probes",
     "image_size",
     "mean",
     "std",

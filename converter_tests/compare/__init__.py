@@ -1,1 +1,1 @@
-"""Expected against actual arrays. Needs numpy alone."""
+"""Expected against actual arrays. Needs numpy and scipy alone."""

@@ -11,7 +11,9 @@ import numpy as np
 from ..case import Precision
 from ..result import OutputResult
 from . import metrics, rows
-from .verdict import Outputs, Rule, Verdict, compare_output, conclude, is_blind, wrong_count
+from .output import compare_output
+from .tolerance import Rule
+from .verdict import Origin, Outputs, Verdict, conclude, is_blind, wrong_count
 
 MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 6.0, Precision.INT8: 4.0}
 MIN_LAYER_SNR = {Precision.FP16: 60.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
@@ -23,20 +25,20 @@ def judge_quantized(
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
     budgets: Mapping[str, float],
-    unordered: bool = False,
+    rule: Rule | None = None,
     max_flips: int = 0,
 ) -> Verdict:
-    """`budgets` holds the lowest acceptable SNR of every output, in dB."""
+    """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched."""
     if verdict := wrong_count(names, actual):
         return verdict
-    if unordered:
-        actual = [rows.align(names, ours, theirs) for ours, theirs in zip(expected, actual, strict=True)]
+    if rule and rule.unordered:
+        actual = [rows.align(names, *pair, rule.row_axes) for pair in zip(expected, actual, strict=True)]
     outputs = [
         _judge_output(name, [one[i] for one in expected], [one[i] for one in actual], budgets[name], max_flips)
         for i, name in enumerate(names)
     ]
-    notes = ["sensitivity is unchecked: there is one input, and it has no floats to vary"] * (len(expected) == 1)
-    return conclude(outputs, notes, len(expected))
+    # A budget is judged over all the inputs together, so the message names none of them.
+    return conclude(outputs, [Origin("")] * len(expected))
 
 
 def _judge_output(
@@ -46,7 +48,8 @@ def _judge_output(
     if malformed := [result for result in strict if result.problem and not result.mismatched]:
         return malformed[0]
     sample = max(range(len(strict)), key=lambda index: strict[index].max_error or 0.0)
-    result = replace(strict[sample], sample=sample, problem="", mismatched=0, rtol=None, atol=None, min_snr_db=budget)
+    result = replace(strict[sample], sample=sample, problem="", mismatched=0, min_snr_db=budget)
+    result = replace(result, rtol=None, atol=None, tolerance=None, in_tolerances=None)
     # The best constant scores 0 dB, so a budget of that or less cannot tell the file from one that ignores its input.
     result = replace(result, blind=budget <= 0 or is_blind(expected, Rule()))
     if metrics.kind(expected[0]) != "float":

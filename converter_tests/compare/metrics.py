@@ -23,6 +23,15 @@ def kind(array: np.ndarray) -> str:
     return array.dtype.name
 
 
+def is_float(array: np.ndarray) -> bool:
+    return kind(array) in ("float", "complex")
+
+
+def resolution(array: np.ndarray) -> float:
+    """The relative step of a float array's type. Converters may narrow float64, so it counts as float32."""
+    return float(np.finfo(np.float16 if array.dtype == np.float16 else np.float32).eps)
+
+
 def wide(array: np.ndarray) -> np.ndarray:
     return array.astype(np.complex128 if kind(array) == "complex" else np.float64)
 
@@ -35,6 +44,8 @@ def _ordinary(size: np.ndarray) -> np.ndarray:
     """Where magnitudes are finite, and not a mask such as -1e9 that stands far above all the rest."""
     usable = np.isfinite(size)
     large = np.unique(size[usable & (size >= _MASK * 0.99)])
+    if not large.size:
+        return usable
     below = size[usable & (size < _MASK * 0.99)]
     ladder = np.concatenate([[below.max()], large]) if below.size else large
     gaps = np.flatnonzero(ladder[1:] / _MASK_GAP >= ladder[:-1])

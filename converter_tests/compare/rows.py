@@ -1,63 +1,164 @@
-"""Outputs whose rows come in no fixed order, such as a detector's boxes, scores and labels."""
+"""Outputs whose rows come in no fixed order, such as a detector's boxes, scores and labels.
+
+Which axis holds the rows is decided from the model's declaration and PyTorch's outputs, never from the file's. Where
+that leaves doubt, the outputs stay in order, since matching along the wrong axis would pass swapped fields or images.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import UsageError
 from . import metrics
 
 MAX_ROWS = 10_000
 _KEY_WIDTH = 128  # wider rows, such as masks, follow the order that the narrow ones settle
+_BOX_FIELDS = range(4, 8)  # a box, with or without its score, class and image
+_UNLIKE = 10  # fields whose sizes differ by this factor, as pixels and scores do, cannot be rows
+
+Declared = Sequence[tuple[str, int]]
 
 
-def _row_axis(array: np.ndarray, batched: bool) -> np.ndarray:
-    return array[0] if batched else array
+@dataclass(frozen=True)
+class _Table:
+    """Outputs whose rows move together, so that a box cannot take another's score."""
+
+    axes: Mapping[int, int]  # the axis of the rows, by output
+    batched: bool  # each item of the first axis has an order of its own
 
 
-def align(names: Sequence[str], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """`actual` with its rows in the order of `expected`.
-
-    Outputs of one dict or tuple with the same number of rows move together, so a box cannot take another's score.
-    Rows run along the first axis, or along the second behind a batch of one.
-    """
+def align(
+    names: Sequence[str], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], declared: Declared = ()
+) -> list[np.ndarray]:
+    """`actual` with its rows in the order of `expected`."""
     aligned = list(actual)
     if len(expected) != len(actual):
         return aligned
-    groups: dict[tuple[str, int, bool], list[int]] = defaultdict(list)
-    siblings: dict[str, list[int]] = defaultdict(list)
-    for index, name in enumerate(names):
-        if expected[index].ndim and expected[index].shape == actual[index].shape:
-            siblings[name.rpartition(".")[0]].append(index)
-    for parent, indices in siblings.items():
-        # A lone row (1, 4) has no batch: its siblings are (1,), or there is no third axis anywhere.
-        batched = any(expected[i].ndim > 2 for i in indices) and all(len(expected[i]) == 1 for i in indices)
-        for index in indices:
-            if expected[index].ndim > batched:
-                groups[parent, len(_row_axis(expected[index], batched)), batched].append(index)
-    for (_, count, batched), indices in groups.items():
-        if 1 < count <= MAX_ROWS:
-            pairs = [(_row_axis(expected[i], batched), _row_axis(actual[i], batched)) for i in indices]
-            order = _match(pairs, count)
-            for index in indices:
-                aligned[index] = np.take(actual[index], order, axis=int(batched))
+    for table in _tables(names, expected, declared)[0]:
+        if any(expected[index].shape != actual[index].shape for index in table.axes):
+            continue
+        wanted, found = (
+            [_by_row(side[i], axis, table.batched) for i, axis in table.axes.items()] for side in (expected, actual)
+        )
+        if not 1 < wanted[0].shape[1] <= MAX_ROWS:
+            continue
+        found = [array.copy() for array in found]
+        for item in range(len(wanted[0])):
+            order = _match([array[item] for array in wanted], [array[item] for array in found])
+            for array in found:
+                array[item] = array[item][order]
+        for array, (index, axis) in zip(found, table.axes.items(), strict=True):
+            aligned[index] = np.moveaxis(array, 1, axis) if table.batched else np.moveaxis(array[0], 0, axis)
     return aligned
 
 
-def _match(pairs: Sequence[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
-    """For each expected row an actual one, used once; the closest pairs are settled first."""
-    narrow = [pair for pair in pairs if pair[0].size <= count * _KEY_WIDTH] or pairs
-    distance = np.zeros((count, count), np.float32)
-    for expected, actual in narrow:
-        scale = metrics.scale_of(expected) if metrics.kind(expected) == "float" else np.ones(())
-        ours, theirs = ((metrics.wide(array) / scale).reshape(count, -1) for array in (expected, actual))
-        for row in range(count):
-            apart = metrics.errors(np.broadcast_to(ours[row], theirs.shape), theirs).max(axis=1, initial=0.0)
-            distance[row] = np.maximum(distance[row], np.minimum(apart, 1e30))
-    order = np.zeros(count, int)
-    for row in np.argsort(distance.min(axis=1), kind="stable"):
-        order[row] = np.argmin(distance[row])
-        distance[:, order[row]] = np.inf
-    return order
+def in_doubt(names: Sequence[str], expected: Sequence[np.ndarray], declared: Declared = ()) -> list[str]:
+    """The outputs that stay in order because their rows could lie along more than one axis."""
+    return [names[index] for index in _tables(names, expected, declared)[1]]
+
+
+def _by_row(array: np.ndarray, axis: int, batched: bool) -> np.ndarray:
+    """With the batch first and the rows second."""
+    return np.moveaxis(array, axis, 1) if batched else np.moveaxis(array, axis, 0)[None]
+
+
+def _tables(names: Sequence[str], arrays: Sequence[np.ndarray], declared: Declared) -> tuple[list[_Table], list[int]]:
+    """The tables, and the outputs in doubt. Only the members of one dict or tuple can share a table."""
+    families: dict[tuple[str, int], dict[int, np.ndarray]] = defaultdict(dict)
+    stated = {i: _declared_axis(name, arrays[i], dict(declared)) for i, name in enumerate(names)}
+    for index, name in enumerate(names):
+        if arrays[index].ndim and (stated[index] is not None or not declared):
+            families[name.rpartition(".")[0], 0 if declared else len(arrays[index])][index] = arrays[index]
+    tables, doubtful = [], []
+    for family in families.values():
+        axes = {index: stated[index] or 0 for index in family} if declared else _infer(family)
+        if axes is None:
+            doubtful += family
+            continue
+        for count in {family[index].shape[axis] for index, axis in axes.items()}:
+            members = {index: axis for index, axis in axes.items() if family[index].shape[axis] == count}
+            one_batch = all(members.values()) and len({len(family[index]) for index in members}) == 1
+            tables.append(_Table(members, one_batch and any(array.ndim > 2 for array in family.values())))
+    return tables, doubtful
+
+
+def _declared_axis(name: str, array: np.ndarray, declared: Mapping[str, int]) -> int | None:
+    axis = declared.get(name, declared.get(""))
+    if axis is not None and -array.ndim <= axis < array.ndim:
+        return axis % array.ndim
+    if name in declared:
+        raise UsageError(f"row_axis gives axis {axis} for {name}, which has shape {array.shape}")
+    return None
+
+
+def _infer(family: Mapping[int, np.ndarray]) -> dict[int, int] | None:
+    """The axis of the rows of outputs that are equally long. Those left out, such as counts, have no rows."""
+    flat = [array for array in family.values() if array.ndim == 1]
+    wide = {index: array for index, array in family.items() if array.ndim > 1}
+    if all(array.ndim <= 2 for array in family.values()):
+        if flat or len({array.shape for array in wide.values()}) > 1:
+            return dict.fromkeys(family, 0)
+        axis = _lone_axis(next(iter(wide.values())), 0)
+        return None if axis is None else dict.fromkeys(family, axis)
+    shapes = {array.shape for array in wide.values()}
+    # Beside a batch, a flat output is a count for each image. A flat float is a score for each row.
+    if any(map(metrics.is_float, flat)) or (flat and len({shape[1] for shape in shapes}) > 1):
+        return dict.fromkeys(family, 0)
+    if len(shapes) > 1:
+        shared = [axis for axis in (1, -1) if len({shape[axis] for shape in shapes}) == 1]
+        if len(shared) == 1:
+            return {index: shared[0] % array.ndim for index, array in wide.items()}
+    elif flat and len(flat[0]) > 1:
+        return None
+    axes = {index: _lone_axis(array, 1) if array.ndim == 3 else None for index, array in wide.items()}
+    known = {index: axis for index, axis in axes.items() if axis is not None}
+    counts = {wide[index].shape[axis] for index, axis in known.items()}
+    # An output in doubt that may belong to the same rows would not move with them.
+    if not known or any(counts & set(wide[index].shape) for index in axes.keys() - known.keys()):
+        return None
+    return known
+
+
+def _lone_axis(array: np.ndarray, first: int) -> int | None:
+    """Which of the axes `first` and `first + 1` holds rows rather than fields."""
+    rows, fields = array.shape[first:]
+    unlike = [_slices_are_unlike(array, axis) for axis in (first, first + 1)]
+    if unlike[0] != unlike[1]:
+        return first + 1 if unlike[0] and fields > rows else None if unlike[0] else first
+    return first if rows >= fields or rows == 1 or fields in _BOX_FIELDS else None
+
+
+def _slices_are_unlike(array: np.ndarray, axis: int) -> bool:
+    if not array.size:
+        return False
+    size = np.abs(np.nan_to_num(metrics.wide(array), nan=0, posinf=0, neginf=0))
+    peaks = np.moveaxis(size, axis, 0).reshape(array.shape[axis], -1).max(axis=1)
+    peaks = np.sort(peaks[peaks > 1e-30])  # rows of zeros are padding
+    return bool((peaks[1:] >= _UNLIKE * peaks[:-1]).any())
+
+
+def _match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> np.ndarray:
+    """For each expected row an actual one, used once, such that the whole is closest."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    count = len(expected[0])
+    pairs = list(zip(expected, actual, strict=True))
+    columns: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
+    for pair in [pair for pair in pairs if pair[0].size <= count * _KEY_WIDTH] or pairs:
+        scale = metrics.scale_of(pair[0]) if metrics.is_float(pair[0]) else np.ones(())
+        for side, array in zip(columns, pair, strict=True):
+            values = np.ascontiguousarray(metrics.wide(array) / scale).view(np.float64).reshape(count, -1)
+            side.append(np.nan_to_num(values, nan=2e30, posinf=1e30, neginf=-1e30))
+    wanted, found = (np.hstack(side) for side in columns)
+    if not wanted.size or np.abs(wanted - found).max() <= 1e-5:
+        return np.arange(count)
+    # Convex within the tolerance, so that near twins both find a partner. Concave far beyond it, so that one wrong
+    # row does not drag the right ones out of their places.
+    cost = cdist(wanted, found, "chebyshev")
+    np.log1p(np.square(np.minimum(cost, 1e30, out=cost) / 1e-3, out=cost), out=cost)
+    return np.asarray(linear_sum_assignment(cost)[1])

@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..errors import CaseError, some
 from ..result import OutputResult, Status
 from . import metrics, rows
-
-RTOL = 1e-4
-ATOL = 1e-4  # in units of the output's scale
-WIDENING = 4.0  # times PyTorch's own float32 error
-WIDEST = 1e-2  # in units of the output's scale
+from .leeway import Leeway, Rerun
+from .output import compare_output
+from .tolerance import Rule, usual
 
 Outputs = Sequence[np.ndarray]  # for one input
+_GROSS = 30  # tolerances, past which more reruns of the same kind are not worth their time
+_NEAR = 10  # tolerances, within which a mismatch may still be rounding
 
 
 @dataclass(frozen=True)
-class Rule:
-    rtol: float | None = None
-    atol: float | None = None  # absolute, and never widened
-    unordered: bool = False
-    stored: bool = False  # stored test data is not judged for blindness
+class Origin:
+    """Where an input came from."""
 
-
-@dataclass(frozen=True)
-class SecondOpinion:
-    """PyTorch's outputs once more, for each input, to tell rounding from faults."""
-
-    exact: Sequence[Outputs] = ()  # in float64
-    nudged: Sequence[Sequence[Outputs]] = ()  # several times, on inputs changed in their last digits
+    words: str  # they complete "it differs ...": "on photos/a.png", "when `mask` is padded on the left"
+    probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,117 +34,191 @@ class Verdict:
     message: str = ""
     outputs: tuple[OutputResult, ...] = ()
     notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    failing: int | None = None  # the input that the message is about
+    probes: tuple[str, ...] = ()  # those that the file was run on, in words
 
 
-def _is_float(array: np.ndarray) -> bool:
-    return metrics.kind(array) in ("float", "complex")
-
-
-def compare_output(
-    name: str,
-    expected: np.ndarray,
-    actual: np.ndarray,
+def judge(
+    names: Sequence[str],
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs | None],
     rule: Rule,
-    exact: np.ndarray | None = None,
-    nudged: Sequence[np.ndarray] = (),
-    plots: bool = True,
-) -> OutputResult:
-    """One output on one input."""
-    result = OutputResult(name, expected.shape, expected.dtype.name)
-    if expected.shape != actual.shape:
-        return replace(result, problem=f"has shape {actual.shape}, but {expected.shape} is expected")
-    if metrics.kind(expected) != metrics.kind(actual):
-        return replace(result, problem=f"has dtype {actual.dtype.name}, but {expected.dtype.name} is expected")
-    if not expected.size:
-        return result
-    if _is_float(expected):
-        result, badness = _floats(result, expected, actual, rule, exact)
+    rerun: Callable[[int], Iterable[Rerun]] = lambda sample: (),
+    origins: Sequence[Origin] = (),
+) -> Verdict:
+    """`expected` and `actual` hold the outputs for each input: ordinary ones first, then probes.
+
+    An actual of None is a probe that the file was not run on. `rerun` is slow, so it is asked only about an input
+    that fails, and only for as long as that input still fails. It raises CaseError when PyTorch cannot tell.
+    """
+    if verdict := wrong_count(names, [outputs for outputs in actual if outputs is not None]):
+        return verdict
+    inputs = _Inputs(names, expected, rule, origins or [Origin("")] * len(expected))
+    ran = {sample: outputs for sample, outputs in enumerate(actual) if outputs is not None}
+    results = {sample: inputs.compare(sample, outputs) for sample, outputs in ran.items()}
+    failing = [sample for sample in ran if _fails(results[sample])]
+    doubt, confirmed = "", None
+    for sample in failing:
+        results[sample], doubt = inputs.reconsider(sample, ran[sample], results[sample], rerun)
+        if _fails(results[sample]):
+            confirmed = sample
+            break
+    ordinary = [results[sample] for sample in range(inputs.ordinary)]
+    if confirmed is None:
+        outputs = [max(row, key=_closeness) for row in zip(*ordinary, strict=True)]
     else:
-        wrong = np.asarray(expected != actual)
-        for other in (exact, *nudged):
-            if other is not None and other.shape == expected.shape and (wrong & (other == actual)).any():
-                wrong, result = wrong & (other != actual), replace(result, widened=True)
-        badness, result = wrong * 2.0, replace(result, rtol=0.0, atol=0.0)
-        if metrics.kind(expected) != "string":
-            result = replace(result, max_error=float(metrics.errors(expected, actual).max()))
-    worst = tuple(map(int, np.unravel_index(np.argmax(badness), expected.shape)))
-    result = replace(result, worst_index=worst, mismatched=int((badness > 1).sum()))
-    if not result.mismatched:
-        return result
-    problem = (
-        f"differs in {result.mismatched} of {expected.size} values; worst at {list(worst)}: "
-        f"{actual[worst]!s} where {expected[worst]!s} is expected"
-    )
-    if _is_float(expected):
-        off = metrics.errors(np.asarray(expected[worst]), np.asarray(actual[worst]))
-        problem += f" (error {off:.3g}; tolerance rtol={result.rtol:g}, atol={result.atol:.3g})"
-    if metrics.kind(expected) == "string" or not plots:
-        return replace(result, problem=problem)
-    if expected.size > 1 and not actual.any():
-        problem += ". The converted output is all zeros"
-    return replace(
-        result,
-        problem=problem,
-        scatter=metrics.scatter(expected, actual, badness),
-        error_map=metrics.error_map(badness),
-    )
+        outputs = results[confirmed]
+    outputs = [
+        replace(output, blind=not rule.stored and inputs.is_blind(index, [row[index] for row in ordinary]))
+        for index, output in enumerate(outputs)
+    ]
+    probes = tuple(inputs.origins[sample].words for sample in ran if inputs.origins[sample].probe)
+    verdict = replace(conclude(outputs, inputs.origins), probes=probes)
+    if confirmed is not None:
+        lines = [verdict.message, *_why_not_sure(outputs, doubt), *inputs.doubtful_rows(confirmed)]
+        return replace(verdict, message="\n".join(lines), failing=confirmed)
+    notes = [
+        f"{o.name}: {o.excused} of {int(np.prod(o.shape))} values differ, but rounding moves them as far in PyTorch, "
+        "so their tolerance was widened"
+        for o in outputs
+        if o.excused
+    ]
+    unstable = [
+        inputs.origins[sample]
+        for sample, row in results.items()
+        if any(result.unstable and not output.blind for result, output in zip(row, outputs, strict=True))
+    ]
+    unchecked = list(verdict.unchecked)
+    for probe, lines in ((False, unchecked), (True, notes)):
+        if words := [origin.words for origin in unstable if origin.probe is probe]:
+            lines.append(f"PyTorch's own result is unstable {some(words, 3)}, so that shows nothing")
+    probes = tuple(words for words in probes if Origin(words, probe=True) not in unstable)
+    return replace(verdict, notes=tuple(notes), unchecked=tuple(unchecked), probes=probes)
 
 
-def _floats(
-    result: OutputResult, expected: np.ndarray, actual: np.ndarray, rule: Rule, exact: np.ndarray | None
-) -> tuple[OutputResult, np.ndarray]:
-    """The figures, and each error in units of its tolerance."""
-    scale = metrics.scale_of(expected)
-    rtol = RTOL if rule.rtol is None else rule.rtol
-    atol = ATOL * scale if rule.atol is None else np.asarray(rule.atol)
-    error = metrics.errors(expected, actual)
-    relative = rtol * np.abs(np.nan_to_num(metrics.wide(expected), nan=0, posinf=0, neginf=0))
-    widened = False
-    if exact is not None and exact.shape == expected.shape and rule.atol is None and (error > atol + relative).any():
-        own = metrics.errors(exact, expected)
-        # Where rtol already covers PyTorch's error, as it does on a mask or a pixel box, that error widens nothing.
-        own = np.where(np.isfinite(own) & (WIDENING * own > relative), own, 0.0)
-        wider = np.clip(WIDENING * own.max(), atol, WIDEST * scale)
-        widened, atol = bool((wider > atol).any()), wider
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        badness = np.where(error == 0, 0.0, error / (atol + relative))
-        in_scales = (error / scale).max()
-    worst = np.unravel_index(np.argmax(badness), expected.shape)
-    return replace(
-        result,
-        max_error=metrics.finite(error.max()),
-        relative_error=metrics.finite(in_scales),
-        scale=float(np.broadcast_to(scale, expected.shape)[worst]),
-        rtol=rtol,
-        atol=float(np.broadcast_to(atol, expected.shape)[worst]),
-        widened=widened,
-    ), badness
+def _fails(results: Iterable[OutputResult]) -> bool:
+    return any(result.problem for result in results)
+
+
+def _closeness(result: OutputResult) -> tuple[bool, float]:
+    return result.widened, result.relative_error or result.max_error or 0.0
+
+
+def _why_not_sure(outputs: Sequence[OutputResult], doubt: str) -> list[str]:
+    """A line about rounding, where it cannot be ruled out."""
+    wrong = [output for output in outputs if output.problem]
+    if not all(output.mismatched for output in wrong):
+        return []
+    if doubt:
+        return [f"rounding may be the cause, which could not be checked: {doubt}"]
+
+    def slight(output: OutputResult) -> bool:
+        if output.in_tolerances is None:
+            return bool(output.mismatched * 100 <= np.prod(output.shape))
+        return output.in_tolerances < _NEAR
+
+    if all(map(slight, wrong)):
+        return ["the difference is small, so rounding may be the cause, though PyTorch's own does not go that far"]
+    return []
+
+
+class _Inputs:
+    """PyTorch's side of the comparison, and the questions that are asked of one input at a time."""
+
+    def __init__(
+        self, names: Sequence[str], expected: Sequence[Outputs], rule: Rule, origins: Sequence[Origin]
+    ) -> None:
+        self.origins = origins
+        self.ordinary = sum(not origin.probe for origin in origins)
+        self._names, self._expected, self._rule = names, expected, rule
+        self._values = [[outputs[index] for outputs in expected] for index in range(len(names))]
+        self._usual = [usual(values[: self.ordinary], values[self.ordinary :]) for values in self._values]
+        self._leeways: dict[int, list[Leeway]] = {}
+
+    def _aligned(self, expected: Outputs, actual: Outputs) -> Outputs:
+        return rows.align(self._names, expected, actual, self._rule.row_axes) if self._rule.unordered else actual
+
+    def compare(self, sample: int, actual: Outputs, expected: Outputs | None = None) -> list[OutputResult]:
+        """With whatever leeway the input has earned so far, unless `expected` replaces PyTorch's first answer."""
+        leeways = self._leeways.get(sample) if expected is None else None
+        expected = self._expected[sample] if expected is None else expected
+        origin, results = self.origins[sample], []
+        for index, array in enumerate(self._aligned(expected, actual)):
+            leeway = leeways[index] if leeways else None
+            name, usually = self._names[index], self._usual[index]
+            result = compare_output(name, expected[index], array, self._rule, usually, origin.probe, leeway)
+            if leeway and leeway.changes_shape and origin.probe:
+                result = OutputResult(name, result.shape, result.dtype, unstable=True)
+            results.append(replace(result, sample=sample, input=origin.words))
+        return results
+
+    def reconsider(
+        self, sample: int, actual: Outputs, results: list[OutputResult], rerun: Callable[[int], Iterable[Rerun]]
+    ) -> tuple[list[OutputResult], str]:
+        """The results once rounding is allowed for, and the reason if it could not be."""
+        expected = self._expected[sample]
+        leeways = self._leeways[sample] = [Leeway(array, self.origins[sample].probe) for array in expected]
+        try:
+            for again in rerun(sample):
+                for leeway, array in zip(leeways, self._aligned(expected, again.outputs), strict=True):
+                    leeway.add(array, again.steps)
+                results = self.compare(sample, actual)
+                if _fails(results) and any(leeway.changes_shape for leeway in leeways):
+                    # A score at the very threshold adds or drops a row. Either answer is PyTorch's.
+                    other = self.compare(sample, actual, again.outputs)
+                    results = results if _fails(other) else other
+                gross = any(r.problem and (not r.mismatched or (r.in_tolerances or 0) > _GROSS) for r in results)
+                if not _fails(results) or (gross and again.optional):
+                    break
+        except CaseError as error:
+            return results, str(error)
+        return results, ""
+
+    def is_blind(self, index: int, results: Sequence[OutputResult]) -> bool:
+        """`results` are one output's, on the ordinary inputs."""
+        values = self._values[index]
+        if all(result.unstable for result in results):
+            return True
+        if self.ordinary == 1 and len(values) > 1 and is_blind(values, self._rule):
+            return True
+        leeways = [self._leeways[s][index] if result.widened else None for s, result in enumerate(results)]
+        return is_blind(values[: self.ordinary], self._rule, leeways)
+
+    def doubtful_rows(self, sample: int) -> list[str]:
+        names = rows.in_doubt(self._names, self._expected[sample], self._rule.row_axes) if self._rule.unordered else []
+        if not names:
+            return []
+        return [f"{some(names)} was compared in order, since its rows could lie along either axis: set `row_axis`"]
 
 
 def says_nothing(values: Sequence[np.ndarray]) -> bool:
-    return all(not value.size or (_is_float(value) and np.isnan(value).all()) for value in values)
+    return all(not value.size or (metrics.is_float(value) and np.isnan(value).all()) for value in values)
 
 
-def is_blind(values: Sequence[np.ndarray], rule: Rule, exact: Sequence[np.ndarray | None] = ()) -> bool:
+def is_blind(values: Sequence[np.ndarray], rule: Rule, leeways: Sequence[Leeway | None] = ()) -> bool:
     """Whether one output's values for different inputs would pass as each other. For one input, whether zeros would."""
     if says_nothing(values):
         return True
-    exact = exact or [None] * len(values)
+    usually = usual(values)
+
+    def passes(expected: np.ndarray, constant: np.ndarray, leeway: Leeway | None) -> bool:
+        constant = rows.align([""], [expected], [constant])[0] if rule.unordered else constant
+        return not compare_output("", expected, constant, rule, usually, leeway=leeway, plots=False).problem
+
+    pairs = list(itertools.zip_longest(values, leeways))
     if len(values) == 1:
-        return not compare_output("", values[0], np.zeros_like(values[0]), rule, exact[0], plots=False).problem
+        return passes(values[0], np.zeros_like(values[0]), pairs[0][1])
     # Some file returns a constant and passes as soon as one input's values pass for all the others.
     return any(
-        all(
-            not compare_output("", expected, _as_rows(expected, constant, rule), rule, precise, plots=False).problem
-            for expected, precise in zip(values, exact, strict=True)
-            if expected is not constant
-        )
-        for constant in itertools.islice(values, 3)
+        all(passes(expected, constant, leeway) for expected, leeway in pairs if expected is not constant)
+        for constant in values[:3]
     )
 
 
-def _as_rows(expected: np.ndarray, actual: np.ndarray, rule: Rule) -> np.ndarray:
-    return rows.align([""], [expected], [actual])[0] if rule.unordered else actual
+def agree(names: Sequence[str], expected: Outputs, again: Outputs, rule: Rule) -> bool:
+    """Whether two of PyTorch's own results would pass as each other."""
+    return judge(names, [expected], [again], replace(rule, stored=True)).status is Status.PASS
 
 
 def wrong_count(names: Sequence[str], actual: Sequence[Outputs]) -> Verdict | None:
@@ -161,75 +228,26 @@ def wrong_count(names: Sequence[str], actual: Sequence[Outputs]) -> Verdict | No
     return None
 
 
-def judge(
-    names: Sequence[str],
-    expected: Sequence[Outputs],
-    actual: Sequence[Outputs],
-    rule: Rule,
-    ask: Callable[[], SecondOpinion] = SecondOpinion,
-) -> Verdict:
-    """`expected` and `actual` hold the outputs for each of several different inputs. `ask` is slow."""
-    if verdict := wrong_count(names, actual):
-        return verdict
-    if rule.unordered:
-        actual = [rows.align(names, ours, theirs) for ours, theirs in zip(expected, actual, strict=True)]
-    outputs = _compare_all(names, expected, actual, rule, SecondOpinion())
-    if any(output.mismatched and not _beyond_doubt(output) for output in outputs):
-        outputs = _compare_all(names, expected, actual, rule, ask())
-    notes = [
-        f"{o.name}: atol widened to {o.atol:.3g}, since PyTorch's own float32 result is that uncertain"
-        if o.scale
-        else f"{o.name}: differs only where PyTorch's own result is a near-tie"
-        for o in outputs
-        if o.widened and not o.problem
-    ]
-    if len(expected) == 1 and not rule.stored:
-        notes.append("sensitivity is unchecked: there is one input, and it has no floats to vary")
-    return conclude(outputs, notes, len(expected))
-
-
-def _beyond_doubt(output: OutputResult) -> bool:
-    """Whether no widening could excuse the output, so that running float64 would be wasted."""
-    if output.max_error is None or not output.scale or not output.scatter:
-        return False
-    return any(abs(x - y) > 10 * (WIDEST * output.scale + (output.rtol or 0) * abs(x)) for x, y in output.scatter)
-
-
-def _compare_all(
-    names: Sequence[str], expected: Sequence[Outputs], actual: Sequence[Outputs], rule: Rule, opinion: SecondOpinion
-) -> list[OutputResult]:
-    samples = range(len(expected))
-    exact = [rows.align(names, e, x) if rule.unordered else x for e, x in zip(expected, opinion.exact, strict=False)]
-    outputs = []
-    for index, name in enumerate(names):
-        precise = [exact[s][index] if exact else None for s in samples]
-        results: list[OutputResult] = []
-        for s in samples:
-            nudged = [] if rule.unordered else [again[s][index] for again in opinion.nudged]
-            result = compare_output(name, expected[s][index], actual[s][index], rule, precise[s], nudged)
-            results.append(replace(result, sample=s))
-        worst = max(results, key=lambda r: (bool(r.problem), r.widened, r.relative_error or r.max_error or 0.0))
-        values = [outputs_for_input[index] for outputs_for_input in expected]
-        blind = not rule.stored and is_blind(values, rule, precise if worst.widened else ())
-        outputs.append(replace(worst, blind=blind))
-    return outputs
-
-
-def conclude(outputs: Sequence[OutputResult], notes: Sequence[str], inputs: int) -> Verdict:
+def conclude(outputs: Sequence[OutputResult], origins: Sequence[Origin]) -> Verdict:
     """The status that per-output results add up to."""
-    wrong = [output for output in outputs if output.problem]
-    if wrong:
-        lines = [
-            f"output '{o.name}' {o.problem}" + (f" [input {o.sample + 1} of {inputs}]" if o.mismatched else "")
-            for o in wrong[:3]
-        ]
-        lines += [f"and {len(wrong) - 3} more outputs"] * (len(wrong) > 3)
-        return Verdict(Status.MISMATCH, "\n".join(lines), tuple(outputs), tuple(notes))
+    if wrong := [output for output in outputs if output.problem]:
+        origin = origins[wrong[0].sample]
+        lines = [f"matches on your inputs; differs {origin.words}"] if origin.probe else []
+        for output in wrong[:3]:
+            words = "" if origin.probe else origins[output.sample].words
+            lines.append(f"output '{output.name}' {output.problem}" + (f" [{words}]" if words else ""))
+        if len(wrong) > 3:
+            lines.append(f"and {len(wrong) - 3} more outputs")
+        return Verdict(Status.MISMATCH, "\n".join(lines), tuple(outputs))
     if all(output.blind for output in outputs):
         message = (
             "this comparison could not have failed: every output is empty, NaN, or the same for different inputs "
             "within the tolerance. Use trained weights or --weights conditioned, real inputs, or a tighter tolerance."
         )
-        return Verdict(Status.BLIND, message, tuple(outputs), tuple(notes))
-    blind = [f"{o.name}: blind, since it does not tell the inputs apart" for o in outputs if o.blind]
-    return Verdict(Status.PASS, "", tuple(outputs), (*notes, *blind))
+        return Verdict(Status.BLIND, message, tuple(outputs))
+    blind = [output.name for output in outputs if output.blind]
+    return Verdict(Status.PASS, "", tuple(outputs), unchecked=(blind_outputs(blind),) if blind else ())
+
+
+def blind_outputs(names: Sequence[str]) -> str:
+    return f"blind outputs, which do not tell the inputs apart: {some(names)}"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..case import Case
+from ..case import Case, Weights
 from ..files import GIB
 from ..reports.words import outcome, printable
 from ..result import Culprit, Result, Stage, Status
@@ -69,6 +70,12 @@ def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
         return replace(whole, notes=(*whole.notes, "there is no layer to find: the converter is not what failed"))
 
     prober.whole, prober.deadline = whole, deadline
+    if (replay := _replaying(case, whole)) != case:
+        prober.abandon()
+        prober.case = replay
+        prober.history = defaultdict(list, {Part(): prober.history[Part()]})
+        if whole.conditioned_copy:  # only the copy's own message is one that a part could repeat
+            prober.whole = replace(whole, message=whole.message.partition("\n")[2])
     best, complete = Part(), True
     try:
         for best in narrow(prober, tree, settings.repeats):
@@ -78,6 +85,15 @@ def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
         complete = False
     prober.deadline = max(deadline, time.monotonic()) + _WRAP_UP
     return replace(whole, culprit=_describe(prober, best, complete, settings.repeats))
+
+
+def _replaying(case: Case, failure: Result) -> Case:
+    """The case with the weights and the probe on which it failed, so that no part is tried on any other."""
+    if failure.conditioned_copy not in (None, Status.PASS):
+        case = replace(case, recipe=replace(case.recipe, weights=Weights.CONDITIONED))
+    if failure.failing_input and failure.failing_input.probe:
+        case = replace(case, only_probe=failure.failing_input.words)
+    return case
 
 
 def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culprit:

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 
 from ..errors import CaseError
 from ..models.flat import Flat, Tensors, tensors_in
-from .modules import is_model_code, source_line
+from ..models.source import is_model_code, source_line
 
 
 class Exported:

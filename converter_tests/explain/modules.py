@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
-import linecache
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..errors import PACKAGE, CaseError
-from ..files import shown
+from ..errors import CaseError
 from ..models.flat import Call, Flat, Tensors, tensors_in
+from ..models.source import is_model_code, source_line
 from .part import CallTree, Part
 
 _CALLS = 8  # of one module: a loop over time steps would otherwise repeat it without end
-_TORCH = str(Path(torch.__file__).parent) + "/"
-
-
-def is_model_code(filename: str) -> bool:
-    ours = filename.startswith(f"{PACKAGE}/") and not filename.startswith(f"{PACKAGE}/models/custom/")
-    return not ours and not filename.startswith((_TORCH, "<"))
 
 
 def _copied(value: Any) -> Any:
@@ -73,7 +67,8 @@ class _Enough(BaseException):
     """The rest of the forward pass is not needed."""
 
 
-def capture(flat: Flat, sample: Tensors, part: Part) -> Captured:
+def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = ()) -> Captured:
+    """`after` are the calls that a model with state gets first."""
     module = flat.model.get_submodule(part.module)
     seen: list[Captured] = []
     calls = 0
@@ -89,14 +84,15 @@ def capture(flat: Flat, sample: Tensors, part: Part) -> Captured:
             seen[0].output = _copied(output)
             raise _Enough
 
-    hooks = [module.register_forward_pre_hook(enter, with_kwargs=True), module.register_forward_hook(leave)]
+    @contextlib.contextmanager
+    def hooked() -> Iterator[None]:
+        with module.register_forward_pre_hook(enter, with_kwargs=True), module.register_forward_hook(leave):
+            yield
+
     try:
-        flat.evaluate(sample)
+        flat.evaluate(sample, after, hooked)
     except _Enough:
         return seen[0]
-    finally:
-        for hook in hooks:
-            hook.remove()
     raise CaseError(f"{part} is not called for every input")
 
 
@@ -109,15 +105,11 @@ def _caller() -> str:
     return ""
 
 
-def source_line(filename: str, line: int) -> str:
-    return f"{shown(filename).rpartition('site-packages/')[2]}:{line}: {linecache.getline(filename, line).strip()}"
-
-
 def cut_out(flat: Flat, samples: list[Tensors], part: Part) -> tuple[Flat, list[Tensors]]:
     """A copy of the submodule, with its inputs for each sample."""
     if not part.module:
         return copy.deepcopy(flat), samples
-    calls = [capture(flat, sample, part).call for sample in samples]
+    calls = [capture(flat, sample, part, samples[:number]).call for number, sample in enumerate(samples)]
     piece = Flat(copy.deepcopy(flat.model.get_submodule(part.module)), calls[0])
     return piece, [piece.flatten(call) for call in calls]
 
@@ -156,7 +148,7 @@ class _Bypass(nn.Module):
 
 
 def leave_out(flat: Flat, samples: list[Tensors], part: Part) -> tuple[Flat, list[Tensors]]:
-    outputs = [capture(flat, sample, part).output for sample in samples]
+    outputs = [capture(flat, sample, part, samples[:number]).output for number, sample in enumerate(samples)]
     extended = [
         (*sample, *(leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)))
         for sample, output in zip(samples, outputs, strict=True)

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from .. import targets
 from ..case import Case, Precision
-from ..compare.verdict import judge
+from ..comparison import judge_file, run_file
 from ..errors import CaseError, describe
 from ..models.flat import Flat, Tensors
-from ..models.subject import Subject, build, second_opinion
+from ..models.samples import Samples
+from ..models.state import Snapshot
+from ..models.subject import Subject, build
 from ..pipeline import convert_and_compare, needs_of
 from ..result import Culprit, Result, Stage, Status
 from ..runners import worker
@@ -36,13 +38,18 @@ def _module(case: Case, part: Part) -> tuple[Flat, list[Tensors]]:
     flat, samples = cut(subject.model, [*subject.samples, *subject.calibration], part)
     if not samples[0]:
         raise CaseError(f"{part} takes no tensor")
+    if subject.state and (part.module or part.inverted):
+        flat.initial = Snapshot(flat.model)
     flat.evaluate(samples[0])
+    flat.state = flat.state or tuple(flat.changed if subject.state else ())
     return flat, samples
 
 
 @functools.lru_cache(maxsize=1)
 def exported(case: Case, part: Part) -> Exported:
     flat, samples = _module(case, part)
+    if flat.state:
+        raise CaseError(f"{part} keeps state, so its operators cannot be run apart")
     return Exported(flat, samples[0])
 
 
@@ -54,16 +61,17 @@ def subject_of(case: Case, part: Part, as_graph: bool = False) -> Subject:
     """A part as a subject of its own, with a model that nothing else holds."""
     module, parent = replace(part, nodes=()), whole(case)
     flat, samples = _module(case, module)
-    count = len(parent.samples)
+    origins = parent.origins
     if part.nodes or as_graph:
         graph = exported(case, module)
-        count = sum(_shapes(sample) == _shapes(samples[0]) for sample in samples[:count])
+        origins = [one for one, sample in zip(origins, samples, strict=False) if _shapes(sample) == _shapes(samples[0])]
         samples = [sample for sample in samples if _shapes(sample) == _shapes(samples[0])]
         piece, samples = graph.cut(part.nodes or graph.operators(), samples)
         flat = Flat(piece, (samples[0], {}))
-    flat = copy.deepcopy(flat)
-    expected = [flat.evaluate(sample) for sample in samples[:count]]
-    return Subject(flat, flat.output_names, samples[:count], expected, parent.rule, calibration=samples[count:])
+    flat, inputs = copy.deepcopy(flat), samples[: len(origins)]
+    expected = flat.evaluate_calls(inputs) if flat.state else [flat.evaluate(sample) for sample in inputs]
+    rule = replace(parent.rule, row_axes=()) if part != Part() else parent.rule
+    return Subject.of(flat, Samples(inputs, expected, origins), rule, calibration=samples[len(origins) :])
 
 
 def case_of(request: Request, subject: Subject) -> Case:
@@ -119,11 +127,10 @@ def _blame(backend: Backend, subject: Subject, path: Path, rebuild: Callable[[],
         if plainly is None:
             return None
         how, runner = plainly
-        actual = [list(runner.run(arrays)) for arrays in subject.arrays()]
+        ran = run_file(runner, subject)
     except Exception as error:
         return Culprit("", blame="converter", notes=(f"the file also fails without optimisations: {describe(error)}",))
-    verdict = judge(subject.names, subject.expected, actual, subject.rule, lambda: second_opinion(subject, rebuild))
-    if verdict.status is Status.MISMATCH:
+    if judge_file(subject, ran, rebuild).status in (Status.MISMATCH, Status.ERROR):
         return Culprit("", blame="converter", notes=(f"the same file is also wrong {how}",))
     return Culprit("", blame="runtime", notes=(f"the same file is right {how}",))
 
@@ -134,10 +141,9 @@ def locate(request: Request) -> Culprit:
     caller = modules.capture(subject.model, subject.samples[0], part).caller if part.module else ""
     try:
         graph = exported(case, replace(part, nodes=()))
-    except Exception:
-        return Culprit(
-            part.module, source=caller, notes=("torch.export cannot trace this part, so it has no operators to list",)
-        )
+    except Exception as error:
+        note = "torch.export cannot trace this part, so it has no operators to list"
+        return Culprit(part.module, source=caller, notes=(str(error) if isinstance(error, CaseError) else note,))
     names = part.nodes or graph.operators()
     module = ".".join(filter(None, (part.module, graph.module_of(names) if part.nodes else "")))
     ops = [graph.describe(name) for name in names[:30]] + [f"and {len(names) - 30} more"] * (len(names) > 30)

@@ -17,9 +17,8 @@ import torch
 
 from .. import targets
 from ..case import Precision
-from ..compare import metrics
 from ..compare.budget import MIN_LAYER_SNR, MIN_SNR
-from ..compare.verdict import ATOL, RTOL
+from ..compare.tolerance import RTOL, tolerance, usual
 from ..environment import describe_machine
 from ..errors import CaseError, describe
 from ..files import write_text
@@ -102,11 +101,6 @@ def _write_script(request: Request, folder: Path, subject: Subject, form: dict[s
         shutil.copy(case.target.file, folder / "converter.py")
     for recipe in backend.option_files(dict(case.target.options)):
         shutil.copy(recipe, folder / "recipe.json")
-    data = {"inputs": subject.samples, "calibration": subject.calibration}
-    torch.save(
-        {key: [[t.clone() for t in sample] for sample in samples] for key, samples in data.items()},
-        folder / "inputs.pt",
-    )
     rule, budget = subject.rule, None
     # Where the float file is already wrong, quantizing it would only blur the fault.
     if (
@@ -121,9 +115,21 @@ def _write_script(request: Request, folder: Path, subject: Subject, form: dict[s
             if "--min-layer-snr" in failure.message
             else dict(criteria.min_snr).get("", MIN_SNR[backend.precision])
         )
+    # The script knows nothing of rounding, so it gets no probe but the one that failed.
+    count = subject.ordinary
+    chosen = [n for n, origin in enumerate(subject.origins) if not origin.probe or origin.words == case.only_probe]
+    data = {"inputs": [subject.samples[number] for number in chosen], "calibration": subject.calibration}
+    torch.save(
+        {key: [[t.clone() for t in sample] for sample in samples] for key, samples in data.items()},
+        folder / "inputs.pt",
+    )
+    usually = [usual(values[:count]) for values in zip(*subject.expected, strict=True)]
     atols = [
-        [ATOL * float(metrics.scale_of(array).min()) if rule.atol is None else rule.atol for array in outputs]
-        for outputs in subject.expected
+        [
+            float(tolerance(array, rule, one, number >= count).atol.min()) if one else 0.0
+            for array, one in zip(subject.expected[number], usually, strict=True)
+        ]
+        for number in chosen
     ]
     axes = backend.dynamic_axes(subject.model, subject.samples[0])
     text = (

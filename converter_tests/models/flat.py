@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..errors import CaseError, UsageError
+from .state import Snapshot
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a model's positional and keyword arguments
 Tensors = tuple[torch.Tensor, ...]
+Mode = Callable[[], contextlib.AbstractContextManager[Any]]
 MAX_NESTING = 32
 
 
@@ -69,6 +72,9 @@ class Flat(nn.Module):
         self.output_names: tuple[str, ...] = ()
         self.output_ranks: tuple[int, ...] = ()
         self.ignored: tuple[str, ...] = ()
+        self.initial: Snapshot | None = None  # the state to return to after each evaluation
+        self.changed: dict[str, None] = {}  # the names of what evaluations have changed in it
+        self.state: tuple[str, ...] = ()  # those names, once they are known to affect the outputs
         paths, self._spec = pytree.tree_flatten_with_path(example)
         self._slots = [index for index, (_, leaf) in enumerate(paths) if isinstance(leaf, torch.Tensor)]
         self._constants = [None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in paths]
@@ -99,12 +105,38 @@ class Flat(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         return tensors_in(self.nested(*tensors))
 
+    @contextlib.contextmanager
+    def called(self, after: Sequence[Tensors] = ()) -> Iterator[None]:
+        """For whatever calls the model: one with state first gets the calls in `after`, and is reset at the end."""
+        try:
+            for sample in after if self.state else ():
+                self._call(sample, contextlib.nullcontext)
+            yield
+        finally:
+            if self.initial:
+                self.changed.update(dict.fromkeys(self.initial.changed()))
+                self.initial.restore()
+
+    def evaluate(
+        self, tensors: Tensors, after: Sequence[Tensors] = (), mode: Mode = contextlib.nullcontext
+    ) -> list[np.ndarray]:
+        """The outputs of one call, made within `mode()`."""
+        with self.called(after):
+            return self._call(tensors, mode)
+
+    def evaluate_calls(self, calls: Sequence[Tensors], mode: Mode = contextlib.nullcontext) -> list[list[np.ndarray]]:
+        """The outputs of consecutive calls, with no reset between them."""
+        with self.called():
+            return [self._call(tensors, mode) for tensors in calls]
+
     @torch.no_grad()
-    def evaluate(self, tensors: Tensors) -> list[np.ndarray]:
+    def _call(self, tensors: Tensors, mode: Mode) -> list[np.ndarray]:
         """Run eagerly on copies, and learn the outputs' names."""
         copies = [tensor.clone() for tensor in tensors]
         versions = [copy._version for copy in copies]
-        leaves = list(named_leaves(self.nested(*copies)))
+        with mode():
+            result = self.nested(*copies)
+        leaves = list(named_leaves(result))
         self.copies_inputs |= versions != [copy._version for copy in copies]
         outputs = [(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.ignored = tuple(name or "output" for name, leaf in leaves if not isinstance(leaf, torch.Tensor))

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from .flat import Tensors
 
-_INTEGERS = 10  # generated integers lie in [0, 10)
+INTEGERS = 10  # generated integers lie in [0, 10)
+MARK = 1e30  # from here on, values such as infinities and finfo.min are marks, not measurements
 
 
 def _generator(seed: int) -> torch.Generator:
@@ -33,7 +34,22 @@ def field(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     return smooth.reshape(tuple(shape)) + 0.4 * noise
 
 
-def generate(shapes: Sequence[tuple[Sequence[int], torch.dtype]], seed: int, unit_range: bool = False) -> Tensors:
+def is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Floats that are all the same, as in an example made by torch.zeros or torch.ones."""
+    return is_float(tensor) and tensor.numel() > 0 and bool((tensor == tensor.flatten()[0]).all())
+
+
+def is_named_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def generate(
+    shapes: Sequence[tuple[Sequence[int], torch.dtype]], seed: int, unit_range: bool = False, integers: int = INTEGERS
+) -> Tensors:
     generator = _generator(seed)
     tensors = []
     for shape, dtype in shapes:
@@ -41,28 +57,55 @@ def generate(shapes: Sequence[tuple[Sequence[int], torch.dtype]], seed: int, uni
             values = field(shape, generator)
             tensors.append((torch.sigmoid(1.5 * values) if unit_range else values).to(dtype))
         else:
-            top = {torch.bool: 2, torch.uint8: 256}.get(dtype, _INTEGERS)
+            top = {torch.bool: 2, torch.uint8: 256}.get(dtype, integers)
             tensors.append(torch.randint(top, tuple(shape), generator=generator).to(dtype))
     return tuple(tensors)
 
 
-def vary(tensors: Tensors, seed: int) -> Tensors:
-    """Another input like the given one. Integers stay, since random ones break masks and lengths."""
+def vary(tensors: Tensors, seed: int, afresh: bool = False) -> Tensors:
+    """Another input like the given one, or `afresh` with only its range. Integers stay: the probes vary those."""
     generator = _generator(seed)
-    return tuple(_vary(t, generator) if t.is_floating_point() or t.is_complex() else t for t in tensors)
+    return tuple(_vary(t, generator, afresh) if is_float(t) else t for t in tensors)
 
 
-def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def shrink(tensors: Tensors, seed: int) -> Tensors:
+    """A timid variation: each float moves a little towards zero, and whole numbers, which may be codes, stay."""
+    generator = _generator(seed)
+    return tuple(
+        torch.where(t == t.round(), t, t * (1 - 0.2 * torch.rand(t.shape, generator=generator)).to(t.dtype))
+        if t.is_floating_point()
+        else t
+        for t in tensors
+    )
+
+
+def integers_of(tensors: Tensors) -> Tensors:
+    return tuple(t for t in tensors if not is_float(t))
+
+
+def count_up(tensors: Tensors, step: int) -> Tensors:
+    """With `step` added to the integers, as to a position. What looks like a mask stays."""
+
+    def counts(tensor: torch.Tensor) -> bool:
+        binary = tensor.numel() > 1 and bool(((tensor == 0) | (tensor == 1)).all())
+        return not (is_float(tensor) or tensor.dtype in (torch.bool, torch.uint8) or binary)
+
+    return tuple(t + step if counts(t) else t for t in tensors)
+
+
+def _vary(tensor: torch.Tensor, generator: torch.Generator, afresh: bool) -> torch.Tensor:
     noise = field(tensor.shape, generator)
     if tensor.is_complex():
         return tensor * (1 + 0.5 * noise)
     values = tensor.double()
-    free = values.abs() < 1e30  # infinities, NaN and finfo.min are marks, not measurements
+    free = values.abs() < MARK
     if not free.any():
         return tensor
     low, high = values[free].min(), values[free].max()
     if low == high:  # all zeros or all ones: a placeholder, so only the sign is kept
         changed = values * torch.exp(0.5 * noise) if low else 0.5 * noise.double()
+    elif afresh:
+        changed = low + (high - low) * torch.sigmoid(3 * noise.double())
     else:
         changed = values + 0.7 * values[free].std() * noise
         # Reflected into the example's range, where logarithms and grids stay valid.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +15,61 @@ from torch.utils import _pytree as pytree
 
 from ..case import InputShape, Recipe
 from ..errors import CaseError, UsageError
+from ..files import shown
 from ..syntax import parse_sizes
 from . import generate
 from .flat import Call, Flat, Tensors, positional_names, tensors_in
 from .input_files import Reader, from_numpy
+from .state import Snapshot
 from .zoo import Profile
 
 DEFAULT_SHAPE = (1, 3, 224, 224)
+CANDIDATES = 4  # draws for each generated input to compare on, so that theirs are seeds 0, 4, 8 and so on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Feed:
     """A model behind its wrapper, and a supply of inputs for it."""
 
     flat: Flat
     given: list[Tensors]  # by the user or the model; may be empty
-    draw: Callable[[int], Tensors]  # another input, by seed
+    styles: list[Callable[[int], Tensors]]  # ways to make another input by seed, ever more cautious
     reader: Reader
     origin: str  # for messages
     from_flags: bool = False
     files: list[Path] = field(default_factory=list)
+    known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
+
+    def draw(self, seed: int) -> Tensors:
+        return self.styles[0](seed)
+
+    def outputs(self, seed: int) -> list[np.ndarray]:
+        """For a drawn input. The model is left as it was."""
+        state = Snapshot(self.flat.model)
+        try:
+            self.known[seed] = self.flat.evaluate(self.draw(seed))
+        finally:
+            self.flat.changed.update(dict.fromkeys(state.changed()))
+            state.restore()
+        return self.known[seed]
+
+    def keeping_masks(self, sample: Tensors) -> Tensors:
+        """A variation of the first given input, with its masks as they were. The probes vary those as masks."""
+        if not self.given:
+            return sample
+        triples = zip(self.flat.input_names, self.given[0], sample, strict=True)
+        return tuple(
+            old if generate.is_named_mask(name) and len(old.unique()) <= 2 else new for name, old, new in triples
+        )
+
+    @property
+    def given_words(self) -> list[str]:
+        """Each given input, as it completes "it differs ..."."""
+        if self.files:
+            return [f"on {shown(file)}" for file in self.files]
+        if len(self.given) == 1:
+            return ["on your example input"]
+        return [f"on your example {number}" for number in range(1, len(self.given) + 1)]
 
 
 def as_calls(inputs: Any, order: Sequence[str]) -> list[Call]:
@@ -103,7 +139,16 @@ def make_feed(model: nn.Module, profile: Profile, recipe: Recipe, passed: Any = 
     given = [flat.flatten(call) for call in calls]
     kinds = [] if given else [(tensor.shape, tensor.dtype) for tensor in flat.flatten(known)]
 
-    def draw(seed: int) -> Tensors:
-        return generate.vary(given[0], seed) if given else generate.generate(kinds, seed, profile.unit_range)
-
-    return Feed(flat, given, draw, reader, origin, origin.startswith("--"), files)
+    feed = Feed(flat, given, [], reader, origin, origin.startswith("--"), files)
+    if given:
+        feed.styles = [
+            lambda seed: feed.keeping_masks(generate.vary(given[0], seed)),
+            partial(generate.shrink, given[0]),
+        ]
+    else:
+        feed.styles = [
+            partial(generate.generate, kinds, unit_range=unit_range, integers=integers)
+            for integers in (generate.INTEGERS, 2)
+            for unit_range in dict.fromkeys((profile.unit_range, True))
+        ]
+    return feed

@@ -85,14 +85,3 @@ def _instantiate(model: ModelRef, seed: int, args: list[Any], kwargs: dict[str, 
     if not isinstance(module, nn.Module):
         raise UsageError(f"{model.name} returned a {type(module).__name__}, not an nn.Module")
     return module
-
-
-def require_fixed_weights(case: Case, module: nn.Module) -> None:
-    """An existing file can only match weights that do not change from one build to the next."""
-    ours, again = module.state_dict(), load_model(case, seed=1)[0].state_dict()
-    for name, tensor in ours.items():
-        if isinstance(tensor, torch.Tensor) and not torch.allclose(tensor, again[name], 0, 0, equal_nan=True):
-            raise UsageError(
-                f"building {case.model.name} twice gives different weights ({name}), so no file can match it. "
-                "Give the weights that the file was converted from with --checkpoint."
-            )

@@ -1,38 +1,48 @@
-"""Chooses the inputs to condition a model on, and those to compare on."""
+"""Chooses the ordinary inputs to compare on: the given ones, and generated ones like them."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..compare import metrics
-from ..compare.verdict import Rule, judge
+from ..compare.tolerance import Rule
+from ..compare.verdict import Origin, agree, is_blind
 from ..errors import CaseError, UsageError, describe
-from ..result import Status
 from . import generate
-from .conditioning import condition, has_batch_norm
-from .flat import Tensors, to_numpy
-from .inputs import Feed
-from .zoo import Profile
+from .flat import Flat, Tensors, to_numpy
+from .inputs import CANDIDATES, Feed
+from .state import Snapshot
+from .validity import evaluate_if_valid
 
-_CANDIDATES = 4  # draws for one input, until its integer outputs are stable
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
-CONDITIONING, CALIBRATION, NUDGE, _LOUD = 1000, 2000, 3000, 4000
-_CLAMPS = (nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish)  # ReLU6 is a Hardtanh
-_LOUDER = (3, 2, 1.5)
-# Outputs this many times their usual size mean that the model has blown up, and its rounding errors with it.
-_GROWTH, _LOUD_GROWTH = 4, 30
-_LARGE_BATCH = 16
-_ROUNDING = 1e-6  # such a nudge moves an output about twice as far as float32 rounding does
+CONDITIONING, CALIBRATION, _NUDGE, _TELLING, _CALLS = 1000, 2000, 3000, 4000, 5000
+_TELLING_DRAWS = 12
+_SEQUENCE = 4  # calls, enough for a state to reach an output by way of another
+
+
+@dataclass
+class Samples:
+    """Inputs to compare on, with PyTorch's outputs. For a model with state they are consecutive calls."""
+
+    inputs: list[Tensors] = field(default_factory=list)
+    expected: list[list[np.ndarray]] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+
+    def add(self, sample: Tensors, outputs: list[np.ndarray], origin: Origin) -> None:
+        self.inputs.append(sample)
+        self.expected.append(outputs)
+        self.origins.append(origin)
 
 
 @contextlib.contextmanager
-def _calling(feed: Feed, sample: Tensors) -> Iterator[None]:
+def calling(feed: Feed, sample: Tensors) -> Iterator[None]:
+    """Say which input it was, if the model raises."""
     try:
         yield
     except CaseError:
@@ -43,95 +53,136 @@ def _calling(feed: Feed, sample: Tensors) -> Iterator[None]:
         raise kind(f"PyTorch cannot run the model on {shapes} (from {feed.origin}): {describe(error)}") from error
 
 
-def _evaluate(feed: Feed, sample: Tensors) -> list[np.ndarray]:
-    with _calling(feed, sample):
-        return feed.flat.evaluate(sample)
+def same(one: Tensors, other: Tensors) -> bool:
+    pairs = zip(one, other, strict=True)
+    return all(a is b or np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True) for a, b in pairs)
 
 
-def _grew(usual: Sequence[np.ndarray], outputs: Sequence[np.ndarray], factor: float) -> bool:
-    pairs = [(a, b) for a, b in zip(usual, outputs, strict=True) if metrics.kind(a) == "float" and a.size and b.size]
-    return any(
-        np.isfinite(a).all() > np.isfinite(b).all() or metrics.scale_of(b).max() > factor * metrics.scale_of(a).max()
-        for a, b in pairs
-    )
-
-
-def condition_on_generated(feed: Feed, profile: Profile) -> None:
-    def batch_of(seeds: Sequence[int]) -> Tensors:
-        return tuple(map(torch.cat, zip(*map(feed.draw, seeds), strict=True)))
-
-    def condition_on(batch: Tensors) -> list[np.ndarray]:
-        with _calling(feed, batch):
-            outputs = condition(feed.flat.model, lambda: feed.flat(*(tensor.clone() for tensor in batch)))
-        return [to_numpy(output) for output in outputs]
-
-    one = feed.draw(CONDITIONING)
-    if profile.conditioning_shape:
-        condition_on(generate.generate([(profile.conditioning_shape, torch.float32)], CONDITIONING))
-    elif not profile.shapes or feed.given or profile.unordered or one[0].numel() >= 300_000:
-        condition_on(one)
-    else:
-        usual = condition_on(batch_of(range(CONDITIONING, CONDITIONING + 2)))
-        # Statistics of two images suit most models. In a few, each batch norm magnifies what it has not seen.
-        if has_batch_norm(feed.flat) and _grew(usual, _evaluate(feed, batch_of((0, _CANDIDATES))), _GROWTH):
-            condition_on(batch_of(range(CONDITIONING, CONDITIONING + _LARGE_BATCH)))
-
-
-@dataclass
-class Samples:
-    """Inputs to compare on, with PyTorch's outputs."""
-
-    inputs: list[Tensors]
-    expected: list[list[np.ndarray]]
-    notes: list[str] = field(default_factory=list)
+def choose_style(feed: Feed) -> None:
+    """Generate inputs in the first of the feed's styles that the model can take, such as positive ones for a log."""
+    flat = feed.flat
+    flat.initial = Snapshot(flat.model)
+    try:
+        usual: list[np.ndarray] = []
+        if feed.given:
+            with calling(feed, feed.given[0]):
+                usual = flat.evaluate(feed.given[0])
+        for style in feed.styles:
+            with contextlib.suppress(Exception):
+                evaluate_if_valid(flat, style(CONDITIONING), usual)
+                feed.styles = feed.styles[feed.styles.index(style) :]
+                return
+        if feed.given:
+            feed.styles = [lambda seed: feed.given[0]]
+    finally:
+        flat.initial = None
 
 
 def choose_samples(feed: Feed, rule: Rule, count: int, keep_repeats: bool) -> Samples:
     """The given inputs, and unless those differ among themselves, generated ones up to `count`."""
-    inputs = list(feed.given)
-    expected = [_evaluate(feed, sample) for sample in inputs]
-    varied = any(not _same(inputs[0], other) for other in inputs[1:])
-    for number in () if varied else range(len(inputs), max(count, len(inputs) + 1)):
-        sample, outputs = _stable_input(feed, rule, number)
-        if not any(_same(sample, other) for other in inputs):
-            inputs.append(sample)
-            expected.append(outputs)
-    if all(_same(inputs[0], other) for other in inputs[1:]) and not keep_repeats:
-        del inputs[1:], expected[1:]
-    return Samples(inputs, expected)
+    samples = Samples()
+    for sample, words in zip(feed.given, feed.given_words, strict=True):
+        with calling(feed, sample):
+            samples.add(sample, feed.flat.evaluate(sample), Origin(words))
+    varied = any(not same(feed.given[0], other) for other in feed.given[1:])
+    if not varied and not keep_repeats:
+        del samples.inputs[1:], samples.expected[1:], samples.origins[1:]
+    for number in () if varied else range(bool(feed.given), count):
+        drawn = _draw(feed, rule, number, samples.expected[0] if samples.expected else ())
+        if drawn and not any(same(drawn[0], other) for other in samples.inputs):
+            samples.add(*drawn, _generated(feed, number))
+    _add_telling_inputs(samples, feed, rule)
+    return samples
 
 
-def add_loud_sample(samples: Samples, feed: Feed) -> None:
-    """Conditioned activations seldom reach the far knee of a clamp, where a wrong one would show."""
-    if not any(isinstance(module, _CLAMPS) for module in feed.flat.modules()):
-        return
-    for factor in _LOUDER:
-        sample = tuple(t * factor if t.is_floating_point() else t for t in feed.draw(_LOUD))
-        outputs = _evaluate(feed, sample)
-        sound = not _grew(samples.expected[0], outputs, _LOUD_GROWTH)
-        if sound and _agrees(feed, generate.nudge(sample, NUDGE, _ROUNDING), outputs, Rule()):
-            samples.inputs.append(sample)
-            samples.expected.append(outputs)
+def _generated(feed: Feed, number: int) -> Origin:
+    return Origin(f"on generated input {number + 1}" + (", a variation of yours" if feed.given else ""))
+
+
+def _draw(feed: Feed, rule: Rule, number: int, usual: Sequence[np.ndarray]) -> tuple[Tensors, list[np.ndarray]] | None:
+    """A valid input, and for rows one on which no threshold is a near-tie, if a few draws find one."""
+    found = None
+    seeds = range(number * CANDIDATES, (number + 1) * CANDIDATES)
+    for style, seed in itertools.product(feed.styles, seeds):
+        if found and seed == seeds[0]:
+            break
+        sample = style(seed)
+        try:
+            known = feed.known.get(seed) if style is feed.styles[0] else None
+            clean = known and all(metrics.is_float(output) and np.isfinite(output).all() for output in known)
+            found = sample, known if known and clean else evaluate_if_valid(feed.flat, sample, usual)
+            if not rule.unordered:
+                break
+            nudged = feed.flat.evaluate(generate.nudge(sample, _NUDGE))
+        except Exception:
+            continue
+        if agree(feed.flat.output_names, found[1], nudged, Rule(1e-2, None, True, row_axes=rule.row_axes)):
+            break
+    if found or usual:
+        return found
+    # No input is valid. Either the model's error or its NaN says more than giving up would.
+    sample = feed.draw(seeds[0])
+    with calling(feed, sample):
+        return sample, feed.flat.evaluate(sample)
+
+
+def _add_telling_inputs(samples: Samples, feed: Feed, rule: Rule) -> None:
+    """Two inputs may well get the same label. Look among very different ones for one that does not."""
+
+    def blind(expected: Sequence[Sequence[np.ndarray]]) -> list[bool]:
+        return [is_blind(values[:8], rule) for values in zip(*expected, strict=True)]
+
+    first = samples.expected[0]
+    wanted = blind(samples.expected)
+    if not all(wanted):
+        wanted = [flag and not metrics.is_float(output) for flag, output in zip(wanted, first, strict=True)]
+    for seed in range(_TELLING, _TELLING + _TELLING_DRAWS):
+        if not any(wanted):
             return
-    samples.notes.append("PyTorch's own output is unstable on louder inputs, so none probes the far ends of its clamps")
+        sample = generate.vary(feed.given[0], seed, afresh=True) if feed.given else feed.draw(seed)
+        with contextlib.suppress(Exception):
+            outputs = evaluate_if_valid(feed.flat, feed.keeping_masks(sample), first)
+            still = [a and b for a, b in zip(wanted, blind([first, outputs]), strict=True)]
+            if still != wanted:
+                samples.add(feed.keeping_masks(sample), outputs, _generated(feed, len(samples.inputs)))
+                wanted = still
 
 
-def _same(one: Tensors, other: Tensors) -> bool:
-    return all(np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True) for a, b in zip(one, other, strict=True))
+def find_state(flat: Flat, samples: Samples, rule: Rule) -> Samples:
+    """Make `samples` a sequence of calls, if what the model changed while they were evaluated reaches its outputs.
+
+    `flat` must have been resetting itself after each. Afterwards it does so only if there is anything to reset.
+    """
+    if not flat.changed:
+        flat.initial = None
+        return samples
+    for calls in _sequences(samples):
+        try:
+            expected = flat.evaluate_calls(calls.inputs)
+            alone = [flat.evaluate(sample) for sample in calls.inputs[1:]]
+        except Exception:
+            continue
+        strict = Rule(1e-5, None, rule.unordered, row_axes=rule.row_axes)
+        if not all(agree(flat.output_names, *pair, strict) for pair in zip(alone, expected[1:], strict=True)):
+            flat.state = tuple(flat.changed)
+            words = [f"on call {number} of a sequence{one.words}" for number, one in enumerate(calls.origins, 1)]
+            return Samples(calls.inputs, expected, [Origin(text) for text in words])
+    # Only a cache, or something kept for inspection. Converters do best once that has been filled.
+    with torch.no_grad():
+        flat(*(tensor.clone() for tensor in samples.inputs[0]))
+    flat.initial = Snapshot(flat.model)
+    return samples
 
 
-def _stable_input(feed: Feed, rule: Rule, number: int) -> tuple[Tensors, list[np.ndarray]]:
-    """An input on which no argmax, top-k or threshold is a near-tie, if a few draws find one."""
-    for attempt in range(_CANDIDATES):
-        sample = feed.draw(number * _CANDIDATES + attempt)
-        outputs = _evaluate(feed, sample)
-        if not rule.unordered and all(metrics.kind(output) == "float" for output in outputs):
-            break
-        if _agrees(feed, generate.nudge(sample, NUDGE), outputs, Rule(rtol=1e-2, unordered=rule.unordered)):
-            break
-    return sample, outputs
-
-
-def _agrees(feed: Feed, nudged: Tensors, outputs: list[np.ndarray], rule: Rule) -> bool:
-    again = feed.flat.evaluate(nudged)
-    return judge(feed.flat.output_names, [outputs], [again], replace(rule, stored=True)).status is Status.PASS
+def _sequences(samples: Samples) -> Iterator[Samples]:
+    """Integers that count up come first, since a cache that is always written at one position shows nothing."""
+    origins = [Origin(f", {origin.words}") for origin in samples.origins]
+    for length, counting in itertools.product((_SEQUENCE, 2), (True, False)):
+        inputs, named = list(samples.inputs), list(origins)
+        if counting and any(not same(generate.integers_of(inputs[0]), generate.integers_of(one)) for one in inputs):
+            continue  # the examples count by themselves
+        inputs += [generate.vary(inputs[0], _CALLS + number) for number in range(len(inputs), length)]
+        named += [Origin("")] * (len(inputs) - len(named))
+        if counting:
+            inputs = [generate.count_up(sample, step) for step, sample in enumerate(inputs)]
+        yield Samples(inputs, [], named)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..case import Case, Mode, Source, Weights
-from ..compare import metrics
-from ..compare.verdict import Rule, SecondOpinion, judge
-from ..errors import CaseError, UsageError, describe, some
+from ..compare.tolerance import Rule, usual
+from ..compare.verdict import Origin, judge
+from ..errors import CaseError, UsageError, some, suggest
 from ..files import shown
-from ..result import Status
+from ..result import Status, Visibility
 from ..runners import resources, worker
-from . import generate
+from . import visibility, weights
 from .flat import Flat, Tensors, positional_names, to_numpy
 from .inputs import Feed, make_feed
-from .loading import load_model, require_fixed_weights
-from .samples import CALIBRATION, NUDGE, add_loud_sample, choose_samples, condition_on_generated
+from .loading import load_model
+from .probes import MAX_PROBES, Axes, add_probes
+from .samples import CALIBRATION, Samples, choose_samples, choose_style, find_state, same
+from .state import Snapshot
 
 _QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _CALIBRATION_INPUTS = 16
@@ -33,32 +38,51 @@ class Needs:
 
     quantized: bool = False
     calibration: bool = False
-    dynamic_axes: Callable[[Flat, Tensors], Mapping[int, Mapping[int, str]]] | None = None  # input, axis, its name
+    dynamic_axes: Callable[[Flat, Tensors], Axes] | None = None
+    budget: float | None = None  # in dB, where there is no float file and a budget is all that the file is held to
 
 
 @dataclass
 class Subject:
     flat: Flat | None  # None once released
     names: tuple[str, ...]
-    samples: list[Tensors]  # the first is the one that the converter traces
+    samples: list[Tensors]  # ordinary ones, then probes. The first is the one that the converter traces
     expected: list[list[np.ndarray]]
+    origins: list[Origin]
     rule: Rule
+    input_names: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()  # what the model remembers. If anything, the samples are consecutive calls
+    weights: Weights = Weights.UNTOUCHED
+    visibility: Visibility | None = None
+    may_be_untrained: bool = False  # it has weights that were not conditioned, and nothing vouches for them
+    hides_layers: bool = False  # those weights would let a fault pass
     files: list[Path] = field(default_factory=list)  # where the first samples came from
     calibration: list[Tensors] = field(default_factory=list)
     calibration_order: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, flat: Flat, samples: Samples, rule: Rule, **more: Any) -> Subject:
+        lists = samples.inputs, samples.expected, samples.origins
+        return cls(flat, flat.output_names, *lists, rule, flat.input_names, flat.state, **more)
 
     @property
     def model(self) -> Flat:
         assert self.flat is not None
         return self.flat
 
+    @property
+    def ordinary(self) -> int:
+        """How many of the samples are not probes."""
+        return sum(not origin.probe for origin in self.origins)
+
     def example(self) -> Tensors:
         """A copy of the input to trace."""
         return tuple(tensor.clone() for tensor in self.samples[0])
 
-    def arrays(self) -> list[list[np.ndarray]]:
-        return [[to_numpy(tensor) for tensor in sample] for sample in self.samples]
+    def arrays(self, sample: int) -> list[np.ndarray]:
+        return [to_numpy(tensor) for tensor in self.samples[sample]]
 
     def fingerprint(self) -> str:
         """Of the weights, the inputs and PyTorch's outputs."""
@@ -71,94 +95,171 @@ class Subject:
         return hasher.hexdigest()[:24]
 
 
-def prepare(case: Case) -> tuple[Feed, Rule]:
+@dataclass(frozen=True)
+class Prepared:
+    feed: Feed
+    rule: Rule
+    weights: Weights  # never AUTO
+    note: str = ""  # on what was done to a user's weights
+    partly: bool = False  # only some layers were conditioned
+
+
+def prepare(case: Case) -> Prepared:
     """The model with its final weights. Every call gives the same."""
     model, profile = load_model(case)
     worker.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
-    if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
-        require_fixed_weights(case, model)
     passed = None
     if case.model.source is Source.LIVE:
         passed = torch.load(case.model.location, map_location="cpu", weights_only=False)["inputs"]
     feed = make_feed(model, profile, case.recipe, passed)
-    if case.weights is Weights.CONDITIONED:
-        condition_on_generated(feed, profile)
+    if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
+        weights.require_fixed(case, model)
+    if not profile.shapes or feed.given:
+        choose_style(feed)
     criteria = case.criteria
     declared = profile.unordered or bool(getattr(model, "unordered_outputs", False))
-    return feed, Rule(
-        criteria.rtol, criteria.atol, declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
-    )
+    unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
+    prepared = Prepared(feed, Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model)), case.weights)
+    if case.weights is Weights.AUTO:
+        return _condition_if_untrained(case, prepared)
+    if case.weights is Weights.CONDITIONED:
+        if not case.model.in_catalogue and weights.build_again(case, model).shared:
+            feed.flat.model = copy.deepcopy(model)
+        weights.condition_on_generated(feed)
+    return prepared
+
+
+def _condition_if_untrained(case: Case, prepared: Prepared) -> Prepared:
+    feed, model = prepared.feed, prepared.feed.flat.model
+    modules = weights.untrained_modules(model, weights.build_again(case, model).random)
+    if modules == []:
+        return replace(prepared, weights=Weights.UNTOUCHED)
+    if not weights.condition_if_sound(feed, modules):
+        note = (
+            "its weights are untrained, but stay as they are: PyTorch gives no finite output once they are conditioned"
+        )
+        return replace(prepare(replace(case, recipe=replace(case.recipe, weights=Weights.UNTOUCHED))), note=note)
+    names = [name for name, module in model.named_modules() if modules and module in modules]
+    which = f"the weights of {some(names, 4)}" if modules else "its weights"
+    note = f"{which} change from one build to the next, so they count as untrained and were conditioned"
+    return replace(prepared, weights=Weights.CONDITIONED, note=note, partly=bool(modules))
+
+
+def _row_axes(model: nn.Module) -> tuple[tuple[str, int], ...]:
+    declared = getattr(model, "row_axis", None) if hasattr(model, "unordered_outputs") else None
+    axes = dict(declared) if isinstance(declared, Mapping) else {} if declared is None else {"": declared}
+    if not all(isinstance(name, str) and type(axis) is int for name, axis in axes.items()):
+        raise UsageError(f"row_axis must be an axis, or a dict of axes by output name, not {declared!r}")
+    return tuple(axes.items())
 
 
 def build(case: Case, needs: Needs) -> Subject:
-    feed, rule = prepare(case)
-    flat = feed.flat
-    chosen = choose_samples(feed, rule, _QUANTIZED_INPUTS if needs.quantized else 2, bool(case.recipe.labels))
-    if case.weights is Weights.CONDITIONED and not (feed.given or needs.quantized or rule.unordered):
-        add_loud_sample(chosen, feed)
-    samples, expected = chosen.inputs, chosen.expected
+    prepared = prepare(case)
+    feed, rule, flat = prepared.feed, prepared.rule, prepared.feed.flat
+    flat.initial = Snapshot(flat.model)
+    samples = choose_samples(feed, rule, _QUANTIZED_INPUTS if needs.quantized else 2, bool(case.recipe.labels))
+    if unknown := {name for name, _ in rule.row_axes} - {"", *flat.output_names}:
+        hint = suggest(min(unknown), flat.output_names) or f" They are: {some(flat.output_names)}"
+        raise UsageError(f"row_axis names no output: {min(unknown)}.{hint}")
     if not case.model.in_catalogue:
-        _require_repeatable(flat, samples[0], expected[0], rule)
-    subject = Subject(flat, flat.output_names, samples, expected, rule, feed.files, notes=chosen.notes)
-    _check_sizes(subject, needs.dynamic_axes(flat, samples[0]) if needs.dynamic_axes else None)
+        _require_repeatable(flat, samples, rule)
+    samples = find_state(flat, samples, rule)
+    subject = Subject.of(flat, samples, rule, weights=prepared.weights, files=feed.files)
+    subject.notes += filter(None, [prepared.note])
+    if flat.state:
+        subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
+    axes = needs.dynamic_axes(flat, samples.inputs[0]) if needs.dynamic_axes else {}
+    _require_fixed_sizes(samples, axes)
+    if case.recipe.probes and needs.budget is not None:
+        subject.unchecked.append("probes, since without its float file a quantized one is sound only within its ranges")
+    elif case.recipe.probes:
+        _probe(subject, samples, axes, case)
+    subject.unchecked += _never_varied(subject, axes)
     if flat.ignored:
-        subject.notes.append(f"not compared, since they are not tensors: {some(flat.ignored)}")
-    if needs.quantized and not feed.given and case.weights is not Weights.CONDITIONED:
+        subject.unchecked.append(f"outputs that are not tensors: {some(flat.ignored)}")
+    if not case.only_probe:
+        _look(subject, samples, case, needs, prepared)
+    if needs.quantized and not feed.given and prepared.weights is not Weights.CONDITIONED:
         subject.notes.append("generated inputs say little about quantized trained weights: give --input")
     if needs.calibration:
-        _add_calibration(subject, case, feed)
+        _add_calibration(subject, case, feed, prepared.weights is Weights.CONDITIONED and not prepared.partly)
     return subject
 
 
-def _require_repeatable(flat: Flat, sample: Tensors, first: list[np.ndarray], rule: Rule) -> None:
-    again = judge(flat.output_names, [first], [flat.evaluate(sample)], Rule(1e-5, None, rule.unordered, stored=True))
+def rebuild(case: Case, subject: Subject) -> Flat:
+    """The subject's model anew, since the converter may have changed it and it has been freed."""
+    flat = prepare(case).feed.flat
+    flat.initial, flat.state = Snapshot(flat.model), subject.state
+    return flat
+
+
+def _require_repeatable(flat: Flat, samples: Samples, rule: Rule) -> None:
+    strict = replace(rule, rtol=1e-5, atol=None, stored=True)
+    again = judge(flat.output_names, samples.expected[:1], [flat.evaluate(samples.inputs[0])], strict)
     if again.status is not Status.PASS:
         raise CaseError(
-            "the model is random or keeps state even in eval mode: PyTorch gives two results for one input, so no "
-            f"converter is to blame. Look for F.dropout without training=self.training, or torch.rand.\n{again.message}"
+            "the model is random even in eval mode, or keeps state outside its modules: PyTorch gives two results for "
+            "one input, so no converter is to blame. Look for F.dropout without training=self.training, torch.rand, "
+            f"or a global variable.\n{again.message.splitlines()[0]}"
         )
 
 
-def _check_sizes(subject: Subject, dynamic: Mapping[int, Mapping[int, str]] | None) -> None:
-    """Fixed axes must have one size; a dynamic axis must be seen at a second."""
-    first = subject.samples[0]
-    seen = set()
-    for sample in subject.samples[1:]:
-        for index, (ours, theirs) in enumerate(zip(first, sample, strict=True)):
-            axes = (dynamic or {}).get(index, {})
-            differing = {axis for axis, (a, b) in enumerate(zip(ours.shape, theirs.shape, strict=False)) if a != b}
-            if ours.ndim != theirs.ndim or differing - axes.keys():
+def _require_fixed_sizes(samples: Samples, axes: Axes) -> None:
+    first = samples.inputs[0]
+    for sample, origin in zip(samples.inputs[1:], samples.origins[1:], strict=True):
+        for index, (traced, other) in enumerate(zip(first, sample, strict=True)):
+            differing = {axis for axis, (a, b) in enumerate(zip(traced.shape, other.shape, strict=False)) if a != b}
+            if traced.ndim != other.ndim or differing - axes.get(index, {}).keys():
                 raise UsageError(
-                    f"the inputs differ in shape, {tuple(ours.shape)} and {tuple(theirs.shape)}, on an axis that "
-                    "the target does not export as dynamic"
+                    f"the inputs differ in shape, {tuple(traced.shape)} {samples.origins[0].words} and "
+                    f"{tuple(other.shape)} {origin.words}, on an axis that the target does not export as dynamic"
                 )
-            seen |= {axes[axis] for axis in differing}
-    for name in sorted({name for axes in (dynamic or {}).values() for name in axes.values()} - seen):
-        places = [(index, axis) for index, axes in (dynamic or {}).items() for axis in axes if axes[axis] == name]
-        _add_other_size(subject, places)
 
 
-def _add_other_size(subject: Subject, places: Sequence[tuple[int, int]]) -> None:
-    failure = ""
-    for change in (lambda size: size + 1, lambda size: size * 2, lambda size: size // 2 or size + 2):
-        sample = list(subject.samples[0])
-        for index, axis in places:
-            sample[index] = generate.resize(sample[index], axis, change(sample[index].shape[axis]))
-        varied = generate.vary(tuple(sample), len(subject.samples))
-        try:
-            subject.expected.append(subject.model.evaluate(varied))
-        except Exception as error:
-            failure = describe(error)
-        else:
-            subject.samples.append(varied)
-            subject.notes.append(
-                f"axis {places[0][1]} was also checked at size {varied[places[0][0]].shape[places[0][1]]}"
-            )
-            return
-    raise UsageError(f"axis {places[0][1]} cannot be dynamic: PyTorch itself fails at other sizes: {failure}")
+def _probe(subject: Subject, samples: Samples, axes: Axes, case: Case) -> None:
+    probing = add_probes(samples, subject.model, axes, case.only_probe)
+    if probing.fixed_axes and not case.existing:
+        label, error = probing.fixed_axes[0]
+        raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")
+    if probing.invalid:
+        print(f"not probed, since PyTorch itself gives no result there: {'; '.join(probing.invalid)}")
+    if probing.left_out:
+        subject.unchecked.append(f"{probing.left_out} probes, which are past the limit of {MAX_PROBES} or of 1 GiB")
 
 
-def _add_calibration(subject: Subject, case: Case, feed: Feed) -> None:
+def _never_varied(subject: Subject, axes: Axes) -> list[str]:
+    first, names = subject.samples[0], subject.input_names
+    values = [
+        f"`{name}`"
+        for index, name in enumerate(names)
+        if first[index].numel() and all(same(first[index : index + 1], s[index : index + 1]) for s in subject.samples)
+    ]
+    sizes = [
+        f"axis {axis} of `{names[index]}`"
+        for index in axes
+        for axis in axes[index]
+        if len({sample[index].shape[axis] for sample in subject.samples}) == 1
+    ]
+    lines = [f"inputs that never varied: {some(values)}"] if values else []
+    return [*lines, f"dynamic axes that had only one size: {some(sizes)}"] if sizes else lines
+
+
+def _look(subject: Subject, samples: Samples, case: Case, needs: Needs, prepared: Prepared) -> None:
+    """Measure what the comparison can see, and decide whether that is enough."""
+    rules = [subject.rule] * len(subject.names)
+    if needs.budget is not None:
+        outputs = map(usual, zip(*samples.expected, strict=True))
+        noise = [one.varying * 10 ** (-needs.budget / 20) if one else 0.0 for one in outputs]
+        rules = [replace(subject.rule, rtol=0.0, atol=level) if level else subject.rule for level in noise]
+    sight = visibility.measure(subject.model, samples, rules)
+    subject.visibility = sight.visibility
+    own_weights = prepared.weights is not Weights.CONDITIONED or prepared.partly
+    if case.weights is Weights.AUTO and own_weights and not needs.quantized:
+        subject.may_be_untrained = next(subject.model.parameters(), None) is not None
+        subject.hides_layers = sight.faint or weights.has_default_layers(subject.model)
+
+
+def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: bool) -> None:
     if case.recipe.calibration:
         read = feed.reader.read(case.recipe.calibration)
         for file, (args, kwargs) in read:
@@ -173,7 +274,7 @@ def _add_calibration(subject: Subject, case: Case, feed: Feed) -> None:
         subject.calibration_order = [shown(file) for file, _ in read]
         if shared := {file for file, _ in read} & set(feed.files):
             subject.notes.append(f"{len(shared)} inputs were also calibrated on, which flatters the figures")
-    elif case.weights is Weights.CONDITIONED:
+    elif may_generate:
         seeds = range(CALIBRATION, CALIBRATION + _CALIBRATION_INPUTS)
         subject.calibration = [feed.draw(seed) for seed in seeds]
         subject.calibration_order = [f"generated, seeds {seeds[0]} to {seeds[-1]}"]
@@ -182,25 +283,3 @@ def _add_calibration(subject: Subject, case: Case, feed: Feed) -> None:
             "int8 needs real data to calibrate trained weights on: give --calibration. "
             "Generated data will do only with --weights conditioned."
         )
-
-
-def second_opinion(subject: Subject, rebuild: Callable[[], Flat]) -> SecondOpinion:
-    """Run a fresh copy of the model on nudged inputs and in float64. What cannot run offers nothing."""
-    exact: list[list[np.ndarray]] = []
-    nudged: list[list[list[np.ndarray]]] = []
-    try:
-        flat = rebuild()
-        if any(metrics.kind(output) != "float" for output in subject.expected[0]):
-            nudged = [[flat.evaluate(generate.nudge(s, NUDGE + n)) for s in subject.samples] for n in range(3)]
-        flat.double()
-        exact = [flat.evaluate(tuple(t.double() if t.is_floating_point() else t for t in s)) for s in subject.samples]
-        # A rebuilt model that is another model would excuse any error up to the cap.
-        for ours, precise in zip(subject.expected, exact, strict=True):
-            for one, other in zip(ours, precise, strict=True):
-                comparable = metrics.kind(one) == "float" and one.shape == other.shape and not subject.rule.unordered
-                if comparable and one.size and np.median(metrics.errors(other, one) / metrics.scale_of(other)) > 0.1:
-                    raise CaseError("its result is unrelated to the float32 one")
-    except Exception as error:
-        subject.notes.append(f"float64 could not tell rounding from a fault, so the mismatch stands: {describe(error)}")
-        exact = []
-    return SecondOpinion(exact, nudged)

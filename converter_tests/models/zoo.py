@@ -20,7 +20,6 @@ class Profile:
 
     shapes: tuple[tuple[int, ...], ...] = ()
     keywords: dict[str, Any] = field(default_factory=dict)
-    conditioning_shape: tuple[int, ...] = ()  # of a batch to condition on, where its usual input will not do
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False
     preprocess: Callable[[Any], torch.Tensor] | None = None  # from a PIL image
@@ -92,8 +91,6 @@ def build_torchvision(
     crops = own_side == side and task != "segmentation"
     return model, Profile(
         ((1, 3, own_side, own_side),),
-        # Deep gated networks set on one or two images blow up on a third, and then magnify rounding a hundredfold.
-        conditioning_shape=(8, 3, 224, 224) if name.startswith("efficientnet") and side > 300 else (),
         preprocess=transforms if crops else None,
         mean=tuple(transforms.mean),
         std=tuple(transforms.std),

@@ -12,7 +12,9 @@ import numpy as np
 from .. import targets
 from ..case import Case, Mode
 from ..compare import rows
-from ..compare.verdict import Rule, Verdict, compare_output
+from ..compare.output import compare_output
+from ..compare.tolerance import Rule
+from ..compare.verdict import Verdict
 from ..errors import CaseError, UsageError
 from ..result import OutputResult, Stage, Status
 from ..stages import Stages

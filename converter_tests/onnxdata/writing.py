@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from ..compare import metrics
-from ..compare.verdict import ATOL, RTOL
+from ..compare.tolerance import ATOL, RTOL
 from ..files import write_text
 from ..models.subject import Subject
 from .graph import load_model, required_inputs
@@ -16,10 +16,12 @@ def save_data(model: Path, subject: Subject) -> None:
     from onnx import numpy_helper
 
     graph = load_model(model).graph
-    for number, (inputs, outputs) in enumerate(zip(subject.arrays(), subject.expected, strict=True)):
+    # Without the probes: one atol cannot serve inputs that differ a hundredfold in size.
+    expected = subject.expected[: subject.ordinary]
+    for number, outputs in enumerate(expected):
         folder = model.with_name(f"test_data_set_{number}")
         folder.mkdir()
-        given = dict(zip(subject.model.input_names, inputs, strict=True))
+        given = dict(zip(subject.input_names, subject.arrays(number), strict=True))
         sides = {
             "input": [(value.name, given[value.name]) for value in required_inputs(graph)],
             "output": [(value.name, array) for value, array in zip(graph.output, outputs, strict=False)],
@@ -28,7 +30,7 @@ def save_data(model: Path, subject: Subject) -> None:
             for index, (name, array) in enumerate(tensors):
                 (folder / f"{side}_{index}.pb").write_bytes(numpy_helper.from_array(array, name).SerializeToString())
     # The layout has room for one atol, so it is the widest that any output has.
-    floats = [array for outputs in subject.expected for array in outputs if metrics.kind(array) == "float"]
+    floats = [array for outputs in expected for array in outputs if metrics.kind(array) == "float"]
     scale, rule = max((float(metrics.scale_of(array).max()) for array in floats), default=0.0), subject.rule
     tolerances = {
         "rtol": RTOL if rule.rtol is None else rule.rtol,

@@ -14,7 +14,9 @@ import numpy as np
 
 from ..compare.budget import MIN_LAYER_SNR, MIN_SNR, judge_quantized
 from ..compare.verdict import Verdict
+from ..comparison import FileOutputs, judge_file, run_file, with_lacking_inputs
 from ..errors import UsageError, describe, some, suggest
+from ..models.flat import Flat
 from ..models.subject import Subject
 from ..result import LayerNoise, Quantization, Status
 from ..targets.backend import Backend, Runner
@@ -33,33 +35,34 @@ def assess(
     subject: Subject,
     path: Path,
     runner: Runner,
-    actual: Batch,
+    ran: FileOutputs,
     float_file: Path | None,
-    strictly: Callable[[Batch], Verdict],
+    rebuild: Callable[[], Flat],
 ) -> tuple[Verdict, Quantization]:
     """`float_file` is None when only the quantized file is at hand."""
     assert isinstance(backend, TFLiteBackend)
-    criteria, inputs, graph = backend.case.criteria, subject.arrays(), read_graph(path)
+    criteria, graph = backend.case.criteria, read_graph(path)
+    # A probe lies outside the calibrated ranges, so only the float file gets those.
+    inputs, expected = list(map(subject.arrays, range(subject.ordinary))), subject.expected[: subject.ordinary]
     budgets = _budgets(dict(criteria.min_snr), subject.names, MIN_SNR[backend.precision])
-    verdict = judge_quantized(
-        subject.names, subject.expected, actual, budgets, subject.rule.unordered, criteria.max_flips
-    )
+    verdict = judge_quantized(subject.names, expected, ran.ran, budgets, subject.rule, criteria.max_flips)
     figures = Quantization(
         backend.precision.value,
         path.stat().st_size,
         _latency(runner, inputs[0]),
         float_ops=graph.float_ops(),
         calibration=tuple(subject.calibration_order),
-        saturated=_saturated(graph, runner, inputs, subject.expected),
+        saturated=_saturated(graph, runner, inputs, expected),
     )
     notes = [f"{name} saturates on {count} of {len(inputs)} inputs" for name, count in figures.saturated.items()]
     notes += [f"left in float: {', '.join(figures.float_ops)}"] * bool(figures.float_ops)
     if float_file is None:
-        notes.append("without the float file, the conversion is checked only as closely as the budget allows")
-        return replace(verdict, notes=(*verdict.notes, *notes)), figures
+        limit = "without the float file, the conversion is checked only as closely as the budget allows"
+        verdict = replace(verdict, notes=(*verdict.notes, *notes), unchecked=(*verdict.unchecked, limit))
+        return with_lacking_inputs(verdict, subject, ran, functools.cache(rebuild)), figures
 
     float_runner = backend.load(float_file)
-    strict = strictly([list(float_runner.run(arrays)) for arrays in inputs])
+    strict = judge_file(subject, run_file(float_runner, subject), rebuild)
     figures = replace(
         figures,
         float_size=float_file.stat().st_size,
@@ -69,11 +72,12 @@ def assess(
     if strict.status is not Status.PASS:
         return replace(strict, message=f"before quantization, in {float_file.name}: {strict.message}"), figures
 
+    unchecked = [*strict.unchecked, *verdict.unchecked]
     try:
         layers = _layers(backend, path, float_file, graph, inputs)
     except (RuntimeError, ValueError) as error:
         layers = []
-        notes.append(f"the layers could not be checked one by one: {describe(error)}")
+        unchecked.append(f"the layers could not be checked one by one: {describe(error)}")
     # A recipe may choose 4 bits for a layer, so only its author can say what a layer should reach.
     default = None if backend.options.get("recipe") else MIN_LAYER_SNR[backend.precision]
     budget = default if criteria.min_layer_snr is None else criteria.min_layer_snr
@@ -83,7 +87,8 @@ def assess(
     by_arithmetic = sorted(layers, key=lambda layer: layer.arithmetic_snr_db)[:3]
     listed = tuple(dict.fromkeys([*layers[:_LAYERS_SHOWN], *by_arithmetic]))
     figures = replace(figures, layers=listed, min_layer_snr_db=budget)
-    return replace(verdict, notes=(*strict.notes, *verdict.notes, *notes)), figures
+    notes = [*strict.notes, *verdict.notes, *notes]
+    return replace(verdict, notes=tuple(notes), unchecked=tuple(unchecked), probes=strict.probes), figures
 
 
 def _budgets(given: dict[str, float], names: Sequence[str], default: float) -> dict[str, float]:
@@ -124,6 +129,7 @@ def _layers(backend: TFLiteBackend, path: Path, float_file: Path, graph: Graph, 
     file, runner = backend.open(path, "builtin", keep_tensors=True)
 
     def run(arrays: Sequence[np.ndarray]) -> Any:
+        runner.reset()
         runner.run(arrays)
         return file.interpreter
 

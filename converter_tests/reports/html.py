@@ -52,6 +52,7 @@ def render(report: Report) -> str:
     causes = words.by_cause(report.results)
     failures = [result for _, group in causes for result in group]
     remarks = [result for result in report.results if result.status is Status.PASS and words.facts(result)]
+    remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
     page = environment.get_template("report.html.jinja").render(
         words=words,

@@ -36,5 +36,8 @@ def render(report: Report) -> str:
             if result.failed:
                 outcome.set("type", result.status)
                 outcome.text = "\n".join(details(result))
+        elif result.unchecked:
+            lines = (printable(f"not checked: {note}") for note in result.unchecked)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(lines)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

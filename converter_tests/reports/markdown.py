@@ -34,5 +34,10 @@ def render(report: Report) -> str:
             lines += [f"| {escape(r.model)} | {figure(r)} | {escape(r.message[:400])} |" for r in results[:room]]
         room -= len(results)
     lines += ["", f"{-room} more failures are in report.html."] if room < 0 else []
+    if remarks := [(r, note) for r in report.results if r.status is Status.PASS for note in r.unchecked]:
+        lines += ["", "## What the passes did not check", "", "| model | target | not checked |", "|---|---|---|"]
+        lines += [f"| {escape(r.model)} | {escape(r.target)} | {escape(note[:400])} |" for r, note in remarks[:_ROWS]]
+        if len(remarks) > _ROWS:
+            lines += ["", f"{len(remarks) - _ROWS} more are in report.html."]
     lines += ["", "## Environment", "", *(f"- {name}: {escape(value)}" for name, value in machine(report.environment))]
     return "\n".join(lines) + "\n"

@@ -22,12 +22,12 @@ def render(report: Report) -> str:
     stream = io.StringIO()
     writer = csv.writer(stream)
     figures = ["seconds", "cached", "relative_error", "snr_db"]
-    writer.writerow(
-        ["model", "target", "status", *Stage, *figures, "message", "platform", "cpu", "memory_gib", "packages"]
-    )
+    machine_columns = ["platform", "cpu", "memory_gib", "packages"]
+    writer.writerow(["model", "target", "status", *Stage, *figures, "message", *machine_columns, "unchecked"])
     facts = [_as_text(dict(machine(report.environment)).get(label, "")) for label in _FACTS]
     for result in report.results:
         texts = [result.model, result.target, result.status, *(result.stages.get(stage, "") for stage in Stage)]
         numbers = [getattr(result, name) for name in figures]
-        writer.writerow([*map(_as_text, texts), *numbers, _as_text(result.message), *facts])
+        unchecked = _as_text("\n".join(result.unchecked))
+        writer.writerow([*map(_as_text, texts), *numbers, _as_text(result.message), *facts, unchecked])
     return stream.getvalue()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
+from ..result import Status
 from ..store import Report
-from .words import details, figure, indented, outcome, tally
+from .words import details, figure, indented, outcome, tally, unchecked_summary
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
 _FULL_DETAILS = 50
@@ -31,5 +32,9 @@ def print_summary(report: Report, plain: bool = False) -> None:
             )
     if len(failures) > _FULL_DETAILS:
         print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
+    if not few and (lines := unchecked_summary(results)):
+        print("\n" + "\n".join(lines))
     unfinished = report.environment.get("unfinished")
-    print(f"\n{tally(results)}" + (f"; {unfinished} did not run" if unfinished else ""))
+    partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
+    ending = f"; {partly} passed with something not checked" if partly else ""
+    print(f"\n{tally(results)}{ending}" + (f"; {unfinished} did not run" if unfinished else ""))

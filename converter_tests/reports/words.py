@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -106,7 +107,13 @@ def facts(result: Result) -> list[str]:
         lines.append(
             line + (f"; float: {cost.float_size / 1e6:.3g} MB, {cost.float_latency_ms} ms" if cost.float_size else "")
         )
-    lines += [f"note: {note}" for note in result.notes]
+    if result.status is Status.PASS and result.visibility:
+        seen = result.visibility
+        layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if seen.layers else ""
+        lines.append(f"checked: {result.weights} weights, {len(result.probes) or 'no'} probes{layers}")
+    lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
+    if result.failing_input and result.failing_input.file:
+        lines.append(f"that input: {shown(result.failing_input.file)}")
     if result.artifact:
         lines.append(f"file: {shown(result.artifact)}")
     if result.artifact and result.sha256:
@@ -114,6 +121,22 @@ def facts(result: Result) -> list[str]:
         lines += [f"input: {tensor_line(tensor)}" for tensor in result.file_inputs]
         lines += [f"output: {tensor_line(tensor)}" for tensor in result.file_outputs]
     return lines
+
+
+def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
+    """What the passes did not check, in a few lines. Nothing, if they checked everything."""
+    passes = [result for result in results if result.status is Status.PASS and result.unchecked]
+    if not passes:
+        return []
+    lines = [f"not checked by {len(passes)} of the passes:"]
+    for result in passes[:limit]:
+        shortened = [textwrap.shorten(line, 200, placeholder=" ...") for line in result.unchecked[:3]]
+        if len(result.unchecked) > 3:
+            shortened.append(f"and {len(result.unchecked) - 3} more")
+        lines += [f"  {result.model} on {result.target}:", *(f"    {line}" for line in shortened)]
+    if len(passes) > limit:
+        lines.append(f"  and {len(passes) - limit} more, which are in report.html")
+    return [printable(line) for line in lines]
 
 
 def details(result: Result) -> list[str]:

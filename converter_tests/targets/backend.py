@@ -38,6 +38,8 @@ class Runner:
     run: Callable[[Sequence[np.ndarray]], Sequence[Any]]
     inputs: tuple[TensorInfo, ...] = ()
     outputs: tuple[TensorInfo, ...] = ()
+    reset: Callable[[], None] = lambda: None  # forgets the state that calls have left in the file
+    lacks: tuple[int, ...] = ()  # the positions of the model's inputs that the file does not have
 
 
 @dataclass(frozen=True)

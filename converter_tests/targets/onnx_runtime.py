@@ -64,4 +64,10 @@ def open_onnx(path: Path, providers: Sequence[str] = (CPU,), level: str = "all",
             feed = {tensor.name: cast_input(np.asarray(feed[tensor.name]), tensor) for tensor in inputs}
         return list(session.run(None, feed))
 
-    return Session(inputs, tuple(map(_info, session.get_outputs())), run)
+    symbols = {
+        (position, axis): size
+        for position, value in enumerate(session.get_inputs())
+        for axis, size in enumerate(value.shape or ())
+        if isinstance(size, str)
+    }
+    return Session(inputs, tuple(map(_info, session.get_outputs())), run, symbols=symbols)

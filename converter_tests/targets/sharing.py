@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from .tracing import TracedLine, traced_lines
+
+_WARNINGS = "warnings.json"
 
 
 def write_once(folder: Path, shared: Path | None, write: Callable[[], None]) -> None:
@@ -14,10 +20,13 @@ def write_once(folder: Path, shared: Path | None, write: Callable[[], None]) -> 
     if shared and shared.is_dir():
         print("another target of this model has exported it with the same options; that export is used")
         for file in shared.iterdir():
-            shutil.copyfile(file, folder / file.name)
+            if file.name != _WARNINGS:
+                shutil.copyfile(file, folder / file.name)
+        _warn_again(json.loads((shared / _WARNINGS).read_text()))
         return
     before = set(folder.iterdir())
-    write()
+    with traced_lines() as warned:
+        write()
     if shared:
         # It appears whole or not at all. If it does not, the next case exports for itself.
         with contextlib.suppress(OSError):
@@ -25,4 +34,12 @@ def write_once(folder: Path, shared: Path | None, write: Callable[[], None]) -> 
             with tempfile.TemporaryDirectory(dir=shared.parent) as draft:
                 for file in set(folder.iterdir()) - before:
                     shutil.copyfile(file, Path(draft, file.name))
+                Path(draft, _WARNINGS).write_text(json.dumps(warned))
                 Path(draft).rename(shared)
+
+
+def _warn_again(warned: list[TracedLine]) -> None:
+    from torch.jit import TracerWarning
+
+    for filename, line, text in warned:
+        warnings.warn_explicit(text, TracerWarning, filename, line)

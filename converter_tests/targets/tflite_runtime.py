@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CaseError, UsageError, some
+from ..errors import CannotHold, CaseError, UsageError, some
 from ..files import refuse_lfs_pointer, shown
 from ..result import TensorInfo
 from ..runners import worker
@@ -62,6 +62,16 @@ def _info(name: str, detail: Mapping[str, Any]) -> TensorInfo:
     )
 
 
+def _has_state(path: Path) -> bool:
+    """Whether any subgraph has a variable."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    model = schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
+    graphs = map(model.Subgraphs, range(model.SubgraphsLength()))
+    tensors = (graph.Tensors(index) for graph in graphs for index in range(graph.TensorsLength()))
+    return any(tensor.IsVariable() or tensor.Type() == schema.TensorType.RESOURCE for tensor in tensors)
+
+
 class TFLiteFile:
     def __init__(self, path: Path, runtime: str, kernels: str, signature: str = "", keep_tensors: bool = False) -> None:
         require_tflite(path)
@@ -84,20 +94,21 @@ class TFLiteFile:
             sides = [[(detail["name"], detail) for detail in side] for side in details]
         self._inputs, self._outputs = ([_info(name, detail) for name, detail in side] for side in sides)
         self._indices = [[detail["index"] for _, detail in side] for side in sides]
-        # reset_all_variables() does not reach resource variables; only a new interpreter forgets those.
-        self._has_resources = any(d["dtype"] is np.object_ for d in self.interpreter.get_tensor_details())
+        self._has_state = _has_state(path)
         self._used = False
 
     def session(self) -> Session:
-        return Session(tuple(self._inputs), tuple(self._outputs), self.run, order_is_declared=False)
+        return Session(tuple(self._inputs), tuple(self._outputs), self.run, order_is_declared=False, reset=self.reset)
+
+    def reset(self) -> None:
+        # reset_all_variables() reaches neither resource variables nor any subgraph but the first.
+        if self._used and self._has_state:
+            self.interpreter, self._used = self._make(), False
 
     def run(self, arrays: Mapping[int, np.ndarray]) -> list[np.ndarray]:
-        if self._used and self._has_resources:
-            self.interpreter = self._make()
         self._used = True
         interpreter = self.interpreter
         feed = [self._encode(arrays[position], tensor) for position, tensor in enumerate(self._inputs)]
-        interpreter.reset_all_variables()
         if self._signature:
             named = {tensor.name: array for tensor, array in zip(self._inputs, feed, strict=True)}
             answer = interpreter.get_signature_runner(self._signature)(**named)
@@ -135,7 +146,7 @@ def cast_input(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     """Converters narrow 64-bit inputs. That is fine as long as the values survive."""
     cast = array.astype(tensor.dtype, copy=False)
     if cast.dtype.kind not in "fc" and not np.array_equal(cast, array):
-        raise CaseError(
+        raise CannotHold(
             f"the file's input {tensor.name} is {tensor.dtype}, which cannot hold these {array.dtype} values"
         )
     return cast

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CaseError, UsageError, some
@@ -25,6 +25,8 @@ class Session:
     outputs: tuple[TensorInfo, ...]
     run: Callable[[Mapping[int, Any]], Sequence[Any]]  # from inputs by position
     order_is_declared: bool = True  # False where converters are known to shuffle it
+    reset: Callable[[], None] = lambda: None
+    symbols: Mapping[tuple[int, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,24 @@ def connect(session: Session, inputs: Sequence[Wire], outputs: Sequence[Wire]) -
 
     def run(arrays: Sequence[np.ndarray]) -> list[Any]:
         pairs = zip(inputs, arrays, strict=True)
-        results = session.run({w.position: to_file(array, w.layout) for w, array in pairs if w.position is not None})
+        feed = {wire.position: to_file(array, wire.layout) for wire, array in pairs if wire.position is not None}
+        results = session.run({place: _as_held(array, session.inputs[place]) for place, array in feed.items()})
         return [from_file(results[wire.position or 0], wire.layout) for wire in outputs]
 
     return Runner(
         run,
         tuple(replace(session.inputs[wire.position or 0], layout=wire.layout) for wire in fed),
         tuple(replace(session.outputs[wire.position or 0], layout=wire.layout) for wire in outputs),
+        session.reset,
+        tuple(position for position, wire in enumerate(inputs) if wire.position is None),
     )
+
+
+def _as_held(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    """A format without complex numbers holds them as pairs along one more axis."""
+    if array.dtype.kind == "c" and tensor.dtype.startswith("float"):
+        return array[..., None].copy().view(array.real.dtype)
+    return array
 
 
 def _fits(shape: Sequence[int], tensor: TensorInfo) -> bool:
@@ -88,6 +100,9 @@ def infer(
     order_is_declared: bool,
 ) -> list[Wire]:
     """Wire up a file from an unknown converter. `side` is input or output. Values are never consulted."""
+    if side == "input" and len(theirs) < len(ours) and (kept := _kept(ours, theirs)):
+        found = iter(infer(side, [ours[index] for index in kept], theirs, order, layout, order_is_declared))
+        return [next(found) if index in kept else Wire(None) for index in range(len(ours))]
     if len(ours) != len(theirs):
         if side == "output":
             return []
@@ -110,6 +125,16 @@ def infer(
             )
         wires.append(Wire(position, layout if len(fitting) > 1 else "".join(fitting)))
     return wires
+
+
+def _kept(ours: Sequence[tuple[str, Sequence[int]]], theirs: Sequence[TensorInfo]) -> list[int]:
+    """Which of the model's inputs a file with fewer has, where names or shapes leave no doubt."""
+    by_name = [[i for i, (name, _) in enumerate(ours) if name == _bare(tensor.name)] for tensor in theirs]
+    by_shape = [[i for i, (_, shape) in enumerate(ours) if _layouts(shape, tensor)] for tensor in theirs]
+    for candidates in (by_name, by_shape):
+        if all(len(one) == 1 for one in candidates) and len({one[0] for one in candidates}) == len(theirs):
+            return sorted(one[0] for one in candidates)
+    return []
 
 
 def _pair(

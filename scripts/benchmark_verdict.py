@@ -1,0 +1,139 @@
+"""Counts false passes and false alarms, of the conventional check and of ours, on small labelled cases.
+
+    .venv/bin/python scripts/benchmark_verdict.py [--quick] [GROUP...]
+
+The cases are in tests/verdict_cases, one module a group. The conventional check converts the model as initialised,
+feeds it ones, and uses allclose(rtol=1e-2, atol=1e-5). Ours is a plain `run`. With --quick, only the cases that need
+neither litert-torch nor the dynamo exporter run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarking import print_table
+
+from converter_tests import targets
+from converter_tests.case import Case, ModelRef, Recipe, Source, Weights
+from converter_tests.result import Result, Stage, Status
+from converter_tests.runners.local import clear, preload_for, task_for
+from converter_tests.runners.pool import Pool
+from converter_tests.selection import make_case
+from converter_tests.settings import Settings
+
+CASES = Path(__file__).absolute().parent.parent / "tests" / "verdict_cases"
+GROUPS = sorted(path.stem for path in CASES.glob("*.py") if path.stem != "labels")
+MOST_FALSE_ALARMS = 0.02  # of the right files
+
+
+@dataclass(frozen=True)
+class Trial:
+    group: str
+    is_right: bool
+    conventional_passes: bool
+    result: Result
+
+    @property
+    def compared(self) -> bool:
+        """A case that fails before its file runs says nothing about a verdict."""
+        return self.result.stage in (Stage.RUN, Stage.COMPARE)
+
+
+def try_case(case: Case) -> tuple[bool, Result]:
+    from converter_tests.pipeline import run_case
+
+    result = run_case(case)[0]
+    clear(case.folder)
+    return _conventional(case), result
+
+
+def _conventional(case: Case) -> bool:
+    import numpy as np
+    import torch
+
+    from converter_tests.models.state import Snapshot
+    from converter_tests.models.subject import prepare
+
+    feed = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed
+    ones = tuple(map(torch.ones_like, feed.given[0] if feed.given else feed.draw(0)))
+    feed.flat.initial = Snapshot(feed.flat.model)
+    try:
+        wanted, backend = feed.flat.evaluate(ones), targets.create(case)
+        got = backend.load(backend.convert(feed.flat, ones, case.folder)).run([tensor.numpy() for tensor in ones])
+        return all(np.allclose(b, a, rtol=1e-2, atol=1e-5) for a, b in zip(wanted, got, strict=True))
+    except Exception:
+        return False
+
+
+def _labelled(group: str, out: Path, quick: bool) -> Iterator[tuple[Case, bool]]:
+    sys.path.insert(0, str(CASES))
+    module = importlib.import_module(group)
+    for name, kind in vars(module).items():
+        for target, is_right in vars(kind).get("labels", {}).items() if isinstance(kind, type) else ():
+            spec = targets.resolve(target)
+            if not quick or spec.file or ("exporter", "torchscript") in spec.options:
+                model = ModelRef(f"{group}:{name}", Source.FILE, name, str(module.__file__))
+                yield make_case(Settings(out=out), model, spec), is_right
+
+
+def run(groups: Sequence[str], quick: bool) -> list[Trial]:
+    trials = []
+    with tempfile.TemporaryDirectory() as scratch:
+        labels = {case: is_right for group in groups for case, is_right in _labelled(group, Path(scratch), quick)}
+        with Pool(preload_for(list(labels)), reuse=lambda outcome: not outcome.failure) as pool:
+            for case in labels:
+                clear(case.folder)
+                pool.submit(task_for(case, 900, "benchmark_verdict:try_case"))
+            for outcome in pool:
+                case = outcome.task.argument
+                if outcome.failure:
+                    sys.exit(f"{case.model.name} on {case.target.label}: {outcome.detail}")
+                trials.append(Trial(case.model.name.partition(":")[0], labels[case], *outcome.value))
+    return trials
+
+
+def _row(name: str, trials: Sequence[Trial]) -> tuple[object, ...]:
+    wrong, right = [t for t in trials if not t.is_right], [t for t in trials if t.is_right]
+    false_passes = sum(t.conventional_passes for t in wrong), sum(not t.result.failed for t in wrong)
+    false_alarms = sum(not t.conventional_passes for t in right), sum(t.result.failed for t in right)
+    return name, len(wrong), *false_passes, len(right), *false_alarms
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--verbose", action="store_true", help="also print why each wrong file failed")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(GROUPS)}")
+    trials = run(options.groups or GROUPS, options.quick)
+    counted = [trial for trial in trials if trial.compared]
+    rows = [_row(group, [t for t in counted if t.group == group]) for group in options.groups or GROUPS]
+    head = "cases, wrong files, conventional false passes, ours, right files, conventional false alarms, ours"
+    print_table(head.split(", "), [*rows, _row("all", counted)])
+    false_passes = [t for t in counted if not t.is_right and not t.result.failed]
+    false_alarms = [t for t in counted if t.is_right and t.result.failed]
+    listed = {
+        "false pass": false_passes,
+        "false alarm": false_alarms,
+        "not compared": [t for t in trials if not t.compared],
+        "stopped only as blind": [t for t in counted if not t.is_right and t.result.status is Status.BLIND],
+        "caught": [t for t in counted if not t.is_right and t.result.failed and options.verbose],
+    }
+    for kind, chosen in listed.items():
+        for result in (trial.result for trial in chosen):
+            print(f"{kind}: {result.model} on {result.target}: {result.message or '; '.join(result.notes)}")
+    unexplained = [t for t in false_alarms if "rounding may be the cause" not in t.result.message]
+    too_many = len(false_alarms) > MOST_FALSE_ALARMS * sum(trial.is_right for trial in counted)
+    return int(bool(false_passes or unexplained or too_many or listed["not compared"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
