@@ -63,7 +63,7 @@ def try_model(case: Case) -> list[Trial]:
     import faults
 
     from converter_tests import targets
-    from converter_tests.compare.verdict import Verdict, judge
+    from converter_tests.comparison import run_file
     from converter_tests.errors import CaseError
     from converter_tests.models.subject import build
     from converter_tests.pipeline import needs_of
@@ -74,18 +74,15 @@ def try_model(case: Case) -> list[Trial]:
     subject = build(case, needs_of(backend))
     float_file = backend.convert(subject.model, subject.example(), case.folder)
 
-    def strictly(outputs: list) -> Verdict:
-        return judge(subject.names, subject.expected, outputs, subject.rule)
-
     def trial(kind: str, fault: str, path: Path) -> Trial:
         refused = Trial(case.model.name, backend.precision, kind, fault, True, True)
         try:
             backend.check(path)
             runner = backend.load(path)
-            actual = [list(runner.run(arrays)) for arrays in subject.arrays()]
+            ran = run_file(runner, subject, probes=False)
         except (CaseError, RuntimeError):
             return refused
-        verdict, figures = assess(backend, subject, path, runner, actual, float_file, strictly)
+        verdict, figures = assess(backend, subject, path, runner, ran, float_file, lambda: subject.model)
         return replace(
             refused,
             noticed=verdict.status is not Status.PASS,

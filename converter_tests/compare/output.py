@@ -45,7 +45,10 @@ def compare_output(
     )
     if metrics.is_float(expected):
         off = metrics.errors(np.asarray(expected[worst]), np.asarray(actual[worst]))
-        problem += f" (error {off:.3g}; tolerance {result.tolerance:.3g})"
+        terms = f"rtol={result.rtol:g}, atol={result.atol:.3g}"
+        if (result.tolerance or 0) < 0.99 * ((result.atol or 0) + (result.rtol or 0) * abs(complex(expected[worst]))):
+            terms = f"{result.tolerance:.3g}, since little of the output depends on the input"
+        problem += f" (error {off:.3g}; tolerance {terms})"
     if metrics.kind(expected) == "string" or not plots:
         return replace(result, problem=problem)
     if expected.size > 1 and not actual.any():

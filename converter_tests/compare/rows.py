@@ -73,7 +73,8 @@ def _tables(names: Sequence[str], arrays: Sequence[np.ndarray], declared: Declar
     for index, name in enumerate(names):
         if arrays[index].ndim and (stated[index] is not None or not declared):
             families[name.rpartition(".")[0], 0 if declared else len(arrays[index])][index] = arrays[index]
-    tables, doubtful = [], []
+    tables: list[_Table] = []
+    doubtful: list[int] = []
     for family in families.values():
         axes = {index: stated[index] or 0 for index in family} if declared else _infer(family)
         if axes is None:

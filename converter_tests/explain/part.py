@@ -51,8 +51,14 @@ class Request:
     failure: Result | None = None  # what a reproducer must show
 
 
+def _probe_of(result: Result) -> str:
+    return result.failing_input.words if result.failing_input and result.failing_input.probe else ""
+
+
 def fails_alike(whole: Result, part: Result) -> bool:
     if (whole.status, whole.stage) != (part.status, part.stage):
+        return False
+    if _probe_of(part) not in ("", _probe_of(whole)):
         return False
     if whole.status in (Status.MISMATCH, Status.TIMEOUT):
         return True

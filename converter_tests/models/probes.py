@@ -110,7 +110,7 @@ def value_probes(names: Sequence[str], ordinary: Sequence[Tensors], position: in
 
     if not example.numel():
         return []
-    ladders = [[probe(*change)] for change in _paddings(example, generate.is_named_mask(name))]
+    ladders: list[Ladder] = [[probe(*change)] for change in _paddings(example, generate.is_named_mask(name))]
     if example.dtype is torch.bool:
         ladders.append([probe("is inverted", ~example)])
     elif generate.is_named_mask(name) and ladders:

@@ -8,22 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from ..compare import metrics
 from ..compare.tolerance import Rule
 from ..compare.verdict import Origin, agree, is_blind
 from ..errors import CaseError, UsageError, describe
 from . import generate
-from .flat import Flat, Tensors, to_numpy
+from .flat import Tensors, to_numpy
 from .inputs import CANDIDATES, Feed
 from .state import Snapshot
 from .validity import evaluate_if_valid
 
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
-CONDITIONING, CALIBRATION, _NUDGE, _TELLING, _CALLS = 1000, 2000, 3000, 4000, 5000
+CONDITIONING, CALIBRATION, _NUDGE, _TELLING = 1000, 2000, 3000, 4000
 _TELLING_DRAWS = 12
-_SEQUENCE = 4  # calls, enough for a state to reach an output by way of another
 
 
 @dataclass
@@ -146,43 +144,3 @@ def _add_telling_inputs(samples: Samples, feed: Feed, rule: Rule) -> None:
             if still != wanted:
                 samples.add(feed.keeping_masks(sample), outputs, _generated(feed, len(samples.inputs)))
                 wanted = still
-
-
-def find_state(flat: Flat, samples: Samples, rule: Rule) -> Samples:
-    """Make `samples` a sequence of calls, if what the model changed while they were evaluated reaches its outputs.
-
-    `flat` must have been resetting itself after each. Afterwards it does so only if there is anything to reset.
-    """
-    if not flat.changed:
-        flat.initial = None
-        return samples
-    for calls in _sequences(samples):
-        try:
-            expected = flat.evaluate_calls(calls.inputs)
-            alone = [flat.evaluate(sample) for sample in calls.inputs[1:]]
-        except Exception:
-            continue
-        strict = Rule(1e-5, None, rule.unordered, row_axes=rule.row_axes)
-        if not all(agree(flat.output_names, *pair, strict) for pair in zip(alone, expected[1:], strict=True)):
-            flat.state = tuple(flat.changed)
-            words = [f"on call {number} of a sequence{one.words}" for number, one in enumerate(calls.origins, 1)]
-            return Samples(calls.inputs, expected, [Origin(text) for text in words])
-    # Only a cache, or something kept for inspection. Converters do best once that has been filled.
-    with torch.no_grad():
-        flat(*(tensor.clone() for tensor in samples.inputs[0]))
-    flat.initial = Snapshot(flat.model)
-    return samples
-
-
-def _sequences(samples: Samples) -> Iterator[Samples]:
-    """Integers that count up come first, since a cache that is always written at one position shows nothing."""
-    origins = [Origin(f", {origin.words}") for origin in samples.origins]
-    for length, counting in itertools.product((_SEQUENCE, 2), (True, False)):
-        inputs, named = list(samples.inputs), list(origins)
-        if counting and any(not same(generate.integers_of(inputs[0]), generate.integers_of(one)) for one in inputs):
-            continue  # the examples count by themselves
-        inputs += [generate.vary(inputs[0], _CALLS + number) for number in range(len(inputs), length)]
-        named += [Origin("")] * (len(inputs) - len(named))
-        if counting:
-            inputs = [generate.count_up(sample, step) for step, sample in enumerate(inputs)]
-        yield Samples(inputs, [], named)

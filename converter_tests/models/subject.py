@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from .flat import Flat, Tensors, positional_names, to_numpy
 from .inputs import Feed, make_feed
 from .loading import load_model
 from .probes import MAX_PROBES, Axes, add_probes
-from .samples import CALIBRATION, Samples, choose_samples, choose_style, find_state, same
+from .samples import CALIBRATION, Samples, choose_samples, choose_style, same
+from .sequences import find_state
 from .state import Snapshot
 
 _QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
@@ -53,6 +55,7 @@ class Subject:
     input_names: tuple[str, ...] = ()
     state: tuple[str, ...] = ()  # what the model remembers. If anything, the samples are consecutive calls
     weights: Weights = Weights.UNTOUCHED
+    replaced_weights: str = ""  # a digest of a user's own, where they were conditioned
     visibility: Visibility | None = None
     may_be_untrained: bool = False  # it has weights that were not conditioned, and nothing vouches for them
     hides_layers: bool = False  # those weights would let a fault pass
@@ -86,13 +89,21 @@ class Subject:
 
     def fingerprint(self) -> str:
         """Of the weights, the inputs and PyTorch's outputs."""
-        state = [value for value in self.model.state_dict().values() if isinstance(value, torch.Tensor)]
-        tensors = [*state, *(tensor for sample in (*self.samples, *self.calibration) for tensor in sample)]
-        hasher = hashlib.sha256(repr(self.rule).encode())
-        for array in (*map(to_numpy, tensors), *(array for outputs in self.expected for array in outputs)):
-            hasher.update(f"{array.shape}{array.dtype}".encode())
-            hasher.update(array.tobytes())
-        return hasher.hexdigest()[:24]
+        inputs = (to_numpy(tensor) for sample in (*self.samples, *self.calibration) for tensor in sample)
+        arrays = itertools.chain(_weights_of(self.model), inputs, *self.expected)
+        return _digest(arrays, f"{self.rule}{self.replaced_weights}")
+
+
+def _weights_of(model: nn.Module) -> Iterator[np.ndarray]:
+    return (to_numpy(value) for value in model.state_dict().values() if isinstance(value, torch.Tensor))
+
+
+def _digest(arrays: Iterable[np.ndarray], text: str = "") -> str:
+    hasher = hashlib.sha256(text.encode())
+    for array in arrays:
+        hasher.update(f"{array.shape}{array.dtype}".encode())
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,7 @@ class Prepared:
     feed: Feed
     rule: Rule
     weights: Weights  # never AUTO
+    replaced: str = ""  # a digest of the user's weights that conditioning replaced
     note: str = ""  # on what was done to a user's weights
     partly: bool = False  # only some layers were conditioned
 
@@ -119,11 +131,15 @@ def prepare(case: Case) -> Prepared:
     criteria = case.criteria
     declared = profile.unordered or bool(getattr(model, "unordered_outputs", False))
     unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
-    prepared = Prepared(feed, Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model)), case.weights)
+    prepared = Prepared(
+        feed,
+        Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model) if unordered else ()),
+        case.weights,
+    )
     if case.weights is Weights.AUTO:
         return _condition_if_untrained(case, prepared)
     if case.weights is Weights.CONDITIONED:
-        if not case.model.in_catalogue and weights.build_again(case, model).shared:
+        if not case.model.in_catalogue and weights.try_building_again(case, model).shared:
             feed.flat.model = copy.deepcopy(model)
         weights.condition_on_generated(feed)
     return prepared
@@ -131,9 +147,10 @@ def prepare(case: Case) -> Prepared:
 
 def _condition_if_untrained(case: Case, prepared: Prepared) -> Prepared:
     feed, model = prepared.feed, prepared.feed.flat.model
-    modules = weights.untrained_modules(model, weights.build_again(case, model).random)
+    modules = weights.untrained_modules(model, weights.try_building_again(case, model).random)
     if modules == []:
         return replace(prepared, weights=Weights.UNTOUCHED)
+    replaced = _digest(_weights_of(model))
     if not weights.condition_if_sound(feed, modules):
         note = (
             "its weights are untrained, but stay as they are: PyTorch gives no finite output once they are conditioned"
@@ -142,11 +159,11 @@ def _condition_if_untrained(case: Case, prepared: Prepared) -> Prepared:
     names = [name for name, module in model.named_modules() if modules and module in modules]
     which = f"the weights of {some(names, 4)}" if modules else "its weights"
     note = f"{which} change from one build to the next, so they count as untrained and were conditioned"
-    return replace(prepared, weights=Weights.CONDITIONED, note=note, partly=bool(modules))
+    return replace(prepared, weights=Weights.CONDITIONED, replaced=replaced, note=note, partly=bool(modules))
 
 
 def _row_axes(model: nn.Module) -> tuple[tuple[str, int], ...]:
-    declared = getattr(model, "row_axis", None) if hasattr(model, "unordered_outputs") else None
+    declared = getattr(model, "row_axis", None)
     axes = dict(declared) if isinstance(declared, Mapping) else {} if declared is None else {"": declared}
     if not all(isinstance(name, str) and type(axis) is int for name, axis in axes.items()):
         raise UsageError(f"row_axis must be an axis, or a dict of axes by output name, not {declared!r}")
@@ -164,10 +181,14 @@ def build(case: Case, needs: Needs) -> Subject:
     if not case.model.in_catalogue:
         _require_repeatable(flat, samples, rule)
     samples = find_state(flat, samples, rule)
-    subject = Subject.of(flat, samples, rule, weights=prepared.weights, files=feed.files)
+    subject = Subject.of(
+        flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced, files=feed.files
+    )
     subject.notes += filter(None, [prepared.note])
     if flat.state:
         subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
+    elif flat.changed:
+        subject.unchecked.append(f"long sequences: each call changes {some(flat.changed)}, to no effect in a short one")
     axes = needs.dynamic_axes(flat, samples.inputs[0]) if needs.dynamic_axes else {}
     _require_fixed_sizes(samples, axes)
     if case.recipe.probes and needs.budget is not None:

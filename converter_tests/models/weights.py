@@ -13,7 +13,7 @@ from torch import nn
 
 from ..case import Case, Source
 from ..compare import metrics
-from ..errors import CaseError, UsageError
+from ..errors import CaseError, UsageError, describe
 from .conditioning import condition, has_batch_norm, is_constant
 from .flat import Tensors, to_numpy
 from .inputs import CANDIDATES, Feed
@@ -46,6 +46,15 @@ def build_again(case: Case, model: nn.Module) -> SecondBuild:
         if isinstance(tensor, torch.Tensor) and not _same(tensor, theirs.get(name))
     ]
     return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, other.parameters())}))
+
+
+def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
+    """A model that can be built only once, as one that registers an operator, keeps its weights."""
+    try:
+        return build_again(case, model)
+    except (Exception, SystemExit) as error:
+        print(f"a second build failed, so the weights count as fixed: {describe(error)}")
+        return SecondBuild(shared=True)
 
 
 def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:

@@ -120,6 +120,8 @@ def _run_on_node(
         files = [path for path in here.folder.rglob("*") if path.is_file()]
         sources = tuple(home(source) for source in done.sources if source.startswith(str(root)))
         changes: dict[str, Any] = places
+        if result.failing_input and result.failing_input.file:
+            changes["failing_input"] = dataclasses.replace(result.failing_input, file=home(result.failing_input.file))
         return dataclasses.replace(result, **changes), sources, {home(str(path)): path.read_bytes() for path in files}
     finally:
         shutil.rmtree(root, ignore_errors=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ..case import Case
 from ..errors import CaseError, UsageError, suggest
 from .backend import Backend, Runner, Script
-from .layout import NCHW, NHWC, layouts_for
-from .wiring import Session, Wire, by_name, connect, in_order
+from .layout import NCHW, NHWC, layouts_for, shape_in
+from .wiring import Session, Wire, by_name, connect, in_order, kept_inputs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -68,6 +68,10 @@ class UsersBackend(Backend):
     def convert(self, model: Flat, example: Tensors, folder: Path) -> Path:
         self._inputs = layouts_for([tensor.ndim for tensor in example], self._target.layout)
         self._outputs = layouts_for(model.output_ranks, self._target.layout)
+        self._shapes = [
+            (name, shape_in(self._target.layout, tensor.shape))
+            for name, tensor in zip(model.input_names, example, strict=True)
+        ]
         path = self._target.convert(model, example, folder)
         if not isinstance(path, str | Path) or not Path(path).exists():
             raise CaseError(f"{self._class_name}.convert must return the path of the file it wrote, not {path!r}")
@@ -105,9 +109,10 @@ class UsersBackend(Backend):
             session = open_onnx(path, level="off" if plain else "all", cast=True)
         else:
             raise UsageError(f"{self._class_name} must define load(path), since {path.name} is not .tflite or .onnx")
-        return connect(
-            session, _wires("args", session.inputs, self._inputs), _wires("output", session.outputs, self._outputs)
-        )
+        inputs = _wires("args", session.inputs, self._inputs)
+        if len(session.inputs) < len(inputs) and (kept := kept_inputs(self._shapes, session.inputs)):
+            inputs = [Wire(kept.index(i) if i in kept else None, layout) for i, layout in enumerate(self._inputs)]
+        return connect(session, inputs, _wires("output", session.outputs, self._outputs))
 
     def script(self) -> Script:
         return Script("user", {"options": self.options, "class_name": self._class_name})

@@ -100,7 +100,7 @@ def infer(
     order_is_declared: bool,
 ) -> list[Wire]:
     """Wire up a file from an unknown converter. `side` is input or output. Values are never consulted."""
-    if side == "input" and len(theirs) < len(ours) and (kept := _kept(ours, theirs)):
+    if side == "input" and len(theirs) < len(ours) and (kept := kept_inputs(ours, theirs)):
         found = iter(infer(side, [ours[index] for index in kept], theirs, order, layout, order_is_declared))
         return [next(found) if index in kept else Wire(None) for index in range(len(ours))]
     if len(ours) != len(theirs):
@@ -127,7 +127,7 @@ def infer(
     return wires
 
 
-def _kept(ours: Sequence[tuple[str, Sequence[int]]], theirs: Sequence[TensorInfo]) -> list[int]:
+def kept_inputs(ours: Sequence[tuple[str, Sequence[int]]], theirs: Sequence[TensorInfo]) -> list[int]:
     """Which of the model's inputs a file with fewer has, where names or shapes leave no doubt."""
     by_name = [[i for i, (name, _) in enumerate(ours) if name == _bare(tensor.name)] for tensor in theirs]
     by_shape = [[i for i, (_, shape) in enumerate(ours) if _layouts(shape, tensor)] for tensor in theirs]
