@@ -55,10 +55,6 @@
   targets: [litert]
   reason: it writes a STABLEHLO_SCATTER whose combining function the kernel does not support
   stage: load
-- pattern: timm/davit_tiny
-  targets: [litert]
-  reason: rounding, not a fault; summing 3,136 products in order before a softmax moves the output by 5e-4, in PyTorch too
-  stage: compare
 
 # TinyNeuralNetwork
 - pattern: torchvision/(convnext_.*|swin_[tsb])|custom/(Exact|Tanh)Gelu

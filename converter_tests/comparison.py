@@ -87,9 +87,14 @@ def judge_file(subject: Subject, ran: FileOutputs, rebuild: Callable[[], Flat]) 
         sample, error = ran.error
         message = f"matches on your inputs; the file fails {subject.origins[sample].words}\n{error}"
         verdict = replace(verdict, status=Status.ERROR, message=message, failing=sample)
-    if subject.state and verdict.failing and not subject.origins[verdict.failing].probe:
-        line = f"the model keeps state in {some(subject.state)}, which the file forgets or gets wrong between calls"
-        verdict = replace(verdict, message=f"{line}\n{verdict.message}")
+    if subject.state and verdict.failing:
+        keeps = f"the model keeps state in {some(subject.state)}"
+        if subject.origins[verdict.failing].probe:
+            line = f"that was call {verdict.failing + 1} of a sequence, and {keeps}, so earlier calls may be the cause"
+            verdict = replace(verdict, message=f"{verdict.message}\n{line}")
+        else:
+            line = f"{keeps}, which the file forgets or gets wrong between calls"
+            verdict = replace(verdict, message=f"{line}\n{verdict.message}")
     if verdict.failing is not None and subject.origins[verdict.failing].probe and not ran.lacks:
         line = "if your inputs can never be like that, give --no-probes (the setting `probes = false`)"
         verdict = replace(verdict, message=f"{verdict.message}\n{line}")

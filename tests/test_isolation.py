@@ -159,5 +159,7 @@ def test_the_model_is_freed_before_the_runtime_loads(target):
     case.folder.mkdir(parents=True)
     subject, stage, freed = build(case, Needs()), Stages(case), []
     weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
-    convert_and_compare(case, targets.create(case), subject, stage, None, lambda path: freed.append(weights.expired()))
+    convert_and_compare(
+        case, targets.create(case), subject, stage, pytest.fail, lambda path: freed.append(weights.expired())
+    )
     assert (stage.result.status, freed) == ("pass", [True])

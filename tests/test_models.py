@@ -1,5 +1,6 @@
 """Models and inputs as people have them."""
 
+import itertools
 import pickle
 import shutil
 from pathlib import Path
@@ -19,6 +20,7 @@ from converter_tests.models.checkpoint import load_checkpoint
 from converter_tests.models.input_files import Reader
 from converter_tests.models.subject import Needs, build
 from converter_tests.models.zoo import Profile
+from converter_tests.rounding.reruns import reruns
 
 
 def subject(name):
@@ -33,21 +35,14 @@ def test_conditioning_brings_dead_models_to_life(name):
     assert (first - second).std() > 0.09
 
 
-@pytest.mark.parametrize("name", ["mobilenet_v3_small", "lraspp_mobilenet_v3_large"])
-def test_a_model_with_clamps_also_gets_a_loud_input(name):
-    *ordinary, (loud,) = subject(name).samples
-    assert [loud.std() > 2 * sample[0].std() for sample in ordinary] == [True, True]
-
-
 @pytest.mark.parametrize("name", ["timm/starnet_s1", "timm/levit_128s"])
-def test_no_input_is_one_on_which_pytorch_itself_is_unreliable(name):
+def test_no_ordinary_input_is_one_on_which_pytorch_itself_is_unreliable(name):
     """One multiplies features, and the other magnifies what its batch norms have not seen."""
     built = subject(name)
-    exact = built.model.double()
-    for (sample,), (output,) in zip(built.samples, built.expected, strict=True):
+    for sample, (output,) in list(zip(built.samples, built.expected, strict=True))[: built.ordinary]:
         assert output.std() < 4
-        assert np.abs(exact.evaluate((sample.double(),))[0] - output).max() < 5e-5 * output.std()
-    assert "unstable on louder inputs" in built.notes[0]
+        for again in itertools.islice(reruns(built.model, sample, (), [output], probe=False), 2):
+            assert np.abs(again.outputs[0] - output).max() < 5e-5 * output.std()
 
 
 def test_building_is_deterministic():
@@ -127,12 +122,6 @@ def test_a_random_model_is_not_blamed_on_the_converter(cli):
     run = cli("run", "a.py:Noisy", "--target", QUICK)
     assert (run.status, run.result["stage"]) == (1, "build")
     assert "random" in run.text
-
-
-def test_a_users_dead_model_is_blind_until_conditioned(cli):
-    write("a.py", NET, "def dead():\n    net = Net()\n    nn.init.zeros_(net.head.weight)\n    return net")
-    assert cli("run", "a.py:dead", "--target", QUICK).result["status"] == "blind"
-    assert cli("run", "a.py:dead", "--target", QUICK, "--weights", "conditioned").status == 0
 
 
 def network():

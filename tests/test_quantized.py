@@ -59,8 +59,8 @@ def test_operators_left_in_float_are_listed(cli):
 
 
 def test_a_users_weights_need_calibration_data_whose_order_and_saturation_are_recorded(cli):
-    write("net.py", NET)
-    command = ("run", "net.py", "--target", "litert:precision=int8")
+    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
+    command = ("run", "net.py:trained", "--target", "litert:precision=int8")
     run = cli(*command)
     assert (run.status, "--calibration" in run.text) == (2, True)
     Path("data").mkdir()

@@ -12,7 +12,8 @@ from conftest import ROOT
 from markdown_it import MarkdownIt
 
 from converter_tests import store
-from converter_tests.compare.verdict import Rule, compare_output
+from converter_tests.compare.output import compare_output
+from converter_tests.compare.tolerance import Rule
 from converter_tests.reports import write_reports
 from converter_tests.result import OutputResult, Result, Stage, Status
 

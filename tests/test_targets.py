@@ -144,10 +144,8 @@ def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
 def test_dynamic_axes_are_checked_at_another_size(cli):
     write("net.py", NET, "class Frozen(Net):\n    def forward(self, x): return x / int(x.shape[0])")
     for exporter in ("dynamo", "torchscript"):
-        assert (
-            "also checked at size 2"
-            in cli("run", "net.py:Net", "--target", f"onnx:exporter={exporter},dynamic=[0]").text
-        )
+        result = cli("run", "net.py:Net", "--target", f"onnx:exporter={exporter},dynamic=[0]").result
+        assert (result["status"], result["probes"][0]) == ("pass", "when axis 0 of `x` has size 2")
     assert cli("run", "net.py:Frozen", "--target", QUICK).status == 0
     assert cli("run", "net.py:Frozen", "--target", f"{QUICK},dynamic=[x:0]").result["status"] == "mismatch"
 

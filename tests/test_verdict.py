@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from converter_tests.compare import metrics
 from converter_tests.compare.budget import judge_quantized
-from converter_tests.compare.verdict import Rule, SecondOpinion, judge
+from converter_tests.compare.leeway import Rerun
+from converter_tests.compare.tolerance import Rule
+from converter_tests.compare.verdict import Origin, judge
 
 seeds = st.integers(0, 10_000)
 shapes = st.lists(st.integers(1, 6), min_size=0, max_size=4).map(tuple)
@@ -17,10 +19,13 @@ def pair(shape=(4, 50), seed=0, scale=1.0):
     return [np.asarray(scale * rng.standard_normal(shape), np.float32) for _ in range(2)]
 
 
-def verdict(expected, actual, rule=None, **opinion):
-    return judge(
-        ["y"], [[e] for e in expected], [[a] for a in actual], rule or Rule(), lambda: SecondOpinion(**opinion)
-    )
+def verdict(expected, actual, rule=None, reruns=(), steps=False):
+    """Each of `reruns` holds one array for each input."""
+
+    def rerun(sample):
+        return [Rerun([again[sample]], steps) for again in reruns]
+
+    return judge(["y"], [[e] for e in expected], [[a] for a in actual], rule or Rule(), rerun)
 
 
 @given(shapes, seeds, scales)
@@ -110,46 +115,91 @@ def test_one_blind_output_among_others_is_flagged():
 
 
 @pytest.mark.parametrize(
-    ("own", "error", "status"), [(1e-3, 2e-3, "pass"), (1e-3, 6e-3, "mismatch"), (0.05, 0.02, "mismatch")]
+    ("own", "error", "status"), [(1e-3, 2e-3, "pass"), (1e-3, 6e-3, "mismatch"), (0.05, 0.02, "blind")]
 )
-def test_atol_widens_to_four_times_pytorchs_own_error_up_to_a_cap(own, error, status):
+def test_the_tolerance_widens_to_four_times_pytorchs_own_error_while_that_leaves_anything(own, error, status):
     expected = pair()
-    result = verdict(expected, [e + error for e in expected], exact=[[e.astype(float) + own] for e in expected])
+    result = verdict(expected, [e + error for e in expected], reruns=[[e.astype(float) + own for e in expected]])
     assert result.status == status
-    assert any("widened" in note for note in result.notes) == (status == "pass")
+    assert any("widened" in note for note in result.notes) == (status != "mismatch")
+    assert ("rounding may be the cause" in result.message) == (status == "mismatch")
 
 
-def test_no_widening_without_float64_or_of_the_users_own_atol():
+def test_no_widening_without_reruns_or_of_the_users_own_atol():
     expected = pair()
     actual = [e + 2e-3 for e in expected]
     assert verdict(expected, actual).status == "mismatch"
-    assert verdict(expected, actual, Rule(atol=1e-4), exact=[[e + 1e-3] for e in expected]).status == "mismatch"
+    assert verdict(expected, actual, Rule(atol=1e-4), reruns=[[e + 1e-3 for e in expected]]).status == "mismatch"
+
+
+@given(seeds, st.integers(0, 49), st.integers(1, 49), st.booleans())
+def test_a_value_that_jumps_excuses_itself_and_no_other(seed, column, further, steps):
+    expected = pair(seed=seed)
+
+    def jumped(*columns):
+        return [e + np.isin(np.arange(50), columns) * (np.arange(4) == 0)[:, None] for e in expected]
+
+    assert verdict(expected, jumped(column), reruns=[jumped(column)], steps=steps).status == "pass"
+    result = verdict(expected, jumped(column, other := (column + further) % 50), reruns=[jumped(column)], steps=steps)
+    assert (result.outputs[0].mismatched, result.outputs[0].worst_index) == (1, (0, other))
 
 
 def test_an_argmax_may_differ_only_where_pytorch_wavers():
-    expected, wavering = [np.array([1, 2]), np.array([3, 4])], [[[np.array([1, 7])], [np.array([3, 4])]]]
-    assert verdict(expected, [np.array([1, 7]), expected[1]], nudged=wavering).status == "pass"
-    assert verdict(expected, [np.array([1, 8]), expected[1]], nudged=wavering).status == "mismatch"
+    expected = [np.array([1, 2]), np.array([3, 4])]
+    wavering, tied = ([np.array([1, other]), expected[1]] for other in (7, 5))
+    assert verdict(expected, [np.array([1, 7]), expected[1]], reruns=[wavering]).status == "pass"
+    assert verdict(expected, [np.array([1, 8]), expected[1]], reruns=[wavering]).status == "mismatch"
+    assert verdict(expected, [np.array([1, 8]), expected[1]], reruns=[wavering, tied]).status == "pass"
+    assert verdict(expected, [np.array([0, 8]), expected[1]], reruns=[wavering, tied]).status == "mismatch"
 
 
-@given(seeds, st.integers(2, 30), st.booleans())
-def test_rows_match_in_any_order_but_only_whole(seed, count, batched):
-    rng = np.random.default_rng(seed)
-    names, rule, order = ["d.boxes", "d.scores", "d.labels"], Rule(unordered=True), np.roll(np.arange(count), 1)
-    draw = [
-        [rng.uniform(0, 300, (count, 4)), rng.permutation(count) + 1.0, rng.integers(0, 3, count)] for _ in range(2)
-    ]
+def test_reruns_are_asked_for_only_while_an_input_fails():
+    expected, asked = pair(), []
 
-    def status(change, rule=rule):
-        sides = [
-            [[a[None] if batched else a for a in outputs] for outputs in side] for side in (draw, map(change, draw))
-        ]
-        return judge(names, *sides, rule).status
+    def rerun(sample):
+        for _ in range(5):
+            asked.append(sample)
+            yield Rerun([expected[sample] + 1e-3])
 
-    assert status(lambda outputs: [a[order] for a in outputs]) == "pass"
-    assert status(lambda outputs: [a[order] for a in outputs], Rule()) == "mismatch"
-    assert status(lambda outputs: [outputs[0][order], *outputs[1:]]) == "mismatch"
-    assert status(lambda outputs: [a[[0, *range(count - 1)]] for a in outputs]) == "mismatch"
+    assert judge(["y"], [[e] for e in expected], [[expected[0]], [expected[1] + 2e-3]], Rule(), rerun).status == "pass"
+    assert asked == [1]
+
+
+@given(seeds, st.sampled_from([300.0, -1e4, 101325.0]))
+def test_an_offset_does_not_hide_the_part_that_varies(seed, offset):
+    varying = pair(seed=seed, scale=abs(offset) / 500)
+    expected = [np.float32(offset) + v for v in varying]
+    assert verdict(expected, [np.nextafter(e, np.float32(0)) for e in expected]).status == "pass"
+    assert verdict(expected, [np.float32(offset) + np.float32(1.01) * v for v in varying]).status == "mismatch"
+
+
+def test_complex_values_may_come_as_pairs():
+    expected = [a + 1j * b for a, b in (pair(), pair(seed=1))]
+    assert verdict(expected, [np.stack([e.real, e.imag], -1) for e in expected]).status == "pass"
+    assert verdict(expected, [np.stack([e.imag, e.real], -1) for e in expected]).status == "mismatch"
+
+
+def probed(expected, actual, rule=None):
+    origins = [Origin("on one"), Origin("on two"), Origin("when `x` is odd", probe=True)]
+    return judge(["y"], [[e] for e in expected], [[a] for a in actual], rule or Rule(), origins=origins)
+
+
+def test_a_quiet_probe_is_judged_at_the_ordinary_scale():
+    quiet = pair(scale=1e-7)[0]
+    assert probed([*pair(), quiet], [*pair(), 2 * quiet]).status == "pass"
+    result = probed([*pair(), quiet], [*pair(), quiet + 1e-3])
+    assert (result.failing, result.message.splitlines()[0]) == (2, "matches on your inputs; differs when `x` is odd")
+
+
+def test_the_users_atol_grows_with_a_loud_probe():
+    loud, rule = pair(scale=100)[0], Rule(rtol=0, atol=1e-3)
+    assert probed([*pair(), loud], [*pair(), loud + 0.05], rule).status == "pass"
+    assert probed([*pair(), loud], [*pair(), loud + 0.5], rule).status == "mismatch"
+
+
+def test_a_probe_does_not_cure_blindness():
+    expected = [np.array([3]), np.array([3]), np.array([0])]
+    assert probed(expected, expected).status == "blind"
 
 
 def logits(seed=0):
@@ -182,3 +232,14 @@ def test_a_top1_flip_counts_only_beyond_the_noise(margin, status):
     result = quantized(expected, actual)
     assert result.status == status
     assert result.outputs[0].top1_agreement < 1
+
+
+def test_the_quick_verdict_benchmark(capsys):
+    import benchmark_verdict
+
+    assert benchmark_verdict.main(["--quick"]) == 0
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| all")]
+    wrong, conventional_passes, our_passes, right, _, our_alarms = map(int, row.strip("| ").split(" | ")[1:])
+    assert (our_passes, our_alarms) == (0, 0)
+    assert min(wrong, right) >= 30
+    assert conventional_passes > wrong / 2

@@ -31,8 +31,8 @@ def judge_quantized(
     """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched."""
     if verdict := wrong_count(names, actual):
         return verdict
-    if rule and rule.unordered:
-        actual = [rows.align(names, *pair, rule.row_axes) for pair in zip(expected, actual, strict=True)]
+    if rule:
+        actual = [rows.align(names, *pair, rule) for pair in zip(expected, actual, strict=True)]
     outputs = [
         _judge_output(name, [one[i] for one in expected], [one[i] for one in actual], budgets[name], max_flips)
         for i, name in enumerate(names)

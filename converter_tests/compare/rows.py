@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import UsageError
 from . import metrics
+from .tolerance import ATOL, RTOL, Rule
 
 MAX_ROWS = 10_000
 _KEY_WIDTH = 128  # wider rows, such as masks, follow the order that the narrow ones settle
@@ -32,13 +33,13 @@ class _Table:
 
 
 def align(
-    names: Sequence[str], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], declared: Declared = ()
+    names: Sequence[str], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], rule: Rule
 ) -> list[np.ndarray]:
-    """`actual` with its rows in the order of `expected`."""
+    """`actual` with its rows in the order of `expected`, where the rule lets rows come in any order."""
     aligned = list(actual)
-    if len(expected) != len(actual):
+    if not rule.unordered or len(expected) != len(actual):
         return aligned
-    for table in _tables(names, expected, declared)[0]:
+    for table in _tables(names, expected, rule.row_axes)[0]:
         if any(expected[index].shape != actual[index].shape for index in table.axes):
             continue
         wanted, found = (
@@ -48,7 +49,7 @@ def align(
             continue
         found = [array.copy() for array in found]
         for item in range(len(wanted[0])):
-            order = _match([array[item] for array in wanted], [array[item] for array in found])
+            order = _match([array[item] for array in wanted], [array[item] for array in found], rule)
             for array in found:
                 array[item] = array[item][order]
         for array, (index, axis) in zip(found, table.axes.items(), strict=True):
@@ -56,9 +57,9 @@ def align(
     return aligned
 
 
-def in_doubt(names: Sequence[str], expected: Sequence[np.ndarray], declared: Declared = ()) -> list[str]:
+def in_doubt(names: Sequence[str], expected: Sequence[np.ndarray], rule: Rule) -> list[str]:
     """The outputs that stay in order because their rows could lie along more than one axis."""
-    return [names[index] for index in _tables(names, expected, declared)[1]]
+    return [names[index] for index in _tables(names, expected, rule.row_axes)[1]] if rule.unordered else []
 
 
 def _by_row(array: np.ndarray, axis: int, batched: bool) -> np.ndarray:
@@ -111,6 +112,9 @@ def _infer(family: Mapping[int, np.ndarray]) -> dict[int, int] | None:
         return dict.fromkeys(family, 0)
     if len(shapes) > 1:
         shared = [axis for axis in (1, -1) if len({shape[axis] for shape in shapes}) == 1]
+        if len(shared) == 2:  # as many rows as fields, so the tables decide, and the columns beside them follow
+            lone = {_lone_axis(array, 1) if array.ndim == 3 else None for array in wide.values() if array.ndim > 2}
+            shared = [1] if lone == {1} else [-1] if lone == {2} else []
         if len(shared) == 1:
             return {index: shared[0] % array.ndim for index, array in wide.items()}
     elif flat and len(flat[0]) > 1:
@@ -142,7 +146,7 @@ def _slices_are_unlike(array: np.ndarray, axis: int) -> bool:
     return bool((peaks[1:] >= _UNLIKE * peaks[:-1]).any())
 
 
-def _match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> np.ndarray:
+def _match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], rule: Rule) -> np.ndarray:
     """For each expected row an actual one, used once, such that the whole is closest."""
     from scipy.optimize import linear_sum_assignment
     from scipy.spatial.distance import cdist
@@ -151,15 +155,17 @@ def _match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> np.n
     pairs = list(zip(expected, actual, strict=True))
     columns: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
     for pair in [pair for pair in pairs if pair[0].size <= count * _KEY_WIDTH] or pairs:
-        scale = metrics.scale_of(pair[0]) if metrics.is_float(pair[0]) else np.ones(())
+        unit = np.asarray(ATOL)
+        if metrics.is_float(pair[0]):
+            unit = np.maximum(max(RTOL, rule.rtol or 0) * metrics.scale_of(pair[0]), rule.atol or 0)
         for side, array in zip(columns, pair, strict=True):
-            values = np.ascontiguousarray(metrics.wide(array) / scale).view(np.float64).reshape(count, -1)
+            values = np.ascontiguousarray(metrics.wide(array) / unit).view(np.float64).reshape(count, -1)
             side.append(np.nan_to_num(values, nan=2e30, posinf=1e30, neginf=-1e30))
-    wanted, found = (np.hstack(side) for side in columns)
-    if not wanted.size or np.abs(wanted - found).max() <= 1e-5:
+    wanted, found = (np.hstack(side) for side in columns)  # in tolerances, roughly
+    if not wanted.size or np.abs(wanted - found).max() <= 0.1:
         return np.arange(count)
     # Convex within the tolerance, so that near twins both find a partner. Concave far beyond it, so that one wrong
     # row does not drag the right ones out of their places.
     cost = cdist(wanted, found, "chebyshev")
-    np.log1p(np.square(np.minimum(cost, 1e30, out=cost) / 1e-3, out=cost), out=cost)
+    np.log1p(np.square(np.minimum(cost, 1e30, out=cost) / 10, out=cost), out=cost)
     return np.asarray(linear_sum_assignment(cost)[1])

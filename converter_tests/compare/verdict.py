@@ -137,7 +137,7 @@ class _Inputs:
         self._leeways: dict[int, list[Leeway]] = {}
 
     def _aligned(self, expected: Outputs, actual: Outputs) -> Outputs:
-        return rows.align(self._names, expected, actual, self._rule.row_axes) if self._rule.unordered else actual
+        return rows.align(self._names, expected, actual, self._rule)
 
     def compare(self, sample: int, actual: Outputs, expected: Outputs | None = None) -> list[OutputResult]:
         """With whatever leeway the input has earned so far, unless `expected` replaces PyTorch's first answer."""
@@ -186,7 +186,7 @@ class _Inputs:
         return is_blind(values[: self.ordinary], self._rule, leeways)
 
     def doubtful_rows(self, sample: int) -> list[str]:
-        names = rows.in_doubt(self._names, self._expected[sample], self._rule.row_axes) if self._rule.unordered else []
+        names = rows.in_doubt(self._names, self._expected[sample], self._rule)
         if not names:
             return []
         return [f"{some(names)} was compared in order, since its rows could lie along either axis: set `row_axis`"]
@@ -203,7 +203,7 @@ def is_blind(values: Sequence[np.ndarray], rule: Rule, leeways: Sequence[Leeway 
     usually = usual(values)
 
     def passes(expected: np.ndarray, constant: np.ndarray, leeway: Leeway | None) -> bool:
-        constant = rows.align([""], [expected], [constant])[0] if rule.unordered else constant
+        constant = rows.align([""], [expected], [constant], replace(rule, row_axes=()))[0]
         return not compare_output("", expected, constant, rule, usually, leeway=leeway, plots=False).problem
 
     pairs = list(itertools.zip_longest(values, leeways))

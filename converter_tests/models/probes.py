@@ -19,15 +19,18 @@ from ..files import GIB
 from . import generate
 from .flat import Flat, Tensors
 from .samples import Samples, same
+from .special_values import special_values
 from .validity import evaluate_if_valid
 
 MAX_PROBES = 96
 _MAX_BYTES = GIB  # of all the probes' outputs
 _LONG = 300  # a much longer axis has at least this size, where the model allows
 _LONG_VALUES = 4_000_000  # and grows more than fourfold only while inputs and outputs stay within this many values
+_CHANNELS = 4  # an axis of at most this size may hold colours or microphones
 _SEED = 6000
 
 Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names
+Change = tuple[str, torch.Tensor]  # an input with other values, and words for how they differ
 Places = Sequence[tuple[int, int]]  # of axes: each one's input and number
 
 
@@ -47,15 +50,15 @@ class Probing:
 
     invalid: tuple[str, ...] = ()  # in words
     left_out: int = 0  # for the limits
-    fixed_axes: tuple[
-        tuple[str, str], ...
-    ] = ()  # dynamic ones that PyTorch takes at no other size, each with its error
+    # Dynamic axes that PyTorch takes at no other size, each with its error.
+    fixed_axes: tuple[tuple[str, str], ...] = ()
 
 
 def add_probes(samples: Samples, flat: Flat, axes: Axes, only: str = "") -> Probing:
     """`only` is the words of the one probe to keep."""
     ordinary = list(samples.inputs)
-    by_input = [value_probes(flat.input_names, ordinary, position) for position in range(len(ordinary[0]))]
+    special = special_values(flat, ordinary[0])
+    by_input = [value_probes(flat.input_names, ordinary, i, special.get(i, ())) for i in range(len(ordinary[0]))]
     invalid: list[str] = []
     fixed: list[tuple[str, str]] = []
     left_out = 0
@@ -94,8 +97,10 @@ def add_probes(samples: Samples, flat: Flat, axes: Axes, only: str = "") -> Prob
     return Probing(tuple(invalid), left_out, tuple(fixed))
 
 
-def value_probes(names: Sequence[str], ordinary: Sequence[Tensors], position: int) -> list[Ladder]:
-    """The probes of one input."""
+def value_probes(
+    names: Sequence[str], ordinary: Sequence[Tensors], position: int, special: Sequence[int] = ()
+) -> list[Ladder]:
+    """The probes of one input. `special` are the integers that the model looks for in it."""
     example, name = ordinary[0][position], names[position]
     # A placeholder of zeros or ones would hide what another input does, so its variation stands in for it.
     base = tuple(
@@ -118,12 +123,12 @@ def value_probes(names: Sequence[str], ordinary: Sequence[Tensors], position: in
     elif generate.is_float(example):
         ladders += [[probe(*change) for change in ladder] for ladder in _float_changes(base[position])]
     else:
-        for ladder in _integer_changes(example):
+        for ladder in (*_holding(example, special), *_integer_changes(example)):
             ladders.append([probe(words, tensor, int(tensor.max()) > 10_000) for words, tensor in ladder])
     return ladders
 
 
-def _float_changes(tensor: torch.Tensor) -> list[list[tuple[str, torch.Tensor]]]:
+def _float_changes(tensor: torch.Tensor) -> list[list[Change]]:
     free = tensor.abs() < generate.MARK
 
     def times(factor: float) -> torch.Tensor:
@@ -136,10 +141,40 @@ def _float_changes(tensor: torch.Tensor) -> list[list[tuple[str, torch.Tensor]]]
         [(f"is {factor} times smaller", times(1 / factor)) for factor in (1000, 10)],
         [(f"is {factor} times larger", times(factor)) for factor in (100, 10)],
         [("is all zeros", torch.zeros_like(tensor))],
+        *_ending_in_zeros(tensor),
+        *_repeating(tensor),
     ]
 
 
-def _paddings(tensor: torch.Tensor, named: bool) -> list[tuple[str, torch.Tensor]]:
+def _ending_in_zeros(tensor: torch.Tensor) -> list[list[Change]]:
+    """As a pause in speech, or a letterboxed image: quiet beside loud, which scaling never gives."""
+    if tensor.numel() < 2:
+        return []
+    size, axis = max((size, axis) for axis, size in enumerate(tensor.shape))
+    end = torch.arange(size - max(size // 3, 1), size)
+    return [[(f"ends in zeros along axis {axis}", tensor.index_fill(axis, end, 0))]]
+
+
+def _repeating(tensor: torch.Tensor) -> list[list[Change]]:
+    """As a word said twice, boxes that coincide, or a grey photo: along the first axis, and along the channels."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
+    channels = [axis for axis in axes[1:] if tensor.shape[axis] <= _CHANNELS]
+    return [
+        [(f"is the same all along axis {axis}", tensor.narrow(axis, 0, 1).expand_as(tensor).contiguous())]
+        for axis in (*axes[:1], *channels[:1])
+    ]
+
+
+def _holding(tensor: torch.Tensor, special: Sequence[int]) -> list[list[Change]]:
+    limits, middle = torch.iinfo(tensor.dtype), torch.arange(tensor.numel()).view(tensor.shape) == tensor.numel() // 2
+    return [
+        [(f"holds {value}, which the model looks for", tensor.long().masked_fill(middle, value))]
+        for value in special
+        if limits.min <= value <= limits.max
+    ]
+
+
+def _paddings(tensor: torch.Tensor, named: bool) -> list[Change]:
     """Nothing, unless the tensor could be a mask: of zeros and ones, or of zeros and a huge negative number."""
     axis = max((axis for axis, size in enumerate(tensor.shape) if size > 1), default=None)
     if axis is None or tensor.is_complex():
@@ -170,7 +205,7 @@ def _paddings(tensor: torch.Tensor, named: bool) -> list[tuple[str, torch.Tensor
     ]
 
 
-def _integer_changes(tensor: torch.Tensor) -> list[list[tuple[str, torch.Tensor]]]:
+def _integer_changes(tensor: torch.Tensor) -> list[list[Change]]:
     values, limits = tensor.long(), torch.iinfo(tensor.dtype)
     low, high = int(values.min()), int(values.max())
     generator = torch.Generator().manual_seed(_SEED)
@@ -178,7 +213,7 @@ def _integer_changes(tensor: torch.Tensor) -> list[list[tuple[str, torch.Tensor]
     def between(least: int, most: int) -> torch.Tensor:
         return torch.randint(least, min(most, 2**62) + 1, values.shape, generator=generator)
 
-    def up_to(tops: Sequence[int]) -> list[tuple[str, torch.Tensor]]:
+    def up_to(tops: Sequence[int]) -> list[Change]:
         held = dict.fromkeys(min(top, limits.max) for top in tops)
         return [(f"has values up to {top:,}", between(top // 2, top)) for top in held if top > high]
 
@@ -188,6 +223,7 @@ def _integer_changes(tensor: torch.Tensor) -> list[list[tuple[str, torch.Tensor]
         [("is one larger", (values + 1).clamp(max=limits.max)), ("is one smaller", (values - 1).clamp(min=limits.min))],
         up_to((30_000, 1000, 100, 10)),
         up_to((10_000_000,)) if limits.max > 30_000 else [],
+        *_repeating(values),
     ]
     if limits.min < 0:
         ladders.append([("is negative", -values.abs().clamp(min=1))])
@@ -230,7 +266,8 @@ def _resized(sample: Tensors, places: Places, size: int) -> Tensors:
 
 def changing_probe(flat: Flat, ordinary: Sequence[Tensors], position: int) -> str:
     """In words, a change of one input that changes PyTorch's outputs. Empty if none is found."""
-    for probe in itertools.chain(*value_probes(flat.input_names, ordinary, position)):
+    special = special_values(flat, ordinary[0]).get(position, ())
+    for probe in itertools.chain(*value_probes(flat.input_names, ordinary, position, special)):
         unchanged = (*probe.sample[:position], ordinary[0][position], *probe.sample[position + 1 :])
         with contextlib.suppress(Exception):
             usual = flat.evaluate(unchanged, ordinary)

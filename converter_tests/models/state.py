@@ -102,11 +102,15 @@ def _items(owner: Any) -> dict[Any, Any]:
     return dict(owner if isinstance(owner, dict) else vars(owner))
 
 
-def _equal(one: Any, other: Any) -> bool:
+def _equal(one: Any, other: Any, depth: int = 0) -> bool:
     if one is other:
         return True
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         if one.shape != other.shape or one.layout is not torch.strided or other.layout is not torch.strided:
             return False
         return bool(((one == other) | ((one != one) & (other != other))).all())
-    return type(one) is type(other) and isinstance(one, int | float | str) and one == other
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list | tuple) and depth < _DEPTH:
+        return len(one) == len(other) and all(_equal(a, b, depth + 1) for a, b in zip(one, other, strict=True))
+    return isinstance(one, int | float | str) and one == other

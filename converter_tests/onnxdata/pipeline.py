@@ -86,7 +86,7 @@ def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[
             if wanted != found:
                 return [OutputResult(name, problem=f"is {found}, but {wanted} is expected")]
     expected, actual = [pair[0] for pair in pairs.values()], [pair[1] for pair in pairs.values()]
-    actual = rows.align(list(pairs), expected, actual) if rule.unordered else actual
+    actual = rows.align(list(pairs), expected, actual, rule)
     return [compare_output(*output, rule) for output in zip(pairs, expected, actual, strict=True)]
 
 
