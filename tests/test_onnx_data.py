@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from conftest import QUICK
+from conftest import QUICK, write
 from onnx import TensorProto, helper, numpy_helper
 
 from converter_tests.errors import UsageError
@@ -141,3 +141,20 @@ def test_saved_data_runs_again(cli):
     assert cli("onnx-data", saved).status == 0
     shutil.copy(saved / "test_data_set_0/output_1.pb", saved / "test_data_set_1")
     assert cli("onnx-data", saved).status == 1
+
+
+def test_saved_data_keeps_the_declared_axis_of_the_rows(cli):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            custom_input_shape, unordered_outputs, row_axis = (1, 8, 64), True, 2
+            def forward(self, x): return x.sigmoid()
+        """,
+    )
+    saved = Path(cli("run", "a.py", "--target", QUICK, "--save-data").result["artifact"]).parent
+    file = shutil.copytree(saved, Path("data")) / "test_data_set_0/output_0.pb"
+    tensor = onnx.load_tensor(file)
+    for axis, status in ((2, 0), (1, 1)):
+        onnx.save_tensor(numpy_helper.from_array(np.flip(numpy_helper.to_array(tensor), axis), tensor.name), file)
+        assert cli("onnx-data", "data").status == status

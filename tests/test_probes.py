@@ -13,6 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests.models.probes import value_probes
+from converter_tests.targets.sharing import write_once
+from converter_tests.targets.tracing import traced_lines
 
 FROZEN = """
 import warnings
@@ -72,12 +74,18 @@ def test_without_probes_the_tracers_warning_still_reaches_the_user(cli):
     assert "a.py:10" in Path("out/report.html").read_text()
 
 
-def test_targets_that_share_an_export_share_its_warnings(cli):
-    run = cli(
-        "run", "shufflenet_v2_x0_5", "custom/EncoderLayer", "--target", QUICK, "--target", f"{QUICK},optimization=off"
-    )
-    assert run.status == 0
-    assert len({(result["model"], *result["unchecked"]) for result in run.results}) == 2
+def test_cases_that_share_an_export_share_its_warnings(tmp_path):
+    def export():
+        torch.jit.trace(lambda x: x * 2 if x.sum() > 0 else x, torch.ones(2), check_trace=False)
+
+    found = []
+    for name, write_files in (("first", export), ("second", pytest.fail)):
+        Path(name).mkdir()
+        with traced_lines() as lines:
+            write_once(Path(name), tmp_path / "exports" / "shared", write_files)
+        found.append(lines)
+    assert [line[0] for line in found[0]] == [__file__]
+    assert found[1] == found[0]
 
 
 def test_explain_replays_the_probe(cli):

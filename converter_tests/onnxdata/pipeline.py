@@ -49,10 +49,14 @@ def run_stored_data(case: Case, stage: Stages) -> None:
         ]
         actual = [dict(zip((t.name for t in session.outputs), session.run(feed), strict=True)) for feed in feeds]
     with stage(Stage.COMPARE):
-        given = case.criteria
-        rtol, atol = test.rtol if given.rtol is None else given.rtol, test.atol if given.atol is None else given.atol
-        unordered = test.unordered if given.compare is Mode.AUTO else given.compare is Mode.ROWS
-        stage.judged(_judge(test.sets, actual, Rule(rtol, atol, unordered, stored=True)))
+        given, stored = case.criteria, test.rule
+        rule = replace(
+            stored,
+            rtol=stored.rtol if given.rtol is None else given.rtol,
+            atol=stored.atol if given.atol is None else given.atol,
+            unordered=stored.unordered if given.compare is Mode.AUTO else given.compare is Mode.ROWS,
+        )
+        stage.judged(_judge(test.sets, actual, rule))
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:

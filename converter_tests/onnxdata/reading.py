@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..arrays import read_npz
+from ..compare.tolerance import Rule
 from ..errors import CaseError, describe, some
 from ..files import MIB, refuse_lfs_pointer, shown
 from ..store import read_json
@@ -31,9 +32,7 @@ class StoredTest:
     model: Path
     graph: Any
     sets: list[DataSet]
-    rtol: float
-    atol: float
-    unordered: bool
+    rule: Rule
 
 
 def read_folder(folder: Path) -> StoredTest:
@@ -53,10 +52,10 @@ def read_folder(folder: Path) -> StoredTest:
         raise CaseError(
             f"{shown(folder)} has no test_data_set_* folder or test_data_*.npz file, so nothing can be compared"
         )
-    return StoredTest(models[0], graph, sets, *_tolerances(folder / "data.json"))
+    return StoredTest(models[0], graph, sets, _rule(folder / "data.json"))
 
 
-def _tolerances(path: Path) -> tuple[float, float, bool]:
+def _rule(path: Path) -> Rule:
     data = read_json(path, MIB) if path.is_file() else {}
     try:
         rtol, atol = float(data.get("rtol", RTOL)), float(data.get("atol", ATOL))
@@ -64,7 +63,10 @@ def _tolerances(path: Path) -> tuple[float, float, bool]:
             raise ValueError
     except (AttributeError, TypeError, ValueError):
         raise CaseError(f"{shown(path)} must be an object whose rtol and atol are numbers of at least 0") from None
-    return rtol, atol, data.get("unordered") is True
+    axes = data.get("row_axis", {})
+    if not (isinstance(axes, dict) and all(type(axis) is int for axis in axes.values())):
+        raise CaseError(f"row_axis in {shown(path)} must be an object that gives an axis for each output's name")
+    return Rule(rtol, atol, data.get("unordered") is True, stored=True, row_axes=tuple(axes.items()))
 
 
 def _read_set(folder: Path, graph: Any) -> DataSet:

@@ -36,4 +36,5 @@ def save_data(model: Path, subject: Subject) -> None:
         "rtol": RTOL if rule.rtol is None else rule.rtol,
         "atol": ATOL * scale if rule.atol is None else rule.atol,
     }
-    write_text(model.with_name("data.json"), json.dumps({**tolerances, "unordered": rule.unordered}) + "\n")
+    rows = {"unordered": rule.unordered, **({"row_axis": dict(rule.row_axes)} if rule.row_axes else {})}
+    write_text(model.with_name("data.json"), json.dumps({**tolerances, **rows}) + "\n")

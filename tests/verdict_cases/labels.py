@@ -1,7 +1,7 @@
 """How a case of the verdict benchmark says whether its file is right, and what makes the file.
 
 A case is a model class with one of the two decorators. It counts once for each target that they name. The labels are
-model-labelled: a twin's by construction, and a real converter's from running its file without the suite.
+model-labelled: a twin's by construction, and a real converter's from what it does with the case's code.
 """
 
 import copy
