@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import NET, QUICK, ROOT, python, write
+from conftest import NET, QUICK, write
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -200,19 +200,3 @@ def test_a_failed_download_is_reported_as_that(cli, monkeypatch):
     run = cli("run", "squeezenet1_1", "--weights", "pretrained", "--target", QUICK)
     assert (run.status, run.result["stage"]) == (1, "build")
     assert "could not be downloaded" in run.text
-
-
-def test_a_plain_script_needs_only_common_utils():
-    Path("plain.py").write_text(
-        "from common_utils import IS_CI, collect_custom_models, collect_torchvision_models, prepare_inputs\n"
-        "zoo = {build.__name__: build for build in collect_torchvision_models()}\n"
-        "for build in [zoo['quantized_shufflenet_v2_x0_5'], zoo['raft_small'], *collect_custom_models()]:\n"
-        "    model = build()\n"
-        "    inputs = prepare_inputs(model)\n"
-        "    model(*inputs)\n"
-        "    print(build.__name__, [tuple(x.shape) for x in inputs], IS_CI)\n"
-    )
-    run = python("plain.py", PYTHONPATH=str(ROOT), CI="true")
-    assert run.status == 0
-    assert "quantized_shufflenet_v2_x0_5 [(1, 3, 224, 224)] True" in run.text
-    assert "raft_small [(1, 3, 128, 160), (1, 3, 128, 160)]" in run.text

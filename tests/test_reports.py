@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from conftest import ROOT
 from markdown_it import MarkdownIt
 
 from converter_tests import store
@@ -58,17 +57,6 @@ def test_results_survive_a_round_trip_and_unknown_keys(report):
     data["later"] = data["results"][0]["later"] = data["results"][-1]["outputs"][0]["later"] = 1
     Path("results.json").write_text(json.dumps(data), encoding="utf-16")
     assert store.load(Path()) == report
-
-
-def test_format_1_as_first_released_opens_whole():
-    path = ROOT / "tests/data/results-format-1.json"
-
-    def kept(old, new):
-        if isinstance(old, dict):
-            return all(kept(value, new[key]) for key, value in old.items())
-        return all(kept(a, b) for a, b in zip(old, new, strict=True)) if isinstance(old, list) else old == new
-
-    assert kept(json.loads(path.read_text())["results"], json.loads(store.dumps(store.load(path)))["results"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+BboxesJ`h\B¢íûA")BÄ)Bóõ^B‰ØBˆVbBåpeBø3ïA<3œBPþ,Bh{BªJƒA¿ÒjBòAÇ5EBÈf*BT?B<F—BHVBW¾AgðƒBÊøXB^–€B
