@@ -12,6 +12,7 @@ from conftest import QUICK, python, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from converter_tests.models.generate import vary
 from converter_tests.models.probes import value_probes
 from converter_tests.targets.sharing import write_once
 from converter_tests.targets.tracing import traced_lines
@@ -143,6 +144,10 @@ def test_a_file_that_raises_on_a_probe_fails_and_names_it(cli):
     [
         ("torch.arange(200, 212)", "(x == 102).any()", "holds 102, which the model looks for"),
         ("torch.arange(200, 212)", "torch.isin(x[1:], torch.tensor([7, 9])).any()", "holds 7, which"),
+        ("torch.rand(2, 5)", "(x * 2).isnan().any()", "holds nan, which"),
+        ("torch.rand(2, 5)", "(x[1] == -999).any()", "holds -999, which"),
+        ("torch.tensor([2])", "F.embedding(x, torch.arange(12.0)[:, None]) > 10", "holds 11, the last row"),
+        ("torch.tensor([5, 700, 9])", "1 // x.tolist().index(9)", "is reordered"),
         ("torch.tensor(3)", "(x > 40) & (x < 43)", "holds 41, which"),
         ("torch.arange(1, 13)[None] * 1000", "x.max() == x.min()", "is the same all along axis 1"),
         ("torch.rand(2, 3, 6, 6)", "x.std(1).max() < 1e-6 < x.std()", "is the same all along axis 1"),
@@ -155,10 +160,29 @@ def test_a_branch_that_neither_scaling_nor_chance_would_take(cli, example, condi
         f"""
         class Net(nn.Module):
             def example_inputs(self): return ({example},)
-            def forward(self, x): return x * 2.0 if {condition} else x * 3.0
+            def forward(self, x): return x.nan_to_num() * (2.0 if {condition} else 3.0)
         """,
     )
     assert f"differs when `x` {words}" in cli("run", "a.py", "--target", QUICK).result["message"]
+
+
+def test_a_long_probe_passes_the_usual_limit_of_a_text(cli):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            def example_inputs(self): return (torch.arange(16)[None],)
+            def forward(self, x): return (x[:, :512] if x.shape[1] > 512 else x).float().mean(1)
+        """,
+    )
+    assert "differs when axis 1 of `x` has size 608" in cli("run", "a.py", "--target", f"{QUICK},dynamic=[1]").text
+
+
+@given(st.integers(0, 1000), st.booleans())
+def test_a_variation_keeps_each_column_in_its_own_units(seed, afresh):
+    row = torch.tensor([[35.0, 42000.0, 0.25]])
+    ratio = vary((row,), seed, afresh)[0] / row
+    assert ((ratio > 0.1) & (ratio < 10) & (ratio != 1)).all()
 
 
 def test_a_large_integer_is_never_allocated_or_looped_over(cli):

@@ -83,19 +83,23 @@ def test_a_file_that_forgets_is_a_mismatch_and_explain_names_the_module(cli):
     assert "as call 2 of a sequence" in result["message"]
 
 
-def test_state_that_a_short_sequence_does_not_show_is_named(cli):
+def test_state_that_shows_late_gets_a_longer_sequence_and_past_that_is_named(cli):
     write(
         "a.py",
         SUMS,
         """
         class Late(Plain):
             calls = 0
+            def __init__(self, after):
+                super().__init__()
+                self.after = after
             def forward(self, x):
                 self.calls += 1
-                return x * (1 + self.calls // 100)
+                return x * (1 + self.calls // self.after)
         """,
     )
-    run = cli("run", "a.py:Late", "--target", QUICK)
+    assert "on call 20 of a sequence" in cli("run", "a.py:Late(20)", "--target", QUICK).result["message"]
+    run = cli("run", "a.py:Late(100)", "--target", QUICK)
     assert (run.status, "not checked: long sequences: each call changes calls" in run.text) == (0, True)
 
 

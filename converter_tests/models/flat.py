@@ -52,6 +52,17 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return np.array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), order="C")
 
 
+@contextlib.contextmanager
+def without_fast_path() -> Iterator[None]:
+    """Without gradients, PyTorch runs a transformer layer as one operator that no tracer or dispatch mode sees into."""
+    was = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was)
+
+
 def _unique(names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
     seen = list(taken)
     for name in names:

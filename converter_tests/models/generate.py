@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from .flat import Tensors
 
 INTEGERS = 10  # generated integers lie in [0, 10)
+_UNLIKE = 30  # columns whose sizes differ by this factor are in different units
 MARK = 1e30  # from here on, values such as infinities and finfo.min are marks, not measurements
 
 
@@ -65,7 +66,7 @@ def generate(
 def vary(tensors: Tensors, seed: int, afresh: bool = False) -> Tensors:
     """Another input like the given one, or `afresh` with only its range. Integers stay: the probes vary those."""
     generator = _generator(seed)
-    return tuple(_vary(t, generator, afresh) if is_float(t) else t for t in tensors)
+    return tuple(_vary_by_unit(t, generator, afresh) if is_float(t) else t for t in tensors)
 
 
 def shrink(tensors: Tensors, seed: int) -> Tensors:
@@ -91,6 +92,21 @@ def count_up(tensors: Tensors, step: int) -> Tensors:
         return not (is_float(tensor) or tensor.dtype in (torch.bool, torch.uint8) or binary)
 
     return tuple(t + step if counts(t) else t for t in tensors)
+
+
+def _vary_by_unit(tensor: torch.Tensor, generator: torch.Generator, afresh: bool) -> torch.Tensor:
+    """Columns of very different sizes, as an age beside an income or a score beside a box, each keep their own."""
+    if tensor.ndim and tensor.numel():
+        size = tensor.abs().double().reshape(-1, tensor.shape[-1])
+        peaks = torch.where(size < MARK, size, 0).amax(0)
+        ranked = peaks[peaks > 0].sort().values
+        gaps = (ranked[1:] >= _UNLIKE * ranked[:-1]) & (ranked[1:] >= 10)
+        if gaps.any():
+            large, varied = peaks >= ranked[1:][gaps][0], tensor.clone()
+            for columns in (large, ~large):
+                varied[..., columns] = _vary_by_unit(tensor[..., columns], generator, afresh)
+            return varied
+    return _vary(tensor, generator, afresh)
 
 
 def _vary(tensor: torch.Tensor, generator: torch.Generator, afresh: bool) -> torch.Tensor:
@@ -124,5 +140,8 @@ def nudge(tensors: Tensors, seed: int, size: float = 1e-5) -> Tensors:
 
 
 def resize(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
-    """Another length along an axis, made of the tensor's own values."""
-    return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    """Another length along an axis, made of the tensor's own values. Tensors of one length get the same order."""
+    length = tensor.shape[axis]
+    # In no period, since a mean over whole periods is the same at any length.
+    drawn = torch.randint(length, (max(size - length, 0),), generator=_generator(0))
+    return tensor.index_select(axis, torch.cat([torch.arange(min(size, length)), drawn]))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,13 +20,14 @@ from ..files import GIB
 from . import generate
 from .flat import Flat, Tensors
 from .samples import Samples, same
-from .special_values import special_values
+from .special_values import Special, special_values
 from .validity import evaluate_if_valid
 
 MAX_PROBES = 96
 _MAX_BYTES = GIB  # of all the probes' outputs
-_LONG = 300  # a much longer axis has at least this size, where the model allows
+_LONG = (600, 300)  # a much longer axis has at least one of these sizes. The first is past most limits on a text
 _LONG_VALUES = 4_000_000  # and grows more than fourfold only while inputs and outputs stay within this many values
+_FEW = 64  # values in an input
 _CHANNELS = 4  # an axis of at most this size may hold colours or microphones
 _SEED = 6000
 
@@ -58,7 +60,7 @@ def add_probes(samples: Samples, flat: Flat, axes: Axes, only: str = "") -> Prob
     """`only` is the words of the one probe to keep."""
     ordinary = list(samples.inputs)
     special = special_values(flat, ordinary[0])
-    by_input = [value_probes(flat.input_names, ordinary, i, special.get(i, ())) for i in range(len(ordinary[0]))]
+    by_input = [value_probes(flat.input_names, ordinary, i, values) for i, values in enumerate(special)]
     invalid: list[str] = []
     fixed: list[tuple[str, str]] = []
     left_out = 0
@@ -98,9 +100,9 @@ def add_probes(samples: Samples, flat: Flat, axes: Axes, only: str = "") -> Prob
 
 
 def value_probes(
-    names: Sequence[str], ordinary: Sequence[Tensors], position: int, special: Sequence[int] = ()
+    names: Sequence[str], ordinary: Sequence[Tensors], position: int, special: Special | None = None
 ) -> list[Ladder]:
-    """The probes of one input. `special` are the integers that the model looks for in it."""
+    """The probes of one input. `special` are the values that the model singles out in it."""
     example, name = ordinary[0][position], names[position]
     # A placeholder of zeros or ones would hide what another input does, so its variation stands in for it.
     base = tuple(
@@ -121,9 +123,10 @@ def value_probes(
     elif generate.is_named_mask(name) and ladders:
         pass
     elif generate.is_float(example):
-        ladders += [[probe(*change) for change in ladder] for ladder in _float_changes(base[position])]
+        changes = (*_float_changes(base[position]), *_holding(base[position], special or {}))
+        ladders += [[probe(*change) for change in ladder] for ladder in changes]
     else:
-        for ladder in (*_holding(example, special), *_integer_changes(example)):
+        for ladder in (*_holding(example, special or {}), *_integer_changes(example)):
             ladders.append([probe(words, tensor, int(tensor.max()) > 10_000) for words, tensor in ladder])
     return ladders
 
@@ -131,8 +134,12 @@ def value_probes(
 def _float_changes(tensor: torch.Tensor) -> list[list[Change]]:
     free = tensor.abs() < generate.MARK
 
-    def times(factor: float) -> torch.Tensor:
-        return torch.where(free, tensor * factor, tensor)
+    def times(factor: float, values: torch.Tensor = tensor) -> torch.Tensor:
+        return torch.where(free, values * factor, tensor)
+
+    # One draw of a few values may well miss what most would show.
+    factors = (10, 20, 50) if tensor.numel() <= _FEW else ()
+    others = [(factor, generate.vary((tensor,), _SEED + factor)[0]) for factor in factors]
 
     # Three times reaches the far knee of a clamp deep inside a model; a hundred, overflows and checks of the range.
     return [
@@ -143,6 +150,7 @@ def _float_changes(tensor: torch.Tensor) -> list[list[Change]]:
         [("is all zeros", torch.zeros_like(tensor))],
         *_ending_in_zeros(tensor),
         *_repeating(tensor),
+        *([(f"has other values, {factor} times larger", times(factor, other))] for factor, other in others),
     ]
 
 
@@ -165,13 +173,10 @@ def _repeating(tensor: torch.Tensor) -> list[list[Change]]:
     ]
 
 
-def _holding(tensor: torch.Tensor, special: Sequence[int]) -> list[list[Change]]:
-    limits, middle = torch.iinfo(tensor.dtype), torch.arange(tensor.numel()).view(tensor.shape) == tensor.numel() // 2
-    return [
-        [(f"holds {value}, which the model looks for", tensor.long().masked_fill(middle, value))]
-        for value in special
-        if limits.min <= value <= limits.max
-    ]
+def _holding(tensor: torch.Tensor, special: Special) -> list[list[Change]]:
+    middle = torch.arange(tensor.numel()).view(tensor.shape) == tensor.numel() // 2
+    values = tensor if generate.is_float(tensor) else tensor.long()
+    return [[(f"holds {value:.10g}, {why}", values.masked_fill(middle, value))] for value, why in special.items()]
 
 
 def _paddings(tensor: torch.Tensor, named: bool) -> list[Change]:
@@ -217,8 +222,10 @@ def _integer_changes(tensor: torch.Tensor) -> list[list[Change]]:
         held = dict.fromkeys(min(top, limits.max) for top in tops)
         return [(f"has values up to {top:,}", between(top // 2, top)) for top in held if top > high]
 
+    reordered = values.flatten().flip(0).view(values.shape), values.roll(-1)
     ladders = [
-        [("has other values", between(low, high)), ("is reversed", values.flatten().flip(0).view(values.shape))],
+        # The last two keep a token that the model must find.
+        [("has other values", between(low, high)), *(("is reordered", order) for order in reordered)],
         [("is halved", values // 2)],
         [("is one larger", (values + 1).clamp(max=limits.max)), ("is one smaller", (values - 1).clamp(min=limits.min))],
         up_to((30_000, 1000, 100, 10)),
@@ -240,8 +247,10 @@ def _size_probes(names: Sequence[str], samples: Samples, axes: Axes) -> Iterator
         size = base[places[0][0]].shape[places[0][1]]
         alike = [(position, axis) for position, axis in everywhere if base[position].shape[axis] == size]
         label = f"axis {places[0][1]} of {some((f'`{names[position]}`' for position, _ in places), 3)}"
-        longest = min(max(_LONG, 8 * size), size * max(4, _LONG_VALUES // max(values, 1)))
         if size:
+            most = max(4, _LONG_VALUES // max(values, 1))
+            lengths = _LONG if places[0][1] else _LONG[1:]  # the first axis is mostly a batch, which has no such limit
+            long = [size * min(max(math.ceil(length / size), 8), most) for length in lengths]
             ladders: list[Ladder] = [
                 [
                     Probe(f"when {label} has size {new}", _resized(base, group, new))
@@ -249,7 +258,7 @@ def _size_probes(names: Sequence[str], samples: Samples, axes: Axes) -> Iterator
                     if new != size
                     for group in ([places] if alike == places else [places, alike])
                 ]
-                for sizes in ((size + 1, 2 * size, max(size // 2, 1)), (1,), (longest // size * size, 4 * size))
+                for sizes in ((size + 1, 2 * size, max(size // 2, 1)), (1,), (*long, 4 * size))
             ]
             yield label, places, ladders
 
@@ -266,7 +275,7 @@ def _resized(sample: Tensors, places: Places, size: int) -> Tensors:
 
 def changing_probe(flat: Flat, ordinary: Sequence[Tensors], position: int) -> str:
     """In words, a change of one input that changes PyTorch's outputs. Empty if none is found."""
-    special = special_values(flat, ordinary[0]).get(position, ())
+    special = special_values(flat, ordinary[0])[position]
     for probe in itertools.chain(*value_probes(flat.input_names, ordinary, position, special)):
         unchanged = (*probe.sample[:position], ordinary[0][position], *probe.sample[position + 1 :])
         with contextlib.suppress(Exception):

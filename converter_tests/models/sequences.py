@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from .state import Snapshot
 
 _SEED = 5000
 _MORE_CALLS = (3, 1, 0)  # enough for one state to reach an output by way of another; fewer where a cache is full
+_LONG = 32  # more calls, for what goes on changing without showing in those
 
 
 def find_state(flat: Flat, samples: Samples, rule: Rule) -> Samples:
@@ -31,28 +33,40 @@ def find_state(flat: Flat, samples: Samples, rule: Rule) -> Samples:
     runs_twice = False
     # Integers that count up come first, since a cache that is always written at one position shows nothing.
     for count, counting in itertools.product(_MORE_CALLS, (True, False)):
-        more = [generate.vary(samples.inputs[0], _SEED + step) for step in range(count)]
-        if counting:
-            more = [generate.count_up(sample, step) for step, sample in enumerate(more, 1)]
         try:
-            remembers = _remembers(flat, [*samples.inputs[:4], *more], rule)
-            expected = flat.evaluate_calls([*samples.inputs, *more]) if remembers else []
+            sequence = _sequence(flat, samples, rule, count, counting)
         except Exception:
             continue
-        if remembers:
-            flat.state = tuple(flat.changed)
-            origins = [f"{origin.words}, as call" for origin in samples.origins] + ["on call"] * count
-            numbered = [Origin(f"{words} {number} of a sequence") for number, words in enumerate(origins, 1)]
-            return Samples([*samples.inputs, *more], expected, numbered)
+        if sequence:
+            return sequence
         runs_twice = True
         if not counting or not generate.integers_of(samples.inputs[0]):
             break
     if runs_twice:  # It is a cache, or something kept for inspection. Converters do best once that has been filled.
         with torch.no_grad():
             flat(*(tensor.clone() for tensor in samples.inputs[0]))
-        flat.initial, flat.changed = Snapshot(flat.model), {}
+        fresh, flat.initial, flat.changed = flat.initial, Snapshot(flat.model), {}
         flat.evaluate(samples.inputs[0])
+        if fresh and flat.changed:  # It goes on changing, as a counter does, or a window that has yet to fill.
+            flat.initial = fresh
+            fresh.restore()
+            with contextlib.suppress(Exception):
+                return _sequence(flat, samples, rule, _LONG, counting=False) or samples
     return samples
+
+
+def _sequence(flat: Flat, samples: Samples, rule: Rule, count: int, counting: bool) -> Samples | None:
+    """`samples` and `count` more as consecutive calls, unless no output of those depends on the calls before it."""
+    more = [generate.vary(samples.inputs[0], _SEED + step) for step in range(count)]
+    if counting:
+        more = [generate.count_up(sample, step) for step, sample in enumerate(more, 1)]
+    if not _remembers(flat, [*samples.inputs[:4], *more], rule):
+        return None
+    expected = flat.evaluate_calls([*samples.inputs, *more])
+    flat.state = tuple(flat.changed)
+    origins = [f"{origin.words}, as call" for origin in samples.origins] + ["on call"] * count
+    numbered = [Origin(f"{words} {number} of a sequence") for number, words in enumerate(origins, 1)]
+    return Samples([*samples.inputs, *more], expected, numbered)
 
 
 def _remembers(flat: Flat, calls: Sequence[Tensors], rule: Rule) -> bool:

@@ -1,8 +1,10 @@
-"""Finds the integers that a model looks for in its inputs, such as a separator's id, which no random draw would hit."""
+"""Finds the values that a model treats specially in its inputs, such as a separator's id, which no random draw hits."""
 
 from __future__ import annotations
 
 import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,39 +12,60 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..rounding.steps import name_of
 from .flat import Flat, Tensors
-from .generate import is_float
 
 _MOST = 8  # for one input
-# What to add to the other operand of a comparison, so that a value on its far side is tried too.
+# What to add to the other operand of a comparison, so that an integer on its far side is tried too.
 _OFFSETS = {"eq": (0,), "ne": (0,), "isin": (0,), "gt": (1, 0), "le": (1, 0), "lt": (-1, 0), "ge": (-1, 0)}
+_LOOKED_FOR = "which the model looks for"
+
+Special = dict[float, str]  # values, each with words for why it is one
 
 
-class _Comparisons(TorchDispatchMode):
+def _singled_out(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, float, str]]:
+    """The operand of one call, with each value of it that the operator treats specially, and why."""
+    if name == "embedding":
+        yield args[1], len(args[0]) - 1, "the last row of its table"
+    elif name in ("isnan", "nan_to_num") or (name in ("eq", "ne") and args[0] is args[1]):
+        yield args[0], math.nan, _LOOKED_FOR
+    elif name in _OFFSETS and isinstance(args[0], torch.Tensor):
+        other = torch.as_tensor(args[1])
+        # The probes that scale a float cross its thresholds, so only equality needs a probe here.
+        threshold = args[0].is_floating_point() and _OFFSETS[name] != (0,)
+        if other.numel() <= _MOST and not (threshold or other.is_complex()):
+            for offset in _OFFSETS[name]:
+                yield from ((args[0], value + offset, _LOOKED_FOR) for value in other.flatten().tolist())
+
+
+def _comes_from(operand: torch.Tensor, tensor: torch.Tensor, value: float) -> bool:
+    """Whether `operand` looks like the input `tensor` or a part of it, and that input can hold `value`."""
+    if any(t.dtype is torch.bool or t.is_complex() for t in (operand, tensor)):
+        return False
+    if not tensor.is_floating_point():
+        limits = torch.iinfo(tensor.dtype)
+        if not (limits.min <= value <= limits.max and value == int(value)):
+            return False
+    if math.isnan(value) and operand.shape == tensor.shape:  # NaN outlasts any arithmetic, such as standardising
+        return True
+    return 0 < operand.numel() <= tensor.numel() and bool(torch.isin(operand.double(), tensor.double()).all())
+
+
+class _Search(TorchDispatchMode):
     def __init__(self, sample: Tensors) -> None:
         super().__init__()
-        self._inputs = {position: tensor.long() for position, tensor in enumerate(sample) if _is_integer(tensor)}
-        self.found: dict[int, dict[int, None]] = {position: {} for position in self._inputs}
+        self._sample = sample
+        self.found: list[Special] = [{} for _ in sample]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (offsets := _OFFSETS.get(name_of(func))) and _is_integer(args[0]):
-            other = torch.as_tensor(args[1])
-            if other.numel() <= _MOST and _is_integer(other):
-                values = [value + offset for offset in offsets for value in other.flatten().tolist()]
-                for position, tensor in self._inputs.items():
-                    # The operand is the input, or some part of it.
-                    if args[0].numel() <= tensor.numel() and torch.isin(args[0].long(), tensor).all():
-                        self.found[position].update(dict.fromkeys(values))
+        for operand, value, why in _singled_out(name_of(func), args):
+            for tensor, found in zip(self._sample, self.found, strict=True):
+                if len(found) < _MOST and value not in found and _comes_from(operand, tensor, value):
+                    found[value] = why
         return func(*args, **(kwargs or {}))
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not is_float(value) and value.dtype is not torch.bool
-
-
-def special_values(flat: Flat, sample: Tensors) -> dict[int, list[int]]:
-    """By input, the values that decide a comparison which the model makes on `sample`."""
-    comparisons = _Comparisons(sample)
-    if comparisons.found:
-        with contextlib.suppress(Exception):  # a model that cannot run in a dispatch mode gets the other probes
-            flat.evaluate(sample, mode=lambda: comparisons)
-    return {position: list(values)[:_MOST] for position, values in comparisons.found.items()}
+def special_values(flat: Flat, sample: Tensors) -> list[Special]:
+    """For each input, the values that the model singles out when it is called with `sample`."""
+    search = _Search(sample)
+    with contextlib.suppress(Exception):  # a model that cannot run in a dispatch mode gets the other probes
+        flat.evaluate(sample, mode=lambda: search)
+    return search.found

@@ -261,7 +261,7 @@ def _never_varied(subject: Subject, axes: Axes) -> list[str]:
         for axis in axes[index]
         if len({sample[index].shape[axis] for sample in subject.samples}) == 1
     ]
-    lines = [f"inputs that never varied: {some(values)}"] if values else []
+    lines = [f"inputs that never varied: {some(values)}; give examples that differ there"] if values else []
     return [*lines, f"dynamic axes that had only one size: {some(sizes)}"] if sizes else lines
 
 

@@ -44,7 +44,11 @@ def figure(result: Result) -> str:
     """The one number that says how close the converted model is."""
     if result.snr_db is not None:
         return f"{result.snr_db:.1f} dB"
-    return "" if result.relative_error is None else f"{result.relative_error:.1e}"
+    wrong = [output for output in result.outputs if output.problem]
+    # The error of the floats says nothing about a wrong shape or integer beside them.
+    if result.relative_error is None or (wrong and all(output.relative_error is None for output in wrong)):
+        return ""
+    return "infinite" if result.relative_error >= 1e300 else f"{result.relative_error:.1e}"
 
 
 def machine(environment: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -22,6 +22,7 @@ _WIDER = {
 _ACCUMULATING = re.compile(r"conv|mm$|mv$|dot|sum|mean|var|std|norm|softmax|fft|attention|rnn|avg_pool|prod|linalg")
 # Pointwise operators that pick or move values, and so round nothing.
 _PICKING = re.compile(r"clamp|clone|where|masked_fill|relu$|hardtanh|m(ax|in)imum|abs|neg|is(nan|inf)|logical|nan_to")
+_FOURIER = 1e-5  # of a transform's RMS: a tenth of the tolerance that it would have as an output
 _LONG = 512  # terms, from which the order of a matrix product's sum matters
 
 
@@ -57,6 +58,7 @@ class Shaken(TorchDispatchMode):
     def __init__(self, seed: int, products_in_order: bool = False) -> None:
         super().__init__()
         self._multiplier = int(np.random.default_rng(seed).integers(1 << 29, 1 << 30)) * 2 + 1
+        self._generator = torch.Generator().manual_seed(seed)
         self._in_order = {**_SUMS, **(_PRODUCTS if products_in_order else {})}
         self.operators: set[str] = set()
         self.resolution = 0.0  # of the coarsest float type that it computes in
@@ -80,7 +82,13 @@ class Shaken(TorchDispatchMode):
             again = self._in_order[name]({**given, **kwargs}) if first.numel() and args[0].numel() else None
             if again is not None:
                 first.copy_(again.reshape(first.shape))
-        return result
+        return self._blurred(result, args[1]) if name.startswith("_fft_") else result
+
+    def _blurred(self, transform: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        """A Fourier transform's error is spread over all its bins, so a quiet one has few right digits."""
+        level = transform.abs().square().mean(axes, keepdim=True).sqrt()
+        noise = torch.randn(transform.shape, dtype=transform.dtype, generator=self._generator)
+        return transform + _FOURIER * level * noise
 
     def _shake(self, tensor: torch.Tensor) -> torch.Tensor:
         """Flip the last bit of half the values. Equal ones stay equal, and round numbers stay as they are."""

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..compare import metrics
 from ..compare.leeway import Rerun
 from ..errors import CaseError, describe
-from ..models.flat import Flat, Tensors
+from ..models.flat import Flat, Tensors, without_fast_path
 from .arithmetic import Double, Shaken
 from .steps import Jittered
 
@@ -32,7 +32,7 @@ def reruns(
 
     def attempt(run: Callable[[], list[np.ndarray]], steps: bool = False, optional: bool = False) -> Iterator[Rerun]:
         try:
-            with _unfused():
+            with without_fast_path(), sdpa_kernel(SDPBackend.MATH):
                 outputs = run()
         except Exception as error:
             problems.append(describe(error))
@@ -81,18 +81,6 @@ def _moved(expected: np.ndarray, plain: np.ndarray, again: np.ndarray) -> np.nda
         return np.where(again == plain, expected, again)
     with np.errstate(invalid="ignore"):
         return np.where(np.isfinite(plain) & np.isfinite(expected), expected + (metrics.wide(again) - plain), again)
-
-
-@contextlib.contextmanager
-def _unfused() -> Iterator[None]:
-    """PyTorch runs a whole transformer layer as one operator, whose insides no dispatch mode would see."""
-    was = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was)
 
 
 @contextlib.contextmanager

@@ -50,13 +50,15 @@ class OnnxBackend(Backend):
     def _export(self, model: Flat, example: Tensors, path: Path) -> None:
         import torch
 
+        from ..models.flat import without_fast_path
+
         dynamo = self.options["exporter"] == "dynamo"
         arguments: dict[str, Any] = {}
         if (axes := self.dynamic_axes(model, example)) and dynamo:
             arguments["dynamic_shapes"] = (tuple(axes.get(index, {}) for index in range(len(example))),)
         elif axes:
             arguments["dynamic_axes"] = {model.input_names[index]: names for index, names in axes.items()}
-        with torch.no_grad():
+        with torch.no_grad(), without_fast_path():
             torch.onnx.export(
                 model,
                 example,

@@ -156,3 +156,19 @@ class MuLawLosesItsSign(nn.Module):
 
     def twin(self, x):
         return (255 * x.abs()).log1p()
+
+
+@right(ONNX)
+@wrong(TWIN)
+class Decibels(nn.Module):
+    """Quiet bins magnify the rounding of a transform whose size is no power of two. The twin has the other window."""
+
+    custom_input_shape = (1, 4000)
+
+    def forward(self, x, periodic=True):
+        window = torch.hann_window(401 if periodic else 400, periodic=False)[:400]
+        power = torch.stft(x, 400, 200, window=window, return_complex=True).abs().square()
+        return 10 * power.clamp(min=1e-10).log10()
+
+    def twin(self, x):
+        return Decibels.forward(self, x, periodic=False)

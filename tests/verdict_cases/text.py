@@ -190,3 +190,16 @@ class CodesInAFloatColumn(_Text):
 
     def forward(self, table):
         return self.head(self.table(table[:, 0].long())) * table[:, 1:].mean(1, keepdim=True)
+
+
+@right(TRACE)
+class StockEncoderLayer(_Text):
+    """PyTorch would run this layer as one fused operator, which the tracer cannot export."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, ids, mask):
+        hidden = self.layer(self.table(ids), src_key_padding_mask=mask == 0)
+        return self.head((hidden * mask[..., None]).sum(1))
