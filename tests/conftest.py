@@ -83,7 +83,7 @@ def workplace(tmp_path, monkeypatch):
     """Every test starts in an empty folder, with no setting from outside."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith("CONVERTER_TESTS_") or name in ("CI", "IS_CI"):
+        if name.startswith("CONVERTER_TESTS_") or name in ("CI", "IS_CI", "PYTEST_XDIST_WORKER"):
             monkeypatch.delenv(name)
 
 
