@@ -86,7 +86,7 @@ class Shaken(TorchDispatchMode):
 
     def _blurred(self, transform: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         """A Fourier transform's error is spread over all its bins, so a quiet one has few right digits."""
-        level = transform.abs().square().mean(axes, keepdim=True).sqrt()
+        level = transform.abs().square().mean(list(axes), keepdim=True).sqrt()
         noise = torch.randn(transform.shape, dtype=transform.dtype, generator=self._generator)
         return transform + _FOURIER * level * noise
 
