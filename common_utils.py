@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from converter_tests.case import Case, ModelRef, Recipe, TargetSpec
-from converter_tests.models.catalogue import Catalogue
-from converter_tests.models.inputs import make_feed
-from converter_tests.models.subject import prepare
-from converter_tests.models.zoo import Profile
-from converter_tests.settings import is_ci, load_settings
+from converter_tests.config.settings import is_ci, load_settings
+from converter_tests.core.case import Case, ModelRef, Recipe, TargetSpec
+from converter_tests.run.catalogue import Catalogue
+from converter_tests.sources.zoo import Profile
+from converter_tests.worker.inputs.feed import make_feed
+from converter_tests.worker.subject import prepare
 
 __all__ = ["IS_CI", "collect_custom_models", "collect_torchvision_models", "prepare_inputs"]
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import unittest
 
     from .api import assert_converts, check
-    from .result import Culprit, OutputResult, Result, Stage, Status
+    from .core.result import Culprit, OutputResult, Result, Stage, Status
     from .suite import TestModelMeta
     from .targets.user import Target
     from .test_models import TestModel
@@ -43,7 +43,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES.get(name, 'result')}", __name__), name)
+    return getattr(importlib.import_module(f".{_HOMES.get(name, 'core.result')}", __name__), name)
 
 
 def load_tests(loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None) -> unittest.TestSuite:

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .case import ModelRef, Source, Weights
-from .errors import UsageError, describe
-from .files import folder_name
-from .reports.words import failure_text, unchecked_summary
-from .result import Result
-from .selection import make_case, resolve_targets
-from .session import Session
-from .settings import load_settings
+from .config.settings import load_settings
+from .core.case import ModelRef, Source, Weights
+from .core.errors import UsageError, describe
+from .core.files import folder_name
+from .core.result import Result
+from .reports.messages import failure_text, unchecked_summary
+from .run.selection import make_case, resolve_targets
+from .run.session import Session
 
 if TYPE_CHECKING:
     import torch

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .blacklist import load_blacklist
-from .case import Case, Source, Weights
-from .errors import UsageError, some
-from .models.catalogue import Catalogue
+from .config.blacklist import load_blacklist
+from .config.settings import Settings, load_settings
+from .core.case import Case, Source, Weights
+from .core.errors import UsageError, some
+from .core.result import Result, Status
+from .reports.messages import failure_text, printable, unchecked_summary
 from .reports.progress import Lines, header
-from .reports.words import failure_text, printable, unchecked_summary
-from .result import Result, Status
-from .runners.order import shard
-from .selection import resolve_targets, select
-from .session import Session
-from .settings import Settings, load_settings
+from .run.catalogue import Catalogue
+from .run.order import shard
+from .run.selection import resolve_targets, select
+from .run.session import Session
 from .targets import DEFAULT
 
 # One session an output folder, so that results.json covers every suite of this process.

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.case import Case
+from converter_tests.core.case import Case
 
 MODELS = "resnet18 squeezenet1_1 alexnet shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
 FAULTS = 5  # in each model
@@ -43,7 +43,7 @@ def choose_victims(case: Case) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
-    from converter_tests.models.subject import Needs, build
+    from converter_tests.worker.subject import Needs, build
 
     subject, stack = build(case, Needs()), [""]
     for name, module in subject.model.model.named_modules():

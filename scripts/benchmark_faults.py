@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.case import Case, Recipe, Weights
+from converter_tests.core.case import Case, Recipe, Weights
 
 MODELS = (
     "densenet121 convnext_tiny efficientnet_b0 vit_b_32 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 "
@@ -48,11 +48,11 @@ def try_model(case: Case) -> list[Trial]:
     from converter_tests import targets
     from converter_tests.compare.leeway import Rerun
     from converter_tests.compare.verdict import judge
-    from converter_tests.comparison import run_file
-    from converter_tests.models.flat import to_numpy
-    from converter_tests.models.subject import Needs, build, prepare
-    from converter_tests.result import Status
-    from converter_tests.rounding.reruns import reruns
+    from converter_tests.core.result import Status
+    from converter_tests.worker.comparison import run_file
+    from converter_tests.worker.flat import to_numpy
+    from converter_tests.worker.rounding.reruns import reruns
+    from converter_tests.worker.subject import Needs, build, prepare
 
     backend, subject = targets.create(case), build(case, Needs())
     ours = backend.convert(subject.model, subject.example(), case.folder).rename(case.folder / "ours.tflite")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.case import Case, Precision
+from converter_tests.core.case import Case, Precision
 
 if TYPE_CHECKING:
     from faults import Fault
@@ -63,12 +63,12 @@ def try_model(case: Case) -> list[Trial]:
     import faults
 
     from converter_tests import targets
-    from converter_tests.comparison import run_file
-    from converter_tests.errors import CaseError
-    from converter_tests.models.subject import build
-    from converter_tests.pipeline import needs_of
-    from converter_tests.quantized.assessment import assess
-    from converter_tests.result import Status
+    from converter_tests.core.errors import CaseError
+    from converter_tests.core.result import Status
+    from converter_tests.worker.comparison import run_file
+    from converter_tests.worker.pipeline import needs_of
+    from converter_tests.worker.quantized import assess
+    from converter_tests.worker.subject import build
 
     backend = targets.create(case)
     subject = build(case, needs_of(backend))

@@ -17,17 +17,17 @@ from pathlib import Path
 
 from benchmarking import cases_for, print_table
 
-from converter_tests import store
-from converter_tests.blacklist import load_blacklist
-from converter_tests.files import GIB
-from converter_tests.models.catalogue import Catalogue
+from converter_tests.config.blacklist import load_blacklist
+from converter_tests.config.settings import Settings
+from converter_tests.core import store
+from converter_tests.core.files import GIB
+from converter_tests.core.result import OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
 from converter_tests.reports.changes import compare_runs, merge
-from converter_tests.result import OutputResult, Result, Stage, Status
-from converter_tests.runners import order
-from converter_tests.runners.pool import Pool, Task
-from converter_tests.selection import resolve_targets, select
-from converter_tests.settings import Settings
+from converter_tests.run import order
+from converter_tests.run.catalogue import Catalogue
+from converter_tests.run.pool import Pool, Task
+from converter_tests.run.selection import resolve_targets, select
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -26,8 +26,8 @@ from statistics import median
 import psutil
 from benchmarking import print_table
 
-from converter_tests import store
-from converter_tests.runners.resources import cores
+from converter_tests.core import store
+from converter_tests.core.resources import cores
 
 ZOO = (
     "alexnet googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf resnet18 resnet34 "

@@ -20,12 +20,12 @@ from pathlib import Path
 from benchmarking import print_table
 
 from converter_tests import targets
-from converter_tests.case import Case, ModelRef, Recipe, Source, Weights
-from converter_tests.result import Result, Stage, Status
-from converter_tests.runners.local import clear, preload_for, task_for
-from converter_tests.runners.pool import Pool
-from converter_tests.selection import make_case
-from converter_tests.settings import Settings
+from converter_tests.config.settings import Settings
+from converter_tests.core.case import Case, ModelRef, Recipe, Source, Weights
+from converter_tests.core.result import Result, Stage, Status
+from converter_tests.run.local import clear, preload_for, task_for
+from converter_tests.run.pool import Pool
+from converter_tests.run.selection import make_case
 
 CASES = Path(__file__).absolute().parent.parent / "tests" / "verdict_cases"
 GROUPS = sorted(path.stem for path in CASES.glob("*.py") if path.stem != "labels")
@@ -46,7 +46,7 @@ class Trial:
 
 
 def try_case(case: Case) -> tuple[bool, Result]:
-    from converter_tests.pipeline import run_case
+    from converter_tests.worker.pipeline import run_case
 
     result = run_case(case)[0]
     clear(case.folder)
@@ -57,8 +57,8 @@ def _conventional(case: Case) -> bool:
     import numpy as np
     import torch
 
-    from converter_tests.models.state import Snapshot
-    from converter_tests.models.subject import prepare
+    from converter_tests.worker.state import Snapshot
+    from converter_tests.worker.subject import prepare
 
     feed = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed
     ones = tuple(map(torch.ones_like, feed.given[0] if feed.given else feed.draw(0)))

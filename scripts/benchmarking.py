@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from converter_tests.case import Case
-from converter_tests.models.catalogue import Catalogue
-from converter_tests.runners.local import clear, preload_for, task_for
-from converter_tests.runners.pool import Pool
-from converter_tests.selection import resolve_targets, select
-from converter_tests.settings import Settings
+from converter_tests.config.settings import Settings
+from converter_tests.core.case import Case
+from converter_tests.run.catalogue import Catalogue
+from converter_tests.run.local import clear, preload_for, task_for
+from converter_tests.run.pool import Pool
+from converter_tests.run.selection import resolve_targets, select
 
 
 def cases_for(models: Sequence[str], targets: Sequence[str], out: Path) -> list[Case]:

@@ -20,8 +20,8 @@ import torch
 import torchvision
 from benchmarking import cases_for
 
-from converter_tests.case import ModelRef
-from converter_tests.files import natural_key
+from converter_tests.core.case import ModelRef
+from converter_tests.core.files import natural_key
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converter_tests.quantized.graph import WEIGHTED, Graph, is_quantized, read_graph, serialise
+from converter_tests.targets.formats.tflite import WEIGHTED, Graph, is_quantized, read_graph, serialise
 
 Fault = Callable[[Graph, Any], bool]
 _NONE, _RELU, _RELU6 = (getattr(schema.ActivationFunctionType, name) for name in ("NONE", "RELU", "RELU6"))

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests import targets
-from converter_tests.case import Case, ModelRef, Source, TargetSpec
-from converter_tests.options import OPTIONS
-from converter_tests.runners import order
-from converter_tests.session import claim
+from converter_tests.config.options import OPTIONS
+from converter_tests.core.case import Case, ModelRef, Source, TargetSpec
+from converter_tests.run import order
+from converter_tests.run.session import claim
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from conftest import NET, QUICK, ROOT, python, write
 
+from converter_tests.core.result import Result, Stage, Status
 from converter_tests.explain.part import fails_alike
-from converter_tests.result import Result, Stage, Status
 
 MODEL = """
 class Block(nn.Module):

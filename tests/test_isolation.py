@@ -14,12 +14,12 @@ from conftest import MISBEHAVING, NET, stored, write
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from converter_tests import targets
-from converter_tests.files import GIB
-from converter_tests.models.subject import Needs, build
-from converter_tests.pipeline import convert_and_compare
-from converter_tests.runners import resources
-from converter_tests.runners.pool import Pool, Task
-from converter_tests.stages import Stages
+from converter_tests.core import resources
+from converter_tests.core.files import GIB
+from converter_tests.run.pool import Pool, Task
+from converter_tests.worker.pipeline import convert_and_compare
+from converter_tests.worker.stages import Stages
+from converter_tests.worker.subject import Needs, build
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +114,7 @@ def test_tasks_run_together_only_while_their_memory_fits():
 
 
 def test_tasks_that_all_ask_for_too_much_take_turns():
-    assert overlap([Task("converter_tests.runners.worker:reserve", 100 * GIB, 60)] * 3, 8 * GIB) == 3
+    assert overlap([Task("converter_tests.worker.process:reserve", 100 * GIB, 60)] * 3, 8 * GIB) == 3
 
 
 def test_a_worker_killed_while_idle_is_replaced():

@@ -12,15 +12,15 @@ from conftest import NET, QUICK, write
 from PIL import Image
 from safetensors.torch import save_file
 
-from converter_tests.case import Case, ModelRef, Recipe, Source, TargetSpec
-from converter_tests.errors import UsageError
-from converter_tests.models import generate
-from converter_tests.models.catalogue import Catalogue
-from converter_tests.models.checkpoint import load_checkpoint
-from converter_tests.models.input_files import Reader
-from converter_tests.models.subject import Needs, build
-from converter_tests.models.zoo import Profile
-from converter_tests.rounding.reruns import reruns
+from converter_tests.core.case import Case, ModelRef, Recipe, Source, TargetSpec
+from converter_tests.core.errors import UsageError
+from converter_tests.run.catalogue import Catalogue
+from converter_tests.sources.zoo import Profile
+from converter_tests.worker.inputs import generate
+from converter_tests.worker.inputs.input_files import Reader
+from converter_tests.worker.rounding.reruns import reruns
+from converter_tests.worker.subject import Needs, build
+from converter_tests.worker.weights.checkpoint import load_checkpoint
 
 
 def subject(name):

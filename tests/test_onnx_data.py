@@ -11,8 +11,8 @@ import pytest
 from conftest import QUICK, write
 from onnx import TensorProto, helper, numpy_helper
 
-from converter_tests.errors import UsageError
-from converter_tests.onnxdata import finding
+from converter_tests.core.errors import UsageError
+from converter_tests.sources.onnx_data import finding
 
 SIMPLE = Path(onnx.__file__).parent / "backend/test/data/simple"
 ONE = np.ones(2, np.float32)

@@ -6,13 +6,14 @@ from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests import syntax, targets
-from converter_tests.blacklist import find, load_blacklist
-from converter_tests.case import Criteria, ModelRef, Recipe, Source
-from converter_tests.errors import UsageError
-from converter_tests.files import folder_name
-from converter_tests.models.labels import read_labels
-from converter_tests.settings import is_ci, load_settings
+from converter_tests import targets
+from converter_tests.config.blacklist import find, load_blacklist
+from converter_tests.config.settings import is_ci, load_settings
+from converter_tests.core import syntax
+from converter_tests.core.case import Criteria, ModelRef, Recipe, Source
+from converter_tests.core.errors import UsageError
+from converter_tests.core.files import folder_name
+from converter_tests.worker.inputs.labels import read_labels
 
 SAVED = {
     "plain": str.encode,

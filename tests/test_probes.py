@@ -12,10 +12,10 @@ from conftest import QUICK, python, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.models.generate import vary
-from converter_tests.models.probes import value_probes
-from converter_tests.targets.sharing import write_once
-from converter_tests.targets.tracing import traced_lines
+from converter_tests.worker.inputs.generate import vary
+from converter_tests.worker.inputs.probes import value_probes
+from converter_tests.worker.sharing import write_once
+from converter_tests.worker.tracing import traced_lines
 
 FROZEN = """
 import warnings

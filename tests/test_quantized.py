@@ -8,7 +8,7 @@ from benchmarking import cases_for
 from conftest import NET, write
 
 from converter_tests import targets
-from converter_tests.errors import CaseError
+from converter_tests.core.errors import CaseError
 
 MODEL = "custom/FlattenAfterConv"
 

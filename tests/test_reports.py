@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from converter_tests import store
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import Rule
+from converter_tests.core import store
+from converter_tests.core.result import OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
-from converter_tests.result import OutputResult, Result, Stage, Status
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
 

@@ -7,7 +7,7 @@ import pytest
 from conftest import MISBEHAVING, NET, QUICK, write
 from safetensors.numpy import save_file
 
-from converter_tests.files import sha256
+from converter_tests.core.files import sha256
 
 
 @pytest.fixture

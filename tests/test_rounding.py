@@ -8,9 +8,9 @@ from torch import nn
 
 from converter_tests.compare.tolerance import Rule
 from converter_tests.compare.verdict import judge
-from converter_tests.models.flat import Flat
-from converter_tests.rounding.arithmetic import Double, Shaken
-from converter_tests.rounding.reruns import reruns
+from converter_tests.worker.flat import Flat
+from converter_tests.worker.rounding.arithmetic import Double, Shaken
+from converter_tests.worker.rounding.reruns import reruns
 
 
 def noise(*shape, seed=0):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from converter_tests.compare.tolerance import Rule
 from converter_tests.compare.verdict import judge
-from converter_tests.errors import UsageError
+from converter_tests.core.errors import UsageError
 
 seeds = st.integers(0, 10_000)
 

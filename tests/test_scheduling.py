@@ -6,11 +6,11 @@ import pytest
 from benchmarking import cases_for
 from conftest import MISBEHAVING, NET, QUICK, python, write
 
-from converter_tests.files import MIB
-from converter_tests.runners.exports import SharedExports
-from converter_tests.runners.local import lower_peak, task_for
-from converter_tests.runners.pool import Pool, Task
-from converter_tests.targets.sharing import write_once
+from converter_tests.core.files import MIB
+from converter_tests.run.exports import SharedExports
+from converter_tests.run.local import lower_peak, task_for
+from converter_tests.run.pool import Pool, Task
+from converter_tests.worker.sharing import write_once
 
 TVM = "tvm:exporter=torchscript"
 
@@ -93,7 +93,7 @@ def test_the_cases_that_set_the_peak_start_before_the_runtime_is_imported(models
 
 def test_a_worker_starts_without_what_its_task_does_not_want():
     program = """
-from converter_tests.runners.pool import Pool, Task
+from converter_tests.run.pool import Pool, Task
 with Pool(["colorsys"], jobs=1, reuse=lambda outcome: False) as pool:
     for unwanted in (("colorsys",), ()):
         pool.submit(Task("builtins:eval", "'colorsys' in __import__('sys').modules", 60, unwanted=unwanted))

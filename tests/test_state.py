@@ -10,8 +10,8 @@ import torch
 from conftest import QUICK, write
 from torch import nn
 
-from converter_tests.models.state import Snapshot
 from converter_tests.targets.tflite_runtime import TFLiteFile
+from converter_tests.worker.state import Snapshot
 
 SUMS = """
 class Running(nn.Module):

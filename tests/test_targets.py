@@ -11,13 +11,13 @@ import pytest
 from conftest import NET, QUICK, ROOT, write
 
 from converter_tests import targets
-from converter_tests.case import Case, ModelRef, Source
-from converter_tests.errors import CaseError
-from converter_tests.models.subject import Needs, build
+from converter_tests.core.case import Case, ModelRef, Source
+from converter_tests.core.errors import CaseError
 from converter_tests.targets import tflite_runtime
 from converter_tests.targets.tensorrt import TensorRT
 from converter_tests.targets.tinynn import TinyNN
 from converter_tests.targets.tvm import _calls
+from converter_tests.worker.subject import Needs, build
 
 AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
 needs_tinynn = pytest.mark.skipif(bool(TinyNN.missing()), reason=TinyNN.missing())
@@ -170,7 +170,7 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 
 
 def convert(text):
-    model = ModelRef("m", Source.CUSTOM, "CubeConv", "converter_tests.models.custom.convolution")
+    model = ModelRef("m", Source.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
     case = Case(model, targets.resolve(text, must_be_installed=False), Path())
     backend, subject = targets.create(case), build(case, Needs())
     return backend, backend.convert(subject.model, subject.example(), Path())

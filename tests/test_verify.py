@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_quantizer import recipe
 from conftest import NET, QUICK, write
 
-from converter_tests.quantized.graph import read_graph, serialise
+from converter_tests.targets.formats.tflite import read_graph, serialise
 
 FIXED = NET + "\ndef fixed():\n    torch.manual_seed(5)\n    return Net()\nready = Net()"
 

@@ -12,9 +12,9 @@ from torch import nn
 from converter_tests import check
 from converter_tests.compare.tolerance import Rule
 from converter_tests.compare.verdict import Origin, agree
-from converter_tests.models.flat import Flat
-from converter_tests.models.samples import Samples
-from converter_tests.models.visibility import measure
+from converter_tests.worker.flat import Flat
+from converter_tests.worker.inputs.samples import Samples
+from converter_tests.worker.weights.visibility import measure
 
 # Both exporters drop the pool's divisor, which shows only once `out` is more than zeros.
 ADAPTER = """

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.errors import UsageError
-from converter_tests.result import TensorInfo
+from converter_tests.core.errors import UsageError
+from converter_tests.core.result import TensorInfo
 from converter_tests.targets.layout import from_file, shape_in, to_file
 from converter_tests.targets.wiring import Wire, infer
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..errors import UsageError, describe
+from ..core.errors import UsageError, describe
 from . import inspecting, running  # noqa: F401 (importing them registers their commands)
 from .app import app
 

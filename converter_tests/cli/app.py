@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..options import OPTIONS
-from ..settings import load_settings
+from ..config.options import OPTIONS
+from ..config.settings import load_settings
 
 app = typer.Typer(
     help="Check that a converted model computes what its PyTorch model computes.\n\n"

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from .. import store
-from ..files import shown
-from ..settings import Settings
-from ..syntax import format_value
+from ..config.settings import Settings
+from ..core import store
+from ..core.files import shown
+from ..core.syntax import format_value
 from .app import command
 from .running import Models
 
@@ -18,11 +18,11 @@ from .running import Models
 @command("list", "target", "blacklist", "shard", "out")
 def list_models(settings: Settings, models: Models = None) -> int:
     """List the models, and why any is skipped."""
-    from ..blacklist import load_blacklist
-    from ..models.catalogue import Catalogue
-    from ..reports.words import printable
-    from ..runners.order import shard
-    from ..selection import resolve_targets, select
+    from ..config.blacklist import load_blacklist
+    from ..reports.messages import printable
+    from ..run.catalogue import Catalogue
+    from ..run.order import shard
+    from ..run.selection import resolve_targets, select
 
     specs, entries = resolve_targets(settings.target, must_be_installed=False), load_blacklist(settings.blacklist)
     cases = select(settings, Catalogue(settings.out), models or settings.models, specs, entries)

@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from ..case import Case, Existing, ModelRef
-from ..errors import UsageError, some
-from ..files import shown
-from ..options import existing_path
-from ..result import Result
-from ..settings import Settings
-from ..store import Report
-from ..syntax import parse_options, split
+from ..config.options import existing_path
+from ..config.settings import Settings
+from ..core.case import Case, Existing, ModelRef
+from ..core.errors import UsageError, some
+from ..core.files import shown
+from ..core.result import Result
+from ..core.store import Report
+from ..core.syntax import parse_options, split
 from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
 
 MODEL_HELP = "resnet18, timm/NAME, custom/NAME (globs allowed), file.py[:Name] or package.module:Name."
@@ -33,7 +33,7 @@ def _execute(settings: Settings, cases: Sequence[Case]) -> Report:
     from ..reports.progress import header
     from ..reports.summary import print_summary
     from ..reports.terminal import progress
-    from ..session import Session
+    from ..run.session import Session
 
     session = Session(settings)
     cases = session.share(cases)
@@ -65,9 +65,9 @@ def _execute(settings: Settings, cases: Sequence[Case]) -> Report:
 )
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
-    from ..blacklist import load_blacklist
-    from ..models.catalogue import Catalogue
-    from ..selection import resolve_targets, select
+    from ..config.blacklist import load_blacklist
+    from ..run.catalogue import Catalogue
+    from ..run.selection import resolve_targets, select
 
     specs, entries = (
         resolve_targets(settings.target, must_be_installed=not settings.ray),
@@ -79,7 +79,7 @@ def run(settings: Settings, models: Models = None) -> int:
     if not settings.audit_blacklist:
         return _status(_execute(settings, cases).results)
 
-    from ..blacklist import audit, unmatched
+    from ..config.blacklist import audit, unmatched
 
     hidden = [replace(case, skip="", resumable=False) for case in cases if case.skip]
     results = _execute(settings, hidden).results if hidden else ()
@@ -89,7 +89,7 @@ def run(settings: Settings, models: Models = None) -> int:
 
 
 def _one_model(settings: Settings, text: str) -> ModelRef:
-    from ..models.catalogue import Catalogue
+    from ..run.catalogue import Catalogue
 
     models = Catalogue(settings.out, settings.timeout).resolve(text)
     if len(models) > 1:
@@ -109,7 +109,7 @@ def verify(
     runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=reference.")] = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
-    from ..selection import make_case
+    from ..run.selection import make_case
     from ..targets import spec_for_file
 
     path, layouts = existing_path(file), tuple(split(layout.lower(), ","))
@@ -125,10 +125,10 @@ def verify(
 @command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
 def explain(settings: Settings, model: OneModel) -> int:
     """Find the layer that fails, and write a reproducer."""
-    from ..explain import explain_case
-    from ..reports.words import failure_text
-    from ..selection import make_case, resolve_targets
-    from ..session import Session
+    from ..explain.search import explain_case
+    from ..reports.messages import failure_text
+    from ..run.selection import make_case, resolve_targets
+    from ..run.session import Session
 
     specs, reference = resolve_targets(settings.target), _one_model(settings, model)
     settings = replace(settings, save_data=False)
@@ -148,9 +148,9 @@ def onnx_data(
 ) -> int:
     """Run ONNX test_data_set_* folders. The targets are onnx (the default), tvm and tensorrt."""
     from .. import targets
-    from ..blacklist import find, load_blacklist
-    from ..onnxdata.finding import find_models
-    from ..selection import make_case, resolve_targets
+    from ..config.blacklist import find, load_blacklist
+    from ..run.selection import make_case, resolve_targets
+    from ..sources.onnx_data.finding import find_models
 
     specs = resolve_targets(["onnx"] if settings.target == (targets.DEFAULT,) else settings.target)
     for spec in specs:

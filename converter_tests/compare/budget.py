@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..case import Precision
-from ..result import OutputResult
+from ..core.case import Precision
+from ..core.result import OutputResult
 from . import metrics, rows
 from .output import compare_output
 from .tolerance import Rule

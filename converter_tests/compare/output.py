@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..result import OutputResult
+from ..core.result import OutputResult
 from . import metrics
 from .leeway import WIDEST, Leeway
 from .tolerance import Rule, Usual, tolerance

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from . import metrics
 from .tolerance import ATOL, RTOL, Rule
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..errors import CaseError, some
-from ..result import OutputResult, Status
+from ..core.errors import CaseError, some
+from ..core.result import OutputResult, Status
 from . import metrics, rows
 from .leeway import Leeway, Rerun
 from .output import compare_output

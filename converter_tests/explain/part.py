@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..case import Case
-from ..errors import cause_of
-from ..result import Result, Status
+from ..core.case import Case
+from ..core.errors import cause_of
+from ..core.result import Result, Status
 
 _OPERATOR = re.compile(r"\b\w+::\w+|\b(?:aten|prims?|tfl|tf|mhlo|stablehlo|relax)\.\w+|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b")
 

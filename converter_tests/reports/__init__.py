@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..files import write_text
-from ..store import Report
+from ..core.files import write_text
+from ..core.store import Report
 
 
 def write_reports(report: Report, folder: Path) -> None:

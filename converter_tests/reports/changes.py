@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import some
-from ..result import Result, Status
-from ..store import Report
-from .words import indented, outcome, printable
+from ..core.errors import some
+from ..core.result import Result, Status
+from ..core.store import Report
+from .messages import indented, outcome, printable
 
 # Below this, an error is rounding, and its ratio to another means nothing.
 _ROUNDING = 1e-6

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import jinja2
 
-from ..result import Result, Status
-from ..store import Report
-from . import words
+from ..core.result import Result, Status
+from ..core.store import Report
+from . import messages
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _SIDE = 200
@@ -49,14 +49,14 @@ def render(report: Report) -> str:
     matrix: dict[str, dict[str, Result]] = {}
     for result in report.results:
         matrix.setdefault(result.model, {})[result.target] = result
-    causes = words.by_cause(report.results)
+    causes = messages.by_cause(report.results)
     failures = [result for _, group in causes for result in group]
-    remarks = [result for result in report.results if result.status is Status.PASS and words.facts(result)]
+    remarks = [result for result in report.results if result.status is Status.PASS and messages.facts(result)]
     remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
     page = environment.get_template("report.html.jinja").render(
-        words=words,
-        tally=words.tally(report.results),
+        words=messages,
+        tally=messages.tally(report.results),
         counts=[(status, counts[status]) for status in Status if counts[status]],
         targets=sorted({result.target for result in report.results}),
         matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
@@ -64,10 +64,10 @@ def render(report: Report) -> str:
         remarks=remarks,
         anchors={(result.model, result.target): f"r{index}" for index, result in enumerate([*failures, *remarks])},
         plotted={(r.model, r.target) for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
-        machine=words.machine(report.environment),
+        machine=messages.machine(report.environment),
         unfinished=report.environment.get("unfinished"),
         scatter=_scatter,
         shade=_shade,
         side=_SIDE,
     )
-    return words.printable(page)
+    return messages.printable(page)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from xml.etree import ElementTree
 
-from ..result import Status
-from ..store import Report
-from .words import details, machine, printable
+from ..core.result import Status
+from ..core.store import Report
+from .messages import details, machine, printable
 
 _TAGS = {Status.PASS: "", Status.SKIPPED: "skipped", Status.MISMATCH: "failure", Status.BLIND: "failure"}
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from ..result import Status
-from ..store import Report
-from .words import by_cause, figure, machine, printable, tally
+from ..core.result import Status
+from ..core.store import Report
+from .messages import by_cause, figure, machine, printable, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
 

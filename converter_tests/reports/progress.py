@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import TextIO
 
-from ..case import Case
-from ..files import shown
-from ..result import Result, Stage, Status
-from ..settings import Settings
-from .words import figure, outcome, printable
+from ..config.settings import Settings
+from ..core.case import Case
+from ..core.files import shown
+from ..core.result import Result, Stage, Status
+from .messages import figure, outcome, printable
 
 _QUIET_SECONDS = 60
 

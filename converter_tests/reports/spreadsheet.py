@@ -5,9 +5,9 @@ from __future__ import annotations
 import csv
 import io
 
-from ..result import Stage
-from ..store import Report
-from .words import machine, printable
+from ..core.result import Stage
+from ..core.store import Report
+from .messages import machine, printable
 
 _FACTS = ("Platform", "CPU", "Memory (GiB)", "Packages")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from ..result import Status
-from ..store import Report
-from .words import details, figure, indented, outcome, tally, unchecked_summary
+from ..core.result import Status
+from ..core.store import Report
+from .messages import details, figure, indented, outcome, tally, unchecked_summary
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
 _FULL_DETAILS = 50

@@ -13,10 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..case import Case
-from ..result import Result, Stage, Status
+from ..core.case import Case
+from ..core.result import Result, Stage, Status
+from .messages import figure, outcome, printable
 from .progress import Lines
-from .words import figure, outcome, printable
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..case import Case, TargetSpec
-from ..errors import UsageError, suggest
-from ..files import shown
-from ..syntax import format_value, parse_options
+from ..core.case import Case, TargetSpec
+from ..core.errors import UsageError, suggest
+from ..core.files import shown
+from ..core.syntax import format_value, parse_options
 from .backend import Backend
 from .existing import ExistingOnnx, ExistingTFLite
 from .litert import Litert

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..case import Case, Precision
-from ..errors import UsageError, suggest
-from ..result import TensorInfo
-from ..syntax import format_value
+from ..core.case import Case, Precision
+from ..core.errors import UsageError, suggest
+from ..core.result import TensorInfo
+from ..core.syntax import format_value
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from ..models.flat import Flat, Tensors
-    from ..models.subject import Subject
+    from ..worker.flat import Flat, Tensors
+    from ..worker.subject import Subject
 
 
 @dataclass(frozen=True)

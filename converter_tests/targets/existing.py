@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..case import Case, Existing
-from ..environment import missing_extra
+from ..core.case import Case, Existing
+from ..core.environment import missing_extra
 from . import onnx, tflite
 from .backend import Backend, Runner
 from .layout import shape_in
 from .wiring import Session, Wire, connect, infer
 
 if TYPE_CHECKING:
-    from ..models.flat import Flat, Tensors
+    from ..worker.flat import Flat, Tensors
 
 
 class _Existing(Backend):
@@ -64,7 +64,7 @@ class ExistingTFLite(_Existing, tflite.TFLiteBackend):
     OPTIONS = tflite.RUNTIME_OPTIONS
 
     def __init__(self, case: Case) -> None:
-        from ..quantized.graph import precision_of
+        from .formats.tflite import precision_of
 
         super().__init__(case)
         self.signature = self.existing.signature
@@ -88,7 +88,7 @@ class ExistingOnnx(_Existing):
     def check(self, path: Path) -> None:
         import onnx
 
-        from ..onnxdata.graph import load_model
+        from .formats.onnx import load_model
 
         load_model(path)
         onnx.checker.check_model(str(path))

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..case import Precision
-from ..environment import missing_extra
-from ..errors import UsageError
+from ..core.case import Precision
+from ..core.environment import missing_extra
+from ..core.errors import UsageError
 from .backend import Script, TargetOption, switch
 from .layout import NHWC, layouts_for, to_file
 from .tflite import TFLiteBackend
 from .wiring import Session, Wire, by_name
 
 if TYPE_CHECKING:
-    from ..models.flat import Flat, Tensors
-    from ..models.subject import Subject
+    from ..worker.flat import Flat, Tensors
+    from ..worker.subject import Subject
 
 
 class Litert(TFLiteBackend):
@@ -71,8 +71,8 @@ class Litert(TFLiteBackend):
         return path
 
     def quantize(self, subject: Subject, float_file: Path) -> Path:
-        from ..models.flat import to_numpy
-        from ..quantized.quantizer import quantize_file
+        from ..worker.flat import to_numpy
+        from .converters.ai_edge_quantizer import quantize_file
 
         data = [
             {f"args_{i}": to_file(to_numpy(tensor), self.input_layouts[i]) for i, tensor in enumerate(sample)}

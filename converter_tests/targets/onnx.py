@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..case import Case
-from ..environment import missing_extra
-from ..errors import CaseError, UsageError, suggest
+from ..core.case import Case
+from ..core.environment import missing_extra
+from ..core.errors import CaseError, UsageError, suggest
+from ..worker.sharing import write_once
 from .backend import Backend, Runner, Script, TargetOption
 from .layout import NCHW, layouts_for
-from .sharing import write_once
 from .wiring import Session, by_name, connect, in_order
 
 if TYPE_CHECKING:
-    from ..models.flat import Flat, Tensors
+    from ..worker.flat import Flat, Tensors
 
 EXPORT_OPTIONS = {
     "exporter": TargetOption("dynamo", "which of torch.onnx.export's two exporters", ("dynamo", "torchscript")),
@@ -50,7 +50,7 @@ class OnnxBackend(Backend):
     def _export(self, model: Flat, example: Tensors, path: Path) -> None:
         import torch
 
-        from ..models.flat import without_fast_path
+        from ..worker.flat import without_fast_path
 
         dynamo = self.options["exporter"] == "dynamo"
         arguments: dict[str, Any] = {}

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CaseError, UsageError
-from ..files import refuse_lfs_pointer
-from ..result import TensorInfo
-from ..runners import worker
+from ..core.errors import CaseError, UsageError
+from ..core.files import refuse_lfs_pointer
+from ..core.result import TensorInfo
+from ..worker import process
 from .tflite_runtime import cast_input
 from .wiring import Session
 
@@ -48,7 +48,7 @@ def open_onnx(path: Path, providers: Sequence[str] = (CPU,), level: str = "all",
     refuse_lfs_pointer(path)
     chosen = _providers(providers)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = worker.threads()
+    options.intra_op_num_threads = process.threads()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[level])
     if CPU not in chosen:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")

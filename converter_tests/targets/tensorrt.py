@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..environment import missing_extra
-from ..errors import CaseError
-from ..files import MIB
+from ..core.environment import missing_extra
+from ..core.errors import CaseError
+from ..core.files import MIB
 from .backend import TargetOption, switch
 from .onnx import EXPORT_OPTIONS, EXPORT_PACKAGES, OnnxBackend
 from .wiring import Session
@@ -45,7 +45,7 @@ class TensorRT(OnnxBackend):
         import tensorrt
         from polygraphy.backend import trt
 
-        from ..onnxdata.graph import interface
+        from .formats.onnx import interface
 
         self._inputs, self._outputs = interface(onnx.load(str(path), load_external_data=False).graph)
         builder, network = trt.create_network()

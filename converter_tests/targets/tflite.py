@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..case import Case, Precision
-from ..errors import CaseError, UsageError, some
+from ..core.case import Case, Precision
+from ..core.errors import CaseError, UsageError, some
 from .backend import Backend, Runner, TargetOption
 from .layout import NCHW, NHWC
 from .wiring import Session, Wire, connect
@@ -47,7 +47,7 @@ class TFLiteBackend(Backend):
         raise NotImplementedError
 
     def check(self, path: Path) -> None:
-        from ..quantized.graph import read_graph
+        from .formats.tflite import read_graph
         from .tflite_runtime import require_tflite
 
         require_tflite(path)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CannotHold, CaseError, UsageError, some
-from ..files import refuse_lfs_pointer, shown
-from ..result import TensorInfo
-from ..runners import worker
+from ..core.errors import CannotHold, CaseError, UsageError, some
+from ..core.files import refuse_lfs_pointer, shown
+from ..core.result import TensorInfo
+from ..worker import process
 from .wiring import Session
 
 _RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
@@ -37,7 +37,7 @@ def make_interpreter(source: Path | bytes, runtime: str, kernels: str, keep_tens
         warnings.simplefilter("ignore")  # that tf.lite.Interpreter is deprecated
         made = interpreter(
             **({"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}),
-            num_threads=worker.threads(),
+            num_threads=process.threads(),
             experimental_op_resolver_type=getattr(resolvers, _RESOLVERS[kernels]),
             experimental_preserve_all_tensors=keep_tensors,
         )

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..case import Precision
-from ..environment import package_folder
-from ..errors import CaseError, UsageError, suggest
+from ..core.case import Precision
+from ..core.environment import package_folder
+from ..core.errors import CaseError, UsageError, suggest
 from .backend import Script
 from .layout import NCHW, NHWC
 from .tflite import TFLiteBackend
 from .wiring import Session, Wire, in_order
 
 if TYPE_CHECKING:
-    from ..models.flat import Flat, Tensors
-    from ..models.subject import Subject
+    from ..worker.flat import Flat, Tensors
+    from ..worker.subject import Subject
 
 HOME = "https://github.com/alibaba/TinyNeuralNetwork"
 _OURS = ("model", "dummy_input", "tflite_path", "nchw_transpose")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..environment import missing_extra
-from ..errors import CaseError
+from ..core.environment import missing_extra
+from ..core.errors import CaseError
 from .backend import TargetOption, switch
 from .layout import NCHW, NHWC
 from .onnx import EXPORT_OPTIONS, EXPORT_PACKAGES, OnnxBackend
@@ -35,7 +35,7 @@ class Tvm(OnnxBackend):
         from tvm import relax
         from tvm.relax.frontend.onnx import from_onnx
 
-        from ..onnxdata.graph import interface
+        from .formats.onnx import interface
 
         model = onnx.load(str(path))
         self._inputs, self._outputs = interface(model.graph)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..case import Case
-from ..errors import CaseError, UsageError, suggest
+from ..core.case import Case
+from ..core.errors import CaseError, UsageError, suggest
 from .backend import Backend, Runner, Script
 from .layout import NCHW, NHWC, layouts_for, shape_in
 from .wiring import Session, Wire, by_name, connect, in_order, kept_inputs
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-    from ..models.flat import Flat, Tensors
+    from ..worker.flat import Flat, Tensors
 
 
 class Target:
@@ -47,7 +47,7 @@ class UsersBackend(Backend):
     passes_options_on = True
 
     def __init__(self, case: Case) -> None:
-        from .. import user_code
+        from ..sources import user_code
 
         super().__init__(case)
         spec = case.target

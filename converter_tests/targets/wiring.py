@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from ..errors import CaseError, UsageError, some
-from ..files import natural_key
-from ..result import TensorInfo
+from ..core.errors import CaseError, UsageError, some
+from ..core.files import natural_key
+from ..core.result import TensorInfo
 from .backend import Runner
 from .layout import NCHW, NHWC, from_file, shape_in, to_file
 

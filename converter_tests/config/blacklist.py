@@ -1,0 +1,152 @@
+"""``blacklist.yaml``: what is skipped and why, and the audit that keeps it true."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import targets
+from ..core.case import Case, ModelRef, TargetSpec
+from ..core.environment import package_folder
+from ..core.errors import PACKAGE, UsageError, some, suggest
+from ..core.files import read_text, shown
+from ..core.result import Result, Stage, Status
+from ..core.syntax import parse_bool
+from ..run.catalogue import Catalogue
+
+MAX_NESTING = 4
+_KEYS = ("pattern", "targets", "reason", "stage", "flaky")
+
+
+@dataclass(frozen=True)
+class Entry:
+    pattern: re.Pattern[str]
+    place: str
+    targets: tuple[targets.Filter, ...] = ()
+    reason: str = "no reason given"
+    stage: Stage | None = None
+    flaky: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.place}: '{self.pattern.pattern}'"
+
+    def names(self, model: ModelRef) -> bool:
+        return bool(self.pattern.fullmatch(model.name) or self.pattern.fullmatch(model.short_name))
+
+    def covers(self, model: ModelRef, target: TargetSpec) -> bool:
+        return self.names(model) and (not self.targets or any(wanted.matches(target) for wanted in self.targets))
+
+
+def find(entries: Iterable[Entry], model: ModelRef, target: TargetSpec) -> Entry | None:
+    return next((entry for entry in entries if entry.covers(model, target)), None)
+
+
+def load_blacklist(path: Path | None = None) -> list[Entry]:
+    """The named file, or the working directory's, or ours."""
+    if path is None:
+        path = Path("blacklist.yaml") if Path("blacklist.yaml").exists() else PACKAGE / "blacklist.yaml"
+    text = read_text(path).replace("\u00a0", " ")  # as pasted from a web page
+    try:
+        _limit_nesting(text, path)
+        # Nodes, not values: they know their line, and a pattern such as 1e3 or no stays text.
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{shown(path)}, line {line}: bad YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{shown(path)}: bad YAML: {' '.join(str(error).split())}") from None
+    if root is None or _is_null(root):
+        return []
+    if not isinstance(root, yaml.SequenceNode):
+        raise UsageError(f"{_place(path, root)}: expected a list, each entry starting with '- '")
+    return [_entry(path, node) for node in root.value if not _is_null(node)]
+
+
+def _limit_nesting(text: str, path: Path) -> None:
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_NESTING:
+            raise UsageError(f"{_place(path, event)}: nested deeper than the limit of {MAX_NESTING}")
+
+
+def _place(path: Path, node: Any) -> str:
+    return f"{shown(path)}, line {node.start_mark.line + 1}"
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _entry(path: Path, node: yaml.Node) -> Entry:
+    values: dict[str, Any] = {}
+    pairs = node.value if isinstance(node, yaml.MappingNode) else [(None, node)]
+    for key_node, value in pairs:
+        try:
+            key = "pattern" if key_node is None else _text(key_node).lower()
+            if key not in _KEYS:
+                raise UsageError(f"unknown key {key!r}.{suggest(key, _KEYS)}")
+            if key in values:
+                raise UsageError(f"{key} is given twice; does a '- ' belong before it?")
+            if not _is_null(value):
+                values[key] = _field(key, value)
+        except UsageError as error:
+            raise UsageError(f"{_place(path, value)}: {error}") from None
+    if "pattern" not in values:
+        raise UsageError(f"{_place(path, node)}: the entry has no pattern")
+    return Entry(place=_place(path, node), **values)
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UsageError("expected text here; quote it if it holds ': ' or starts with '['")
+    return str(node.value).strip()
+
+
+def _field(key: str, node: yaml.Node) -> Any:
+    if key == "targets":
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        return tuple(targets.parse_filter(_text(item)) for item in items)
+    text = _text(node)
+    if key == "pattern":
+        try:
+            return re.compile(text)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise UsageError(f"bad regular expression {text[:80]!r}: {error}") from None
+    if key == "stage":
+        if text.lower() not in list(Stage):
+            raise UsageError(f"stage must be one of {', '.join(Stage)}, not {text!r}")
+        return Stage(text.lower())
+    return parse_bool(text) if key == "flaky" else text
+
+
+def unmatched(entries: Sequence[Entry], catalogue: Catalogue, selected: Sequence[ModelRef]) -> list[str]:
+    """The entries that match no model at all. timm's are passed over where timm is not installed."""
+    known = [*selected, *catalogue.torchvision(), *catalogue.custom()]
+    idle = [entry for entry in entries if not any(map(entry.names, known))]
+    if idle and package_folder("timm"):
+        idle = [entry for entry in idle if not any(map(entry.names, catalogue.timm()))]
+    else:
+        idle = [entry for entry in idle if not entry.pattern.pattern.startswith("timm/")]
+    return [f"{entry} matches no model" for entry in idle]
+
+
+def audit(entries: Sequence[Entry], cases: Sequence[Case], results: Sequence[Result]) -> list[str]:
+    """What is untrue in the entries, given the results of the cases that they skip."""
+    by_case = {(result.model, result.target): result for result in results}
+    findings = []
+    for entry in entries:
+        keys = [(case.model.name, case.target.label) for case in cases if entry.covers(case.model, case.target)]
+        covered = [by_case[key] for key in keys if key in by_case]
+        passing = [f"{r.model} on {r.target}" for r in covered if r.status is Status.PASS]
+        if passing and not entry.flaky:
+            findings.append(f"{entry} hides what passes: {some(passing)}")
+        moved = [f"{r.model} fails at {r.stage}" for r in covered if r.failed and entry.stage not in (None, r.stage)]
+        if moved:
+            findings.append(f"{entry} states stage {entry.stage}, but {some(moved)}")
+    return findings

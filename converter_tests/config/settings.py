@@ -1,0 +1,132 @@
+"""What the user asked for: flags, then ``CONVERTER_TESTS_<NAME>``, then ``setup.cfg``, validated once."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import dataclasses
+import fnmatch
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..core.case import Criteria, ModelRef, Recipe
+from ..core.errors import UsageError, suggest
+from ..core.files import read_text
+from ..core.syntax import split, unquote
+from .options import OPTIONS
+
+PREFIX = "CONVERTER_TESTS_"
+SECTION = "converter_tests"
+_PER_MODEL = {f.name for kind in (Recipe, Criteria) for f in dataclasses.fields(kind)}
+_Group = TypeVar("_Group", Recipe, Criteria)
+
+
+def is_ci(environ: Mapping[str, str] = os.environ) -> bool:
+    return (environ.get("IS_CI", "").strip() or environ.get("CI", "")).strip().lower() in ("1", "true", "yes")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings of a run, and the layers from which each model's own are drawn."""
+
+    models: tuple[str, ...] = ()
+    target: tuple[str, ...] = ("tflite",)
+    jobs: int | None = None
+    memory: float | None = None
+    timeout: float = 1800
+    out: Path = field(default_factory=lambda: Path("out").absolute())
+    force: bool = False
+    keep: bool = False
+    save_data: bool = False
+    shard: tuple[int, int] | None = None
+    blacklist: Path | None = None
+    audit_blacklist: bool = False
+    ray: str = ""
+    ship: tuple[Path, ...] = ()
+    budget: float = 900
+    repeats: int = 3
+    factor: float = 10
+    snr_drop: float = 3
+    ci: bool = False
+    general: Mapping[str, Any] = field(default_factory=dict)
+    sections: Sequence[tuple[str, Mapping[str, Any]]] = ()
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_model(self, kind: type[_Group], model: ModelRef) -> _Group:
+        values = dict(self.general)
+        for pattern, section in self.sections:
+            if _matches(pattern, model.name) or _matches(pattern, model.short_name):
+                values.update(section)
+        return kind(**_taken_by(kind, {**values, **self.overrides}))
+
+
+def _matches(pattern: str, name: str) -> bool:
+    with contextlib.suppress(re.error):
+        if re.fullmatch(pattern, name):
+            return True
+    return pattern == name or fnmatch.fnmatchcase(name, pattern)
+
+
+def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values}
+
+
+def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
+    """`flags` holds text as typed: a list for a repeatable flag, and None for one not given."""
+    general, sections = _read_config(Path("setup.cfg"))
+    overrides = {
+        (name := key.removeprefix(PREFIX).lower()): _parse(name, value, key)
+        for key, value in os.environ.items()
+        if key.startswith(PREFIX) and value.strip()
+    }
+    for name, value in (flags or {}).items():
+        if value is not None and value != []:
+            overrides[name] = _parse(name, value, "--" + name.replace("_", "-"))
+    chosen = _taken_by(Settings, {**general, **overrides})
+    return Settings(**chosen, ci=is_ci(), general=general, sections=sections, overrides=overrides)
+
+
+def _parse(name: str, value: Any, origin: str) -> Any:
+    if name not in OPTIONS:
+        raise UsageError(f"{origin}: there is no setting {name!r}.{suggest(name, OPTIONS)}")
+    option = OPTIONS[name]
+    try:
+        if not option.repeatable:
+            return option.parse(unquote(str(value).strip()))
+        words = value if isinstance(value, list) else [unquote(word) for word in split(value, option.separators)]
+        return tuple(option.parse(word) for word in words)
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
+
+
+def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
+    general: dict[str, Any] = {}
+    sections: list[tuple[str, dict[str, Any]]] = []
+    if not path.is_file():
+        return general, sections
+    # No section is inherited: a [DEFAULT] in the file belongs to other tools.
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="\0")
+    try:
+        parser.read_string(read_text(path).replace("\u00a0", " "), source=str(path))
+    except configparser.Error as error:
+        raise UsageError(" ".join(str(error).split())) from None
+    for title in parser.sections():
+        head, _, pattern = (part.strip() for part in title.partition(":"))
+        if head.lower().replace("-", "_") != SECTION:
+            continue
+        values = {
+            (name := key.replace("-", "_")): _parse(name, value, f"{path}, [{title}] {key}")
+            for key, value in parser.items(title)
+            if value.strip()
+        }
+        if not pattern:
+            general.update(values)
+        elif stray := values.keys() - _PER_MODEL:
+            raise UsageError(f"{path}, [{title}]: {min(stray)} applies to a whole run; move it to [{SECTION}]")
+        else:
+            sections.append((pattern, values))
+    return general, sections

@@ -1,0 +1,1 @@
+"""The data that crosses processes, and the few helpers that every layer needs."""

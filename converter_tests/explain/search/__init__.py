@@ -1,0 +1,155 @@
+"""`explain`: from a failing case to the smallest part of the model that fails in the same way."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...config.settings import Settings
+from ...core.case import Case, Weights
+from ...core.files import GIB
+from ...core.result import Culprit, Result, Stage, Status
+from ...reports.messages import outcome, printable
+from ...run.cache import write_record
+from ...run.local import clear, finish, preload_for, task_for
+from ...run.pool import Pool
+from ..part import CallTree, Part
+from .narrowing import candidates, narrow
+from .prober import OutOfTime, Prober
+
+_WORKER = "converter_tests.explain.probes"
+_WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
+
+
+def explain_case(case: Case, settings: Settings, say: Callable[[str], None]) -> Result:
+    began = time.monotonic()
+    clear(case.folder)
+    jobs, memory = (
+        settings.jobs or (1 if settings.ci else None),
+        int(settings.memory * GIB) if settings.memory else None,
+    )
+    try:
+        with Pool([*preload_for([case]), f"{_WORKER}.probe"], jobs, memory) as pool:
+            prober = Prober(
+                case, pool, settings.timeout, lambda line: say(printable(f"[{time.monotonic() - began:4.0f} s] {line}"))
+            )
+            result = _explain(prober, settings, began + settings.budget)
+    finally:
+        shutil.rmtree(case.folder / "search", ignore_errors=True)
+    result = replace(result, seconds=round(time.monotonic() - began, 2), explain_command="")
+    write_record(case, result, key="")
+    return result
+
+
+def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
+    case = prober.case
+    prober.say(f"converting {case.model.name} on {case.target.label}")
+    running = prober.submit(task_for(case, settings.timeout))
+    surveyed = prober.wait(prober.start(f"{_WORKER}.probe:survey", Part()))
+    tree: CallTree = surveyed.value or CallTree(Part())
+    ahead = [one.part for one in candidates(tree)[0]]
+    while True:
+        whole = finish(replace(case, keep=True), prober.wait(running, meanwhile=ahead)).result
+        prober.history[Part()].append(whole)
+        prober.say(f"the whole model: {outcome(whole)}")
+        attempts = len(prober.history[Part()])
+        if whole.failed or attempts >= settings.repeats or time.monotonic() > deadline:
+            break
+        running, ahead = prober.submit(task_for(case, settings.timeout)), []
+    if not whole.failed:
+        prober.abandon()
+        clear(case.folder, (case.log.name,))
+        return replace(
+            whole, artifact=None, notes=(*whole.notes, f"nothing to explain: it passed {attempts} conversions")
+        )
+    if whole.status is Status.BLIND or whole.stage is Stage.BUILD or whole.wrong_call:
+        return replace(whole, notes=(*whole.notes, "there is no layer to find: the converter is not what failed"))
+
+    prober.whole, prober.deadline = whole, deadline
+    if (replay := _replaying(case, whole)) != case:
+        prober.abandon()
+        prober.case = replay
+        prober.history = defaultdict(list, {Part(): prober.history[Part()]})
+        if whole.conditioned_copy:  # only the copy's own message is one that a part could repeat
+            prober.whole = replace(whole, message=whole.message.partition("\n")[2])
+    best, complete = Part(), True
+    try:
+        for best in narrow(prober, tree, settings.repeats):
+            prober.say(f"narrowed to {best}")
+    except OutOfTime:
+        prober.abandon()
+        complete = False
+    prober.deadline = max(deadline, time.monotonic()) + _WRAP_UP
+    return replace(whole, culprit=_describe(prober, best, complete, settings.repeats))
+
+
+def _replaying(case: Case, failure: Result) -> Case:
+    """The case with the weights and the probe on which it failed, so that no part is tried on any other."""
+    if failure.conditioned_copy not in (None, Status.PASS):
+        case = replace(case, recipe=replace(case.recipe, weights=Weights.CONDITIONED))
+    if failure.failing_input and failure.failing_input.probe:
+        case = replace(case, only_probe=failure.failing_input.words)
+    return case
+
+
+def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culprit:
+    """Each finding is added as it comes, so that running out of time loses only the rest."""
+    whole = prober.whole
+    assert whole is not None
+    notes = [] if complete else ["the time budget ended the search, so a smaller part may fail too; see --budget"]
+    notes += ["nothing smaller than the whole model fails in the same way"] * (complete and part == Part())
+    failure = prober.failures(part)[0]
+    culprit = Culprit(part.module, error=failure.message, complete=complete)
+    prober.say("writing and running the reproducer, and looking for other faults")
+    with contextlib.suppress(OutOfTime):
+        located = prober.wait(prober.start(f"{_WORKER}.probe:locate", part)).value or culprit
+        culprit = replace(culprit, module=located.module, ops=located.ops, source=located.source)
+        notes += located.notes
+        writing = prober.start(f"{_WORKER}.reproducer:write", part, failure=replace(failure, culprit=culprit))
+        rests = _rests(prober, part) if complete else []
+        for rest in rests:
+            prober.probe(rest)
+        for _ in range(max(repeats - len(prober.history[part]), 1)):
+            prober.probe(part, blame=True)
+        written = prober.wait(writing)
+        folder, note = written.value or (None, f"no reproducer could be written: {written.detail}")
+        culprit = replace(culprit, reproducer=folder)
+        notes += filter(None, [note])
+        prober.settle([part, *rests])
+        for _ in range(3 * repeats):  # only a conversion that fails can say who is at fault
+            if prober.intermittent and not any(result.culprit for result in prober.failures(part)):
+                prober.probe(part, blame=True)
+                prober.settle([part])
+        if complete:
+            remain, note = _others(prober, rests, 2 * repeats if prober.intermittent else 1)
+            culprit = replace(culprit, others_remain=remain)
+            notes += filter(None, [note])
+    failures = prober.failures(part)
+    blamed = next((result.culprit for result in failures if result.culprit), Culprit(""))
+    blame = "converter" if whole.stage in (Stage.CONVERT, Stage.QUANTIZE, Stage.CHECK) else blamed.blame
+    notes += blamed.notes
+    return replace(culprit, failures=len(failures), attempts=len(prober.history[part]), blame=blame, notes=tuple(notes))
+
+
+def _rests(prober: Prober, part: Part) -> list[Part]:
+    """Parts that together hold everything but `part`."""
+    rests = [Part(part.module, part.call, inverted=True)] if part.module else []
+    if part.nodes:
+        listed = prober.wait(prober.start(f"{_WORKER}.probe:operators", replace(part, nodes=())))
+        rests.append(replace(part, nodes=tuple(name for name in listed.value or () if name not in part.nodes)))
+    return rests
+
+
+def _others(prober: Prober, rests: list[Part], attempts: int) -> tuple[bool | None, str]:
+    prober.first_failing(rests, attempts)
+    results = [result for rest in rests for result in prober.history[rest] if result.status is not Status.BLIND]
+    for result in results:
+        if result.failed and result.stage is not Stage.BUILD:
+            return True, f"without this part: {outcome(result)}: {result.message.partition(chr(10))[0]}"
+    if unbuilt := [result for result in results if result.failed and "returns no tensor" not in result.message]:
+        return None, f"the rest of the model could not be run alone: {unbuilt[0].message}"
+    return False, ""

@@ -1,0 +1,130 @@
+"""Asks workers whether parts fail, remembers the answers, and watches the clock."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...core.case import Case
+from ...core.result import Result, Stage
+from ...reports.messages import outcome as describe_outcome
+from ...run.local import clear, result_of, task_for
+from ...run.pool import Outcome, Pool, Task
+from ..part import Part, Request, fails_alike
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Prober:
+    def __init__(self, case: Case, pool: Pool, timeout: float, say: Callable[[str], None]) -> None:
+        self.case, self.say = case, say
+        self.whole: Result | None = None
+        self.deadline = float("inf")
+        self.history: dict[Part, list[Result]] = defaultdict(list)
+        self.timeout = timeout
+        self._pool = pool
+        self._flying: Counter[Part] = Counter()
+        self._numbers = itertools.count(1)
+        self._probes: set[int] = set()
+        self._answers: dict[int, Outcome] = {}
+        self._tasks = 0
+
+    def start(self, function: str, part: Part, **fields: Any) -> Task:
+        folder = self.case.folder / "search" / str(next(self._numbers))
+        clear(folder)
+        task = task_for(self.case, self.timeout, function, Request(self.case, part, folder, **fields))
+        return self.submit(replace(task, log=folder / "log.txt"))
+
+    def submit(self, task: Task) -> Task:
+        self._tasks += 1
+        self._pool.submit(task)
+        return task
+
+    def probe(self, part: Part, blame: bool = False) -> None:
+        self._flying[part] += 1
+        self._probes.add(id(self.start("converter_tests.explain.probes.probe:probe", part, blame=blame).argument))
+
+    def step(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+        if not (outcome := self._pool.poll()):
+            return
+        self._tasks -= 1
+        request = outcome.task.argument
+        if id(request) not in self._probes:
+            self._answers[id(request)] = outcome
+            return
+        self._probes.remove(id(request))
+        result = result_of(replace(self.case, folder=request.folder), outcome) if outcome.failure else outcome.value
+        self._flying[request.part] -= 1
+        self.history[request.part].append(result)
+        if not result.failed:
+            clear(request.folder)
+        self.say(
+            f"  {request.part}: {'cannot be run alone' if result.stage is Stage.BUILD else describe_outcome(result)}"
+        )
+
+    def wait(self, task: Task, meanwhile: Iterable[Part] = ()) -> Outcome:
+        """`meanwhile` are parts that idle workers may try, until one of them fails."""
+        ahead = iter(meanwhile)
+        tried: list[Part] = []
+        while id(task.argument) not in self._answers:
+            hopeful = not any(result.failed for part in tried for result in self.history[part])
+            if hopeful and self._tasks < self._pool.jobs and (part := next(ahead, None)):
+                tried.append(part)
+                self.probe(part)
+            else:
+                self.step()
+        return self._answers.pop(id(task.argument))
+
+    def settle(self, parts: Iterable[Part]) -> None:
+        parts = list(parts)
+        while any(self._flying[part] for part in parts):
+            self.step()
+
+    def failures(self, part: Part) -> list[Result]:
+        assert self.whole is not None
+        return [result for result in self.history[part] if fails_alike(self.whole, result)]
+
+    @property
+    def intermittent(self) -> bool:
+        """Whether some part has been seen both to fail and to pass."""
+        return any(
+            self.failures(part) and not all(r.failed for r in results) for part, results in list(self.history.items())
+        )
+
+    def first_failing(self, parts: Sequence[Part], attempts: int) -> Part | None:
+        """All are tried once before any is tried again, so a fault that always shows costs no repeats."""
+        for attempt in range(1, attempts + 1):
+            while True:
+                if found := next((part for part in parts if self.failures(part)), None):
+                    return found
+                # A part that fails in another way would do so again.
+                open_parts = [
+                    p for p in parts if len(self.history[p]) < attempt and not any(map(_settles, self.history[p]))
+                ]
+                if not open_parts:
+                    break
+                unstarted = (part for part in open_parts if len(self.history[part]) + self._flying[part] < attempt)
+                if self._tasks < self._pool.jobs and (part := next(unstarted, None)):
+                    self.probe(part)
+                else:
+                    self.step()
+        return None
+
+    def abandon(self) -> None:
+        """Stop whatever is running."""
+        self._pool.cancel()
+        self._flying.clear()
+        self._probes.clear()
+        self._tasks = 0
+
+
+def _settles(result: Result) -> bool:
+    return result.failed and result.stage is not Stage.COMPARE

@@ -1,1 +1,0 @@
-"""Quantized TFLite files: making them, reading them, and measuring what quantization cost."""

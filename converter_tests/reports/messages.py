@@ -1,0 +1,162 @@
+"""The phrases that every report shares."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..core.errors import cause_of
+from ..core.files import shown
+from ..core.result import Culprit, Result, Status, TensorInfo
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Without control characters, which would steer a terminal or break XML."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def tally(results: Iterable[Result]) -> str:
+    results = list(results)
+    counts = Counter(result.status for result in results)
+    resumed = sum(result.cached for result in results)
+    parts = [
+        f"{counts[status]} {status}" + (f" ({resumed} resumed)" if status is Status.PASS and resumed else "")
+        for status in Status
+        if counts[status]
+    ]
+    return ", ".join(parts) or "no results"
+
+
+def outcome(result: Result) -> str:
+    return (
+        f"{result.status} at {result.stage}"
+        if result.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT)
+        else result.status
+    )
+
+
+def figure(result: Result) -> str:
+    """The one number that says how close the converted model is."""
+    if result.snr_db is not None:
+        return f"{result.snr_db:.1f} dB"
+    wrong = [output for output in result.outputs if output.problem]
+    # The error of the floats says nothing about a wrong shape or integer beside them.
+    if result.relative_error is None or (wrong and all(output.relative_error is None for output in wrong)):
+        return ""
+    return "infinite" if result.relative_error >= 1e300 else f"{result.relative_error:.1e}"
+
+
+def machine(environment: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The environment as labelled lines. A file from another release may lack any of it."""
+    labels = {"started": "Started", "seconds": "Seconds", "platform": "Platform", "cpu": "CPU", "cores": "Cores"}
+    labels |= {"memory_gib": "Memory (GiB)", "python": "Python", "packages": "Packages", "merged_from": "Merged from"}
+    lines = []
+    for key, label in labels.items():
+        value = environment.get(key)
+        if isinstance(value, Mapping):
+            value = [f"{name} {version}" for name, version in value.items()]
+        if value is not None:
+            lines.append((label, printable(", ".join(map(str, value)) if isinstance(value, list) else str(value))))
+    return lines
+
+
+def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
+    """The failures in groups, largest first."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        if result.failed:
+            detail = "" if result.status in (Status.MISMATCH, Status.BLIND) else f": {cause_of(result.message)}"
+            groups.setdefault(f"{outcome(result)} on {result.target}{detail}", []).append(result)
+    return sorted(groups.items(), key=lambda group: -len(group[1]))
+
+
+def tensor_line(tensor: TensorInfo) -> str:
+    words = [tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", tensor.layout.upper()]
+    words += [f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}"] if tensor.scale is not None else []
+    return " ".join(filter(None, words))
+
+
+def culprit_lines(culprit: Culprit) -> list[str]:
+    others = {True: "others remain without this part", False: "none: the rest of the model passes", None: "not checked"}
+    lines = [f"culprit: {culprit.module or 'the forward of the model itself'}", *(f"  {op}" for op in culprit.ops)]
+    lines += [f"source: {culprit.source}"] * bool(culprit.source)
+    lines += [f"there: {culprit.error}", f"failed: {culprit.failures} of {culprit.attempts} conversions"]
+    lines += [f"at fault: {culprit.blame}", f"other faults: {others[culprit.others_remain]}"]
+    if culprit.reproducer:
+        lines.append(f"reproducer: {shown(culprit.reproducer)} (it contains this part's weights and inputs)")
+    return [*lines, *(f"note: {note}" for note in culprit.notes)]
+
+
+def facts(result: Result) -> list[str]:
+    """What is worth saying about a result besides its message, pass or not."""
+    lines = []
+    if counts := result.recognition:
+        lines.append(
+            f"top-1 on {counts.images} images: PyTorch {counts.pytorch_correct}, converted {counts.converted_correct}; "
+            f"they agree on {counts.agreeing}"
+        )
+    for output in result.outputs:
+        if output.snr_db is not None and output.min_snr_db is not None:
+            line = f"{output.name}: SNR {output.snr_db:.1f} dB (budget {output.min_snr_db:g})"
+            if output.top1_agreement is not None and output.top5_agreement is not None:
+                line += f", top-1 agreement {output.top1_agreement:.0%}, top-5 {output.top5_agreement:.0%}"
+            lines.append(line)
+    if cost := result.quantization:
+        line = f"{cost.precision}: {cost.size / 1e6:.3g} MB, {cost.latency_ms} ms"
+        lines.append(
+            line + (f"; float: {cost.float_size / 1e6:.3g} MB, {cost.float_latency_ms} ms" if cost.float_size else "")
+        )
+    if result.status is Status.PASS and result.visibility:
+        seen = result.visibility
+        layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if seen.layers else ""
+        lines.append(f"checked: {result.weights} weights, {len(result.probes) or 'no'} probes{layers}")
+    lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
+    if result.failing_input and result.failing_input.file:
+        lines.append(f"that input: {shown(result.failing_input.file)}")
+    if result.artifact:
+        lines.append(f"file: {shown(result.artifact)}")
+    if result.artifact and result.sha256:
+        lines.append(f"sha256: {result.sha256}")
+        lines += [f"input: {tensor_line(tensor)}" for tensor in result.file_inputs]
+        lines += [f"output: {tensor_line(tensor)}" for tensor in result.file_outputs]
+    return lines
+
+
+def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
+    """What the passes did not check, in a few lines. Nothing, if they checked everything."""
+    passes = [result for result in results if result.status is Status.PASS and result.unchecked]
+    if not passes:
+        return []
+    lines = [f"not checked by {len(passes)} of the passes:"]
+    for result in passes[:limit]:
+        shortened = [textwrap.shorten(line, 200, placeholder=" ...") for line in result.unchecked[:3]]
+        if len(result.unchecked) > 3:
+            shortened.append(f"and {len(result.unchecked) - 3} more")
+        lines += [f"  {result.model} on {result.target}:", *(f"    {line}" for line in shortened)]
+    if len(passes) > limit:
+        lines.append(f"  and {len(passes) - limit} more, which are in report.html")
+    return [printable(line) for line in lines]
+
+
+def details(result: Result) -> list[str]:
+    lines = [*result.message.splitlines(), *facts(result)]
+    if result.failed and result.log and not result.wrong_call:
+        lines.append(f"log: {shown(result.log)}")
+    if result.culprit:
+        lines += culprit_lines(result.culprit)
+    elif result.explain_command:
+        lines.append(f"to find the layer: {result.explain_command}")
+    return [printable(line) for line in lines]
+
+
+def indented(head: str, lines: Sequence[str]) -> str:
+    return "\n  ".join([printable(head), *"\n".join(lines).splitlines()])
+
+
+def failure_text(result: Result) -> str:
+    return indented(f"{result.model} on {result.target}: {outcome(result)}", details(result))

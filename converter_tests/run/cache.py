@@ -1,0 +1,87 @@
+"""Each case's own record, and whether a recorded pass still holds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .. import targets
+from ..core import store
+from ..core.case import Case, Source
+from ..core.environment import package_stamp, stamp, versions
+from ..core.errors import PACKAGE, UsageError
+from ..core.files import MIB, digest, sha256, write_text
+from ..core.result import Result, Status
+
+RECORD = "result.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    result: Result
+    key: str = ""  # of everything known before the case runs
+    sources: tuple[str, ...] = ()  # the user's code that it turned out to load
+    sources_stamp: str = ""
+    has_data: bool = False
+
+
+def read_record(case: Case) -> Record | None:
+    with contextlib.suppress(UsageError, ValueError):
+        record: Record = store.decode(Record, store.read_json(case.folder / RECORD, 16 * MIB), "")
+        return record
+    return None
+
+
+class Cache:
+    """Looks at each package and file once, so make one for each run, before its cases start."""
+
+    def __init__(self) -> None:
+        self._package = functools.cache(package_stamp)
+        self._file = functools.cache(lambda path: stamp([path]))
+        self._everywhere = digest(stamp([PACKAGE]), versions(), platform.python_version(), platform.machine())
+
+    @functools.cached_property
+    def _all_installed(self) -> list[str]:
+        return sorted(f"{package.name} {package.version}" for package in importlib.metadata.distributions())
+
+    def key(self, case: Case) -> str:
+        backend = targets.backend_class(case.target)
+        packages = [*backend.editable, *([case.model.source.value] if case.model.source is not Source.CUSTOM else [])]
+        files = [*case.recipe.paths(), *case.model.sources, *backend.option_files(dict(case.target.options))]
+        if case.target.file:
+            files.append(case.target.file)
+        if case.model.source is Source.ONNX_DATA:
+            files.append(case.model.location)
+        return digest(
+            self._everywhere,
+            [self._package(name) for name in packages if name not in (Source.FILE, Source.MODULE, Source.ONNX_DATA)],
+            [self._file(path) for path in files],
+            # Users' code may import anything.
+            self._all_installed if case.target.file or not case.model.in_catalogue else None,
+            (case.model.name, case.model.location, case.target.label, case.recipe, case.criteria, case.existing),
+        )
+
+    def earlier_pass(self, case: Case, record: Record | None) -> Result | None:
+        """The recorded pass, if nothing that can be seen without building the model has changed since."""
+        if not (case.resumable and record and record.result.status is Status.PASS and record.key == self.key(case)):
+            return None
+        if record.sources_stamp != stamp(record.sources) or (case.save_data and not record.has_data):
+            return None
+        artifact = record.result.artifact
+        there = bool(artifact and os.path.isfile(artifact))
+        if (case.keep or case.save_data) and not (there and sha256(Path(str(artifact))) == record.result.sha256):
+            return None
+        return replace(record.result, cached=True, artifact=artifact if there else None)
+
+
+def write_record(case: Case, result: Result, key: str, sources: tuple[str, ...] = (), since: float = 0) -> None:
+    """`since` is when the run began: code edited after that may not be the code that ran."""
+    if any(not os.path.exists(path) or os.stat(path).st_ctime > since for path in sources):
+        key = ""
+    record = Record(result, key, sources, stamp(sources), case.save_data)
+    write_text(case.folder / RECORD, store.to_json(record, indent=1))

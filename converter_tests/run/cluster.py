@@ -1,0 +1,127 @@
+"""Runs cases on a Ray cluster whose nodes share no disk with this machine.
+
+On its node each case goes through the same local workers as here, so crashes and timeouts are results like any
+other. Ray's retries are left for what they are meant for: a node that is lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import targets
+from ..config.settings import Settings
+from ..core import resources
+from ..core.case import Case
+from ..core.environment import missing_extra
+from ..core.errors import PACKAGE, UsageError, describe
+from ..core.result import Result, Stage, Status
+from .local import Finished, Running, clear, run_locally
+from .shipping import Parcel, files_of, moved, pack, unpack
+
+_RETRIES = 3
+
+
+def run_on_ray(cases: Sequence[Case], settings: Settings, on_tick: Callable[[Running], None]) -> Generator[Finished]:
+    if problem := missing_extra("ray", "ray"):
+        raise UsageError(problem)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    try:
+        ray.init(settings.ray, runtime_env={"py_modules": [str(PACKAGE)]}, log_to_driver=False, logging_level="ERROR")
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(f"cannot reach a Ray cluster at {settings.ray}: {describe(error)}") from None
+    flying: dict[Any, Case] = {}
+    try:
+        yield from _drive(ray, deque(cases), flying, settings, on_tick)
+    finally:
+        for reference in flying:
+            ray.cancel(reference, force=True)
+        ray.shutdown()
+
+
+def _drive(
+    ray: Any, waiting: deque[Case], flying: dict[Any, Case], settings: Settings, on_tick: Callable[[Running], None]
+) -> Generator[Finished]:
+    remote = ray.remote(max_retries=_RETRIES)(_run_on_node)
+    parcels: dict[tuple[Path, ...], Any] = {}
+    essentials = Settings(timeout=settings.timeout, ci=settings.ci, jobs=1)
+    nodes, surveyed = [], 0.0
+    while waiting or flying:
+        if time.monotonic() > surveyed + 2:
+            nodes, surveyed = [node["Resources"] for node in ray.nodes() if node["Alive"]], time.monotonic()
+        workers = [node for node in nodes if node.get("CPU")]
+        # A bounded window keeps each wait short however many cases there are.
+        window = settings.jobs or max(2 * int(sum(node["CPU"] for node in workers)), 2)
+        while waiting and len(flying) < window:
+            case = waiting.popleft()
+            gpus = targets.backend_class(case.target).gpus
+            if gpus and not any(node.get("GPU") for node in nodes):
+                raise UsageError(f"{case.target.label} needs a GPU, and no node of the cluster has one")
+            # A request that no node can meet would wait for ever; let it try on the largest.
+            largest = max((int(node.get("memory", 0)) for node in workers), default=0)
+            memory = min(resources.memory_for(4 * case.model.parameters), largest)
+            files = files_of(case, settings.ship)
+            if files not in parcels:
+                parcels[files] = ray.put(pack(files))
+            request = remote.options(num_cpus=1, num_gpus=gpus, memory=memory or None)
+            flying[request.remote(case, essentials, parcels[files], os.getcwd())] = case
+        on_tick([(case, None) for case in flying.values()])
+        for reference in ray.wait(list(flying), timeout=0.25)[0]:
+            yield _collect(ray, reference, flying.pop(reference))
+
+
+def _collect(ray: Any, reference: Any, case: Case) -> Finished:
+    try:
+        result, sources, parcel = ray.get(reference)
+    except ray.exceptions.RayError as error:
+        raised = isinstance(error, ray.exceptions.RayTaskError)
+        message = (
+            describe(error.cause)
+            if raised
+            else f"its Ray worker or node was lost {_RETRIES + 1} times: {describe(error)}"
+        )
+        result = Result(
+            case.model.name, case.target.label, Status.ERROR if raised else Status.CRASH, Stage.BUILD, message
+        )
+        sources, parcel = (), {}
+    if not result.cached:
+        clear(case.folder)
+        unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(case.folder)}, Path("/"))
+    return Finished(case, result, sources)
+
+
+def _run_on_node(
+    case: Case, settings: Settings, parcel: Parcel, directory: str
+) -> tuple[Result, tuple[str, ...], Parcel]:
+    """The caller's files are laid out under a scratch folder as they are under the caller's root."""
+    root = Path(tempfile.mkdtemp(prefix="converter-tests-")).resolve()
+    try:
+        unpack(parcel, root)
+        here = moved(case, root)
+        (root / directory.lstrip("/")).mkdir(parents=True, exist_ok=True)
+        with contextlib.chdir(root / directory.lstrip("/")):
+            (done,) = run_locally([here], settings, threads=1)
+
+        def home(text: str) -> str:
+            return text.replace(str(root), "")
+
+        result = done.result
+        places = {key: home(value) for key in ("artifact", "log", "message") if (value := getattr(result, key))}
+        files = [path for path in here.folder.rglob("*") if path.is_file()]
+        sources = tuple(home(source) for source in done.sources if source.startswith(str(root)))
+        changes: dict[str, Any] = places
+        if result.failing_input and result.failing_input.file:
+            changes["failing_input"] = dataclasses.replace(result.failing_input, file=home(result.failing_input.file))
+        return dataclasses.replace(result, **changes), sources, {home(str(path)): path.read_bytes() for path in files}
+    finally:
+        shutil.rmtree(root, ignore_errors=True)

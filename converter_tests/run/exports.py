@@ -1,0 +1,51 @@
+"""Lets the targets of one model that start from the same export make it only once."""
+
+from __future__ import annotations
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .. import targets
+from ..core.case import Case
+from ..core.files import digest
+
+
+class SharedExports:
+    """`cases` has those that share next to each other, so that few exports wait on the disk."""
+
+    def __init__(self, cases: Sequence[Case], root: Path) -> None:
+        groups: dict[object, list[Case]] = {}
+        for index, case in enumerate(cases):
+            groups.setdefault(_key(case) or index, []).append(case)
+        self.cases = [
+            replace(case, shared_export=root / str(key)) if len(group) > 1 else case
+            for key, group in groups.items()
+            for case in group
+        ]
+        self._root = root
+        self._users = Counter(case.shared_export for case in self.cases if case.shared_export)
+
+    def __enter__(self) -> SharedExports:
+        self.__exit__()  # what a killed run left may be of another version
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._users:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def release(self, case: Case) -> None:
+        if case.shared_export:
+            self._users[case.shared_export] -= 1
+            if not self._users[case.shared_export]:
+                shutil.rmtree(case.shared_export, ignore_errors=True)
+
+
+def _key(case: Case) -> str:
+    options = targets.backend_class(case.target).export_options(dict(case.target.options))
+    # Users' code need not build the same weights in two processes.
+    if options is None or not case.model.in_catalogue or case.existing:
+        return ""
+    return digest(case.model.name, case.recipe, case.criteria, options)

@@ -1,0 +1,148 @@
+"""Runs cases in worker processes on this machine, and turns whatever becomes of them into results."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .. import targets
+from ..config.settings import Settings
+from ..core import resources
+from ..core.case import Case, Source
+from ..core.errors import UsageError
+from ..core.files import GIB, MIB
+from ..core.result import Result, Stage, Status, with_failure
+from .cache import RECORD
+from .exports import SharedExports
+from .pool import Outcome, Pool, Task
+
+Running = Sequence[tuple[Case, Stage | None]]
+_NO_ROOM = MIB
+_RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`
+
+
+@dataclass(frozen=True)
+class Finished:
+    case: Case
+    result: Result
+    sources: tuple[str, ...] = ()
+
+
+def preload_for(cases: Sequence[Case]) -> list[str]:
+    modules = ["converter_tests.worker.pipeline"]
+    if any(case.model.source is Source.TIMM for case in cases):
+        modules.append("timm")
+    for spec in dict.fromkeys(case.target for case in cases):
+        modules += targets.backend_class(spec).preload
+    return list(dict.fromkeys([*modules, *_runtimes(cases)]))
+
+
+def _runtimes(cases: Sequence[Case]) -> tuple[str, ...]:
+    specs = dict.fromkeys(case.target for case in cases if ("runtime", "litert") not in case.target.options)
+    return tuple(name for spec in specs for name in targets.backend_class(spec).preload_runtime)
+
+
+def lower_peak(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task]:
+    """The tasks that set the peak go first, and import their runtime only once the model is converted and freed."""
+    near_peak = max((task.memory for task in tasks), default=0) - _RUNTIME
+    if not runtimes or near_peak <= resources.memory_for(0):
+        return list(tasks)
+    large = [replace(task, unwanted=runtimes) for task in tasks if task.memory > near_peak]
+    return [*large, *(task for task in tasks if task.memory <= near_peak)]
+
+
+def task_for(
+    case: Case, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
+) -> Task:
+    model = case.model
+    code = "" if model.in_catalogue or model.source is Source.ONNX_DATA else model.location
+    memory = resources.memory_for(4 * model.parameters)
+    return Task(
+        function, argument or case, timeout, case.log, memory, code + case.target.file, group=case.shared_export
+    )
+
+
+def clear(folder: Path, sparing: Sequence[str] = (RECORD,)) -> None:
+    """Make a case's folder, or empty it, so that no stale file can pass for a new one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            if path.name not in sparing:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def result_of(case: Case, outcome: Outcome) -> Result:
+    """For a task that returned nothing: what it had reported, and how it ended."""
+    assert outcome.failure is not None
+    stage, result = outcome.progress or (Stage.BUILD, Result(case.model.name, case.target.label, Status.PASS))
+    message = outcome.detail
+    if outcome.failure is Status.CRASH and (words := _last_words(case.log)):
+        message += f"\nits last output: {words}"
+    return with_failure(result, stage, outcome.failure, message)
+
+
+def _last_words(log: Path) -> str:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 64_000, 0))
+        lines = file.read().decode(errors="replace").partition("Fatal Python error")[0].strip().splitlines()
+        return lines[-1][-300:] if lines else ""
+    return ""
+
+
+def finish(case: Case, outcome: Outcome) -> Finished:
+    result, sources = (result_of(case, outcome), ()) if outcome.failure else outcome.value
+    result = replace(result, seconds=round(outcome.seconds, 2), log=str(case.log))
+    if result.failed and shutil.disk_usage(case.folder).free < _NO_ROOM:
+        clear(case.folder)  # half a file is no evidence, and the results need the room
+        message = f"the disk that holds {case.folder} is full; free some space, or choose another with --out"
+        result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
+    elif result.failed:
+        blameless = result.wrong_call or result.stage is Stage.BUILD
+        result = replace(result, explain_command="" if blameless else case.explain_command)
+    elif not (case.keep or case.save_data or result.cached):
+        clear(case.folder, (RECORD, case.log.name))
+        result = result if case.existing or case.model.source is Source.ONNX_DATA else replace(result, artifact=None)
+    return Finished(case, result, sources)
+
+
+def run_locally(
+    cases: Sequence[Case],
+    settings: Settings,
+    on_tick: Callable[[Running], None] = lambda running: None,
+    threads: int | None = None,
+) -> Iterator[Finished]:
+    """Starts the cases in about the order given. Closing the iterator kills what is running."""
+
+    def reuse(outcome: Outcome) -> bool:
+        # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
+        return not settings.ci and not outcome.value[0].failed
+
+    def tick(running: Sequence[tuple[Task, Any]]) -> None:
+        on_tick([(task.argument, progress[0] if progress else None) for task, progress in running])
+
+    jobs = min(settings.jobs or (1 if settings.ci else resources.cores()), max(len(cases), 1))
+    memory = int(settings.memory * GIB) if settings.memory else None
+    with (
+        SharedExports(cases, settings.out / ".exports") as exports,
+        Pool(preload_for(cases), jobs, memory, reuse, tick, on_start=_prepare) as pool,
+    ):
+        pool.threads = threads or pool.threads
+        tasks = [task_for(case, settings.timeout) for case in exports.cases]
+        for task in lower_peak(tasks, _runtimes(cases)) if settings.ci else tasks:
+            pool.submit(task)
+        for outcome in pool:
+            exports.release(outcome.task.argument)
+            yield finish(outcome.task.argument, outcome)
+
+
+def _prepare(task: Task) -> None:
+    case: Case = task.argument
+    # Whether a kept file still holds is known only once the model is built; the pipeline clears it if not.
+    if not case.known_fingerprint:
+        clear(case.folder)

@@ -1,0 +1,246 @@
+"""Runs tasks in worker processes, as many at once as cores and memory allow. A dead worker costs one task."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Pipe, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..core import resources
+from ..core.errors import UsageError
+from ..core.files import GIB
+from ..core.result import Status
+from . import server
+
+_TICK = 0.25
+_BLOAT = GIB  # a worker that has grown by this much is replaced
+
+
+@dataclass(frozen=True)
+class Task:
+    function: str  # module:name, imported in the worker
+    argument: Any
+    timeout: float
+    log: Path | None = None
+    memory: int = resources.memory_for(0)
+    # Users' code can change a process for good, so a worker serves only tasks that load the same.
+    user_code: str = ""
+    alone: bool = False
+    group: object = None  # the tasks of one take turns while there is other work
+    unwanted: tuple[str, ...] = ()  # modules not to preload for its sake
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    value: Any = None
+    failure: Status | None = None  # when the task returned nothing: ERROR, CRASH or TIMEOUT
+    detail: str = ""
+    progress: Any = None  # the last that the task reported
+    seconds: float = 0.0
+
+
+class _Worker:
+    def __init__(self, preload: Sequence[str], user_code: str) -> None:
+        self.user_code = user_code
+        self.connection, theirs = Pipe()
+        lifeline, self._lifeline = os.pipe()
+        try:
+            try:
+                self._server = server.shared()
+                self.pid = self._server.fork(preload, theirs.fileno(), lifeline)
+            except (OSError, EOFError):
+                # An import killed the server. Without preloading it kills a worker, whose log shows why.
+                self._server = server.shared()
+                self.pid = self._server.fork((), theirs.fileno(), lifeline)
+        except (OSError, EOFError) as error:
+            raise UsageError(f"cannot start a worker process: {error!r}") from None
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        self.size_at_start = psutil.Process(self._server.pid).memory_info().rss
+
+    def size(self) -> int:
+        """Resident bytes: 0 once it is dead."""
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return max(process.memory_info().rss, 1)
+        return 0
+
+    def stop(self) -> int | None:
+        code = self._server.reap(self.pid)
+        self.connection.close()
+        os.close(self._lifeline)
+        return code
+
+
+@dataclass
+class _Running:
+    task: Task
+    started: float
+    memory: int
+    wants: int = 0  # more memory, for which it is waiting
+    waiting_since: float = 0.0
+    progress: Any = None
+    had_company: bool = False
+
+
+class Pool:
+    """Submit tasks, then iterate for their outcomes in the order in which they end."""
+
+    def __init__(
+        self,
+        preload: Sequence[str] = (),
+        jobs: int | None = None,
+        memory: int | None = None,
+        reuse: Callable[[Outcome], bool] = lambda outcome: True,
+        on_tick: Callable[[Sequence[tuple[Task, Any]]], None] = lambda running: None,
+        on_start: Callable[[Task], None] = lambda task: None,
+    ) -> None:
+        self.jobs = jobs or resources.cores()
+        self._preload, self._reuse, self._on_tick, self._on_start = preload, reuse, on_tick, on_start
+        self._memory = memory or resources.free_memory()
+        self._pending: deque[Task] = deque()
+        self._running: dict[_Worker, _Running] = {}
+        self._idle: list[_Worker] = []
+        self.threads = max(resources.cores() // self.jobs, 1)
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+        while self._idle:
+            self._idle.pop().stop()
+
+    def submit(self, task: Task) -> None:
+        self._pending.append(task)
+
+    def cancel(self) -> None:
+        """Drop what is waiting, and kill what is running."""
+        self._pending.clear()
+        while self._running:
+            self._running.popitem()[0].stop()
+
+    def __iter__(self) -> Iterator[Outcome]:
+        while self._pending or self._running:
+            if outcome := self.poll():
+                yield outcome
+
+    def poll(self) -> Outcome | None:
+        """Start what fits, and wait a moment for something to end."""
+        self._grant()
+        while self._pending and len(self._running) < self.jobs and (task := self._next_that_fits()):
+            self._start(task)
+        self._on_tick([(state.task, state.progress) for state in self._running.values()])
+        wait([worker.connection for worker in self._running], _TICK)
+        for worker in list(self._running):
+            if outcome := self._look_at(worker):
+                return outcome
+        return None
+
+    def _reserved(self) -> int:
+        return sum(state.memory for state in self._running.values())
+
+    def _grant(self) -> None:
+        for worker, state in self._running.items():
+            # When all are waiting, one must go ahead whatever it needs.
+            stuck = all(other.wants for other in self._running.values())
+            if state.wants and (stuck or self._reserved() - state.memory + state.wants <= self._memory):
+                state.memory, state.wants = state.wants, 0
+                state.started += time.monotonic() - state.waiting_since
+                with contextlib.suppress(OSError):
+                    worker.connection.send(None)
+
+    def _next_that_fits(self) -> Task | None:
+        if not self._running:
+            return self._pending.popleft()
+        if self._pending[0].alone or any(state.wants or state.task.alone for state in self._running.values()):
+            return None
+        room = self._memory - self._reserved()
+        busy = {state.task.group for state in self._running.values()} - {None}
+        first = next((index for index, task in enumerate(self._pending) if task.group not in busy), 0)
+        if (task := self._pending[first]).memory <= room:
+            del self._pending[first]
+            return task
+        # Large tasks come first, so the last one is the likeliest to fit beside them.
+        return self._pending.pop() if self._pending[-1].memory <= room and not self._pending[-1].alone else None
+
+    def _start(self, task: Task) -> None:
+        self._on_start(task)
+        worker = None
+        while self._idle and worker is None:
+            worker = self._idle.pop()
+            if worker.user_code != task.user_code or not worker.size():
+                worker.stop()
+                worker = None
+        worker = worker or _Worker([name for name in self._preload if name not in task.unwanted], task.user_code)
+        self._running[worker] = _Running(task, time.monotonic(), task.memory)
+        for state in self._running.values():
+            state.had_company |= len(self._running) > 1
+        with contextlib.suppress(OSError):  # a worker that has just died is noticed as a crash
+            worker.connection.send((task.function, task.argument, task.log, self.threads))
+
+    def _look_at(self, worker: _Worker) -> Outcome | None:
+        state = self._running[worker]
+        alive = worker.size() > 0  # asked first, so that a last message is still read
+        try:
+            while worker.connection.poll():
+                kind, content = worker.connection.recv()
+                if kind == "progress":
+                    state.progress = content
+                elif kind == "reserve":
+                    state.wants, state.waiting_since = max(content, state.memory), time.monotonic()
+                elif kind == "done":
+                    return self._finish(worker, value=content)
+                else:
+                    return self._finish(worker, failure=Status.ERROR, detail=content)
+        except (EOFError, OSError):
+            alive = False
+        if not alive:
+            return self._bury(worker)
+        if not state.wants and time.monotonic() - state.started > state.task.timeout:
+            detail = f"no result within {state.task.timeout:g} s; --timeout sets the limit"
+            return self._finish(worker, failure=Status.TIMEOUT, detail=detail)
+        return None
+
+    def _outcome(self, state: _Running, **fields: Any) -> Outcome:
+        return Outcome(state.task, progress=state.progress, seconds=time.monotonic() - state.started, **fields)
+
+    def _finish(self, worker: _Worker, **fields: Any) -> Outcome:
+        outcome = self._outcome(self._running.pop(worker), **fields)
+        if outcome.failure is None and self._reuse(outcome) and worker.size() < worker.size_at_start + _BLOAT:
+            self._idle.append(worker)
+        else:
+            worker.stop()
+        return outcome
+
+    def _bury(self, worker: _Worker) -> Outcome | None:
+        state = self._running.pop(worker)
+        code = worker.stop()
+        if code == -signal.SIGKILL and state.had_company and not state.task.alone:
+            # A neighbour may have taken the memory: the verdict comes from a second try, alone.
+            self._pending.appendleft(replace(state.task, alone=True))
+            return None
+        return self._outcome(state, failure=Status.CRASH, detail=_cause_of_death(code))
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is None:
+        return "the worker died"
+    if code >= 0:
+        return f"the worker exited with status {code} before it had a result"
+    if code == -signal.SIGKILL:
+        return "the worker was killed (SIGKILL), most likely because memory ran out"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"the worker died of {name} ({signal.strsignal(-code)})"

@@ -1,0 +1,139 @@
+"""The fork server: it imports the heavy packages once, and each worker starts as a copy of it.
+
+multiprocessing's own is one per program and shared with the user's code, fixes its imports at its first start, and
+runs the user's main script again in every child. This one only ever imports and forks: a conversion or a threaded
+torch operation here would hang the children.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recvfds, sendfds
+from typing import Any
+
+from ..core.errors import PACKAGE
+from ..worker import process
+
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.run.server import serve; serve()"
+# Workers run side by side and set their own thread counts; a pool started at import would only compete.
+_QUIET = {"OPENBLAS_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
+# For whatever is imported later, each worker's environment is the caller's plus these.
+_KEEP = {**_QUIET, "TOKENIZERS_PARALLELISM": "false"}
+
+
+def _search_path() -> list[str]:
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return path if str(PACKAGE.parent) in path else [*path, str(PACKAGE.parent)]
+
+
+class Server:
+    """The caller's handle on a fork server."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(lifeline), *_search_path()],
+            pass_fds=(theirs.fileno(), lifeline),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={**_QUIET, **os.environ},
+            start_new_session=True,
+        )
+        theirs.close()
+        os.close(lifeline)
+        self.pid = self._process.pid
+        atexit.register(self.stop)
+
+    @property
+    def usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def _ask(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int:
+        with self._lock:
+            try:
+                self._connection.send(request)
+                if descriptors:
+                    sendfds(self._socket, list(descriptors))
+                return int(self._connection.recv())
+            except BaseException:
+                self.stop()  # its answer would otherwise reach the next question
+                raise
+
+    def fork(self, preload: Sequence[str], channel: int, lifeline: int) -> int:
+        """Start a worker on the two descriptors, and return its process id."""
+        return self._ask(("fork", preload, _search_path(), {**_KEEP, **os.environ}, os.getcwd()), (channel, lifeline))
+
+    def reap(self, pid: int) -> int | None:
+        """Kill a worker and all that it started, and return its exit code: negative for a signal."""
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(pid, signal.SIGKILL)
+        try:
+            return self._ask(("reap", pid))
+        except (OSError, EOFError):
+            return None
+
+    def stop(self) -> None:
+        if self.usable:
+            self._process.kill()
+            self._process.wait()
+
+
+_shared: Server | None = None
+
+
+def shared() -> Server:
+    """The server of this process, kept between runs so that only the first pays for the imports."""
+    global _shared
+    if _shared is None or not _shared.usable:
+        _shared = Server()
+    return _shared
+
+
+def serve() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    connection = Connection(os.dup(control.fileno()))
+    process.die_with_parent(int(sys.argv[2]))
+    del sys.argv[1:]
+    gc.disable()  # imports make next to no garbage, and collecting during them costs a fifth of their time
+    while True:
+        command, *arguments = connection.recv()
+        if command == "reap":
+            connection.send(os.waitstatus_to_exitcode(os.waitpid(arguments[0], 0)[1]))
+            continue
+        preload, sys.path[:], environ, directory = arguments
+        channel, lifeline = recvfds(control, 2)
+        for name in preload:
+            # A broken package fails again in the worker, where the error belongs to a case.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        gc.freeze()
+        if (pid := os.fork()) == 0:
+            try:
+                connection.close()
+                control.close()
+                os.chdir(directory)
+                os.environ.clear()
+                os.environ.update(environ)
+                process.serve(channel, lifeline)
+            finally:
+                os._exit(1)
+        os.close(channel)
+        os.close(lifeline)
+        connection.send(pid)

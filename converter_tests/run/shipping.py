@@ -1,0 +1,69 @@
+"""The user's files that a case needs on another machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import targets
+from ..core.case import Case, Source
+from ..core.errors import UsageError
+from ..core.files import GIB
+
+MAX_BYTES = 4 * GIB
+Parcel = dict[str, bytes]  # by absolute path
+
+
+def files_of(case: Case, extra: Sequence[Path]) -> tuple[Path, ...]:
+    """What importing the model read, the Python files beside those, and every file that a setting names."""
+    code = [Path(file) for file in (*case.model.sources, case.target.file) if file]
+    # A function may import a neighbour only when it is called.
+    neighbours = [file for folder in {file.parent for file in code} for file in folder.glob("*.py")]
+    named = [*case.recipe.paths(), *targets.backend_class(case.target).option_files(dict(case.target.options))]
+    return tuple(sorted({*code, *neighbours, *named, *extra}))
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for folder, _, names in os.walk(path):
+        yield from (Path(folder, name) for name in names)
+
+
+def pack(paths: Sequence[Path]) -> Parcel:
+    files = [file for path in paths for file in _files_in(path)]
+    if sum(file.stat().st_size for file in files) > MAX_BYTES:
+        raise UsageError(f"the files to ship for one model are past the limit of {MAX_BYTES // GIB} GiB")
+    return {os.path.abspath(file): file.read_bytes() for file in files}
+
+
+def unpack(parcel: Parcel, root: Path) -> None:
+    for name, data in parcel.items():
+        path = _under(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
+def _under(root: Path, path: Path | str) -> Path:
+    return root / os.path.abspath(path).lstrip("/")
+
+
+def moved(case: Case, root: Path) -> Case:
+    """The case with every path that it holds moved under `root`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(move, value))
+        return _under(root, value) if isinstance(value, Path) else value
+
+    model, target = case.model, case.target
+    if model.source is Source.FILE:
+        model = replace(model, location=str(_under(root, model.location)))
+    files = {str(file) for file in targets.backend_class(target).option_files(dict(target.options))}
+    options = tuple((key, str(_under(root, value)) if value in files else value) for key, value in target.options)
+    target = replace(target, options=options, file=target.file and str(_under(root, target.file)))
+    recipe = replace(case.recipe, **{key: move(value) for key, value in vars(case.recipe).items()})
+    return replace(case, model=model, target=target, recipe=recipe, folder=_under(root, case.folder))

@@ -1,1 +1,0 @@
-"""Where cases run: local worker processes or Ray, and what need not run again."""

@@ -1,0 +1,1 @@
+"""One module a converter. `flow.Converter` says what a module defines."""

@@ -1,0 +1,1 @@
+"""Reads converted files without running them, to check them and to look inside quantized ones."""

@@ -1,0 +1,25 @@
+"""Keeps a long-lived worker from hiding faults that depend on memory addresses.
+
+A converter that copies a non-contiguous constant, frees the copy and remembers its address (litert-torch does) goes
+wrong when the next copy lands on that address. In a fresh script it mostly does. A worker's heap is full of holes of
+just that size, left by copies of the model, and there it mostly does not.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from ..core.files import MIB
+
+_BLOCKS = 4096
+_BYTES = 8 * MIB  # for each size
+_SIZES = 16
+
+
+def plug_holes(model: nn.Module) -> list[torch.Tensor]:
+    """Blocks to hold while `model` is converted. There are none unless it has non-contiguous constants."""
+    sizes = sorted({tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_contiguous()})
+    return [
+        torch.empty(size, dtype=torch.uint8) for size in sizes[:_SIZES] for _ in range(min(_BLOCKS, _BYTES // size))
+    ]

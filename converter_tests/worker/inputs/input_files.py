@@ -1,0 +1,133 @@
+"""Users' inputs on disk: arrays, images, and folders of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from ...core.arrays import read_npy, read_npz
+from ...core.case import Recipe
+from ...core.errors import UsageError, describe, some
+from ...core.files import GIB, INPUT_SUFFIXES, natural_key, shown
+from ...sources.zoo import Profile
+from ..flat import Call
+
+MAX_FILES = 5000
+MAX_BYTES = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Turns files into calls of one model."""
+
+    recipe: Recipe
+    profile: Profile
+    required: Sequence[str]  # the names of the arguments that the model needs
+    example: Sequence[torch.Tensor]  # the inputs that it is known to take, if any
+
+    def read(self, paths: Sequence[Path]) -> list[tuple[Path, Call]]:
+        files = expand(paths)
+        count = max(len(self.required), len(self.example))
+        if count > 1 and not any(file.suffix.lower() == ".npz" for file in files):
+            if len(files) != count:
+                raise UsageError(
+                    f"the model takes {count} inputs, but {len(files)} files were given. Give one file for each, "
+                    "in order, or .npz files that hold them all by name"
+                )
+            return [(files[0], (tuple(self._tensor(file, i) for i, file in enumerate(files)), {}))]
+        calls, size = [], 0
+        for file in files:
+            call = self._archive(file) if file.suffix.lower() == ".npz" else ((self._tensor(file, 0),), {})
+            size += sum(tensor.nbytes for tensor in (*call[0], *call[1].values()))
+            if size > MAX_BYTES:
+                raise UsageError(f"the inputs are past the limit of {MAX_BYTES // GIB} GiB in memory, at {shown(file)}")
+            calls.append((file, call))
+        return calls
+
+    def _like(self, position: int) -> torch.Tensor | None:
+        return self.example[position] if position < len(self.example) else None
+
+    def _archive(self, file: Path) -> Call:
+        arrays = read_npz(file)
+        keys = sorted(arrays, key=natural_key)
+        # np.savez(file, a, b) names its arrays arr_0 and arr_1; a lone array needs no name.
+        if all(key.startswith("arr_") for key in keys) or (len(keys) == 1 and len(self.required) == 1):
+            return tuple(from_numpy(arrays[key], self._like(i)) for i, key in enumerate(keys)), {}
+        if absent := [name for name in self.required if name not in arrays]:
+            raise UsageError(f"{shown(file)} has no array named {some(absent)}; it has {some(keys)}")
+        leading = tuple(from_numpy(arrays[name], self._like(i)) for i, name in enumerate(self.required))
+        return leading, {key: from_numpy(arrays[key]) for key in keys if key not in self.required}
+
+    def _tensor(self, file: Path, position: int) -> torch.Tensor:
+        like = self._like(position)
+        if file.suffix.lower() == ".npy":
+            return from_numpy(read_npy(file), like)
+        try:
+            with Image.open(file) as opened:
+                image = ImageOps.exif_transpose(opened)
+                image.load()
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise UsageError(f"{shown(file)} is not a readable image: {describe(error)}") from None
+        return self._preprocess(image, like)
+
+    def _preprocess(self, image: Image.Image, like: torch.Tensor | None) -> torch.Tensor:
+        recipe, profile = self.recipe, self.profile
+        if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
+            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+        known = like is not None and like.ndim == 4 and like.shape[1] in (1, 3)
+        shape = tuple(like.shape) if like is not None and known else None
+        image = image.convert("L" if shape and shape[1] == 1 else "RGB")
+        if profile.preprocess and not (recipe.image_size or recipe.mean or recipe.std or recipe.input_shape):
+            return profile.preprocess(image)[None]
+        size = recipe.image_size or (shape[2:] if shape else None)
+        if size is None:
+            raise UsageError("the model does not say what size of image it takes: give --image-size")
+        image = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(image)).reshape(*size, -1).permute(2, 0, 1)[None].contiguous()
+        if like is not None and like.dtype is torch.uint8:
+            return pixels
+        mean, std = recipe.mean or profile.mean or (0.0,), recipe.std or profile.std or (1.0,)
+        if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
+            raise UsageError(f"--mean and --std take 1 or {pixels.shape[1]} numbers for this model's images")
+        return (pixels / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+
+
+def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:
+    """numpy's default float64 becomes what the model takes, and a missing batch of one is added."""
+    if array.dtype.kind not in "biufc":
+        raise UsageError(f"an input has dtype {array.dtype}, which is not numeric")
+    tensor = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    if tensor.is_floating_point():
+        tensor = tensor.to(like.dtype if like is not None and like.is_floating_point() else torch.float32)
+    if like is not None and like.ndim == tensor.ndim + 1 and math.prod(like.shape[:1]) == 1:
+        tensor = tensor[None]
+    return tensor
+
+
+def expand(paths: Sequence[Path]) -> list[Path]:
+    """The files in the order given, and each folder's by name."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.is_dir():
+            if path.suffix.lower() not in INPUT_SUFFIXES:
+                raise UsageError(f"{shown(path)} is not a .npy, .npz or image file")
+            files.append(path)
+            continue
+        inside = []
+        for file in path.rglob("*"):
+            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.suffix.lower() in INPUT_SUFFIXES and not hidden and file.is_file():
+                inside.append(file)
+                if len(files) + len(inside) > MAX_FILES:
+                    raise UsageError(f"{shown(path)} takes the inputs past the limit of {MAX_FILES} files")
+        if not inside:
+            raise UsageError(f"{shown(path)} holds no .npy, .npz or image file")
+        files += sorted(inside, key=lambda file: (natural_key(file), file))
+    return files

@@ -1,0 +1,75 @@
+"""Tells a model with state from one that only fills a cache, and makes a sequence of calls for it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ...compare.tolerance import Rule
+from ...compare.verdict import Origin, agree
+from ..flat import Flat, Tensors
+from ..state import Snapshot
+from . import generate
+from .samples import Samples
+
+_SEED = 5000
+_MORE_CALLS = (3, 1, 0)  # enough for one state to reach an output by way of another; fewer where a cache is full
+_LONG = 32  # more calls, for what goes on changing without showing in those
+
+
+def find_state(flat: Flat, samples: Samples, rule: Rule) -> Samples:
+    """`samples` as a sequence of calls, if what the model changed while they were evaluated reaches its outputs.
+
+    `flat` must have been resetting itself after each. Afterwards it does so only if there is anything to reset, and
+    its `changed` holds what goes on changing.
+    """
+    if not flat.changed:
+        flat.initial = None
+        return samples
+    runs_twice = False
+    # Integers that count up come first, since a cache that is always written at one position shows nothing.
+    for count, counting in itertools.product(_MORE_CALLS, (True, False)):
+        try:
+            sequence = _sequence(flat, samples, rule, count, counting)
+        except Exception:
+            continue
+        if sequence:
+            return sequence
+        runs_twice = True
+        if not counting or not generate.integers_of(samples.inputs[0]):
+            break
+    if runs_twice:  # It is a cache, or something kept for inspection. Converters do best once that has been filled.
+        with torch.no_grad():
+            flat(*(tensor.clone() for tensor in samples.inputs[0]))
+        fresh, flat.initial, flat.changed = flat.initial, Snapshot(flat.model), {}
+        flat.evaluate(samples.inputs[0])
+        if fresh and flat.changed:  # It goes on changing, as a counter does, or a window that has yet to fill.
+            flat.initial = fresh
+            fresh.restore()
+            with contextlib.suppress(Exception):
+                return _sequence(flat, samples, rule, _LONG, counting=False) or samples
+    return samples
+
+
+def _sequence(flat: Flat, samples: Samples, rule: Rule, count: int, counting: bool) -> Samples | None:
+    """`samples` and `count` more as consecutive calls, unless no output of those depends on the calls before it."""
+    more = [generate.vary(samples.inputs[0], _SEED + step) for step in range(count)]
+    if counting:
+        more = [generate.count_up(sample, step) for step, sample in enumerate(more, 1)]
+    if not _remembers(flat, [*samples.inputs[:4], *more], rule):
+        return None
+    expected = flat.evaluate_calls([*samples.inputs, *more])
+    flat.state = tuple(flat.changed)
+    origins = [f"{origin.words}, as call" for origin in samples.origins] + ["on call"] * count
+    numbered = [Origin(f"{words} {number} of a sequence") for number, words in enumerate(origins, 1)]
+    return Samples([*samples.inputs, *more], expected, numbered)
+
+
+def _remembers(flat: Flat, calls: Sequence[Tensors], rule: Rule) -> bool:
+    strict = replace(rule, rtol=1e-5, atol=None)
+    later = zip(calls[1:], flat.evaluate_calls(calls)[1:], strict=True)
+    return not all(agree(flat.output_names, flat.evaluate(sample), outputs, strict) for sample, outputs in later)

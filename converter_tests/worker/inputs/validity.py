@@ -1,0 +1,78 @@
+"""Lets PyTorch say whether an input of our making is one that the model can take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...compare import metrics
+from ..flat import Flat, Tensors
+from ..rounding.steps import ORDERING, cast_to_integer, name_of
+
+_MOST_OPERATORS = 200_000  # of a call with large integers, past which one of them must be counting a loop
+
+
+class Invalid(Exception):
+    """PyTorch's result for this input is undefined, so no file can be held to it."""
+
+
+class _Watch(TorchDispatchMode):
+    """Raises where an undefined value would become an ordinary number, and so not show in the outputs."""
+
+    def __init__(self, not_sizes: Collection[int]) -> None:
+        super().__init__()
+        self._not_sizes, self._calls = not_sizes, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if name_of(func) in ORDERING and args[0].is_floating_point() and args[0].isnan().any():
+            raise Invalid("it ranks NaN")
+        if (dtype := cast_to_integer(func, args, kwargs)) and args[0].numel():
+            limits = torch.iinfo(dtype)
+            if not limits.min - 1 < float(args[0].min()) <= float(args[0].max()) < limits.max + 1:
+                raise Invalid(f"it casts values that {dtype} cannot hold")
+        if not self._not_sizes:
+            return func(*args, **kwargs)
+        self._calls += 1
+        self._refuse_sizes(args)
+        result = func(*args, **kwargs)
+        self._refuse_sizes([result])
+        return result
+
+    def _refuse_sizes(self, values: Sequence[Any]) -> None:
+        if self._calls > _MOST_OPERATORS or any(number in self._not_sizes for number in _numbers(values)):
+            raise Invalid("it takes the value for a size")
+
+
+def _numbers(values: Sequence[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _numbers(value)
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield int(value)
+
+
+def evaluate_if_valid(
+    flat: Flat,
+    sample: Tensors,
+    usual: Sequence[np.ndarray] = (),
+    after: Sequence[Tensors] = (),
+    not_sizes: Collection[int] = (),
+) -> list[np.ndarray]:
+    """PyTorch's outputs. It raises Invalid, or whatever the model does.
+
+    `usual` are the outputs on an input that is known to be valid: what is not finite there need not be here, and
+    without them only NaN counts. `not_sizes` are values too large to allocate or to loop over.
+    """
+    outputs = flat.evaluate(sample, after, lambda: _Watch(not_sizes))
+    for index, output in enumerate(outputs):
+        if metrics.is_float(output) and not np.isfinite(output).all():
+            for test in (np.isnan, np.isinf) if usual else (np.isnan,):
+                if test(output).any() and not (usual and test(usual[index]).any()):
+                    raise Invalid(f"{flat.output_names[index]} is not finite")
+    return outputs

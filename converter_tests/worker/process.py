@@ -1,0 +1,100 @@
+"""The inside of a worker process: it runs tasks one at a time and sends plain data back."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import fcntl
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import describe
+
+_parent: Connection | None = None
+_threads = 1
+
+
+def report(progress: Any) -> None:
+    """Tell the parent how far the task has come, in case it never returns."""
+    if _parent:
+        _parent.send(("progress", progress))
+
+
+def reserve(memory: int) -> None:
+    """Wait until the running tasks leave this one so many bytes."""
+    if _parent:
+        _parent.send(("reserve", memory))
+        _parent.recv()
+
+
+def threads() -> int:
+    """This worker's share of the cores."""
+    return _threads
+
+
+def die_with_parent(lifeline: int) -> None:
+    """Kill this process group when the pipe's other end closes, however the parent ends."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel does it, so it works even while native code holds the interpreter.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+        return
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _send_output_to(log: Path | None) -> None:
+    """At the level of descriptors, since much of the chatter comes from C++."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    descriptor = os.open(log or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
+def serve(channel: int, lifeline: int) -> None:
+    global _parent, _threads
+    os.setsid()
+    die_with_parent(lifeline)
+    os.set_inheritable(channel, False)
+    with contextlib.suppress(OSError):
+        # When memory runs out, the kernel should take a case rather than the run.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    faulthandler.enable()
+    importlib.invalidate_caches()
+    # Tracing allocates millions of objects that live on; at the default threshold they are scanned again and again.
+    gc.set_threshold(50_000, 20, 20)
+    gc.enable()
+    _parent = Connection(channel)
+    directory = os.getcwd()
+    while True:
+        function, argument, log, _threads = _parent.recv()
+        try:
+            os.chdir(directory)
+            _send_output_to(log)
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(_threads)
+            module, _, name = function.partition(":")
+            answer = ("done", getattr(importlib.import_module(module), name)(argument))
+        except BaseException as error:  # sys.exit() in a model included
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            answer = ("raised", describe(error))
+        _send_output_to(None)
+        _parent.send(answer)
+        gc.collect()

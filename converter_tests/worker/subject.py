@@ -1,0 +1,307 @@
+"""The build stage: a model ready to convert, the inputs to compare on, and what PyTorch returns for them."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..compare.tolerance import Rule, usual
+from ..compare.verdict import Origin, judge
+from ..core import resources
+from ..core.case import Case, Mode, Source, Weights
+from ..core.errors import CaseError, UsageError, some, suggest
+from ..core.files import shown
+from ..core.result import Status, Visibility
+from . import process
+from .flat import Flat, Tensors, positional_names, to_numpy
+from .inputs.feed import Feed, make_feed
+from .inputs.probes import MAX_PROBES, Axes, add_probes
+from .inputs.samples import CALIBRATION, Samples, choose_samples, choose_style, same
+from .inputs.sequences import find_state
+from .loading import load_model
+from .state import Snapshot
+from .weights import untrained, visibility
+
+_QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
+_CALIBRATION_INPUTS = 16
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the target asks of the inputs."""
+
+    quantized: bool = False
+    calibration: bool = False
+    dynamic_axes: Callable[[Flat, Tensors], Axes] | None = None
+    budget: float | None = None  # in dB, where there is no float file and a budget is all that the file is held to
+
+
+@dataclass
+class Subject:
+    flat: Flat | None  # None once released
+    names: tuple[str, ...]
+    samples: list[Tensors]  # ordinary ones, then probes. The first is the one that the converter traces
+    expected: list[list[np.ndarray]]
+    origins: list[Origin]
+    rule: Rule
+    input_names: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()  # what the model remembers. If anything, the samples are consecutive calls
+    weights: Weights = Weights.UNTOUCHED
+    replaced_weights: str = ""  # a digest of a user's own, where they were conditioned
+    visibility: Visibility | None = None
+    may_be_untrained: bool = False  # it has weights that were not conditioned, and nothing vouches for them
+    hides_layers: bool = False  # those weights would let a fault pass
+    files: list[Path] = field(default_factory=list)  # where the first samples came from
+    calibration: list[Tensors] = field(default_factory=list)
+    calibration_order: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, flat: Flat, samples: Samples, rule: Rule, **more: Any) -> Subject:
+        lists = samples.inputs, samples.expected, samples.origins
+        return cls(flat, flat.output_names, *lists, rule, flat.input_names, flat.state, **more)
+
+    @property
+    def model(self) -> Flat:
+        assert self.flat is not None
+        return self.flat
+
+    @property
+    def ordinary(self) -> int:
+        """How many of the samples are not probes."""
+        return sum(not origin.probe for origin in self.origins)
+
+    def example(self) -> Tensors:
+        """A copy of the input to trace."""
+        return tuple(tensor.clone() for tensor in self.samples[0])
+
+    def arrays(self, sample: int) -> list[np.ndarray]:
+        return [to_numpy(tensor) for tensor in self.samples[sample]]
+
+    def fingerprint(self) -> str:
+        """Of the weights, the inputs and PyTorch's outputs."""
+        inputs = (to_numpy(tensor) for sample in (*self.samples, *self.calibration) for tensor in sample)
+        arrays = itertools.chain(_weights_of(self.model), inputs, *self.expected)
+        return _digest(arrays, f"{self.rule}{self.replaced_weights}")
+
+
+def _weights_of(model: nn.Module) -> Iterator[np.ndarray]:
+    return (to_numpy(value) for value in model.state_dict().values() if isinstance(value, torch.Tensor))
+
+
+def _digest(arrays: Iterable[np.ndarray], text: str = "") -> str:
+    hasher = hashlib.sha256(text.encode())
+    for array in arrays:
+        hasher.update(f"{array.shape}{array.dtype}".encode())
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    feed: Feed
+    rule: Rule
+    weights: Weights  # never AUTO
+    replaced: str = ""  # a digest of the user's weights that conditioning replaced
+    note: str = ""  # on what was done to a user's weights
+    partly: bool = False  # only some layers were conditioned
+
+
+def prepare(case: Case) -> Prepared:
+    """The model with its final weights. Every call gives the same."""
+    model, profile = load_model(case)
+    process.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
+    passed = None
+    if case.model.source is Source.LIVE:
+        passed = torch.load(case.model.location, map_location="cpu", weights_only=False)["inputs"]
+    feed = make_feed(model, profile, case.recipe, passed)
+    if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
+        untrained.require_fixed(case, model)
+    if not profile.shapes or feed.given:
+        choose_style(feed)
+    criteria = case.criteria
+    declared = profile.unordered or bool(getattr(model, "unordered_outputs", False))
+    unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
+    prepared = Prepared(
+        feed,
+        Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model) if unordered else ()),
+        case.weights,
+    )
+    if case.weights is Weights.AUTO:
+        return _condition_if_untrained(case, prepared)
+    if case.weights is Weights.CONDITIONED:
+        if not case.model.in_catalogue and untrained.try_building_again(case, model).shared:
+            feed.flat.model = copy.deepcopy(model)
+        untrained.condition_on_generated(feed)
+    return prepared
+
+
+def _condition_if_untrained(case: Case, prepared: Prepared) -> Prepared:
+    feed, model = prepared.feed, prepared.feed.flat.model
+    modules = untrained.untrained_modules(model, untrained.try_building_again(case, model).random)
+    if modules == []:
+        return replace(prepared, weights=Weights.UNTOUCHED)
+    replaced = _digest(_weights_of(model))
+    if not untrained.condition_if_sound(feed, modules):
+        note = (
+            "its weights are untrained, but stay as they are: PyTorch gives no finite output once they are conditioned"
+        )
+        return replace(prepare(replace(case, recipe=replace(case.recipe, weights=Weights.UNTOUCHED))), note=note)
+    names = [name for name, module in model.named_modules() if modules and module in modules]
+    which = f"the weights of {some(names, 4)}" if modules else "its weights"
+    note = f"{which} change from one build to the next, so they count as untrained and were conditioned"
+    return replace(prepared, weights=Weights.CONDITIONED, replaced=replaced, note=note, partly=bool(modules))
+
+
+def _row_axes(model: nn.Module) -> tuple[tuple[str, int], ...]:
+    declared = getattr(model, "row_axis", None)
+    axes = dict(declared) if isinstance(declared, Mapping) else {} if declared is None else {"": declared}
+    if not all(isinstance(name, str) and type(axis) is int for name, axis in axes.items()):
+        raise UsageError(f"row_axis must be an axis, or a dict of axes by output name, not {declared!r}")
+    return tuple(axes.items())
+
+
+def build(case: Case, needs: Needs) -> Subject:
+    prepared = prepare(case)
+    feed, rule, flat = prepared.feed, prepared.rule, prepared.feed.flat
+    flat.initial = Snapshot(flat.model)
+    samples = choose_samples(feed, rule, _QUANTIZED_INPUTS if needs.quantized else 2, bool(case.recipe.labels))
+    if unknown := {name for name, _ in rule.row_axes} - {"", *flat.output_names}:
+        hint = suggest(min(unknown), flat.output_names) or f" They are: {some(flat.output_names)}"
+        raise UsageError(f"row_axis names no output: {min(unknown)}.{hint}")
+    if not case.model.in_catalogue:
+        _require_repeatable(flat, samples, rule)
+    samples = find_state(flat, samples, rule)
+    subject = Subject.of(
+        flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced, files=feed.files
+    )
+    subject.notes += filter(None, [prepared.note])
+    if flat.state:
+        subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
+    elif flat.changed:
+        subject.unchecked.append(f"long sequences: each call changes {some(flat.changed)}, to no effect in a short one")
+    axes = needs.dynamic_axes(flat, samples.inputs[0]) if needs.dynamic_axes else {}
+    _require_fixed_sizes(samples, axes)
+    if case.recipe.probes and needs.budget is not None:
+        subject.unchecked.append("probes, since without its float file a quantized one is sound only within its ranges")
+    elif case.recipe.probes:
+        _probe(subject, samples, axes, case)
+    subject.unchecked += _never_varied(subject, axes)
+    if flat.ignored:
+        subject.unchecked.append(f"outputs that are not tensors: {some(flat.ignored)}")
+    if not case.only_probe:
+        _look(subject, samples, case, needs, prepared)
+    if needs.quantized and not feed.given and prepared.weights is not Weights.CONDITIONED:
+        subject.notes.append("generated inputs say little about quantized trained weights: give --input")
+    if needs.calibration:
+        _add_calibration(subject, case, feed, prepared.weights is Weights.CONDITIONED and not prepared.partly)
+    return subject
+
+
+def rebuild(case: Case, subject: Subject) -> Flat:
+    """The subject's model anew, since the converter may have changed it and it has been freed."""
+    flat = prepare(case).feed.flat
+    flat.initial, flat.state = Snapshot(flat.model), subject.state
+    return flat
+
+
+def _require_repeatable(flat: Flat, samples: Samples, rule: Rule) -> None:
+    strict = replace(rule, rtol=1e-5, atol=None, stored=True)
+    again = judge(flat.output_names, samples.expected[:1], [flat.evaluate(samples.inputs[0])], strict)
+    if again.status is not Status.PASS:
+        raise CaseError(
+            "the model is random even in eval mode, or keeps state outside its modules: PyTorch gives two results for "
+            "one input, so no converter is to blame. Look for F.dropout without training=self.training, torch.rand, "
+            f"or a global variable.\n{again.message.splitlines()[0]}"
+        )
+
+
+def _require_fixed_sizes(samples: Samples, axes: Axes) -> None:
+    first = samples.inputs[0]
+    for sample, origin in zip(samples.inputs[1:], samples.origins[1:], strict=True):
+        for index, (traced, other) in enumerate(zip(first, sample, strict=True)):
+            differing = {axis for axis, (a, b) in enumerate(zip(traced.shape, other.shape, strict=False)) if a != b}
+            if traced.ndim != other.ndim or differing - axes.get(index, {}).keys():
+                raise UsageError(
+                    f"the inputs differ in shape, {tuple(traced.shape)} {samples.origins[0].words} and "
+                    f"{tuple(other.shape)} {origin.words}, on an axis that the target does not export as dynamic"
+                )
+
+
+def _probe(subject: Subject, samples: Samples, axes: Axes, case: Case) -> None:
+    probing = add_probes(samples, subject.model, axes, case.only_probe)
+    if probing.fixed_axes and not case.existing:
+        label, error = probing.fixed_axes[0]
+        raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")
+    if probing.invalid:
+        print(f"not probed, since PyTorch itself gives no result there: {'; '.join(probing.invalid)}")
+    if probing.left_out:
+        subject.unchecked.append(f"{probing.left_out} probes, which are past the limit of {MAX_PROBES} or of 1 GiB")
+
+
+def _never_varied(subject: Subject, axes: Axes) -> list[str]:
+    first, names = subject.samples[0], subject.input_names
+    values = [
+        f"`{name}`"
+        for index, name in enumerate(names)
+        if first[index].numel() and all(same(first[index : index + 1], s[index : index + 1]) for s in subject.samples)
+    ]
+    sizes = [
+        f"axis {axis} of `{names[index]}`"
+        for index in axes
+        for axis in axes[index]
+        if len({sample[index].shape[axis] for sample in subject.samples}) == 1
+    ]
+    lines = [f"inputs that never varied: {some(values)}; give examples that differ there"] if values else []
+    return [*lines, f"dynamic axes that had only one size: {some(sizes)}"] if sizes else lines
+
+
+def _look(subject: Subject, samples: Samples, case: Case, needs: Needs, prepared: Prepared) -> None:
+    """Measure what the comparison can see, and decide whether that is enough."""
+    rules = [subject.rule] * len(subject.names)
+    if needs.budget is not None:
+        outputs = map(usual, zip(*samples.expected, strict=True))
+        noise = [one.varying * 10 ** (-needs.budget / 20) if one else 0.0 for one in outputs]
+        rules = [replace(subject.rule, rtol=0.0, atol=level) if level else subject.rule for level in noise]
+    sight = visibility.measure(subject.model, samples, rules)
+    subject.visibility = sight.visibility
+    own_weights = prepared.weights is not Weights.CONDITIONED or prepared.partly
+    if case.weights is Weights.AUTO and own_weights and not needs.quantized:
+        subject.may_be_untrained = next(subject.model.parameters(), None) is not None
+        subject.hides_layers = sight.faint or untrained.has_default_layers(subject.model)
+
+
+def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: bool) -> None:
+    if case.recipe.calibration:
+        read = feed.reader.read(case.recipe.calibration)
+        for file, (args, kwargs) in read:
+            named = {**dict(zip(positional_names(feed.flat.model), args, strict=False)), **kwargs}
+            by_name = named.keys() == set(feed.flat.input_names)
+            sample = tuple(named[name] for name in feed.flat.input_names) if by_name else (*args, *kwargs.values())
+            if [tensor.shape for tensor in sample] != [tensor.shape for tensor in subject.samples[0]]:
+                raise UsageError(
+                    f"the calibration data in {shown(file)} does not have the shapes of the model's inputs"
+                )
+            subject.calibration.append(sample)
+        subject.calibration_order = [shown(file) for file, _ in read]
+        if shared := {file for file, _ in read} & set(feed.files):
+            subject.notes.append(f"{len(shared)} inputs were also calibrated on, which flatters the figures")
+    elif may_generate:
+        seeds = range(CALIBRATION, CALIBRATION + _CALIBRATION_INPUTS)
+        subject.calibration = [feed.draw(seed) for seed in seeds]
+        subject.calibration_order = [f"generated, seeds {seeds[0]} to {seeds[-1]}"]
+    else:
+        raise UsageError(
+            "int8 needs real data to calibrate trained weights on: give --calibration. "
+            "Generated data will do only with --weights conditioned."
+        )

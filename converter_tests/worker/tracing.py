@@ -1,0 +1,43 @@
+"""What a tracer says that it froze, with the line of the model's code."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .source_lines import is_model_code, source_line
+
+TracedLine = tuple[str, int, str]  # a file, a line of it, and the warning
+_SHOWN = 5
+
+
+@contextlib.contextmanager
+def traced_lines() -> Iterator[list[TracedLine]]:
+    """Collects each line that torch.jit's tracer warns about, even if the model's code has silenced warnings."""
+    from torch.jit import TracerWarning
+
+    found: list[TracedLine] = []
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:
+            is_new = all(line[:2] != (filename, lineno) for line in found)
+            if issubclass(category, TracerWarning) and is_model_code(filename) and is_new:
+                found.append((filename, lineno, str(message)))
+            show(message, category, filename, lineno, *more)
+
+        warnings.simplefilter("always", TracerWarning)
+        warnings.showwarning = note  # type: ignore[assignment]
+        yield found
+
+
+def in_words(found: Sequence[TracedLine]) -> list[str]:
+    lines = [
+        f"what tracing froze at {source_line(filename, line)} (TracerWarning: {text.partition('. ')[0]})"
+        for filename, line, text in found[:_SHOWN]
+    ]
+    if len(found) > _SHOWN:
+        lines.append(f"what tracing froze at {len(found) - _SHOWN} more lines, which are in the log")
+    return lines

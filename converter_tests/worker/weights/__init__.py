@@ -1,0 +1,1 @@
+"""Loads a model's weights, conditions untrained ones, and measures which layers they let a comparison see."""
