@@ -10,7 +10,8 @@ import torch
 from converter_tests.config.settings import is_ci, load_settings
 from converter_tests.core.case import Case, ModelRef, Recipe, TargetSpec
 from converter_tests.run.catalogue import Catalogue
-from converter_tests.sources.zoo import Profile
+from converter_tests.sources import CUSTOM, TORCHVISION
+from converter_tests.sources.built import Hints
 from converter_tests.worker.inputs.feed import make_feed
 from converter_tests.worker.subject import prepare
 
@@ -22,7 +23,7 @@ IS_CI = is_ci()
 def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
     def build() -> torch.nn.Module:
         feed = prepare(Case(reference, TargetSpec(""), Path())).feed
-        vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.profile.shapes, feed.reader.profile.unit_range
+        vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.hints.shapes, feed.reader.hints.unit_range
         return feed.flat.model
 
     build.__name__ = build.__qualname__ = reference.attribute
@@ -31,16 +32,16 @@ def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
 
 def collect_torchvision_models() -> list[Callable[[], torch.nn.Module]]:
     """One builder a model. Each returns it as the suite tests it: conditioned, in eval mode, with no download."""
-    return [_builder(reference) for reference in Catalogue(load_settings().out).torchvision()]
+    return [_builder(reference) for reference in Catalogue(load_settings().out).models_of(TORCHVISION)]
 
 
 def collect_custom_models() -> list[Callable[[], torch.nn.Module]]:
     """The package's own small models, and those of a `models` module in the working directory."""
-    return [_builder(reference) for reference in Catalogue(load_settings().out).custom()]
+    return [_builder(reference) for reference in Catalogue(load_settings().out).models_of(CUSTOM)]
 
 
 def prepare_inputs(model: torch.nn.Module) -> list[torch.Tensor]:
     """Seeded inputs, to be passed as ``model(*inputs)``."""
     shapes, unit_range = vars(model).get("_converter_tests_shapes", ((), False))
-    feed = make_feed(model, Profile(shapes, unit_range=unit_range), Recipe())
+    feed = make_feed(model, Hints(shapes, unit_range=unit_range), Recipe())
     return list(feed.given[0] if feed.given else feed.draw(0))

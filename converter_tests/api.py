@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .config.settings import load_settings
-from .core.case import ModelRef, Source, Weights
+from .core.case import ModelRef, Weights
 from .core.errors import UsageError, describe
 from .core.files import folder_name
 from .core.result import Result
 from .reports.messages import failure_text, unchecked_summary
 from .run.selection import make_case, resolve_targets
 from .run.session import Session
+from .sources import LIVE
 
 if TYPE_CHECKING:
     import torch
@@ -47,7 +48,7 @@ def check(
         with tempfile.TemporaryDirectory() as scratch:
             copy = _hand_over(model, inputs, Path(scratch) / "model.pt")
             settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
-            case = make_case(settings, ModelRef(name, Source.LIVE, name, str(copy)), spec)
+            case = make_case(settings, ModelRef(name, LIVE, name, str(copy)), spec)
             # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
             weights = Weights.UNTOUCHED if case.recipe.weights is Weights.UNTOUCHED else Weights.AUTO
             recipe = replace(case.recipe, weights=weights, checkpoint=None, input=(), input_shape=(), labels="")

@@ -14,7 +14,7 @@ from typing import Any
 
 from .config.blacklist import load_blacklist
 from .config.settings import Settings, load_settings
-from .core.case import Case, Source, Weights
+from .core.case import Case, Weights
 from .core.errors import UsageError, some
 from .core.result import Result, Status
 from .reports.messages import failure_text, printable, unchecked_summary
@@ -30,7 +30,7 @@ _sessions: dict[object, Session] = {}
 
 
 def test_name(case: Case) -> str:
-    source = case.model.source if case.model.source in (Source.TORCHVISION, Source.TIMM) else Source.CUSTOM
+    source = case.model.source.name if case.model.in_catalogue else "custom"
     typed = case.target.typed.strip()
     target = "simple" if typed.lower() == DEFAULT else typed
     return re.sub(r"\W", "_", f"test_{source}_model_{case.model.short_name}_{target}")

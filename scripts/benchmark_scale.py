@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarking import cases_for, print_table
 
+from converter_tests import sources
 from converter_tests.config.blacklist import load_blacklist
 from converter_tests.config.settings import Settings
 from converter_tests.core import store
@@ -42,7 +43,7 @@ def seconds(action: Callable[[], object]) -> float:
 def growth(count: int, out: Path) -> dict[str, float]:
     catalogue, entries = Catalogue(out), load_blacklist()
     specs = resolve_targets([f"onnx:opset={opset}" for opset in range(1, 1 + count // 100)])
-    names = [model.name for model in catalogue.torchvision()[:100]]
+    names = [model.name for model in catalogue.models_of(sources.TORCHVISION)[:100]]
     cases = select(Settings(out=out), catalogue, names, specs, entries)
     sound = Result(
         "", "litert", Status.PASS, Stage.COMPARE, outputs=(OutputResult("output", (1, 1000), relative_error=1e-6),)

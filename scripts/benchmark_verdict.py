@@ -19,9 +19,9 @@ from pathlib import Path
 
 from benchmarking import print_table
 
-from converter_tests import targets
+from converter_tests import sources, targets
 from converter_tests.config.settings import Settings
-from converter_tests.core.case import Case, ModelRef, Recipe, Source, Weights
+from converter_tests.core.case import Case, ModelRef, Recipe, Weights
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.run.local import clear, preload_for, task_for
 from converter_tests.run.pool import Pool
@@ -78,7 +78,7 @@ def _labelled(group: str, out: Path, quick: bool) -> Iterator[tuple[Case, bool]]
         for target, is_right in vars(kind).get("labels", {}).items() if isinstance(kind, type) else ():
             spec = targets.resolve(target)
             if not quick or spec.file or ("exporter", "torchscript") in spec.options:
-                model = ModelRef(f"{group}:{name}", Source.FILE, name, str(module.__file__))
+                model = ModelRef(f"{group}:{name}", sources.FILE, name, str(module.__file__))
                 yield make_case(Settings(out=out), model, spec), is_right
 
 

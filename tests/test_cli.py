@@ -8,9 +8,9 @@ from conftest import MISBEHAVING, NET, QUICK, ROOT, python, stored, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests import targets
+from converter_tests import sources, targets
 from converter_tests.config.options import OPTIONS
-from converter_tests.core.case import Case, ModelRef, Source, TargetSpec
+from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.run import order
 from converter_tests.run.session import claim
 
@@ -106,7 +106,8 @@ def test_the_audit(cli, entry, how, finding):
 @given(st.lists(st.integers(0, 700_000_000), max_size=60), st.integers(1, 7))
 def test_shards_are_balanced_and_hold_each_case_once(sizes, count):
     cases = [
-        Case(ModelRef(f"m{i}", Source.TIMM, parameters=n), TargetSpec("onnx"), Path()) for i, n in enumerate(sizes)
+        Case(ModelRef(f"m{i}", sources.TORCHVISION, parameters=n), TargetSpec("onnx"), Path())
+        for i, n in enumerate(sizes)
     ]
     shards = [order.shard(cases, index + 1, count) for index in range(count)]
     assert sorted(case.model.name for shard in shards for case in shard) == sorted(case.model.name for case in cases)

@@ -12,10 +12,11 @@ from conftest import NET, QUICK, write
 from PIL import Image
 from safetensors.torch import save_file
 
-from converter_tests.core.case import Case, ModelRef, Recipe, Source, TargetSpec
+from converter_tests import sources
+from converter_tests.core.case import Case, ModelRef, Recipe, TargetSpec
 from converter_tests.core.errors import UsageError
 from converter_tests.run.catalogue import Catalogue
-from converter_tests.sources.zoo import Profile
+from converter_tests.sources.built import Hints
 from converter_tests.worker.inputs import generate
 from converter_tests.worker.inputs.input_files import Reader
 from converter_tests.worker.rounding.reruns import reruns
@@ -25,7 +26,14 @@ from converter_tests.worker.weights.checkpoint import load_checkpoint
 
 def subject(name):
     source, _, attribute = name.rpartition("/")
-    return build(Case(ModelRef(name, Source(source or "torchvision"), attribute), TargetSpec(""), Path()), Needs())
+    return build(
+        Case(
+            ModelRef(name, {s.name: s for s in sources.CATALOGUES}[source or "torchvision"], attribute),
+            TargetSpec(""),
+            Path(),
+        ),
+        Needs(),
+    )
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "efficientnet_b0", "vit_b_32"])
@@ -59,10 +67,10 @@ def test_a_varied_input_keeps_integers_marks_and_range():
 
 def test_the_catalogue():
     catalogue = Catalogue(Path("out"))
-    names = [model.attribute for model in catalogue.torchvision()]
+    names = [model.attribute for model in catalogue.models_of(sources.TORCHVISION)]
     assert len(names) >= 121
     assert {"resnet18", "quantized_resnet18", "raft_small"} <= set(names)
-    assert len(catalogue.custom()) >= 40
+    assert len(catalogue.models_of(sources.CUSTOM)) >= 40
     assert [model.name for model in catalogue.select(["ResNet18", "torchvision/resnet1?"])] == ["torchvision/resnet18"]
     assert len(catalogue.resolve("timm/*")) > 1300
     assert len(catalogue.resolve("timm/families")) >= 40
@@ -164,7 +172,7 @@ def test_no_data_file_is_ever_unpickled():
         load_checkpoint(network(), Path("weights"))
     for name in ("a.npy", "a.npz", "b.npy"):
         with pytest.raises(UsageError, match=name):
-            Reader(Recipe(), Profile(), ["x"], []).read([Path(name)])
+            Reader(Recipe(), Hints(), ["x"], []).read([Path(name)])
     assert not Path("unpickled").exists()
 
 
@@ -173,7 +181,7 @@ def test_images_are_read_in_natural_order_with_the_given_size_mean_and_deviation
     Image.new("RGBA", (9, 9), (255, 0, 51, 255)).save("d/10.PNG")
     Image.fromarray(np.full((5, 5), 51 * 257, np.uint16)).save("d/9.png")
     Path("d/._9.png").write_text("what macOS leaves behind")
-    read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Profile(), ["x"], []).read([Path("d")])
+    read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], []).read([Path("d")])
     (grey, colour) = (args[0] for _, (args, _) in read)
     assert colour.shape == (1, 3, 4, 6)
     assert colour[0, :, 0, 0].tolist() == pytest.approx([1.6, -0.4, 0], abs=1e-6)

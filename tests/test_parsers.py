@@ -6,11 +6,11 @@ from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests import targets
+from converter_tests import sources, targets
 from converter_tests.config.blacklist import find, load_blacklist
 from converter_tests.config.settings import is_ci, load_settings
 from converter_tests.core import syntax
-from converter_tests.core.case import Criteria, ModelRef, Recipe, Source
+from converter_tests.core.case import Criteria, ModelRef, Recipe
 from converter_tests.core.errors import UsageError
 from converter_tests.core.files import folder_name
 from converter_tests.worker.inputs.labels import read_labels
@@ -25,7 +25,7 @@ as_saved = pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 
 
 def model(name):
-    return ModelRef(f"torchvision/{name}", Source.TORCHVISION, name)
+    return ModelRef(f"torchvision/{name}", sources.TORCHVISION, name)
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=5).map(tuple))

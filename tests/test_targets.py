@@ -10,8 +10,8 @@ import onnx
 import pytest
 from conftest import NET, QUICK, ROOT, write
 
-from converter_tests import targets
-from converter_tests.core.case import Case, ModelRef, Source
+from converter_tests import sources, targets
+from converter_tests.core.case import Case, ModelRef
 from converter_tests.core.errors import CaseError
 from converter_tests.targets import tflite_runtime
 from converter_tests.targets.tensorrt import TensorRT
@@ -170,7 +170,7 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 
 
 def convert(text):
-    model = ModelRef("m", Source.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
+    model = ModelRef("m", sources.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
     case = Case(model, targets.resolve(text, must_be_installed=False), Path())
     backend, subject = targets.create(case), build(case, Needs())
     return backend, backend.convert(subject.model, subject.example(), Path())

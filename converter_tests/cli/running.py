@@ -79,7 +79,7 @@ def run(settings: Settings, models: Models = None) -> int:
     if not settings.audit_blacklist:
         return _status(_execute(settings, cases).results)
 
-    from ..config.blacklist import audit, unmatched
+    from ..run.audit import audit, unmatched
 
     hidden = [replace(case, skip="", resumable=False) for case in cases if case.skip]
     results = _execute(settings, hidden).results if hidden else ()

@@ -1,9 +1,9 @@
-"""``blacklist.yaml``: what is skipped and why, and the audit that keeps it true."""
+"""``blacklist.yaml``: what is skipped and why."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,11 @@ from typing import Any
 import yaml
 
 from .. import targets
-from ..core.case import Case, ModelRef, TargetSpec
-from ..core.environment import package_folder
-from ..core.errors import PACKAGE, UsageError, some, suggest
+from ..core.case import ModelRef, TargetSpec
+from ..core.errors import PACKAGE, UsageError, suggest
 from ..core.files import read_text, shown
-from ..core.result import Result, Stage, Status
+from ..core.result import Stage
 from ..core.syntax import parse_bool
-from ..run.catalogue import Catalogue
 
 MAX_NESTING = 4
 _KEYS = ("pattern", "targets", "reason", "stage", "flaky")
@@ -123,30 +121,3 @@ def _field(key: str, node: yaml.Node) -> Any:
             raise UsageError(f"stage must be one of {', '.join(Stage)}, not {text!r}")
         return Stage(text.lower())
     return parse_bool(text) if key == "flaky" else text
-
-
-def unmatched(entries: Sequence[Entry], catalogue: Catalogue, selected: Sequence[ModelRef]) -> list[str]:
-    """The entries that match no model at all. timm's are passed over where timm is not installed."""
-    known = [*selected, *catalogue.torchvision(), *catalogue.custom()]
-    idle = [entry for entry in entries if not any(map(entry.names, known))]
-    if idle and package_folder("timm"):
-        idle = [entry for entry in idle if not any(map(entry.names, catalogue.timm()))]
-    else:
-        idle = [entry for entry in idle if not entry.pattern.pattern.startswith("timm/")]
-    return [f"{entry} matches no model" for entry in idle]
-
-
-def audit(entries: Sequence[Entry], cases: Sequence[Case], results: Sequence[Result]) -> list[str]:
-    """What is untrue in the entries, given the results of the cases that they skip."""
-    by_case = {(result.model, result.target): result for result in results}
-    findings = []
-    for entry in entries:
-        keys = [(case.model.name, case.target.label) for case in cases if entry.covers(case.model, case.target)]
-        covered = [by_case[key] for key in keys if key in by_case]
-        passing = [f"{r.model} on {r.target}" for r in covered if r.status is Status.PASS]
-        if passing and not entry.flaky:
-            findings.append(f"{entry} hides what passes: {some(passing)}")
-        moved = [f"{r.model} fails at {r.stage}" for r in covered if r.failed and entry.stage not in (None, r.stage)]
-        if moved:
-            findings.append(f"{entry} states stage {entry.stage}, but {some(moved)}")
-    return findings

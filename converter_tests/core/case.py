@@ -8,14 +8,24 @@ from pathlib import Path
 from typing import Any
 
 
-class Source(StrEnum):
-    TORCHVISION = "torchvision"
-    TIMM = "timm"
-    CUSTOM = "custom"  # the package's own small models
-    FILE = "file"
-    MODULE = "module"
+class SourceKind(StrEnum):
+    CATALOGUE = "catalogue"  # installed models, named SOURCE/NAME
+    CODE = "code"  # a user's Python file or module
     LIVE = "live"  # a module handed to `check`
-    ONNX_DATA = "onnx-data"
+    DATA = "data"  # a converted file with stored inputs and outputs, and no PyTorch model
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kind of MODEL. ``sources/__init__.py`` lists them, and says what a source's module defines."""
+
+    name: str
+    module: str  # in ``sources``; only workers import it
+    kind: SourceKind = SourceKind.CATALOGUE
+    packages: tuple[str, ...] = ()  # imported before workers fork. When one changes, its models' passes run again
+    extra: str = ""  # the extra that installs them
+    has_trained_weights: bool = False  # it can download them
+    tiny: bool = False  # its cases take about a second each
 
 
 class Weights(StrEnum):
@@ -49,11 +59,12 @@ class ModelRef:
     arguments: str = ""  # the constructor's, with their parentheses
     parameters: int = 0  # 0 when unknown
     problem: str = ""  # why it could not be imported
-    sources: tuple[str, ...] = ()  # the user's files that importing it read
+    code_files: tuple[str, ...] = ()  # the user's files that importing it read
+    trained: bool = False  # its name asks for published weights
 
     @property
     def in_catalogue(self) -> bool:
-        return self.source in (Source.TORCHVISION, Source.TIMM, Source.CUSTOM)
+        return self.source.kind is SourceKind.CATALOGUE
 
     @property
     def short_name(self) -> str:
@@ -153,7 +164,7 @@ class Case:
             return Weights.UNTOUCHED
         if not self.model.in_catalogue:
             return Weights.UNTOUCHED if self.existing else Weights.AUTO
-        if self.model.source is Source.TIMM and "." in self.model.attribute:
+        if self.model.trained:
             return Weights.PRETRAINED
         return Weights.UNTOUCHED if self.existing else Weights.CONDITIONED
 

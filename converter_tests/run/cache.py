@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import targets
 from ..core import store
-from ..core.case import Case, Source
+from ..core.case import Case, SourceKind
 from ..core.environment import package_stamp, stamp, versions
 from ..core.errors import PACKAGE, UsageError
 from ..core.files import MIB, digest, sha256, write_text
@@ -25,8 +25,8 @@ RECORD = "result.json"
 class Record:
     result: Result
     key: str = ""  # of everything known before the case runs
-    sources: tuple[str, ...] = ()  # the user's code that it turned out to load
-    sources_stamp: str = ""
+    code_files: tuple[str, ...] = ()  # the user's code that it turned out to load
+    code_stamp: str = ""
     has_data: bool = False
 
 
@@ -51,15 +51,15 @@ class Cache:
 
     def key(self, case: Case) -> str:
         backend = targets.backend_class(case.target)
-        packages = [*backend.editable, *([case.model.source.value] if case.model.source is not Source.CUSTOM else [])]
-        files = [*case.recipe.paths(), *case.model.sources, *backend.option_files(dict(case.target.options))]
+        packages = [*backend.editable, *case.model.source.packages]
+        files = [*case.recipe.paths(), *case.model.code_files, *backend.option_files(dict(case.target.options))]
         if case.target.file:
             files.append(case.target.file)
-        if case.model.source is Source.ONNX_DATA:
+        if case.model.source.kind is SourceKind.DATA:
             files.append(case.model.location)
         return digest(
             self._everywhere,
-            [self._package(name) for name in packages if name not in (Source.FILE, Source.MODULE, Source.ONNX_DATA)],
+            [self._package(name) for name in packages],
             [self._file(path) for path in files],
             # Users' code may import anything.
             self._all_installed if case.target.file or not case.model.in_catalogue else None,
@@ -70,7 +70,7 @@ class Cache:
         """The recorded pass, if nothing that can be seen without building the model has changed since."""
         if not (case.resumable and record and record.result.status is Status.PASS and record.key == self.key(case)):
             return None
-        if record.sources_stamp != stamp(record.sources) or (case.save_data and not record.has_data):
+        if record.code_stamp != stamp(record.code_files) or (case.save_data and not record.has_data):
             return None
         artifact = record.result.artifact
         there = bool(artifact and os.path.isfile(artifact))
@@ -79,9 +79,9 @@ class Cache:
         return replace(record.result, cached=True, artifact=artifact if there else None)
 
 
-def write_record(case: Case, result: Result, key: str, sources: tuple[str, ...] = (), since: float = 0) -> None:
+def write_record(case: Case, result: Result, key: str, code_files: tuple[str, ...] = (), since: float = 0) -> None:
     """`since` is when the run began: code edited after that may not be the code that ran."""
-    if any(not os.path.exists(path) or os.stat(path).st_ctime > since for path in sources):
+    if any(not os.path.exists(path) or os.stat(path).st_ctime > since for path in code_files):
         key = ""
-    record = Record(result, key, sources, stamp(sources), case.save_data)
+    record = Record(result, key, code_files, stamp(code_files), case.save_data)
     write_text(case.folder / RECORD, store.to_json(record, indent=1))

@@ -82,7 +82,7 @@ def _drive(
 
 def _collect(ray: Any, reference: Any, case: Case) -> Finished:
     try:
-        result, sources, parcel = ray.get(reference)
+        result, code_files, parcel = ray.get(reference)
     except ray.exceptions.RayError as error:
         raised = isinstance(error, ray.exceptions.RayTaskError)
         message = (
@@ -93,11 +93,11 @@ def _collect(ray: Any, reference: Any, case: Case) -> Finished:
         result = Result(
             case.model.name, case.target.label, Status.ERROR if raised else Status.CRASH, Stage.BUILD, message
         )
-        sources, parcel = (), {}
+        code_files, parcel = (), {}
     if not result.cached:
         clear(case.folder)
         unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(case.folder)}, Path("/"))
-    return Finished(case, result, sources)
+    return Finished(case, result, code_files)
 
 
 def _run_on_node(
@@ -118,10 +118,14 @@ def _run_on_node(
         result = done.result
         places = {key: home(value) for key in ("artifact", "log", "message") if (value := getattr(result, key))}
         files = [path for path in here.folder.rglob("*") if path.is_file()]
-        sources = tuple(home(source) for source in done.sources if source.startswith(str(root)))
+        code_files = tuple(home(file) for file in done.code_files if file.startswith(str(root)))
         changes: dict[str, Any] = places
         if result.failing_input and result.failing_input.file:
             changes["failing_input"] = dataclasses.replace(result.failing_input, file=home(result.failing_input.file))
-        return dataclasses.replace(result, **changes), sources, {home(str(path)): path.read_bytes() for path in files}
+        return (
+            dataclasses.replace(result, **changes),
+            code_files,
+            {home(str(path)): path.read_bytes() for path in files},
+        )
     finally:
         shutil.rmtree(root, ignore_errors=True)

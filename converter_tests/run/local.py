@@ -12,7 +12,7 @@ from typing import Any
 from .. import targets
 from ..config.settings import Settings
 from ..core import resources
-from ..core.case import Case, Source
+from ..core.case import Case, SourceKind
 from ..core.errors import UsageError
 from ..core.files import GIB, MIB
 from ..core.result import Result, Stage, Status, with_failure
@@ -29,13 +29,12 @@ _RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`
 class Finished:
     case: Case
     result: Result
-    sources: tuple[str, ...] = ()
+    code_files: tuple[str, ...] = ()
 
 
 def preload_for(cases: Sequence[Case]) -> list[str]:
     modules = ["converter_tests.worker.pipeline"]
-    if any(case.model.source is Source.TIMM for case in cases):
-        modules.append("timm")
+    modules += [package for case in cases for package in case.model.source.packages]
     for spec in dict.fromkeys(case.target for case in cases):
         modules += targets.backend_class(spec).preload
     return list(dict.fromkeys([*modules, *_runtimes(cases)]))
@@ -59,7 +58,7 @@ def task_for(
     case: Case, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
 ) -> Task:
     model = case.model
-    code = "" if model.in_catalogue or model.source is Source.ONNX_DATA else model.location
+    code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
     memory = resources.memory_for(4 * model.parameters)
     return Task(
         function, argument or case, timeout, case.log, memory, code + case.target.file, group=case.shared_export
@@ -96,7 +95,7 @@ def _last_words(log: Path) -> str:
 
 
 def finish(case: Case, outcome: Outcome) -> Finished:
-    result, sources = (result_of(case, outcome), ()) if outcome.failure else outcome.value
+    result, code_files = (result_of(case, outcome), ()) if outcome.failure else outcome.value
     result = replace(result, seconds=round(outcome.seconds, 2), log=str(case.log))
     if result.failed and shutil.disk_usage(case.folder).free < _NO_ROOM:
         clear(case.folder)  # half a file is no evidence, and the results need the room
@@ -107,8 +106,10 @@ def finish(case: Case, outcome: Outcome) -> Finished:
         result = replace(result, explain_command="" if blameless else case.explain_command)
     elif not (case.keep or case.save_data or result.cached):
         clear(case.folder, (RECORD, case.log.name))
-        result = result if case.existing or case.model.source is Source.ONNX_DATA else replace(result, artifact=None)
-    return Finished(case, result, sources)
+        result = (
+            result if case.existing or case.model.source.kind is SourceKind.DATA else replace(result, artifact=None)
+        )
+    return Finished(case, result, code_files)
 
 
 def run_locally(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from ..core.case import Case, Source
+from ..core.case import Case
 
 
 def estimate(case: Case) -> float:
     """Rough seconds, from what is the same on every machine."""
     if case.skip:
         return 0.0
-    if case.model.source in (Source.CUSTOM, Source.ONNX_DATA):
+    if case.model.source.tiny:
         return 1.0
     seconds = 10 + (case.model.parameters or 25e6) / 5e6
     return seconds if case.target.name == "litert" else seconds / 3

@@ -11,11 +11,11 @@ from pathlib import Path
 from .. import targets
 from ..config.blacklist import Entry, find
 from ..config.settings import Settings
-from ..core.case import Case, Criteria, ModelRef, Recipe, Source, TargetSpec
+from ..core.case import Case, Criteria, ModelRef, Recipe, SourceKind, TargetSpec
 from ..core.errors import UsageError
 from ..core.files import folder_name, shown
 from ..targets.onnx import OnnxBackend
-from .catalogue import Catalogue, names_one_model
+from .catalogue import Catalogue, is_pattern
 
 
 def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> list[TargetSpec]:
@@ -32,9 +32,9 @@ def make_case(settings: Settings, model: ModelRef, target: TargetSpec, entry: En
     if settings.save_data and not issubclass(targets.backend_class(target), OnnxBackend):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
     source, _, rest = model.name.partition("/")
-    parts = [source, rest] if model.in_catalogue else [model.source.value, model.name]
+    parts = [source, rest] if model.in_catalogue else [model.source.name, model.name]
     recipe, criteria = settings.for_model(Recipe, model), settings.for_model(Criteria, model)
-    explainable = model.source not in (Source.LIVE, Source.ONNX_DATA) and not model.problem
+    explainable = model.source.kind in (SourceKind.CATALOGUE, SourceKind.CODE) and not model.problem
     return Case(
         model,
         target,
@@ -87,7 +87,8 @@ def select(
     spare_named: bool = False,
 ) -> list[Case]:
     """With `spare_named`, a model that a text names exactly runs even if it is blacklisted."""
-    named = {m.name for text in texts if spare_named and names_one_model(text) for m in catalogue.resolve(text)}
+    resolved = [catalogue.resolve(text) for text in texts if spare_named and not is_pattern(text)]
+    named = {models[0].name for models in resolved if len(models) == 1}
     cases = []
     for model in catalogue.select(texts):
         for spec in specs:

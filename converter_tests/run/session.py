@@ -112,7 +112,7 @@ class Session:
             for done in finished:
                 result = self.add(earlier[done.case.folder] if done.result.cached else done.result)
                 if not result.cached:
-                    write_record(done.case, result, keys[done.case.folder], done.sources, began)
+                    write_record(done.case, result, keys[done.case.folder], done.code_files, began)
                 if time.monotonic() > self._next_save:
                     self._save()
                 yield result

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import targets
-from ..core.case import Case, Source
+from ..core.case import Case
 from ..core.errors import UsageError
 from ..core.files import GIB
+from ..sources import FILE
 
 MAX_BYTES = 4 * GIB
 Parcel = dict[str, bytes]  # by absolute path
@@ -19,7 +20,7 @@ Parcel = dict[str, bytes]  # by absolute path
 
 def files_of(case: Case, extra: Sequence[Path]) -> tuple[Path, ...]:
     """What importing the model read, the Python files beside those, and every file that a setting names."""
-    code = [Path(file) for file in (*case.model.sources, case.target.file) if file]
+    code = [Path(file) for file in (*case.model.code_files, case.target.file) if file]
     # A function may import a neighbour only when it is called.
     neighbours = [file for folder in {file.parent for file in code} for file in folder.glob("*.py")]
     named = [*case.recipe.paths(), *targets.backend_class(case.target).option_files(dict(case.target.options))]
@@ -60,7 +61,7 @@ def moved(case: Case, root: Path) -> Case:
         return _under(root, value) if isinstance(value, Path) else value
 
     model, target = case.model, case.target
-    if model.source is Source.FILE:
+    if model.source == FILE:
         model = replace(model, location=str(_under(root, model.location)))
     files = {str(file) for file in targets.backend_class(target).option_files(dict(target.options))}
     options = tuple((key, str(_under(root, value)) if value in files else value) for key, value in target.options)

@@ -1,1 +1,50 @@
-"""Finding, building and feeding PyTorch models. Only `catalogue` is imported outside workers."""
+"""Where models come from. To add a source, write its module and add a line to `CATALOGUES`.
+
+A source's module is imported only in workers. It defines:
+
+- ``list_models(location) -> Listing``, where `location` is empty for a catalogue.
+- ``load(model, seed, trained) -> Built``, which builds the `ModelRef` afresh. The random generators are already seeded
+  with `seed`, and `trained` asks for published weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..core.case import Source, SourceKind
+
+TORCHVISION = Source("torchvision", "torchvision", packages=("torchvision",), has_trained_weights=True)
+CUSTOM = Source("custom", "custom", tiny=True)
+CATALOGUES = (
+    TORCHVISION,
+    Source("timm", "timm", packages=("timm",), extra="timm", has_trained_weights=True),
+    CUSTOM,
+)
+
+FILE = Source("file", "python_code", SourceKind.CODE)
+MODULE = Source("module", "python_code", SourceKind.CODE)
+LIVE = Source("live", "live", SourceKind.LIVE)
+ONNX_DATA = Source("onnx-data", "onnx_data.reading", SourceKind.DATA, tiny=True)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One model of a listing. The fields are those of its `ModelRef`."""
+
+    attribute: str
+    location: str = ""
+    parameters: int = 0
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The models in one place."""
+
+    models: tuple[Listed, ...] = ()
+    selections: dict[str, tuple[Listed, ...]] = field(default_factory=dict)  # by name, as in timm/families
+    trained: tuple[str, ...] = ()  # each NAME.TAG that has published weights
+    names: tuple[str, ...] = ()  # all that a user's code defines, since a factory or an instance can be a model too
+    code_files: tuple[str, ...] = ()  # the user's files that listing it read
+    problem: str = ""
+    key: str = ""  # of all that the listing depends on

@@ -15,7 +15,7 @@ import numpy as np
 from .. import targets
 from ..compare.budget import MIN_SNR
 from ..core import resources
-from ..core.case import Case, Precision, Source, Weights
+from ..core.case import Case, Precision, SourceKind, Weights
 from ..core.errors import some
 from ..core.files import sha256
 from ..core.result import Result, Stage, Status
@@ -39,7 +39,7 @@ from .subject import Needs, Subject, build, rebuild
 def run_case(case: Case) -> tuple[Result, tuple[str, ...]]:
     """The result, and the user's source files that it depends on."""
     stage = Stages(case)
-    steps = run_stored_data if case.model.source is Source.ONNX_DATA else _run_model
+    steps = run_stored_data if case.model.source.kind is SourceKind.DATA else _run_model
     resources.forget_peak()
     result = stage.run(lambda: steps(case, stage))
     return replace(result, peak_memory=resources.peak_memory()), user_code.loaded_files()

@@ -17,7 +17,7 @@ from torch import nn
 from ..compare.tolerance import Rule, usual
 from ..compare.verdict import Origin, judge
 from ..core import resources
-from ..core.case import Case, Mode, Source, Weights
+from ..core.case import Case, Mode, Weights
 from ..core.errors import CaseError, UsageError, some, suggest
 from ..core.files import shown
 from ..core.result import Status, Visibility
@@ -119,18 +119,16 @@ class Prepared:
 
 def prepare(case: Case) -> Prepared:
     """The model with its final weights. Every call gives the same."""
-    model, profile = load_model(case)
+    built = load_model(case)
+    model, hints = built.module, built.hints
     process.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
-    passed = None
-    if case.model.source is Source.LIVE:
-        passed = torch.load(case.model.location, map_location="cpu", weights_only=False)["inputs"]
-    feed = make_feed(model, profile, case.recipe, passed)
+    feed = make_feed(model, hints, case.recipe)
     if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
         untrained.require_fixed(case, model)
-    if not profile.shapes or feed.given:
+    if not hints.shapes or feed.given:
         choose_style(feed)
     criteria = case.criteria
-    declared = profile.unordered or bool(getattr(model, "unordered_outputs", False))
+    declared = hints.unordered or bool(getattr(model, "unordered_outputs", False))
     unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
     prepared = Prepared(
         feed,

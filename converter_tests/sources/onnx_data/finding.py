@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from ...core.case import ModelRef, Source
+from ...core.case import ModelRef
 from ...core.errors import UsageError, describe
 from ...core.files import GIB, MIB, natural_key, refuse_lfs_pointer, shown
+from .. import ONNX_DATA
 
 ARCHIVES = (".tar.gz", ".tgz", ".zip")
 MAX_UNPACKED = 8 * GIB
@@ -53,7 +54,7 @@ def find_models(paths: list[Path]) -> list[ModelRef]:
         if not here:
             raise UsageError(f"{shown(path)} holds no .onnx file, test_data_set_* folder, .tar.gz or .zip")
         found.update(dict.fromkeys(here))
-    return [ModelRef(shown(path), Source.ONNX_DATA, location=str(path)) for path in found]
+    return [ModelRef(shown(path), ONNX_DATA, location=str(path)) for path in found]
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:

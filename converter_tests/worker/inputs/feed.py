@@ -17,14 +17,14 @@ from ...core.case import InputShape, Recipe
 from ...core.errors import CaseError, UsageError
 from ...core.files import shown
 from ...core.syntax import parse_sizes
-from ...sources.zoo import Profile
+from ...sources.built import Hints
 from ..flat import Call, Flat, Tensors, positional_names, tensors_in
 from ..state import Snapshot
 from . import generate
 from .input_files import Reader, from_numpy
 
 DEFAULT_SHAPE = (1, 3, 224, 224)
-CANDIDATES = 4  # draws for each generated input to compare on, so that theirs are seeds 0, 4, 8 and so on
+CANDIDATES = 4  # draws for each generated input to compare on, so that those start at seeds 0, 4, 8 and so on
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Feed:
     styles: list[Callable[[int], Tensors]]  # ways to make another input by seed, ever more cautious
     reader: Reader
     origin: str  # for messages
-    from_flags: bool = False
+    from_flags: bool = False  # so an input that does not fit is a wrong call
     files: list[Path] = field(default_factory=list)
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
 
@@ -100,18 +100,17 @@ def _declared_shapes(value: Any) -> list[InputShape]:
         raise CaseError(f"custom_input_shape must be a shape such as (1, 3, 8, 8), or several, not {value!r}") from None
 
 
-def _call_for(shapes: Sequence[InputShape], profile: Profile) -> Call:
+def _call_for(shapes: Sequence[InputShape], hints: Hints) -> Call:
     blanks = [(shape.keyword, torch.zeros(shape.sizes, dtype=getattr(torch, shape.dtype))) for shape in shapes]
-    keywords = {**profile.keywords, **{keyword: blank for keyword, blank in blanks if keyword}}
+    keywords = {**hints.keywords, **{keyword: blank for keyword, blank in blanks if keyword}}
     return tuple(blank for keyword, blank in blanks if not keyword), keywords
 
 
-def make_feed(model: nn.Module, profile: Profile, recipe: Recipe, passed: Any = None) -> Feed:
-    """`passed` is what the caller of `check` gave."""
+def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     calls: list[Call] = []
     shapes: Sequence[InputShape] = ()
-    if passed is not None:
-        calls, origin = as_calls(passed, positional_names(model)), "the given inputs"
+    if hints.examples is not None:
+        calls, origin = as_calls(hints.examples, positional_names(model)), "the given inputs"
     elif recipe.input_shape:
         shapes, origin = recipe.input_shape, "--input-shape"
     elif (stated := getattr(model, "example_inputs", None)) is not None:
@@ -122,16 +121,16 @@ def make_feed(model: nn.Module, profile: Profile, recipe: Recipe, passed: Any = 
     elif (declared := getattr(model, "custom_input_shape", None)) is not None:
         shapes, origin = _declared_shapes(declared), "its custom_input_shape"
     else:
-        shapes, origin = [InputShape(shape) for shape in profile.shapes], "its usual input"
-    known = calls[0] if calls else _call_for(shapes, profile)
-    reader = Reader(recipe, profile, positional_names(model, required=True), tensors_in(known))
+        shapes, origin = [InputShape(shape) for shape in hints.shapes], "its usual input"
+    known = calls[0] if calls else _call_for(shapes, hints)
+    reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
     files: list[Path] = []
-    if recipe.input and passed is None:
+    if recipe.input and hints.examples is None:
         read = reader.read(recipe.input)
         files, origin = [file for file, _ in read], "--input"
-        calls = [(args, {**profile.keywords, **kwargs}) for _, (args, kwargs) in read]
+        calls = [(args, {**hints.keywords, **kwargs}) for _, (args, kwargs) in read]
     elif not calls and not shapes:
-        known = _call_for([InputShape(DEFAULT_SHAPE)], profile)
+        known = _call_for([InputShape(DEFAULT_SHAPE)], hints)
         origin = (
             "the default input, since it has no example_inputs() or custom_input_shape and no --input-shape is given"
         )
@@ -139,7 +138,8 @@ def make_feed(model: nn.Module, profile: Profile, recipe: Recipe, passed: Any = 
     given = [flat.flatten(call) for call in calls]
     kinds = [] if given else [(tensor.shape, tensor.dtype) for tensor in flat.flatten(known)]
 
-    feed = Feed(flat, given, [], reader, origin, origin.startswith("--"), files)
+    from_flags = hints.examples is None and bool(recipe.input or recipe.input_shape)
+    feed = Feed(flat, given, [], reader, origin, from_flags, files)
     if given:
         feed.styles = [
             lambda seed: feed.keeping_masks(generate.vary(given[0], seed)),
@@ -149,6 +149,6 @@ def make_feed(model: nn.Module, profile: Profile, recipe: Recipe, passed: Any = 
         feed.styles = [
             partial(generate.generate, kinds, unit_range=unit_range, integers=integers)
             for integers in (generate.INTEGERS, 2)
-            for unit_range in dict.fromkeys((profile.unit_range, True))
+            for unit_range in dict.fromkeys((hints.unit_range, True))
         ]
     return feed

@@ -16,7 +16,7 @@ from ...core.arrays import read_npy, read_npz
 from ...core.case import Recipe
 from ...core.errors import UsageError, describe, some
 from ...core.files import GIB, INPUT_SUFFIXES, natural_key, shown
-from ...sources.zoo import Profile
+from ...sources.built import Hints
 from ..flat import Call
 
 MAX_FILES = 5000
@@ -28,7 +28,7 @@ class Reader:
     """Turns files into calls of one model."""
 
     recipe: Recipe
-    profile: Profile
+    hints: Hints
     required: Sequence[str]  # the names of the arguments that the model needs
     example: Sequence[torch.Tensor]  # the inputs that it is known to take, if any
 
@@ -78,14 +78,14 @@ class Reader:
         return self._preprocess(image, like)
 
     def _preprocess(self, image: Image.Image, like: torch.Tensor | None) -> torch.Tensor:
-        recipe, profile = self.recipe, self.profile
+        recipe, hints = self.recipe, self.hints
         if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
             image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
         known = like is not None and like.ndim == 4 and like.shape[1] in (1, 3)
         shape = tuple(like.shape) if like is not None and known else None
         image = image.convert("L" if shape and shape[1] == 1 else "RGB")
-        if profile.preprocess and not (recipe.image_size or recipe.mean or recipe.std or recipe.input_shape):
-            return profile.preprocess(image)[None]
+        if hints.preprocess and not (recipe.image_size or recipe.mean or recipe.std or recipe.input_shape):
+            return hints.preprocess(image)[None]
         size = recipe.image_size or (shape[2:] if shape else None)
         if size is None:
             raise UsageError("the model does not say what size of image it takes: give --image-size")
@@ -93,7 +93,7 @@ class Reader:
         pixels = torch.from_numpy(np.array(image)).reshape(*size, -1).permute(2, 0, 1)[None].contiguous()
         if like is not None and like.dtype is torch.uint8:
             return pixels
-        mean, std = recipe.mean or profile.mean or (0.0,), recipe.std or profile.std or (1.0,)
+        mean, std = recipe.mean or hints.mean or (0.0,), recipe.std or hints.std or (1.0,)
         if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
             raise UsageError(f"--mean and --std take 1 or {pixels.shape[1]} numbers for this model's images")
         return (pixels / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)

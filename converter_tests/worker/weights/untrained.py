@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ...compare import metrics
-from ...core.case import Case, Source
+from ...core.case import Case, SourceKind
 from ...core.errors import CaseError, UsageError, describe
 from ..flat import Tensors, to_numpy
 from ..inputs.feed import CANDIDATES, Feed
@@ -35,15 +35,15 @@ class SecondBuild:
 
 
 def build_again(case: Case, model: nn.Module) -> SecondBuild:
-    if case.model.source is Source.LIVE:
+    if case.model.source.kind is SourceKind.LIVE:
         return SecondBuild()
     with torch.random.fork_rng(devices=[]):
-        other = load_model(case, seed=1)[0]
-    theirs = other.state_dict()
+        other = load_model(case, seed=1).module
+    other_state = other.state_dict()
     random = [
         name
         for name, tensor in model.state_dict().items()
-        if isinstance(tensor, torch.Tensor) and not _same(tensor, theirs.get(name))
+        if isinstance(tensor, torch.Tensor) and not _same(tensor, other_state.get(name))
     ]
     return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, other.parameters())}))
 

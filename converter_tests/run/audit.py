@@ -1,0 +1,41 @@
+"""The audit that keeps the blacklist true."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..config.blacklist import Entry
+from ..core.case import Case, ModelRef
+from ..core.environment import missing_extra
+from ..core.errors import some
+from ..core.result import Result, Status
+from ..sources import CATALOGUES
+from .catalogue import Catalogue
+
+
+def unmatched(entries: Sequence[Entry], catalogue: Catalogue, selected: Sequence[ModelRef]) -> list[str]:
+    """The entries that match no model at all. Those for a source that is not installed are passed over."""
+    idle = [entry for entry in entries if not any(map(entry.names, selected))]
+    for source in CATALOGUES:
+        if missing_extra(source.extra, *source.packages):
+            idle = [entry for entry in idle if not entry.pattern.pattern.startswith(f"{source.name}/")]
+        elif idle:
+            models = catalogue.models_of(source)
+            idle = [entry for entry in idle if not any(map(entry.names, models))]
+    return [f"{entry} matches no model" for entry in idle]
+
+
+def audit(entries: Sequence[Entry], cases: Sequence[Case], results: Sequence[Result]) -> list[str]:
+    """What is untrue in the entries, given the results of the cases that they skip."""
+    by_case = {(result.model, result.target): result for result in results}
+    findings = []
+    for entry in entries:
+        keys = [(case.model.name, case.target.label) for case in cases if entry.covers(case.model, case.target)]
+        covered = [by_case[key] for key in keys if key in by_case]
+        passing = [f"{r.model} on {r.target}" for r in covered if r.status is Status.PASS]
+        if passing and not entry.flaky:
+            findings.append(f"{entry} hides what passes: {some(passing)}")
+        moved = [f"{r.model} fails at {r.stage}" for r in covered if r.failed and entry.stage not in (None, r.stage)]
+        if moved:
+            findings.append(f"{entry} states stage {entry.stage}, but {some(moved)}")
+    return findings

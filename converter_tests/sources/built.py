@@ -1,0 +1,52 @@
+"""What a source's `load` returns, and the steps that several sources share."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..core.errors import CaseError, describe
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a source knows about calling a model."""
+
+    shapes: tuple[tuple[int, ...], ...] = ()  # of its usual inputs
+    keywords: dict[str, Any] = field(default_factory=dict)  # further arguments of every call
+    examples: Any = None  # in any form that ``example_inputs()`` may return. They win over all other inputs
+    unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
+    unordered: bool = False  # its outputs are rows in no fixed order
+    preprocess: Callable[[Any], torch.Tensor] | None = None  # from a PIL image
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Built:
+    module: nn.Module
+    hints: Hints = field(default_factory=Hints)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def download(what: str, build: Callable[[], nn.Module]) -> nn.Module:
+    try:
+        return build()
+    except TypeError:
+        raise
+    except Exception as error:
+        raise CaseError(
+            f"the trained weights of {what} could not be downloaded or read, so nothing was converted: "
+            f"{describe(error)}"
+        ) from error
