@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from converter_tests import sources, targets
@@ -12,7 +12,7 @@ from converter_tests.config.settings import is_ci, load_settings
 from converter_tests.core import syntax
 from converter_tests.core.case import Criteria, ModelRef, Recipe
 from converter_tests.core.errors import UsageError
-from converter_tests.core.files import folder_name
+from converter_tests.core.files import folder_name, read_text
 from converter_tests.worker.inputs.labels import read_labels
 
 SAVED = {
@@ -237,3 +237,23 @@ def test_bad_labels(text, words):
     Path("labels.csv").write_text(text)
     with pytest.raises(UsageError, match=words):
         read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000)
+
+
+@given(
+    st.text("ab, =#\n\u00e9\u20ac\u2013\u732b\u00c3\u00a9", max_size=40),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+@example("name,label\n\u732b.jpg,\u732b\n" * 3, "utf-8")
+@example("# coding: cp1252\nout = caf\u00e9\n", "utf-8")
+def test_unicode_text_is_never_taken_for_another_encoding(text, encoding):
+    Path("text").write_bytes(text.encode(encoding))
+    assert read_text(Path("text")) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "end"),
+    [(b"\x80", "\u20ac"), (b"\x93caf\xe9\x94", "\u201ccaf\u00e9\u201d"), (b"# \x81A\nx = 1", "\nx = 1")],
+)
+def test_other_bytes_read_as_windows_1252_and_never_stop_the_rest(data, end):
+    Path("text").write_bytes(data)
+    assert read_text(Path("text")).endswith(end)

@@ -22,11 +22,10 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, EOFError, OSError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "Object arrays" in str(error) or "Python objects" in str(error):
-            reason = "holds Python objects, which need unpickling and could run code. Save plain numeric arrays"
-        else:
-            reason = f"is not a readable {path.suffix} file; is it truncated? ({str(error).partition('. ')[0]})"
-        raise UsageError(f"{shown(path)} {reason}") from None
+        raise UsageError(
+            f"{shown(path)} is not a readable {path.suffix} file ({str(error).partition('. ')[0]}). It may be "
+            "truncated, or hold Python objects, which are refused since unpickling could run code."
+        ) from None
 
 
 def _limit(path: Path, size: int) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
+import math
 import os
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from .errors import UsageError
 
@@ -24,11 +26,10 @@ def read_text(path: Path, limit: int = MIB) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise UsageError(f"{path} is larger than the limit of {limit // MIB} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    # Guessing from the content garbles some short UTF-8 files. With one sample of one byte, and no limit on how
+    # odd that may look, the first encoding that decodes the whole file wins.
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    text = str(from_bytes(data, 1, 1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False).best())
     if "\0" in text:
         raise UsageError(f"{path} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
-import types
-import typing
-from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from .errors import UsageError
 from .files import MIB, read_text, write_text
@@ -17,6 +15,7 @@ from .result import Result
 
 FORMAT = 1
 MAX_SIZE = 256 * MIB
+_Data = TypeVar("_Data")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,36 +61,11 @@ def load(path: Path) -> Report:
     if data["format"] != FORMAT:
         raise UsageError(f"{path} has format {data['format']!r}; this release reads {FORMAT}. Upgrade converter-tests.")
     try:
-        return typing.cast(Report, decode(Report, data, ""))
+        return decode(Report, data)
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-@functools.cache
-def _fields(kind: type) -> tuple[dict[str, Any], set[str]]:
-    missing = dataclasses.MISSING
-    required = {f.name for f in dataclasses.fields(kind) if f.default is missing and f.default_factory is missing}
-    return typing.get_type_hints(kind), required
-
-
-def decode(kind: Any, value: Any, where: str) -> Any:
+def decode(kind: type[_Data], data: Any) -> _Data:
     """Build `kind` from JSON data. Unknown keys are ignored; a wrong type is a ValueError that names its place."""
-    if kind is Any or type(value) is kind:
-        return value
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else decode(arguments[0], value, where)
-    if origin is tuple and isinstance(value, list):
-        return tuple(decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints, required = _fields(kind)
-        if absent := required - value.keys():
-            raise ValueError(f"{where.lstrip('.') or 'the file'} has no {min(absent)!r}")
-        return kind(**{key: decode(hints[key], item, f"{where}.{key}") for key, item in value.items() if key in hints})
-    if origin is None and issubclass(kind, Enum) and value in list(kind):
-        return kind(value)
-    if kind is float and type(value) is int:
-        return float(value)
-    raise ValueError(f"{where.lstrip('.')} cannot be {str(value)[:60]!r}")
+    return msgspec.convert(data, kind)

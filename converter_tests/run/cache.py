@@ -32,8 +32,7 @@ class Record:
 
 def read_record(case: Case) -> Record | None:
     with contextlib.suppress(UsageError, ValueError):
-        record: Record = store.decode(Record, store.read_json(case.folder / RECORD, 16 * MIB), "")
-        return record
+        return store.decode(Record, store.read_json(case.folder / RECORD, 16 * MIB))
     return None
 
 

@@ -130,7 +130,7 @@ class Catalogue:
             basis += [os.getcwd(), stamp(sorted(Path(USERS_MODULE).glob("**/*.py")))]
         file = self._folder / f"{source.name}-{digest(location)}.json"
         with contextlib.suppress(UsageError, ValueError):
-            cached: Listing = store.decode(Listing, store.read_json(file), "")
+            cached = store.decode(Listing, store.read_json(file))
             if cached.key == digest(basis, stamp(cached.code_files)):
                 return cached
         with Pool(["torch", "torchvision"], jobs=1) as pool:
