@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .api import assert_converts, check
     from .core.result import Culprit, OutputResult, Result, Stage, Status
     from .suite import TestModelMeta
-    from .targets.user import Target
+    from .targets.converters.user import Target
     from .test_models import TestModel
 
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help` does not pay for listing the zoo.
 _HOMES = {
-    "Target": "targets.user",
+    "Target": "targets.converters.user",
     "TestModel": "test_models",
     "TestModelMeta": "suite",
     "assert_converts": "api",

@@ -43,13 +43,14 @@ def choose_victims(case: Case) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
-    from converter_tests.worker.subject import Needs, build
+    from converter_tests.worker.needs import Needs
+    from converter_tests.worker.subject import build
 
     subject, stack = build(case, Needs()), [""]
     for name, module in subject.model.model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
         module.register_forward_hook(lambda *_: stack.__delitem__(-1))
-    calls = calls_of(subject.model, subject.example(), lambda: stack[-1])
+    calls = calls_of(subject.model, subject.to_convert().example, lambda: stack[-1])
     return case.model.attribute, random.Random(case.model.name).sample(calls, FAULTS)
 
 

@@ -15,7 +15,6 @@ import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from benchmarking import in_workers, print_table
 
@@ -36,7 +35,7 @@ class Trial:
     site: str = ""
     left_out: str = ""
     conventional: bool = False  # whether it objected
-    ours: bool = False
+    suite: bool = False
     error: float | None = None
 
 
@@ -45,17 +44,22 @@ def try_model(case: Case) -> list[Trial]:
     import numpy as np
     import torch
 
-    from converter_tests import targets
     from converter_tests.compare.leeway import Rerun
     from converter_tests.compare.verdict import judge
+    from converter_tests.core.artifact import Artifact
     from converter_tests.core.result import Status
+    from converter_tests.targets.interface import Workspace
+    from converter_tests.targets.wiring import connect
     from converter_tests.worker.comparison import run_file
     from converter_tests.worker.flat import to_numpy
+    from converter_tests.worker.needs import Needs
     from converter_tests.worker.rounding.reruns import reruns
-    from converter_tests.worker.subject import Needs, build, prepare
+    from converter_tests.worker.subject import build, prepare
+    from converter_tests.worker.toolchain import toolchain_for
 
-    backend, subject = targets.create(case), build(case, Needs())
-    ours = backend.convert(subject.model, subject.example(), case.folder).rename(case.folder / "ours.tflite")
+    tools, subject, workspace = toolchain_for(case), build(case, Needs()), Workspace(case.folder)
+    (converter,) = tools.converters
+    conditioned = converter.convert(subject.to_convert(), tools.options, workspace).set_aside()
     feed = prepare(case).feed
     held_out = [[to_numpy(tensor) for tensor in feed.draw(seed)] for seed in HELD_OUT]
 
@@ -71,28 +75,32 @@ def try_model(case: Case) -> list[Trial]:
     plain = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
     ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0])
     wanted = plain.evaluate(ones)
-    theirs = backend.convert(plain, ones, case.folder)
+    untrained = converter.convert(replace(subject.to_convert(), module=plain, example=ones), tools.options, workspace)
 
-    def conventional(path: Path) -> bool:
-        got = backend.load(path).run([tensor.numpy() for tensor in ones])
+    def conventional(artifact: Artifact) -> bool:
+        with tools.open(artifact) as file:
+            got = connect(file, artifact).run([tensor.numpy() for tensor in ones])
         return not all(np.allclose(b, a, rtol=1e-2, atol=1e-5) for a, b in zip(wanted, got, strict=True))
 
-    def trial(name: str, site: str, our_file: Path, their_file: Path) -> tuple[Trial, list[bytes]]:
-        runner = backend.load(our_file)
-        actual = run_file(runner, subject).outputs
+    def trial(name: str, site: str, for_suite: Artifact, for_convention: Artifact) -> tuple[Trial, list[bytes]]:
+        with tools.open(for_suite) as file:
+            runner = connect(file, for_suite)
+            actual = run_file(runner, subject).outputs
+            bits = [(output + 0).tobytes() for arrays in held_out for output in runner.run(arrays)]
         verdict = judge(subject.names, subject.expected, actual, subject.rule, rerun, subject.origins)
         error = max(output.relative_error or 0 for output in verdict.outputs)
-        bits = [(output + 0).tobytes() for arrays in held_out for output in runner.run(arrays)]
-        return Trial(
-            case.model.name, name, site, "", conventional(their_file), verdict.status is not Status.PASS, error
-        ), bits
+        objections = conventional(for_convention), verdict.status is not Status.PASS
+        return Trial(case.model.name, name, site, "", *objections, error), bits
 
-    untouched, sound = trial("", "", ours, theirs)
+    untouched, sound = trial("", "", conditioned, untrained)
     trials = [untouched]
     for name, fault in faults.FLOAT_FAULTS.items():
-        places = faults.sites(ours, fault)
+        places = faults.sites(conditioned.path, fault)
         for site in random.Random(f"{case.model.name} {name}").sample(places, min(SITES, len(places))):
-            files = (faults.plant(file, fault, site, file.with_suffix(".faulty")) for file in (ours, theirs))
+            files = [
+                replace(one, path=faults.plant(one.path, fault, site, one.path.with_suffix(".faulty")))
+                for one in (conditioned, untrained)
+            ]
             label = f"{site[0]} {site[1]}"
             try:
                 result, bits = trial(name, label, *files)
@@ -110,15 +118,15 @@ def main(models: list[str]) -> int:
     counted = [trial for trial in trials if trial.fault and not trial.left_out]
     groups = {name: [t for t in counted if t.fault == name] for name in sorted({t.fault for t in counted})}
     groups |= {"all": counted, "untouched files (false alarms)": [t for t in trials if not t.fault]}
-    rows = [(name, len(ts), sum(t.conventional for t in ts), sum(t.ours for t in ts)) for name, ts in groups.items()]
+    rows = [(name, len(ts), sum(t.conventional for t in ts), sum(t.suite for t in ts)) for name, ts in groups.items()]
     print_table(("fault", "files", "conventional check objects", "ours objects"), rows)
     for trial in trials:
         if trial.left_out:
             print(f"left out: {trial.model}, {trial.fault} at {trial.site}: {trial.left_out}")
     for trial in counted:
-        if not trial.ours:
+        if not trial.suite:
             print(f"missed: {trial.model}, {trial.fault} at {trial.site}: error {trial.error:.1e}")
-    return int(sum(t.ours for t in counted) < 0.98 * len(counted) or any(t.ours for t in trials if not t.fault))
+    return int(sum(t.suite for t in counted) < 0.98 * len(counted) or any(t.suite for t in trials if not t.fault))
 
 
 if __name__ == "__main__":

@@ -5,17 +5,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.case import Case, Precision
+from converter_tests.core.artifact import Artifact, Precision
+from converter_tests.core.case import Case
 
 if TYPE_CHECKING:
     from faults import Fault
@@ -62,27 +63,34 @@ def _faults(precision: Precision) -> list[tuple[str, str, Fault]]:
 def try_model(case: Case) -> list[Trial]:
     import faults
 
-    from converter_tests import targets
     from converter_tests.core.errors import CaseError
     from converter_tests.core.result import Status
+    from converter_tests.targets.interface import Workspace
+    from converter_tests.targets.wiring import connect
     from converter_tests.worker.comparison import run_file
-    from converter_tests.worker.pipeline import needs_of
+    from converter_tests.worker.needs import needs_of
     from converter_tests.worker.quantized import assess
     from converter_tests.worker.subject import build
+    from converter_tests.worker.toolchain import toolchain_for
 
-    backend = targets.create(case)
-    subject = build(case, needs_of(backend))
-    float_file = backend.convert(subject.model, subject.example(), case.folder)
+    tools, workspace = toolchain_for(case), Workspace(case.folder)
+    subject = build(case, needs_of(case, tools))
+    unquantized = tools.converters[0].convert(subject.to_convert(), tools.options, workspace).set_aside()
 
-    def trial(kind: str, fault: str, path: Path) -> Trial:
-        refused = Trial(case.model.name, backend.precision, kind, fault, True, True)
-        try:
-            backend.check(path)
-            runner = backend.load(path)
-            ran = run_file(runner, subject, probes=False)
-        except (CaseError, RuntimeError):
-            return refused
-        verdict, figures = assess(backend, subject, path, runner, ran, float_file, lambda: subject.model)
+    def quantize(precision: Precision) -> Artifact:
+        options = {**tools.options, "precision": precision}
+        return tools.quantizer.quantize(unquantized, subject.to_convert(), options, workspace)
+
+    def trial(kind: str, fault: str, artifact: Artifact) -> Trial:
+        refused = Trial(case.model.name, artifact.precision, kind, fault, True, True)
+        with contextlib.ExitStack() as files:
+            try:
+                tools.check(artifact)
+                runner = connect(files.enter_context(tools.open(artifact)), artifact)
+                ran = run_file(runner, subject, probes=False)
+            except (CaseError, RuntimeError):
+                return refused
+            verdict, figures = assess(tools, case.criteria, subject, artifact, runner, ran, lambda: subject.model)
         return replace(
             refused,
             noticed=verdict.status is not Status.PASS,
@@ -92,18 +100,19 @@ def try_model(case: Case) -> list[Trial]:
         )
 
     trials = []
-    for backend.precision in (Precision.FP16, Precision.INT8_DYNAMIC, Precision.INT8):
-        path = backend.quantize(subject, float_file)
-        trials.append(trial("", "none", path))
-        for kind, name, fault in _faults(backend.precision):
-            places = faults.sites(path, fault)
+    for precision in (Precision.FP16, Precision.INT8_DYNAMIC, Precision.INT8):
+        sound = quantize(precision)
+        trials.append(trial("", "none", sound))
+        for kind, name, fault in _faults(precision):
+            places = faults.sites(sound.path, fault)
             for site in random.Random(f"{case.model.name} {name}").sample(places, min(SITES, len(places))):
-                trials.append(trial(kind, name, faults.plant(path, fault, site, path.with_suffix(".faulty"))))
+                faulty = faults.plant(sound.path, fault, site, sound.path.with_suffix(".faulty"))
+                trials.append(trial(kind, name, replace(sound, path=faulty)))
     # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.
     normalised = subject.calibration
     for top in (1, 255):
         subject.calibration = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in sample) for sample in normalised]
-        trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", backend.quantize(subject, float_file)))
+        trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", quantize(Precision.INT8)))
     return trials
 
 

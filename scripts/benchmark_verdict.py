@@ -22,8 +22,9 @@ from benchmarking import print_table
 from converter_tests import sources, targets
 from converter_tests.config.settings import Settings
 from converter_tests.core.case import Case, ModelRef, Recipe, Weights
+from converter_tests.core.files import clear
 from converter_tests.core.result import Result, Stage, Status
-from converter_tests.run.local import clear, preload_for, task_for
+from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import make_case
 
@@ -57,15 +58,26 @@ def _conventional(case: Case) -> bool:
     import numpy as np
     import torch
 
+    from converter_tests.compare.verdict import Origin
+    from converter_tests.targets.interface import Workspace
+    from converter_tests.targets.wiring import connect
+    from converter_tests.worker.inputs.samples import Samples
+    from converter_tests.worker.needs import needs_of
     from converter_tests.worker.state import Snapshot
-    from converter_tests.worker.subject import prepare
+    from converter_tests.worker.subject import Subject, prepare
+    from converter_tests.worker.toolchain import toolchain_for
 
-    feed = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed
+    prepared = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED)))
+    feed, tools = prepared.feed, toolchain_for(case)
     ones = tuple(map(torch.ones_like, feed.given[0] if feed.given else feed.draw(0)))
     feed.flat.initial = Snapshot(feed.flat.model)
     try:
-        wanted, backend = feed.flat.evaluate(ones), targets.create(case)
-        got = backend.load(backend.convert(feed.flat, ones, case.folder)).run([tensor.numpy() for tensor in ones])
+        wanted = feed.flat.evaluate(ones)
+        subject = Subject.of(feed.flat, Samples([ones], [wanted], [Origin("")]), prepared.rule)
+        subject.dynamic_axes = needs_of(case, tools).dynamic_axes(subject.inputs)
+        artifact = tools.converters[0].convert(subject.to_convert(), tools.options, Workspace(case.folder))
+        with tools.open(artifact) as file:
+            got = connect(file, artifact).run([tensor.numpy() for tensor in ones])
         return all(np.allclose(b, a, rtol=1e-2, atol=1e-5) for a, b in zip(wanted, got, strict=True))
     except Exception:
         return False

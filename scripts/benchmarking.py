@@ -10,8 +10,9 @@ from typing import Any
 
 from converter_tests.config.settings import Settings
 from converter_tests.core.case import Case
+from converter_tests.core.files import clear
 from converter_tests.run.catalogue import Catalogue
-from converter_tests.run.local import clear, preload_for, task_for
+from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import resolve_targets, select
 

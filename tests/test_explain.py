@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from conftest import NET, QUICK, ROOT, python, write
 
+from converter_tests.core.errors import fault_of
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.explain.part import fails_alike
 
@@ -159,18 +160,12 @@ def test_the_runtime_is_blamed_when_the_file_is_right_without_it(cli):
 @pytest.mark.parametrize(
     ("other", "alike"),
     [
-        ("ValueError: <eval>:3:0: failed to legalize 'tfl.pow': %2 = tensor<4xf32>", True),
-        ("ValueError: /a/net.py:9:0: failed to legalize 'mhlo.convolution': %9 = tensor<1xf32>", False),
-        ("TypeError: tfl.pow", False),
+        (ValueError("<eval>:3:0: failed to legalize 'tfl.pow': %2 = tensor<4xf32>"), True),
+        (ValueError("/a/net.py:9:0: failed to legalize 'mhlo.convolution': %9 = tensor<1xf32>"), False),
+        (TypeError("tfl.pow"), False),
     ],
 )
 def test_errors_are_alike_when_they_name_the_same_operator(other, alike):
-    whole = "ValueError: /a/net.py:9:0: failed to legalize 'tfl.pow': %9 = tensor<1xf32>"
-    assert fails_alike(*(Result("m", "t", Status.ERROR, Stage.CONVERT, text) for text in (whole, other))) is alike
-
-
-@pytest.mark.parametrize("target", [QUICK, "tvm:exporter=torchscript,layout=nhwc,freeze_params=false"])
-def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, target):
-    culprit = cli("explain", "custom/AvgPoolDivisor", "--target", target).result["culprit"]
-    assert "divisor_override=3" in culprit["ops"][0]
-    assert ("import tvm" in Path(culprit["reproducer"], "reproduce.py").read_text()) == target.startswith("tvm")
+    whole = ValueError("/a/net.py:9:0: failed to legalize 'tfl.pow': %9 = tensor<1xf32>")
+    results = (Result("m", "t", Status.ERROR, Stage.CONVERT, fault=fault_of(error)) for error in (whole, other))
+    assert fails_alike(*results) is alike

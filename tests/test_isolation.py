@@ -13,13 +13,15 @@ from benchmarking import cases_for
 from conftest import MISBEHAVING, NET, stored, write
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from converter_tests import targets
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
 from converter_tests.run.pool import Pool, Task
-from converter_tests.worker.pipeline import convert_and_compare
+from converter_tests.worker.needs import Needs
+from converter_tests.worker.pipeline import run_stages
+from converter_tests.worker.reference import ModelReference
 from converter_tests.worker.stages import Stages
-from converter_tests.worker.subject import Needs, build
+from converter_tests.worker.subject import build
+from converter_tests.worker.toolchain import toolchain_for
 
 
 @pytest.fixture(autouse=True)
@@ -159,7 +161,7 @@ def test_the_model_is_freed_before_the_runtime_loads(target):
     case.folder.mkdir(parents=True)
     subject, stage, freed = build(case, Needs()), Stages(case), []
     weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
-    convert_and_compare(
-        case, targets.create(case), subject, stage, pytest.fail, lambda path: freed.append(weights.expired())
-    )
+    tools = toolchain_for(case)
+    reference = ModelReference(case, tools, subject, pytest.fail)
+    run_stages(case, tools, reference, stage, lambda artifact: freed.append(weights.expired()))
     assert (stage.result.status, freed) == ("pass", [True])

@@ -19,8 +19,9 @@ from converter_tests.run.catalogue import Catalogue
 from converter_tests.sources.built import Hints
 from converter_tests.worker.inputs import generate
 from converter_tests.worker.inputs.input_files import Reader
+from converter_tests.worker.needs import Needs
 from converter_tests.worker.rounding.reruns import reruns
-from converter_tests.worker.subject import Needs, build
+from converter_tests.worker.subject import build
 from converter_tests.worker.weights.checkpoint import load_checkpoint
 
 

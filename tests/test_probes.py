@@ -12,9 +12,10 @@ from conftest import QUICK, python, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from converter_tests.core.artifact import Artifact
 from converter_tests.worker.inputs.generate import vary
 from converter_tests.worker.inputs.probes import value_probes
-from converter_tests.worker.sharing import write_once
+from converter_tests.worker.sharing import convert_once
 from converter_tests.worker.tracing import traced_lines
 
 FROZEN = """
@@ -78,12 +79,13 @@ def test_without_probes_the_tracers_warning_still_reaches_the_user(cli):
 def test_cases_that_share_an_export_share_its_warnings(tmp_path):
     def export():
         torch.jit.trace(lambda x: x * 2 if x.sum() > 0 else x, torch.ones(2), check_trace=False)
+        return Artifact(Path("first/model.onnx"))
 
     found = []
     for name, write_files in (("first", export), ("second", pytest.fail)):
         Path(name).mkdir()
         with traced_lines() as lines:
-            write_once(Path(name), tmp_path / "exports" / "shared", write_files)
+            convert_once(Path(name), tmp_path / "exports" / "shared", write_files)
         found.append(lines)
     assert [line[0] for line in found[0]] == [__file__]
     assert found[1] == found[0]

@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ai_edge_quantizer import recipe
-from benchmarking import cases_for
 from conftest import NET, write
 
-from converter_tests import targets
+from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.errors import CaseError
+from converter_tests.targets.formats import tflite
 
 MODEL = "custom/FlattenAfterConv"
 
@@ -36,7 +36,7 @@ def test_a_missed_budget_ranks_the_layers(cli):
 def test_a_wrong_conversion_is_not_put_down_to_quantization(cli):
     write("a.py", NET, "class Resized(Net):\n    def forward(self, x): return F.interpolate(self.body(x), (7, 5))")
     result = cli("run", "a.py:Resized", "--target", "litert:precision=fp16").result
-    assert result["message"].startswith("before quantization")
+    assert (result["message"].startswith("before quantization"), result["quantization"]["float_failed"]) == (True, True)
 
 
 def test_a_file_that_is_not_quantized_fails_the_check_but_is_still_compared(cli):
@@ -46,9 +46,9 @@ def test_a_file_that_is_not_quantized_fails_the_check_but_is_still_compared(cli)
 
 def test_float_inputs_and_outputs_fail_the_check_when_integers_were_asked_for(cli):
     file = Path(cli("run", MODEL, "--target", "litert:precision=int8", "--keep").result["artifact"])
-    (case,) = cases_for([MODEL], ["litert:precision=int8,io=int"], Path("out"))
+    tflite.check(Artifact(file, precision=Precision.INT8), {"io": "float"})
     with pytest.raises(CaseError, match="io=int was asked for"):
-        targets.create(case).check(file)
+        tflite.check(Artifact(file, precision=Precision.INT8), {"io": "int"})
 
 
 def test_operators_left_in_float_are_listed(cli):

@@ -1,16 +1,18 @@
 """What runs when, and what one case may take over from another."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from benchmarking import cases_for
 from conftest import MISBEHAVING, NET, QUICK, python, write
 
+from converter_tests.core.artifact import Artifact, Port
 from converter_tests.core.files import MIB
 from converter_tests.run.exports import SharedExports
-from converter_tests.run.local import lower_peak, task_for
+from converter_tests.run.local import largest_first, task_for
 from converter_tests.run.pool import Pool, Task
-from converter_tests.worker.sharing import write_once
+from converter_tests.worker.sharing import convert_once
 
 TVM = "tvm:exporter=torchscript"
 
@@ -27,6 +29,13 @@ def test_onnx_and_tvm_share_one_export_which_is_the_one_that_each_would_make(cli
     hashes = {result["target"]: result["sha256"] for result in run.results}
     assert hashes[QUICK] == hashes[TVM] == alone != hashes[f"{QUICK},opset=17"]
     assert not Path("out/.exports").exists()
+
+
+def test_the_precisions_of_one_converter_share_its_float_file(cli):
+    run = cli(
+        "run", "custom/FlattenAfterConv", "--jobs", "1", "--target", "litert", "--target", "litert:precision=int8"
+    )
+    assert (run.status, len(borrowers(run))) == (0, 1)
 
 
 def test_a_users_model_is_exported_for_each_target(cli):
@@ -60,10 +69,17 @@ def test_external_data_is_shared_too_but_not_a_log_or_half_an_export():
     one, two, shared = Path("one"), Path("two"), Path("shared/key")
     one.mkdir(), two.mkdir()
     (one / "log.txt").touch()
+    made = Artifact(one / "model.onnx", (Port("x", (1, 2, 3, 4), "nhwc", "args_0"),), in_order=False)
+
+    def convert():
+        for name in ("model.onnx", "weights"):
+            (one / name).write_text(name)
+        return made
+
     with pytest.raises(ZeroDivisionError):
-        write_once(one, shared, lambda: ((one / "half").touch(), 1 / 0))
-    write_once(one, shared, lambda: [(one / name).write_text(name) for name in ("model.onnx", "weights")])
-    write_once(two, shared, pytest.fail)
+        convert_once(one, shared, lambda: ((one / "half").touch(), 1 / 0))
+    assert convert_once(one, shared, convert) == made
+    assert convert_once(two, shared, pytest.fail) == replace(made, path=two / "model.onnx")
     assert {file.name: file.read_text() for file in two.iterdir()} == {"model.onnx": "model.onnx", "weights": "weights"}
 
 
@@ -87,7 +103,7 @@ def test_a_groups_tasks_take_turns_only_while_there_is_other_work():
     ],
 )
 def test_the_cases_that_set_the_peak_start_before_the_runtime_is_imported(models, expected):
-    tasks = lower_peak([task_for(case, 1) for case in cases_for(models, ["litert"], Path("out"))], ("tensorflow",))
+    tasks = largest_first([task_for(case, 1) for case in cases_for(models, ["litert"], Path("out"))], ("tensorflow",))
     assert [task.argument.model.attribute + " alone" * bool(task.unwanted) for task in tasks] == expected
 
 

@@ -10,7 +10,8 @@ import torch
 from conftest import QUICK, write
 from torch import nn
 
-from converter_tests.targets.tflite_runtime import TFLiteFile
+from converter_tests.core.artifact import Artifact
+from converter_tests.targets.runtimes.tflite import open_file
 from converter_tests.worker.state import Snapshot
 
 SUMS = """
@@ -61,10 +62,16 @@ def test_a_file_that_remembers_passes_and_is_reset_for_a_model_that_does_not(cli
 
 
 def test_a_reset_reaches_every_subgraph(remembering):
-    file, ones = TFLiteFile(remembering, "litert", "xnnpack", "second"), {0: np.ones((1, 3), np.float32)}
-    assert [file.run(ones)[0][0, 0] for _ in range(2)] == [1, 2]
-    file.reset()
-    assert file.run(ones)[0][0, 0] == 1
+    with open_file(
+        Artifact(remembering), {"runtime": "litert", "kernels": "xnnpack", "signature": "second"}, 1
+    ) as file:
+
+        def call():
+            return file.run({file.inputs[0].name: np.ones((1, 3), np.float32)})[file.outputs[0].name][0, 0]
+
+        assert [call(), call()] == [1, 2]
+        file.reset()
+        assert call() == 1
 
 
 def test_a_file_that_forgets_is_a_mismatch_and_explain_names_the_module(cli):

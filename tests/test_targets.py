@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,17 @@ from conftest import NET, QUICK, ROOT, write
 from converter_tests import sources, targets
 from converter_tests.core.case import Case, ModelRef
 from converter_tests.core.errors import CaseError
-from converter_tests.targets import tflite_runtime
-from converter_tests.targets.tensorrt import TensorRT
-from converter_tests.targets.tinynn import TinyNN
-from converter_tests.targets.tvm import _calls
-from converter_tests.worker.subject import Needs, build
+from converter_tests.targets.interface import Workspace
+from converter_tests.targets.runtimes import tflite
+from converter_tests.targets.wiring import connect
+from converter_tests.worker.needs import Needs
+from converter_tests.worker.subject import build
+from converter_tests.worker.toolchain import toolchain_for
 
 AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
-needs_tinynn = pytest.mark.skipif(bool(TinyNN.missing()), reason=TinyNN.missing())
-needs_gpu = pytest.mark.skipif(bool(TensorRT.missing()), reason=TensorRT.missing())
+NO_TINYNN, NO_TENSORRT = (targets.BUILTIN[name].missing() for name in ("tinynn", "tensorrt"))
+needs_tinynn = pytest.mark.skipif(bool(NO_TINYNN), reason=NO_TINYNN)
+needs_gpu = pytest.mark.skipif(bool(NO_TENSORRT), reason=NO_TENSORRT)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ def test_keep_says_how_to_call_the_file(cli):
 
 def test_litert_serves_when_tensorflow_has_no_interpreter(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", types.SimpleNamespace(lite=types.SimpleNamespace()))
-    assert tflite_runtime._runtime("tensorflow")[0].__module__ == "ai_edge_litert.interpreter"
+    assert tflite._runtime("tensorflow")[0].__module__ == "ai_edge_litert.interpreter"
 
 
 @needs_tinynn
@@ -157,7 +160,7 @@ def test_gpt2_on_two_texts_of_different_length(cli):
 
 @pytest.mark.parametrize("provider", ["cuda", "azure"])
 def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provider):
-    if provider == "cuda" and not TensorRT.missing():
+    if provider == "cuda" and not NO_TENSORRT:
         pytest.skip("this machine has a GPU")
     result = cli("run", "custom/CubeConv", "--target", f"{QUICK},providers=[{provider}]").result
     assert (result["status"], result["stage"]) == ("error", "load")
@@ -172,27 +175,31 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 def convert(text):
     model = ModelRef("m", sources.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
     case = Case(model, targets.resolve(text, must_be_installed=False), Path())
-    backend, subject = targets.create(case), build(case, Needs())
-    return backend, backend.convert(subject.model, subject.example(), Path())
+    tools, artifact = toolchain_for(case), build(case, Needs()).to_convert()
+    for converter in tools.converters:
+        artifact = converter.convert(artifact, tools.options, Workspace(Path()))
+    tools.check(artifact)
+    return tools, artifact
+
+
+def asking(tools, **options):
+    return replace(tools, options={**tools.options, **options})
 
 
 @pytest.mark.parametrize(("done", "asked"), [("nchw", "nhwc"), ("nhwc", "nchw")])
 def test_tvms_check_notices_a_layout_that_did_not_take_effect(done, asked):
-    backend, path = convert(f"tvm:exporter=torchscript,layout={done}")
-    backend.check(path)
-    backend.options["layout"] = asked
+    tools, artifact = convert(f"tvm:exporter=torchscript,layout={done}")
     with pytest.raises(CaseError, match="did not take effect"):
-        backend.check(path)
+        asking(tools, layout=asked).check(artifact)
 
 
 @pytest.mark.parametrize(("layout", "added"), [("nhwc", 0), ("nchw", 1)])
 def test_tvms_check_counts_the_layout_transforms(layout, added):
-    backend, path = convert(f"tvm:exporter=torchscript,layout={layout}")
-    present = _calls(backend._module).get("relax.permute_dims", [])
-    backend._module = backend._module if present else with_a_transpose(backend._module)
-    backend._imported = {"relax.permute_dims": present}
+    tools, artifact = convert(f"tvm:exporter=torchscript,layout={layout}")
+    module = artifact.compiled.module
+    compiled = replace(artifact.compiled, imported=module, module=with_a_transpose(module) if added else module)
     with pytest.raises(CaseError, match=f"added {added} layout transforms"):
-        backend.check(path)
+        tools.check(replace(artifact, compiled=compiled))
 
 
 def with_a_transpose(module):
@@ -205,35 +212,32 @@ def with_a_transpose(module):
 
 
 def test_the_onnx_check_notices_another_opset_than_the_one_asked_for():
-    backend, path = convert(f"{QUICK},opset=17")
-    backend.check(path)
-    backend.options["opset"] = 18
+    tools, artifact = convert(f"{QUICK},opset=17")
     with pytest.raises(CaseError, match="opset 18 was asked for, but the file has opset 17"):
-        backend.check(path)
+        asking(tools, opset=18).check(artifact)
 
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_tvms_check_notices_parameters_in_the_wrong_place(frozen):
-    backend, path = convert(f"tvm:exporter=torchscript,freeze_params={frozen}")
-    backend.options["freeze_params"] = not frozen
+    tools, artifact = convert(f"tvm:exporter=torchscript,freeze_params={frozen}")
     with pytest.raises(CaseError, match="freeze_params"):
-        backend.check(path)
+        asking(tools, freeze_params=not frozen).check(artifact)
 
 
 def test_the_onnx_check_reads_external_data():
-    backend, path = convert(QUICK)
-    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights", size_threshold=0)
-    backend.check(path)
+    tools, artifact = convert(QUICK)
+    onnx.save(onnx.load(artifact.path), artifact.path, save_as_external_data=True, location="weights", size_threshold=0)
+    tools.check(artifact)
     Path("weights").unlink()
     with pytest.raises(onnx.checker.ValidationError):
-        backend.check(path)
+        tools.check(artifact)
 
 
 def test_without_a_gpu_tensorrt_says_why(cli):
-    if not TensorRT.missing():
+    if not NO_TENSORRT:
         pytest.skip("TensorRT is usable here")
     run = cli("run", "resnet18", "--target", "tensorrt")
-    assert (run.status, TensorRT.missing() in run.text) == (2, True)
+    assert (run.status, NO_TENSORRT in run.text) == (2, True)
 
 
 @pytest.fixture
@@ -246,6 +250,7 @@ def gpu_boundary(monkeypatch):
     tensorrt = mock.MagicMock()
     tensorrt.OnnxParser.return_value.num_errors = 0
     monkeypatch.setitem(sys.modules, "tensorrt", tensorrt)
+    monkeypatch.setattr("converter_tests.targets.converters.tensorrt_builder.tensorrt", tensorrt)
     for name in ("create_network", "get_trt_logger", "engine_bytes_from_network", "engine_from_bytes", "TrtRunner"):
         monkeypatch.setattr(trt, name, mock.create_autospec(getattr(trt, name)))
     trt.create_network.return_value, trt.engine_bytes_from_network.return_value = ("builder", "network"), b"engine"
@@ -254,13 +259,14 @@ def gpu_boundary(monkeypatch):
 
 def test_tensorrt_up_to_the_gpu(gpu_boundary):
     tensorrt, trt = gpu_boundary
-    backend, path = convert("tensorrt:exporter=torchscript,workspace=64")
-    backend.check(path)
+    tools, artifact = convert("tensorrt:exporter=torchscript,workspace=64")
     config = trt.engine_bytes_from_network.call_args.args[1]
     assert (config.tf32, config.memory_pool_limits) == (False, {tensorrt.MemoryPoolType.WORKSPACE: 64 << 20})
     runner = trt.TrtRunner.return_value.__enter__.return_value
     runner.infer.side_effect = lambda feed: {"output": feed["input"] + 1}
-    assert backend.load(path).run([np.zeros(2)])[0].tolist() == [1, 1]
+    with tools.open(artifact) as file:
+        assert connect(file, artifact).run([np.zeros(2)])[0].tolist() == [1, 1]
+    trt.TrtRunner.return_value.__exit__.assert_called_once()
     trt.engine_from_bytes.assert_called_once_with(b"engine")
 
 
@@ -276,6 +282,6 @@ def test_the_small_fault_benchmark(capsys):
 
     assert benchmark_faults.main(["custom/DecoderDeconv", "custom/Audio1d", "custom/TwinInputs"]) == 0
     rows = {row[0]: row[1:] for line in capsys.readouterr().out.splitlines() if (row := line.strip("| ").split(" | "))}
-    files, conventional, ours = map(int, rows["all"])
-    assert files == ours >= 10
-    assert conventional < ours
+    files, conventional, noticed = map(int, rows["all"])
+    assert files == noticed >= 10
+    assert conventional < noticed

@@ -1,12 +1,16 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.core.errors import UsageError
-from converter_tests.core.result import TensorInfo
-from converter_tests.targets.layout import from_file, shape_in, to_file
-from converter_tests.targets.wiring import Wire, infer
+from converter_tests.core.artifact import Artifact, Port, TensorInfo, held_as
+from converter_tests.core.case import Existing
+from converter_tests.core.errors import CaseError, UsageError
+from converter_tests.targets.interface import OpenFile
+from converter_tests.targets.wiring import connect, from_file, shape_in, to_file
+from converter_tests.worker.pairing import pair_inputs
 
 
 @given(st.lists(st.integers(1, 4), max_size=5).map(tuple), st.sampled_from(["nchw", "nhwc", ""]))
@@ -19,33 +23,61 @@ def test_transposes_undo_each_other(shape, layout):
         assert np.array_equal(there[..., -1], array[:, -1])
 
 
-def wires(ours, theirs, order=(), layout="", declared=False):
-    return infer("input", list(ours.items()), [TensorInfo(*item) for item in theirs.items()], order, layout, declared)
+def paired(model, file, order=(), layout="", declared=False):
+    """Both sides as shapes by name. Returns, for each of the model's inputs, its name and layout in the file."""
+    opened = OpenFile(tuple(TensorInfo(*item) for item in file.items()), (), None, in_order=declared)
+    ports = pair_inputs([Port(*item) for item in model.items()], opened, Existing(Path(), (layout,), order))
+    return [f"{port.name_in_file} {port.layout}".strip() for port in ports]
 
 
 @given(st.permutations(range(12)))
 def test_numbered_names_pair_in_numeric_order(numbers):
-    found = wires({f"x{n}": (2,) for n in range(12)}, {f"args_{n}": (2,) for n in numbers})
-    assert [numbers[wire.position] for wire in found] == list(range(12))
+    found = paired({f"x{n}": (2,) for n in range(12)}, {f"args_{n}": (2,) for n in numbers})
+    assert found == [f"args_{n}" for n in range(12)]
 
 
 def test_the_models_own_names_pair():
-    assert wires({"a": (2,), "b": (2,)}, {"serving_default_b:0": (2,), "serving_default_a:0": (2,)}) == [
-        Wire(1),
-        Wire(0),
-    ]
+    found = paired({"a": (2,), "b": (2,)}, {"serving_default_b:0": (2,), "serving_default_a:0": (2,)})
+    assert found == ["serving_default_a:0", "serving_default_b:0"]
 
 
 def test_tensors_that_nothing_tells_apart_need_the_flag():
-    ours, theirs = {"a": (2,), "b": (2,)}, {"p": (2,), "q": (2,)}
+    model, file = {"a": (2,), "b": (2,)}, {"p": (2,), "q": (2,)}
     with pytest.raises(UsageError, match="--input-order 0,1"):
-        wires(ours, theirs)
-    assert wires(ours, theirs, order=("q", "p")) == wires(ours, theirs, order=("1", "0")) == [Wire(1), Wire(0)]
-    assert wires(ours, theirs, declared=True) == [Wire(0), Wire(1)]
+        paired(model, file)
+    assert paired(model, file, order=("q", "p")) == paired(model, file, order=("1", "0")) == ["q", "p"]
+    assert paired(model, file, declared=True) == ["p", "q"]
 
 
 def test_layout_comes_from_shapes_only_where_they_settle_it():
-    assert wires({"x": (1, 3, 8, 8)}, {"p": (-1, 8, 8, 3)}) == [Wire(0, "nhwc")]
-    assert wires({"x": (1, 3, 3, 3)}, {"p": (1, 3, 3, 3)}, layout="nhwc") == [Wire(0, "nhwc")]
+    assert paired({"x": (1, 3, 8, 8)}, {"p": (-1, 8, 8, 3)}) == ["p nhwc"]
+    assert paired({"x": (1, 3, 3, 3)}, {"p": (1, 3, 3, 3)}, layout="nhwc") == ["p nhwc"]
     with pytest.raises(UsageError, match="--layout"):
-        wires({"x": (1, 3, 3, 3)}, {"p": (1, 3, 3, 3)})
+        paired({"x": (1, 3, 3, 3)}, {"p": (1, 3, 3, 3)})
+
+
+def echo(names, in_order):
+    """A runner for a model of three inputs, whose file has the named ones and returns what they got."""
+    ports = held_as([Port(name, (1,)) for name in "abc"], "nchw", "args")
+    file = OpenFile(tuple(TensorInfo(name, (1,)) for name in names), (TensorInfo("y"),), lambda feed: {"y": feed})
+    return connect(file, Artifact(Path(), ports, (Port("y", (), name_in_file="y"),), in_order))
+
+
+@pytest.mark.parametrize(
+    ("names", "fed", "lacks"),
+    [
+        (["args_2", "args_0", "args_1"], {"args_0": 0, "args_1": 1, "args_2": 2}, ()),
+        (["args_2", "args_0"], {"args_0": 0, "args_2": 2}, (1,)),
+        (["r", "p", "q"], {"r": 0, "p": 1, "q": 2}, ()),
+        (["a", "c"], {"a": 0, "c": 2}, (1,)),
+    ],
+)
+def test_a_converters_file_is_fed_by_name_or_else_in_order(names, fed, lacks):
+    runner = echo(names, in_order=True)
+    assert (runner.run([np.array([n]) for n in range(3)]), runner.lacks) == ([fed], lacks)
+
+
+@pytest.mark.parametrize(("names", "in_order"), [("pqr", False), ("pq", True), ("pqrs", True)])
+def test_a_pairing_is_never_guessed(names, in_order):
+    with pytest.raises(CaseError, match="are not the model's 3"):
+        echo(names, in_order)

@@ -42,10 +42,10 @@ def list_targets(settings: Settings) -> int:
     from .. import targets
 
     print(f"tflite: the default; tinynn where it is installed, otherwise litert. Here: {targets.default_converter()}")
-    for name, backend in targets.BUILTIN.items():
-        problem = backend.missing()
-        print(f"\n{name}: {backend.summary}\n  {f'unavailable: {problem}' if problem else 'ready'}")
-        for key, option in backend.OPTIONS.items():
+    for name, flow in targets.BUILTIN.items():
+        problem = flow.missing()
+        print(f"\n{name}: {flow.summary}\n  {f'unavailable: {problem}' if problem else 'ready'}")
+        for key, option in flow.options.items():
             values = "|".join(map(format_value, option.choices or [option.default]))
             print(f"  {f'{key}={values}':44}{option.help}")
     print(

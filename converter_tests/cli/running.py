@@ -154,9 +154,9 @@ def onnx_data(
 
     specs = resolve_targets(["onnx"] if settings.target == (targets.DEFAULT,) else settings.target)
     for spec in specs:
-        if not issubclass(targets.backend_class(spec), targets.onnx.OnnxBackend):
+        if not targets.starts_as_onnx(spec):
             raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
-        if exporting := dict(spec.options).keys() & {*targets.onnx.EXPORT_OPTIONS, "dynamic"}:
+        if exporting := dict(spec.options).keys() & targets.flow_of(spec).converters[0].options.keys():
             raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
     entries, models = load_blacklist(settings.blacklist), find_models([existing_path(folder) for folder in folders])
     settings = replace(settings, save_data=False)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.case import Precision
+from ..core.artifact import Precision
 from ..core.result import OutputResult
 from . import metrics, rows
 from .output import compare_output

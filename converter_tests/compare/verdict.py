@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..core.errors import CaseError, some
+from ..core.errors import CaseError, Fault, some
 from ..core.result import OutputResult, Status
 from . import metrics, rows
 from .leeway import Leeway, Rerun
@@ -37,6 +37,7 @@ class Verdict:
     unchecked: tuple[str, ...] = ()
     failing: int | None = None  # the input that the message is about
     probes: tuple[str, ...] = ()  # those that the file was run on, in words
+    fault: Fault | None = None  # where the file raised on a probe
 
 
 def judge(

@@ -41,13 +41,6 @@ class Mode(StrEnum):
     ROWS = "rows"
 
 
-class Precision(StrEnum):
-    FP32 = "fp32"
-    FP16 = "fp16"
-    INT8_DYNAMIC = "int8-dynamic"
-    INT8 = "int8"
-
-
 @dataclass(frozen=True)
 class ModelRef:
     """Where a model comes from. Holding one imports nothing."""

@@ -15,11 +15,16 @@ from typing import Any
 from . import resources
 from .files import GIB, digest
 
-_DISTRIBUTIONS = (
-    "converter-tests torch torchvision numpy timm litert-torch litert-converter ai-edge-litert ai-edge-quantizer "
-    "tensorflow tensorflow-cpu TinyNeuralNetwork onnx onnxscript onnx-ir onnxruntime onnxruntime-gpu apache-tvm "
-    "tensorrt polygraphy jax pillow"
-)
+# For a package whose name is not that of its distribution, or whose work is partly done by others.
+_DISTRIBUTIONS = {
+    "converter_tests": ("torch", "numpy", "pillow"),
+    "litert_torch": ("litert-converter", "jax"),
+    "ai_edge_litert": ("tensorflow", "tensorflow-cpu"),
+    "tinynn": ("TinyNeuralNetwork",),
+    "onnxscript": ("onnx-ir",),
+    "onnxruntime": ("onnxruntime-gpu",),
+    "tvm": ("apache-tvm",),
+}
 
 
 def package_folder(name: str) -> Path | None:
@@ -40,13 +45,16 @@ def missing_extra(extra: str, *packages: str) -> str:
     return f'{", ".join(absent)} is not installed. In a clone of converter-tests, run: pip install "{wanted}"'
 
 
-def versions() -> dict[str, str]:
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """Of the distributions behind this package and the given ones."""
     found = {}
-    for name in _DISTRIBUTIONS.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    if (folder := package_folder("tinynn")) and (folder / "converter").is_dir():
-        found.setdefault("TinyNeuralNetwork", "checkout")
+    for package in dict.fromkeys(("converter_tests", *packages)):
+        names = (package.replace("_", "-"), *_DISTRIBUTIONS.get(package, ()))
+        for name in names:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                found[name] = importlib.metadata.version(name)
+        if found.keys().isdisjoint(names) and package_folder(package):
+            found[names[-1]] = "checkout"
     return found
 
 
@@ -85,7 +93,7 @@ def _cpu() -> str:
     return platform.machine()
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine(packages: Iterable[str]) -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "platform": platform.platform(),
@@ -93,5 +101,5 @@ def describe_machine() -> dict[str, Any]:
         "cpu": _cpu(),
         "cores": resources.cores(),
         "memory_gib": round(resources.total_memory() / GIB, 1),
-        "packages": versions(),
+        "packages": versions(packages),
     }

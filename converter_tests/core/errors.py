@@ -8,11 +8,13 @@ import sysconfig
 import textwrap
 import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 _LIBRARIES = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")})
 _MESSAGE_LIMIT = 700
+_OPERATOR = re.compile(r"\b\w+::\w+|\b(?:aten|prims?|tfl|tf|mhlo|stablehlo|relax)\.\w+|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b")
 
 
 class CaseError(Exception):
@@ -25,6 +27,23 @@ class UsageError(CaseError):
 
 class CannotHold(CaseError):
     """An input has values that the file's narrower type does not."""
+
+
+class NoOutputs(CaseError):
+    """A model returns no tensor."""
+
+
+class Reworded(CaseError):
+    """It says more about its cause, which is the real error."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error or a crash without its file names and sizes, so that two can be told to be the same."""
+
+    kind: str  # the exception's class, or the exit code of a crash
+    operators: tuple[str, ...] = ()  # those that its message names
+    gist: str = ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -46,17 +65,31 @@ def is_users(filename: str) -> bool:
     return not installed and not filename.startswith(f"{PACKAGE}/") and Path(filename).is_file()
 
 
+def _unwrapped(error: BaseException) -> BaseException:
+    # torch.onnx wraps the real error in a page of advice.
+    while error.__cause__ and (isinstance(error, Reworded) or type(error).__module__.startswith("torch.onnx")):
+        error = error.__cause__
+    return error
+
+
+def _lines(error: BaseException) -> list[str]:
+    return [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines() if line.strip()]
+
+
+def fault_of(error: BaseException) -> Fault:
+    error = _unwrapped(error)
+    line = "".join(_lines(error)[:1])
+    return Fault(type(error).__name__, tuple(sorted(set(_OPERATOR.findall(line)))), cause_of(line))
+
+
 def describe(error: BaseException) -> str:
     """One short message for an exception, with the user's own line where there is one."""
     if isinstance(error, CaseError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    # torch.onnx wraps the real error in a page of advice.
-    while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
-        error = error.__cause__
-    lines = [line.strip() for line in re.sub(r"\x1b\[[0-9;]*m", "", str(error)).splitlines() if line.strip()]
-    text = "\n".join(lines[:4])
+    error = _unwrapped(error)
+    text = "\n".join(_lines(error)[:4])
     if len(text) > _MESSAGE_LIMIT:
         text = f"{text[: _MESSAGE_LIMIT // 2]} ... {text[-_MESSAGE_LIMIT // 2 :]}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]

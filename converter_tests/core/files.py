@@ -6,6 +6,8 @@ import hashlib
 import math
 import os
 import re
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -14,6 +16,7 @@ from .errors import UsageError
 
 MIB = 1 << 20
 GIB = 1 << 30
+RECORD = "result.json"  # in a case's folder
 INPUT_SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
 
@@ -79,3 +82,14 @@ def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(32).startswith(b"version https://git-lfs"):
             raise UsageError(f"{shown(path)} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def clear(folder: Path, sparing: Sequence[str] = (RECORD,)) -> None:
+    """Make a case's folder, or empty it, so that no stale file can pass for a new one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            if path.name not in sparing:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None

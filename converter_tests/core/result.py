@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from .artifact import TensorInfo
+from .errors import Fault
+
 
 class Status(StrEnum):
     PASS = "pass"
@@ -81,18 +84,6 @@ class FailingInput:
 
 
 @dataclass(frozen=True)
-class TensorInfo:
-    """What an app needs to know about one input or output of a converted file."""
-
-    name: str
-    shape: tuple[int, ...] = ()  # -1 is dynamic
-    dtype: str = ""
-    layout: str = ""
-    scale: float | None = None
-    zero_point: int | None = None
-
-
-@dataclass(frozen=True)
 class LayerNoise:
     """One operator of a quantized file against its float twin, both on the same input."""
 
@@ -110,6 +101,7 @@ class Quantization:
     float_size: int | None = None
     float_latency_ms: float | None = None
     float_outputs: tuple[OutputResult, ...] = ()
+    float_failed: bool = False  # the file was already wrong before it was quantized
     float_ops: tuple[str, ...] = ()
     calibration: tuple[str, ...] = ()
     saturated: dict[str, int] = field(default_factory=dict)  # on how many inputs, by tensor
@@ -171,13 +163,12 @@ class Result:
     culprit: Culprit | None = None
     peak_memory: int | None = None  # resident bytes of its worker
     weights: str = ""  # those in the converted file: conditioned, pretrained or untouched
-    conditioned_copy: Status | None = (
-        None  # the status of a second conversion, where the model's own weights hide layers
-    )
+    conditioned_copy: Status | None = None  # of a second conversion, where the model's own weights hide layers
     visibility: Visibility | None = None
     probes: tuple[str, ...] = ()  # those that the file was compared on, in words
     failing_input: FailingInput | None = None
     unchecked: tuple[str, ...] = ()  # those of the notes that say what the comparison could not check
+    fault: Fault | None = None  # of an error or a crash
 
     @property
     def failed(self) -> bool:
@@ -195,9 +186,9 @@ class Result:
         return min((o.snr_db for o in self.outputs if o.snr_db is not None), default=None)
 
 
-def with_failure(result: Result, stage: Stage, status: Status, message: str) -> Result:
+def with_failure(result: Result, stage: Stage, status: Status, message: str, fault: Fault | None = None) -> Result:
     """The first failure gives a result its status and stage; later ones add to its message."""
     result = replace(result, stages={**result.stages, stage: FAIL})
     if result.failed:
         return replace(result, message=f"{result.message}\nthen, at {stage}: {message}")
-    return replace(result, status=status, stage=stage, message=message)
+    return replace(result, status=status, stage=stage, message=message, fault=fault)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import difflib
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.case import Case
-from ..core.errors import cause_of
-from ..core.result import Result, Status
+from ..core.errors import Fault
+from ..core.result import OutputResult, Result
 
-_OPERATOR = re.compile(r"\b\w+::\w+|\b(?:aten|prims?|tfl|tf|mhlo|stablehlo|relax)\.\w+|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b")
+_SAME_SNR = 3  # dB
+_SAME_ERROR = 10  # times
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,29 @@ def fails_alike(whole: Result, part: Result) -> bool:
         return False
     if _probe_of(part) not in ("", _probe_of(whole)):
         return False
-    if whole.status in (Status.MISMATCH, Status.TIMEOUT):
-        return True
-    ours, theirs = (result.message.partition("\n")[0] for result in (whole, part))
-    if whole.status is Status.CRASH:
-        return ours == theirs
-    if ours.partition(":")[0] != theirs.partition(":")[0] and ours.partition(":")[0].endswith(("Error", "Exception")):
-        return False
-    # Messages hold file names, sizes and node numbers that change with the cut; the operator that they name does not.
-    if operators := set(_OPERATOR.findall(ours)):
-        return bool(operators & set(_OPERATOR.findall(theirs)))
-    return difflib.SequenceMatcher(None, cause_of(ours), cause_of(theirs)).ratio() > 0.85
+    return same_fault(whole.fault, part.fault)
+
+
+def same_fault(one: Fault | None, other: Fault | None) -> bool:
+    if one is None or other is None or one.kind != other.kind:
+        return one == other
+    # The rest of a message changes with the cut; the operator that it names does not.
+    if one.operators:
+        return not set(one.operators).isdisjoint(other.operators)
+    return difflib.SequenceMatcher(None, one.gist, other.gist).ratio() > 0.85
+
+
+def same_difference(original: Sequence[OutputResult], again: Sequence[OutputResult]) -> bool:
+    """Whether two mismatches of one part on one input are of one kind and about one size."""
+    ratios = [min((o.snr_db for o in side if o.snr_db is not None), default=None) for side in (original, again)]
+    if ratios[0] is not None and ratios[1] is not None:
+        return abs(ratios[0] - ratios[1]) < _SAME_SNR
+    wrong = [[output for output in side if output.problem] for side in (original, again)]
+    if not all(wrong):  # it was the number of outputs
+        return not any(wrong)
+    in_values = [all(output.mismatched for output in side) for side in wrong]  # rather than in a shape or a type
+    if not all(in_values):
+        return not any(in_values)
+    # An error as large as the output itself is gross, and how gross often depends on chance.
+    errors = [max(min(output.relative_error or 1, 1) for output in side) for side in wrong]
+    return max(errors) < _SAME_ERROR * min(errors)

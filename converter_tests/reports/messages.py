@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..core.artifact import TensorInfo
 from ..core.errors import cause_of
 from ..core.files import shown
-from ..core.result import Culprit, Result, Status, TensorInfo
+from ..core.result import Culprit, Result, Status
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -77,14 +78,16 @@ def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
 
 def tensor_line(tensor: TensorInfo) -> str:
     words = [tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", tensor.layout.upper()]
-    words += [f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}"] if tensor.scale is not None else []
+    if tensor.scale is not None:
+        words.append(f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}")
     return " ".join(filter(None, words))
 
 
 def culprit_lines(culprit: Culprit) -> list[str]:
     others = {True: "others remain without this part", False: "none: the rest of the model passes", None: "not checked"}
     lines = [f"culprit: {culprit.module or 'the forward of the model itself'}", *(f"  {op}" for op in culprit.ops)]
-    lines += [f"source: {culprit.source}"] * bool(culprit.source)
+    if culprit.source:
+        lines.append(f"source: {culprit.source}")
     lines += [f"there: {culprit.error}", f"failed: {culprit.failures} of {culprit.attempts} conversions"]
     lines += [f"at fault: {culprit.blame}", f"other faults: {others[culprit.others_remain]}"]
     if culprit.reproducer:

@@ -7,18 +7,17 @@ import functools
 import importlib.metadata
 import os
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import targets
 from ..core import store
 from ..core.case import Case, SourceKind
-from ..core.environment import package_stamp, stamp, versions
+from ..core.environment import package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError
-from ..core.files import MIB, digest, sha256, write_text
+from ..core.files import MIB, RECORD, digest, sha256, write_text
 from ..core.result import Result, Status
-
-RECORD = "result.json"
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,20 @@ def read_record(case: Case) -> Record | None:
 class Cache:
     """Looks at each package and file once, so make one for each run, before its cases start."""
 
-    def __init__(self) -> None:
+    def __init__(self, packages: Mapping[str, str]) -> None:
+        """`packages` holds the versions of all that any source or target uses."""
         self._package = functools.cache(package_stamp)
         self._file = functools.cache(lambda path: stamp([path]))
-        self._everywhere = digest(stamp([PACKAGE]), versions(), platform.python_version(), platform.machine())
+        self._everywhere = digest(stamp([PACKAGE]), packages, platform.python_version(), platform.machine())
 
     @functools.cached_property
     def _all_installed(self) -> list[str]:
         return sorted(f"{package.name} {package.version}" for package in importlib.metadata.distributions())
 
     def key(self, case: Case) -> str:
-        backend = targets.backend_class(case.target)
-        packages = [*backend.editable, *case.model.source.packages]
-        files = [*case.recipe.paths(), *case.model.code_files, *backend.option_files(dict(case.target.options))]
+        flow = targets.flow_of(case.target)
+        packages = [*flow.packages, *case.model.source.packages]
+        files = [*case.recipe.paths(), *case.model.code_files, *flow.option_files(dict(case.target.options)).values()]
         if case.target.file:
             files.append(case.target.file)
         if case.model.source.kind is SourceKind.DATA:

@@ -23,8 +23,9 @@ from ..core import resources
 from ..core.case import Case
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
+from ..core.files import clear
 from ..core.result import Result, Stage, Status
-from .local import Finished, Running, clear, run_locally
+from .local import Finished, Running, run_locally
 from .shipping import Parcel, files_of, moved, pack, unpack
 
 _RETRIES = 3
@@ -64,7 +65,7 @@ def _drive(
         window = settings.jobs or max(2 * int(sum(node["CPU"] for node in workers)), 2)
         while waiting and len(flying) < window:
             case = waiting.popleft()
-            gpus = targets.backend_class(case.target).gpus
+            gpus = targets.flow_of(case.target).runtime.gpus
             if gpus and not any(node.get("GPU") for node in nodes):
                 raise UsageError(f"{case.target.label} needs a GPU, and no node of the cluster has one")
             # A request that no node can meet would wait for ever; let it try on the largest.

@@ -44,8 +44,11 @@ class SharedExports:
 
 
 def _key(case: Case) -> str:
-    options = targets.backend_class(case.target).export_options(dict(case.target.options))
-    # Users' code need not build the same weights in two processes.
-    if options is None or not case.model.in_catalogue or case.existing:
+    """Equal for cases whose flows start with the same converter and the same options for it."""
+    flow = targets.flow_of(case.target)
+    # Users' code need not build the same weights in two processes, nor convert them alike.
+    if not case.model.in_catalogue or case.target.file or case.existing:
         return ""
-    return digest(case.model.name, case.recipe, case.criteria, options)
+    first = flow.converters[0]
+    options = [(key, value) for key, value in case.target.options if key in first.options or key not in flow.options]
+    return digest(case.model.name, case.recipe, case.criteria, first.module, options)

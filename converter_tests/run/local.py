@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +14,9 @@ from .. import targets
 from ..config.settings import Settings
 from ..core import resources
 from ..core.case import Case, SourceKind
-from ..core.errors import UsageError
-from ..core.files import GIB, MIB
+from ..core.errors import Fault
+from ..core.files import GIB, MIB, RECORD, clear
 from ..core.result import Result, Stage, Status, with_failure
-from .cache import RECORD
 from .exports import SharedExports
 from .pool import Outcome, Pool, Task
 
@@ -36,16 +36,19 @@ def preload_for(cases: Sequence[Case]) -> list[str]:
     modules = ["converter_tests.worker.pipeline"]
     modules += [package for case in cases for package in case.model.source.packages]
     for spec in dict.fromkeys(case.target for case in cases):
-        modules += targets.backend_class(spec).preload
-    return list(dict.fromkeys([*modules, *_runtimes(cases)]))
+        modules += targets.flow_of(spec).preload
+    return list(dict.fromkeys([*modules, *_late_imports(cases)]))
 
 
-def _runtimes(cases: Sequence[Case]) -> tuple[str, ...]:
-    specs = dict.fromkeys(case.target for case in cases if ("runtime", "litert") not in case.target.options)
-    return tuple(name for spec in specs for name in targets.backend_class(spec).preload_runtime)
+def _late_imports(cases: Sequence[Case]) -> tuple[str, ...]:
+    modules: list[str] = []
+    for spec in dict.fromkeys(case.target for case in cases):
+        flow = targets.flow_of(spec)
+        modules += flow.runtime.late_imports(flow.with_defaults(dict(spec.options)))
+    return tuple(modules)
 
 
-def lower_peak(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task]:
+def largest_first(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task]:
     """The tasks that set the peak go first, and import their runtime only once the model is converted and freed."""
     near_peak = max((task.memory for task in tasks), default=0) - _RUNTIME
     if not runtimes or near_peak <= resources.memory_for(0):
@@ -65,25 +68,14 @@ def task_for(
     )
 
 
-def clear(folder: Path, sparing: Sequence[str] = (RECORD,)) -> None:
-    """Make a case's folder, or empty it, so that no stale file can pass for a new one."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.iterdir():
-            if path.name not in sparing:
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
-
-
 def result_of(case: Case, outcome: Outcome) -> Result:
     """For a task that returned nothing: what it had reported, and how it ended."""
     assert outcome.failure is not None
     stage, result = outcome.progress or (Stage.BUILD, Result(case.model.name, case.target.label, Status.PASS))
-    message = outcome.detail
+    message, fault = outcome.detail, Fault(str(outcome.exit_code)) if outcome.failure is Status.CRASH else None
     if outcome.failure is Status.CRASH and (words := _last_words(case.log)):
         message += f"\nits last output: {words}"
-    return with_failure(result, stage, outcome.failure, message)
+    return with_failure(result, stage, outcome.failure, message, fault)
 
 
 def _last_words(log: Path) -> str:
@@ -106,9 +98,8 @@ def finish(case: Case, outcome: Outcome) -> Finished:
         result = replace(result, explain_command="" if blameless else case.explain_command)
     elif not (case.keep or case.save_data or result.cached):
         clear(case.folder, (RECORD, case.log.name))
-        result = (
-            result if case.existing or case.model.source.kind is SourceKind.DATA else replace(result, artifact=None)
-        )
+        if result.artifact and not os.path.exists(result.artifact):
+            result = replace(result, artifact=None)
     return Finished(case, result, code_files)
 
 
@@ -135,7 +126,7 @@ def run_locally(
     ):
         pool.threads = threads or pool.threads
         tasks = [task_for(case, settings.timeout) for case in exports.cases]
-        for task in lower_peak(tasks, _runtimes(cases)) if settings.ci else tasks:
+        for task in largest_first(tasks, _late_imports(cases)) if settings.ci else tasks:
             pool.submit(task)
         for outcome in pool:
             exports.release(outcome.task.argument)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
+from .. import targets
 from ..core.case import Case
 
 
@@ -14,8 +15,7 @@ def estimate(case: Case) -> float:
         return 0.0
     if case.model.source.tiny:
         return 1.0
-    seconds = 10 + (case.model.parameters or 25e6) / 5e6
-    return seconds if case.target.name == "litert" else seconds / 3
+    return targets.flow_of(case.target).cost * (10 + (case.model.parameters or 25e6) / 5e6) / 3
 
 
 def shard(cases: Sequence[Case], index: int, count: int) -> list[Case]:

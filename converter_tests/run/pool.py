@@ -35,8 +35,9 @@ class Task:
     # Users' code can change a process for good, so a worker serves only tasks that load the same.
     user_code: str = ""
     alone: bool = False
-    group: object = None  # the tasks of one take turns while there is other work
-    unwanted: tuple[str, ...] = ()  # modules not to preload for its sake
+    # Tasks in one group share an export, so they do not run at the same time while there is other work.
+    group: object = None
+    unwanted: tuple[str, ...] = ()  # modules that its worker should start without
 
 
 @dataclass(frozen=True)
@@ -47,25 +48,26 @@ class Outcome:
     detail: str = ""
     progress: Any = None  # the last that the task reported
     seconds: float = 0.0
+    exit_code: int | None = None  # of a crash; negative for a signal
 
 
 class _Worker:
     def __init__(self, preload: Sequence[str], user_code: str) -> None:
         self.user_code = user_code
-        self.connection, theirs = Pipe()
+        self.connection, childs_end = Pipe()
         lifeline, self._lifeline = os.pipe()
         try:
             try:
                 self._server = server.shared()
-                self.pid = self._server.fork(preload, theirs.fileno(), lifeline)
+                self.pid = self._server.fork(preload, childs_end.fileno(), lifeline)
             except (OSError, EOFError):
                 # An import killed the server. Without preloading it kills a worker, whose log shows why.
                 self._server = server.shared()
-                self.pid = self._server.fork((), theirs.fileno(), lifeline)
+                self.pid = self._server.fork((), childs_end.fileno(), lifeline)
         except (OSError, EOFError) as error:
             raise UsageError(f"cannot start a worker process: {error!r}") from None
         finally:
-            theirs.close()
+            childs_end.close()
             os.close(lifeline)
         self.size_at_start = psutil.Process(self._server.pid).memory_info().rss
 
@@ -232,7 +234,7 @@ class Pool:
             # A neighbour may have taken the memory: the verdict comes from a second try, alone.
             self._pending.appendleft(replace(state.task, alone=True))
             return None
-        return self._outcome(state, failure=Status.CRASH, detail=_cause_of_death(code))
+        return self._outcome(state, failure=Status.CRASH, detail=_cause_of_death(code), exit_code=code)
 
 
 def _cause_of_death(code: int | None) -> str:

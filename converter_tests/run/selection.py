@@ -14,7 +14,6 @@ from ..config.settings import Settings
 from ..core.case import Case, Criteria, ModelRef, Recipe, SourceKind, TargetSpec
 from ..core.errors import UsageError
 from ..core.files import folder_name, shown
-from ..targets.onnx import OnnxBackend
 from .catalogue import Catalogue, is_pattern
 
 
@@ -29,7 +28,7 @@ def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> lis
 
 def make_case(settings: Settings, model: ModelRef, target: TargetSpec, entry: Entry | None = None) -> Case:
     """A case that `entry` skips, if there is one."""
-    if settings.save_data and not issubclass(targets.backend_class(target), OnnxBackend):
+    if settings.save_data and not targets.starts_as_onnx(target):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
     source, _, rest = model.name.partition("/")
     parts = [source, rest] if model.in_catalogue else [model.source.name, model.name]

@@ -41,21 +41,21 @@ class Server:
     """The caller's handle on a fork server."""
 
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, childs_end = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._connection = Connection(os.dup(self._socket.fileno()))
         self._lock = threading.Lock()
         self._owner = os.getpid()
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(lifeline), *_search_path()],
-            pass_fds=(theirs.fileno(), lifeline),
+            [sys.executable, "-c", _BOOT, str(childs_end.fileno()), str(lifeline), *_search_path()],
+            pass_fds=(childs_end.fileno(), lifeline),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             env={**_QUIET, **os.environ},
             start_new_session=True,
         )
-        theirs.close()
+        childs_end.close()
         os.close(lifeline)
         self.pid = self._process.pid
         atexit.register(self.stop)

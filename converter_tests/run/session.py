@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from .. import targets
 from ..config.settings import Settings
 from ..core import store
 from ..core.case import Case
@@ -19,6 +20,7 @@ from ..core.errors import UsageError
 from ..core.files import digest, shown
 from ..core.result import Result, Status
 from ..reports import write_reports
+from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
 from .local import Finished, Running, run_locally
@@ -49,7 +51,8 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.results: dict[tuple[str, str], Result] = {}
-        self.environment: dict[str, Any] = {**describe_machine(), "is_ci": settings.ci}
+        packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
+        self.environment: dict[str, Any] = {**describe_machine(packages), "is_ci": settings.ci}
         self._cleanup = contextlib.ExitStack()
         self._started = time.time()
         self._next_save = 0.0
@@ -89,7 +92,7 @@ class Session:
         return self._cleanup.enter_context(contextlib.closing(self._run(cases, on_tick, in_order)))
 
     def _run(self, cases: Sequence[Case], on_tick: Callable[[Running], None], in_order: bool) -> Generator[Result]:
-        cache, began = Cache(), time.time()
+        cache, began = Cache(self.environment["packages"]), time.time()
         waiting: list[tuple[float, Case]] = []
         keys: dict[Path, str] = {}
         earlier: dict[Path, Result] = {}

@@ -23,7 +23,7 @@ def files_of(case: Case, extra: Sequence[Path]) -> tuple[Path, ...]:
     code = [Path(file) for file in (*case.model.code_files, case.target.file) if file]
     # A function may import a neighbour only when it is called.
     neighbours = [file for folder in {file.parent for file in code} for file in folder.glob("*.py")]
-    named = [*case.recipe.paths(), *targets.backend_class(case.target).option_files(dict(case.target.options))]
+    named = [*case.recipe.paths(), *targets.flow_of(case.target).option_files(dict(case.target.options)).values()]
     return tuple(sorted({*code, *neighbours, *named, *extra}))
 
 
@@ -63,8 +63,8 @@ def moved(case: Case, root: Path) -> Case:
     model, target = case.model, case.target
     if model.source == FILE:
         model = replace(model, location=str(_under(root, model.location)))
-    files = {str(file) for file in targets.backend_class(target).option_files(dict(target.options))}
-    options = tuple((key, str(_under(root, value)) if value in files else value) for key, value in target.options)
+    files = targets.flow_of(target).option_files(dict(target.options))
+    options = tuple((key, str(_under(root, value)) if key in files else value) for key, value in target.options)
     target = replace(target, options=options, file=target.file and str(_under(root, target.file)))
     recipe = replace(case.recipe, **{key: move(value) for key, value in vars(case.recipe).items()})
     return replace(case, model=model, target=target, recipe=recipe, folder=_under(root, case.folder))

@@ -1,4 +1,4 @@
-"""The registry of targets, and T as typed. Importing a target's module imports no converter."""
+"""From a target as typed to its flow. Nothing here imports a converter or a runtime."""
 
 from __future__ import annotations
 
@@ -8,44 +8,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.case import Case, TargetSpec
+from ..core.case import TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import shown
 from ..core.syntax import format_value, parse_options
-from .backend import Backend
-from .existing import ExistingOnnx, ExistingTFLite
-from .litert import Litert
-from .onnx import Onnx
-from .tensorrt import TensorRT
-from .tinynn import TinyNN
-from .tvm import Tvm
-from .user import UsersBackend
+from .flow import Flow
+from .registry import BY_SUFFIX, FLOWS, TORCH_ONNX, USERS
 
 DEFAULT = "tflite"
-BUILTIN: dict[str, type[Backend]] = {kind.name: kind for kind in (Litert, TinyNN, Onnx, Tvm, TensorRT)}
-_OTHERS: dict[str, type[Backend]] = {kind.name: kind for kind in (ExistingTFLite, ExistingOnnx)}
+BUILTIN = {flow.name: flow for flow in FLOWS}
+PACKAGES = tuple(dict.fromkeys(package for flow in FLOWS for package in flow.packages))
+_BY_NAME = {flow.name: flow for flow in (*FLOWS, *BY_SUFFIX.values())}
 
 
 def default_converter() -> str:
-    return Litert.name if TinyNN.missing() else TinyNN.name
+    return "litert" if BUILTIN["tinynn"].missing() else "tinynn"
 
 
-def backend_class(spec: TargetSpec) -> type[Backend]:
-    return UsersBackend if spec.file else BUILTIN.get(spec.name) or _OTHERS[spec.name]
+def flow_of(spec: TargetSpec) -> Flow:
+    return USERS if spec.file else _BY_NAME[spec.name]
 
 
-def create(case: Case) -> Backend:
-    return backend_class(case.target)(case)
+def starts_as_onnx(spec: TargetSpec) -> bool:
+    return [converter.module for converter in flow_of(spec).converters[:1]] == [TORCH_ONNX.module]
 
 
 def _split(text: str) -> tuple[str, str, dict[str, Any]]:
     """The name, the user's file if any, and the options."""
     text = text.strip()
-    if (
-        match := re.fullmatch(r"(.+?\.py)(?::(\w+))?(?::(.*))?", text, flags=re.IGNORECASE)
-        if "=" not in text.partition(".py")[0]
-        else None
-    ):
+    match = re.fullmatch(r"(.+?\.py)(?::(\w+))?(?::(.*))?", text, flags=re.IGNORECASE)
+    if match and "=" not in text.partition(".py")[0]:
         if not match[2]:
             raise UsageError(f"name the converter's class too: {match[1]}:Class")
         file = os.path.abspath(Path(match[1]).expanduser())
@@ -71,21 +63,21 @@ def resolve(text: str, must_be_installed: bool = True) -> TargetSpec:
         if not os.path.isfile(file):
             raise UsageError(f"{shown(file)} does not exist")
         return make_spec(name, options, text, file)
-    backend = BUILTIN[default_converter() if name == DEFAULT else name]
-    options = backend.normalise(options)
-    if must_be_installed and (problem := backend.missing()):
-        raise UsageError(f"target {backend.name} is unavailable: {problem}")
-    return make_spec(backend.name, options, text)
+    flow = BUILTIN[default_converter() if name == DEFAULT else name]
+    options = flow.normalise(options)
+    if must_be_installed and (problem := flow.missing()):
+        raise UsageError(f"target {flow.name} is unavailable: {problem}")
+    return make_spec(flow.name, options, text)
 
 
 def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:
     """The stand-in target of `verify`."""
-    backend = _OTHERS.get(f"{path.suffix.lower().lstrip('.')}-file")
-    if backend is None or not path.is_file():
-        raise UsageError(f"{shown(path)} is not a .tflite or .onnx file")
-    if problem := backend.missing():
+    flow = BY_SUFFIX.get(path.suffix.lower())
+    if flow is None or not path.is_file():
+        raise UsageError(f"{shown(path)} is not a {' or '.join(BY_SUFFIX)} file")
+    if problem := flow.missing():
         raise UsageError(problem)
-    return make_spec(backend.name, backend.normalise(options), backend.name)
+    return make_spec(flow.name, flow.normalise(options), flow.name)
 
 
 @dataclass(frozen=True)
@@ -98,13 +90,13 @@ class Filter:
     def matches(self, spec: TargetSpec) -> bool:
         if spec.name not in self.names:
             return False
-        values = {**backend_class(spec).defaults(), **dict(spec.options)}
+        values = flow_of(spec).with_defaults(dict(spec.options))
         return all(key in values and values[key] == value for key, value in self.options)
 
 
 def parse_filter(text: str) -> Filter:
     name, file, options = _split(text)
-    names = (Litert.name, TinyNN.name) if name == DEFAULT else (name,)
+    names = ("litert", "tinynn") if name == DEFAULT else (name,)
     if not file:
         options = {key: BUILTIN[names[-1]].read_option(key, value) for key, value in options.items()}
     return Filter(names, tuple(options.items()))

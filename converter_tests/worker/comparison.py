@@ -14,9 +14,9 @@ from ..compare.leeway import Rerun
 from ..compare.metrics import is_float
 from ..compare.output import compare_output
 from ..compare.verdict import Verdict, judge
-from ..core.errors import CannotHold, CaseError, UsageError, describe, some
+from ..core.errors import CannotHold, CaseError, Reworded, UsageError, describe, fault_of, some
 from ..core.result import FailingInput, Status
-from ..targets.backend import Runner
+from ..targets.wiring import Runner
 from .flat import Flat
 from .inputs.probes import changing_probe
 from .rounding.reruns import reruns
@@ -31,7 +31,7 @@ class FileOutputs:
 
     outputs: list[list[np.ndarray] | None]
     lacks: tuple[int, ...] = ()  # the model's inputs that the file does not have
-    error: tuple[int, str] | None = None  # the probe on which it raised, and how
+    error: tuple[int, Exception] | None = None  # the probe on which it raised, and what
 
     @property
     def ran(self) -> list[list[np.ndarray]]:
@@ -54,10 +54,10 @@ def run_file(runner: Runner, subject: Subject, probes: bool = True) -> FileOutpu
                 break
         except Exception as error:
             if origin.probe:
-                return FileOutputs(outputs, runner.lacks, (sample, describe(error)))
+                return FileOutputs(outputs, runner.lacks, (sample, error))
             if not sample or isinstance(error, UsageError):
                 raise
-            raise CaseError(f"{describe(error)} [{origin.words}]") from error
+            raise Reworded(f"{describe(error)} [{origin.words}]") from error
     return FileOutputs(outputs, runner.lacks)
 
 
@@ -85,8 +85,8 @@ def judge_file(subject: Subject, ran: FileOutputs, rebuild: Callable[[], Flat]) 
     verdict = judge(subject.names, subject.expected, ran.outputs, subject.rule, rerun, subject.origins)
     if ran.error and verdict.status is not Status.MISMATCH:
         sample, error = ran.error
-        message = f"matches on your inputs; the file fails {subject.origins[sample].words}\n{error}"
-        verdict = replace(verdict, status=Status.ERROR, message=message, failing=sample)
+        message = f"matches on your inputs; the file fails {subject.origins[sample].words}\n{describe(error)}"
+        verdict = replace(verdict, status=Status.ERROR, message=message, failing=sample, fault=fault_of(error))
     if subject.state and verdict.failing:
         keeps = f"the model keeps state in {some(subject.state)}"
         if subject.origins[verdict.failing].probe:

@@ -28,6 +28,7 @@ def merge(own: Result, copy: Result) -> Result:
             stage=copy.stage,
             stages=copy.stages,
             message=f"{first}, but a conditioned copy, which shows more of its layers, fails:\n{copy.message}{file}",
+            fault=copy.fault,
             outputs=copy.outputs,
             failing_input=copy.failing_input,
             conditioned_copy=copy.status,

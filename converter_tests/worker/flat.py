@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..core.errors import CaseError, UsageError
+from ..core.errors import CaseError, NoOutputs, UsageError
 from .state import Snapshot
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a model's positional and keyword arguments
@@ -52,17 +52,6 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return np.array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), order="C")
 
 
-@contextlib.contextmanager
-def without_fast_path() -> Iterator[None]:
-    """Without gradients, PyTorch runs a transformer layer as one operator that no tracer or dispatch mode sees into."""
-    was = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was)
-
-
 def _unique(names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
     seen = list(taken)
     for name in names:
@@ -81,7 +70,6 @@ class Flat(nn.Module):
         self.training = False
         self.copies_inputs = False  # set when the model turns out to write to an input
         self.output_names: tuple[str, ...] = ()
-        self.output_ranks: tuple[int, ...] = ()
         self.ignored: tuple[str, ...] = ()
         self.initial: Snapshot | None = None  # the state to return to after each evaluation
         self.changed: dict[str, None] = {}  # the names of what evaluations have changed in it
@@ -152,12 +140,11 @@ class Flat(nn.Module):
         outputs = [(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.ignored = tuple(name or "output" for name, leaf in leaves if not isinstance(leaf, torch.Tensor))
         if not outputs:
-            raise CaseError("the model returns no tensor, so there is nothing to compare")
+            raise NoOutputs("the model returns no tensor, so there is nothing to compare")
         if not self.output_names:
             names = [f"output_{name}" if name[:1].isdigit() else name or "output" for name, _ in outputs]
             # Siblings keep a common parent, by which rows that belong together are known.
             self.output_names = _unique(names, self.input_names)
-            self.output_ranks = tuple(leaf.ndim for _, leaf in outputs)
         elif len(outputs) != len(self.output_names):
             raise CaseError("the number of the model's outputs depends on its input, which no converted file can do")
         return [to_numpy(leaf) for _, leaf in outputs]

@@ -7,6 +7,10 @@ just that size, left by copies of the model, and there it mostly does not.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
@@ -17,9 +21,16 @@ _BYTES = 8 * MIB  # for each size
 _SIZES = 16
 
 
-def plug_holes(model: nn.Module) -> list[torch.Tensor]:
-    """Blocks to hold while `model` is converted. There are none unless it has non-contiguous constants."""
+@contextlib.contextmanager
+def fill_heap_gaps(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Holds blocks while `model` is converted. There are none unless it has non-contiguous constants."""
     sizes = sorted({tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_contiguous()})
-    return [
-        torch.empty(size, dtype=torch.uint8) for size in sizes[:_SIZES] for _ in range(min(_BLOCKS, _BYTES // size))
-    ]
+    counts = {size: min(_BLOCKS, _BYTES // size) for size in sizes[:_SIZES]}
+    blocks = [torch.empty(size, dtype=torch.uint8) for size, count in counts.items() for _ in range(count)]
+    yield blocks
+
+
+def return_free_memory() -> None:
+    """To the system, where the C library would keep it."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

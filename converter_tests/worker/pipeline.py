@@ -1,57 +1,105 @@
-"""One case, from model to result: build, convert, quantize, check, load, run, compare. It runs in a worker."""
+"""One case, from model to result: build, convert, quantize, check, load, run, compare. It runs in a worker.
+
+`run`, `verify`, `onnx-data` and `explain` differ only in how they build. After that all go through `run_stages`.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import gc
+import contextlib
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
-
-from .. import targets
-from ..compare.budget import MIN_SNR
 from ..core import resources
-from ..core.case import Case, Precision, SourceKind, Weights
+from ..core.artifact import Artifact
+from ..core.case import Case, SourceKind, Weights
 from ..core.errors import some
-from ..core.files import sha256
+from ..core.files import RECORD, clear, sha256
 from ..core.result import Result, Stage, Status
-from ..run.cache import RECORD
-from ..run.local import clear
 from ..sources import user_code
-from ..targets.backend import Backend
-from . import tracing
-from .comparison import judge_file, run_file, save_failing_input
-from .conditioned_copy import NOTE, merge
-from .flat import Flat
-from .heap import plug_holes
-from .inputs import labels
-from .quantized import assess
-from .saving import save_data
+from ..targets.interface import Workspace
+from . import conditioned_copy, process
+from .heap import return_free_memory
+from .needs import needs_of
+from .reference import ModelReference, Reference
+from .sharing import convert_once
 from .stages import Stages
-from .stored import run_stored_data
-from .subject import Needs, Subject, build, rebuild
+from .subject import build, rebuild
+from .toolchain import Toolchain, toolchain_for
 
 
 def run_case(case: Case) -> tuple[Result, tuple[str, ...]]:
-    """The result, and the user's source files that it depends on."""
+    """The result, and the user's Python files that it depends on."""
     stage = Stages(case)
-    steps = run_stored_data if case.model.source.kind is SourceKind.DATA else _run_model
+    steps = _test_stored_data if case.model.source.kind is SourceKind.DATA else _test_model
     resources.forget_peak()
     result = stage.run(lambda: steps(case, stage))
     return replace(result, peak_memory=resources.peak_memory()), user_code.loaded_files()
 
 
-def _run_model(case: Case, stage: Stages) -> None:
+def run_stages(
+    case: Case,
+    tools: Toolchain,
+    reference: Reference,
+    stage: Stages,
+    before_load: Callable[[Artifact], None] = lambda artifact: None,
+) -> None:
+    """Every stage after the build."""
+    artifact = _convert(case, tools, reference, stage)
+    reference.converted(artifact)
+    if case.low_memory:
+        return_free_memory()
+
+    with stage(Stage.CHECK, fatal=False):
+        if (case.keep or case.save_data or case.existing) and artifact.path.is_file():
+            stage.record(sha256=sha256(artifact.path))
+        tools.check(artifact)
+
+    with contextlib.ExitStack() as open_files:
+        with stage(Stage.LOAD):
+            before_load(artifact)
+            runner = reference.connect(open_files.enter_context(tools.open(artifact)), artifact)
+            stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
+
+        with stage(Stage.RUN):
+            outputs = reference.run(runner)
+
+        with stage(Stage.COMPARE):
+            reference.compare(outputs, artifact, runner, stage)
+
+
+def _convert(case: Case, tools: Toolchain, reference: Reference, stage: Stages) -> Artifact:
+    workspace = Workspace(case.folder, process.threads(), case.low_memory)
+    with stage(Stage.CONVERT), reference.start(stage) as start:
+        converters = tools.converters
+        if isinstance(start, Artifact):
+            artifact = stage.produced(start)
+        else:
+            first = converters.pop(0)
+            made = convert_once(case.folder, case.shared_export, lambda: first.convert(start, tools.options, workspace))
+            artifact = stage.produced(made)
+        for converter in converters:
+            artifact = converter.convert(artifact, tools.options, workspace)
+
+    if tools.quantizes:
+        with stage(Stage.QUANTIZE), reference.start(stage) as model:
+            unquantized = stage.produced(artifact.set_aside())
+            artifact = stage.produced(tools.quantizer.quantize(unquantized, model, tools.options, workspace))
+    return artifact
+
+
+def _test_stored_data(case: Case, stage: Stages) -> None:
     with stage(Stage.BUILD):
-        backend = targets.create(case)
-        subject = build(case, needs_of(backend))
-        truth = []
-        if case.recipe.labels:
-            truth = labels.read_labels(case.recipe, subject.files, labels.class_count(subject.expected[0][0]))
+        from .stored import StoredReference  # it needs ONNX, which is an extra
+
+        tools, reference = toolchain_for(case), StoredReference(case)
+    run_stages(case, tools, reference, stage)
+
+
+def _test_model(case: Case, stage: Stages) -> None:
+    with stage(Stage.BUILD):
+        tools = toolchain_for(case)
+        subject = build(case, needs_of(case, tools))
         if not case.self_contained:
             stage.record(fingerprint=subject.fingerprint())
     if case.known_fingerprint:
@@ -59,12 +107,15 @@ def _run_model(case: Case, stage: Stages) -> None:
             stage.record(cached=True)
             return
         clear(case.folder, (RECORD, case.log.name))
-    actual = convert_and_compare(case, backend, subject, stage, lambda: rebuild(case, subject))
-    if truth and len(actual[0]) == len(subject.names):
-        _recognise(case, stage, truth, subject, actual)
+    stage.record(weights=subject.weights.value, visibility=subject.visibility)
+    stage.note(*subject.notes)
+    stage.unchecked(*subject.unchecked)
+
+    run_stages(case, tools, ModelReference(case, tools, subject, lambda: rebuild(case, subject)), stage)
+
     shows_little = subject.hides_layers or any(output.blind for output in stage.result.outputs)
     if subject.may_be_untrained and shows_little and stage.result.status in (Status.PASS, Status.BLIND):
-        _check_conditioned_copy(case, stage)
+        _test_conditioned_copy(case, stage)
     if (sight := stage.result.visibility) and stage.result.status in (Status.PASS, Status.BLIND):
         if sight.hidden:
             count = f"{len(sight.hidden)} of {sight.layers} layers"
@@ -74,103 +125,13 @@ def _run_model(case: Case, stage: Stages) -> None:
             stage.unchecked(f"whether a fault would show in {count} is unmeasured: {some(sight.unmeasured, 3)}")
 
 
-def _check_conditioned_copy(case: Case, stage: Stages) -> None:
+def _test_conditioned_copy(case: Case, stage: Stages) -> None:
     """The same again with weights that show every layer. The model's own file stays the case's artifact."""
     recipe = replace(case.recipe, weights=Weights.CONDITIONED, labels="")
-    copy = replace(case, folder=case.folder / "conditioned-copy", recipe=recipe, known_fingerprint="")
+    copy = replace(case, folder=case.folder / "conditioned-copy", recipe=recipe, known_fingerprint="", save_data=False)
     second = Stages(copy)
-    second.note(NOTE)  # for a crash, which leaves only what has been reported
+    second.note(conditioned_copy.NOTE)  # for a crash, which leaves only what has been reported
     copy.folder.mkdir()
-    stage.result = merge(stage.result, second.run(lambda: _run_model(replace(copy, save_data=False), second)))
+    stage.result = conditioned_copy.merge(stage.result, second.run(lambda: _test_model(copy, second)))
     if stage.result.conditioned_copy in (None, Status.PASS, Status.BLIND):
         shutil.rmtree(copy.folder)
-
-
-def needs_of(backend: Backend) -> Needs:
-    quantized, budget = backend.precision is not Precision.FP32, None
-    if quantized and backend.case.existing:
-        budget = dict(backend.case.criteria.min_snr).get("", MIN_SNR[backend.precision])
-    return Needs(quantized, backend.needs_calibration, backend.dynamic_axes, budget)
-
-
-def convert_and_compare(
-    case: Case,
-    backend: Backend,
-    subject: Subject,
-    stage: Stages,
-    rebuild: Callable[[], Flat],
-    before_load: Callable[[Path], None] = lambda path: None,
-) -> list[list[np.ndarray]]:
-    """Every stage after the build. `rebuild` makes the model anew, since it is freed on the way."""
-    stage.record(weights=subject.weights.value, visibility=subject.visibility)
-    stage.note(*subject.notes)
-    stage.unchecked(*subject.unchecked)
-    quantized = backend.precision is not Precision.FP32
-    float_file: Path | None = None
-
-    with stage(Stage.CONVERT):
-        plugs = plug_holes(subject.model)
-        with tracing.traced_lines() as frozen, subject.model.called():
-            path = stage.produced(backend.convert(subject.model, subject.example(), case.folder))
-        del plugs
-        stage.unchecked(*tracing.in_words(frozen))
-        if case.save_data:
-            save_data(path, subject)
-    if quantized and not case.existing:
-        with stage(Stage.QUANTIZE), subject.model.called():
-            float_file, path = path, stage.produced(backend.quantize(subject, path))
-    _release(subject, case)
-
-    with stage(Stage.CHECK, fatal=False):
-        if (case.keep or case.save_data or case.existing) and path.is_file():
-            stage.record(sha256=sha256(path))
-        backend.check(path)
-
-    with stage(Stage.LOAD):
-        before_load(path)
-        runner = backend.load(path)
-        stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
-
-    with stage(Stage.RUN):
-        ran = run_file(runner, subject, probes=not quantized)
-
-    with stage(Stage.COMPARE):
-        if quantized:
-            verdict, figures = assess(backend, subject, path, runner, ran, float_file, rebuild)
-            stage.record(quantization=figures)
-        else:
-            verdict = judge_file(subject, ran, rebuild)
-        stage.record(probes=verdict.probes)
-        if verdict.failing is not None:
-            stage.record(failing_input=save_failing_input(subject, verdict.failing, case.folder))
-        stage.judged(verdict)
-    return ran.ran
-
-
-def _recognise(
-    case: Case, stage: Stages, truth: list[set[int]], subject: Subject, actual: list[list[np.ndarray]]
-) -> None:
-    scores = ([outputs[0] for outputs in side] for side in (subject.expected, actual))
-    counts = labels.recognise(truth, next(scores), next(scores), case.criteria.max_errors)
-    stage.record(recognition=counts)
-    if (errors := counts.images - counts.converted_correct) > counts.max_errors:
-        message = (
-            f"the converted model gets {errors} of {counts.images} images wrong and PyTorch "
-            f"{counts.images - counts.pytorch_correct}; --max-errors allows {counts.max_errors}"
-        )
-        stage.fail(Stage.COMPARE, Status.MISMATCH, message)
-
-
-def _release(subject: Subject, case: Case) -> None:
-    """Free the model before the runtime loads its own copy of the weights."""
-    if case.model.in_catalogue and not case.target.file:
-        # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
-        for parameter in subject.model.parameters():
-            parameter.data = parameter.new_empty(0)
-    subject.flat = None
-    # torch.export leaves the weights of what it traced in this table.
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
-    gc.collect()
-    if case.low_memory and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

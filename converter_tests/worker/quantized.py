@@ -1,4 +1,4 @@
-"""The compare stage of a quantized file. Is the conversion right, and what did quantization cost?"""
+"""The compare stage of a quantized file, in any format. Is the conversion right, and what did quantization cost?"""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..compare.budget import MIN_LAYER_SNR, MIN_SNR, judge_quantized
 from ..compare.verdict import Verdict
+from ..core.artifact import Artifact
+from ..core.case import Criteria
 from ..core.errors import UsageError, describe, some, suggest
 from ..core.result import LayerNoise, Quantization, Status
-from ..targets.backend import Backend, Runner
-from ..targets.formats.tflite import Graph, read_graph
-from ..targets.formats.tflite_inspector import layer_noise, wrong_weights
-from ..targets.tflite import TFLiteBackend
+from ..targets.wiring import Runner, connect
+from . import process
 from .comparison import FileOutputs, judge_file, run_file, with_lacking_inputs
 from .flat import Flat
 from .subject import Subject
+from .toolchain import Toolchain
 
 _LAYER_INPUTS = 2
 _LAYERS_SHOWN = 20
@@ -31,58 +31,63 @@ Batch = list[list[np.ndarray]]
 
 
 def assess(
-    backend: Backend,
+    tools: Toolchain,
+    criteria: Criteria,
     subject: Subject,
-    path: Path,
+    artifact: Artifact,
     runner: Runner,
     ran: FileOutputs,
-    float_file: Path | None,
     rebuild: Callable[[], Flat],
 ) -> tuple[Verdict, Quantization]:
-    """`float_file` is None when only the quantized file is at hand."""
-    assert isinstance(backend, TFLiteBackend)
-    criteria, graph = backend.case.criteria, read_graph(path)
-    # A probe lies outside the calibrated ranges, so only the float file gets those.
     inputs, expected = list(map(subject.arrays, range(subject.ordinary))), subject.expected[: subject.ordinary]
-    budgets = _budgets(dict(criteria.min_snr), subject.names, MIN_SNR[backend.precision])
+    budgets = _budgets(dict(criteria.min_snr), subject.names, MIN_SNR[artifact.precision])
     verdict = judge_quantized(subject.names, expected, ran.ran, budgets, subject.rule, criteria.max_flips)
+    graph = tools.inspector.read_graph(artifact.path) if tools.inspector else None
     figures = Quantization(
-        backend.precision.value,
-        path.stat().st_size,
+        artifact.precision.value,
+        artifact.path.stat().st_size,
         _latency(runner, inputs[0]),
-        float_ops=graph.float_ops(),
+        float_ops=graph.float_ops() if graph else (),
         calibration=tuple(subject.calibration_order),
-        saturated=_saturated(graph, runner, inputs, expected),
+        saturated=_saturated(graph, runner, inputs, expected) if graph else {},
     )
     notes = [f"{name} saturates on {count} of {len(inputs)} inputs" for name, count in figures.saturated.items()]
-    notes += [f"left in float: {', '.join(figures.float_ops)}"] * bool(figures.float_ops)
-    if float_file is None:
+    if figures.float_ops:
+        notes.append(f"left in float: {', '.join(figures.float_ops)}")
+    if (unquantized := artifact.unquantized) is None:
         limit = "without the float file, the conversion is checked only as closely as the budget allows"
         verdict = replace(verdict, notes=(*verdict.notes, *notes), unchecked=(*verdict.unchecked, limit))
         return with_lacking_inputs(verdict, subject, ran, functools.cache(rebuild)), figures
 
-    float_runner = backend.load(float_file)
-    strict = judge_file(subject, run_file(float_runner, subject), rebuild)
-    figures = replace(
-        figures,
-        float_size=float_file.stat().st_size,
-        float_latency_ms=_latency(float_runner, inputs[0]),
-        float_outputs=strict.outputs,
-    )
-    if strict.status is not Status.PASS:
-        return replace(strict, message=f"before quantization, in {float_file.name}: {strict.message}"), figures
+    with tools.open(unquantized) as file:
+        float_runner = connect(file, unquantized)
+        strict = judge_file(subject, run_file(float_runner, subject), rebuild)
+        figures = replace(
+            figures,
+            float_size=unquantized.path.stat().st_size,
+            float_latency_ms=_latency(float_runner, inputs[0]),
+            float_outputs=strict.outputs,
+            float_failed=strict.status is not Status.PASS,
+        )
+    if figures.float_failed:
+        return replace(strict, message=f"before quantization, in {unquantized.path.name}: {strict.message}"), figures
 
+    # A recipe may choose 4 bits for a layer, and need not round to the nearest step. Only its author can say.
+    has_recipe = bool(tools.options.get("recipe"))
+    budget = criteria.min_layer_snr
+    if budget is None and not has_recipe:
+        budget = MIN_LAYER_SNR[artifact.precision]
     unchecked = [*strict.unchecked, *verdict.unchecked]
-    try:
-        layers = _layers(backend, path, float_file, graph, inputs)
-    except (RuntimeError, ValueError) as error:
-        layers = []
-        unchecked.append(f"the layers could not be checked one by one: {describe(error)}")
-    # A recipe may choose 4 bits for a layer, so only its author can say what a layer should reach.
-    default = None if backend.options.get("recipe") else MIN_LAYER_SNR[backend.precision]
-    budget = default if criteria.min_layer_snr is None else criteria.min_layer_snr
-    # Nor need a recipe round to the nearest step.
-    weights = [] if backend.options.get("recipe") else wrong_weights(float_file, graph)
+    layers: list[LayerNoise] = []
+    weights: list[str] = []
+    if inspector := tools.inspector:
+        weights = [] if has_recipe else inspector.wrong_weights(graph, artifact)
+        try:
+            layers = inspector.layer_noise(graph, artifact, inputs[:_LAYER_INPUTS], tools.options, process.threads())
+        except (RuntimeError, ValueError) as error:
+            unchecked.append(f"the layers could not be checked one by one: {describe(error)}")
+    else:
+        unchecked.append(f"the layers of a {artifact.suffix} file are not checked one by one")
     verdict = _with_layers(verdict, layers, budget, weights)
     by_arithmetic = sorted(layers, key=lambda layer: layer.arithmetic_snr_db)[:3]
     listed = tuple(dict.fromkeys([*layers[:_LAYERS_SHOWN], *by_arithmetic]))
@@ -109,7 +114,7 @@ def _latency(runner: Runner, arrays: Sequence[np.ndarray]) -> float:
     return round(1000 * statistics.median(times), 2)
 
 
-def _saturated(graph: Graph, runner: Runner, inputs: Batch, expected: Batch) -> dict[str, int]:
+def _saturated(graph: Any, runner: Runner, inputs: Batch, expected: Batch) -> dict[str, int]:
     """On how many inputs a value lies outside what its tensor can represent, by more than a step of int8."""
     counts = {}
     for side, tensors, values in (("input", runner.inputs, inputs), ("output", runner.outputs, expected)):
@@ -123,18 +128,6 @@ def _saturated(graph: Graph, runner: Runner, inputs: Batch, expected: Batch) -> 
                     bool(((a < low - step) | (a > high + step)).any()) for a in arrays
                 )
     return {name: count for name, count in counts.items() if count}
-
-
-def _layers(backend: TFLiteBackend, path: Path, float_file: Path, graph: Graph, inputs: Batch) -> list[LayerNoise]:
-    file, runner = backend.open(path, "builtin", keep_tensors=True)
-
-    def run(arrays: Sequence[np.ndarray]) -> Any:
-        runner.reset()
-        runner.run(arrays)
-        return file.interpreter
-
-    runs = [functools.partial(run, arrays) for arrays in inputs[:_LAYER_INPUTS]]
-    return layer_noise(float_file, graph, runs, backend.options["runtime"])
 
 
 def _with_layers(verdict: Verdict, layers: Sequence[LayerNoise], budget: float | None, weights: list[str]) -> Verdict:

@@ -8,14 +8,15 @@ from pathlib import Path
 from ..compare import metrics
 from ..compare.tolerance import ATOL, RTOL
 from ..core.files import write_text
-from ..targets.formats.onnx import load_model, required_inputs
 from .subject import Subject
 
 
 def save_data(model: Path, subject: Subject) -> None:
-    from onnx import numpy_helper
+    from onnx import numpy_helper  # ONNX is an extra
 
-    graph = load_model(model).graph
+    from ..targets.formats.onnx import read_model, required_inputs
+
+    graph = read_model(model).graph
     # Without the probes: one atol cannot serve inputs that differ a hundredfold in size.
     expected = subject.expected[: subject.ordinary]
     for number, outputs in enumerate(expected):

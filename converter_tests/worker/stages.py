@@ -8,12 +8,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..compare.verdict import Verdict
+from ..core.artifact import Artifact
 from ..core.case import Case
-from ..core.errors import UsageError, describe
+from ..core.errors import Fault, UsageError, describe, fault_of
 from ..core.result import SUCCESS, Result, Stage, Status, with_failure
 from . import process
 
@@ -42,9 +42,9 @@ class Stages:
         self.note(*notes)
         self.record(unchecked=tuple(dict.fromkeys((*self.result.unchecked, *notes))))
 
-    def produced(self, path: Path) -> Path:
-        self.record(artifact=str(path))
-        return path
+    def produced(self, artifact: Artifact) -> Artifact:
+        self.record(artifact=str(artifact.path))
+        return artifact
 
     @contextlib.contextmanager
     def __call__(self, stage: Stage, fatal: bool = True) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Stages:
                 raise
             with contextlib.suppress(OSError):
                 traceback.print_exc()
-            self.fail(stage, Status.ERROR, describe(error))
+            self.fail(stage, Status.ERROR, describe(error), fault_of(error))
             disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             self.record(wrong_call=isinstance(error, UsageError) or disk_full)
             if fatal:
@@ -68,14 +68,15 @@ class Stages:
         finally:
             self.result.stage_seconds[stage] = round(time.monotonic() - started, 3)
 
-    def fail(self, stage: Stage, status: Status, message: str) -> None:
-        self.result = with_failure(self.result, stage, status, message)
+    def fail(self, stage: Stage, status: Status, message: str, fault: Fault | None = None) -> None:
+        self.result = with_failure(self.result, stage, status, message, fault)
 
     def judged(self, verdict: Verdict) -> None:
-        self.record(outputs=verdict.outputs)
+        self.record(outputs=verdict.outputs, probes=verdict.probes)
         self.note(*verdict.notes)
         self.unchecked(*verdict.unchecked)
         if verdict.status is not Status.PASS:
-            self.fail(Stage.RUN if verdict.status is Status.ERROR else Stage.COMPARE, verdict.status, verdict.message)
+            stage = Stage.RUN if verdict.status is Status.ERROR else Stage.COMPARE
+            self.fail(stage, verdict.status, verdict.message, verdict.fault)
         elif self.result.failed:
             self.note("the file was still run, and its outputs match")

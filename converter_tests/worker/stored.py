@@ -1,7 +1,8 @@
-"""The stages of a folder of stored test data, which stands in for PyTorch."""
+"""A folder of ONNX test data as the reference: its stored outputs stand in for PyTorch's."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,54 +10,51 @@ from typing import Any
 
 import numpy as np
 
-from .. import targets
 from ..compare import rows
 from ..compare.output import compare_output
 from ..compare.tolerance import Rule
 from ..compare.verdict import Verdict
+from ..core.artifact import Artifact
 from ..core.case import Case, Mode
 from ..core.errors import CaseError, UsageError
-from ..core.result import OutputResult, Stage, Status
+from ..core.result import OutputResult, Status
 from ..sources.onnx_data.finding import is_archive, unpack
 from ..sources.onnx_data.reading import DataSet, read_folder
-from ..targets.onnx import OnnxBackend
+from ..targets.interface import OpenFile
+from ..targets.wiring import Runner
 from .stages import Stages
 
 
-def run_stored_data(case: Case, stage: Stages) -> None:
-    with stage(Stage.BUILD):
-        backend = targets.create(case)
-        assert isinstance(backend, OnnxBackend)
-        folder = Path(case.model.location)
+class StoredReference:
+    def __init__(self, case: Case) -> None:
+        place, given = Path(case.model.location), case.criteria
         try:
-            test = read_folder(unpack(folder, case.folder / "unpacked") if is_archive(folder) else folder)
+            self._test = read_folder(unpack(place, case.folder / "unpacked") if is_archive(place) else place)
         except UsageError as error:  # a damaged folder among many is that case's failure, not a wrong call
             raise CaseError(str(error)) from None
-        if not is_archive(folder):
-            stage.produced(test.model)
-    with stage(Stage.CONVERT):
-        backend.compile(test.model)
-    with stage(Stage.CHECK, fatal=False):
-        backend.check(test.model)
-    with stage(Stage.LOAD):
-        session = backend.open(test.model)
-        stage.record(file_inputs=session.inputs, file_outputs=session.outputs)
-    with stage(Stage.RUN):
-        positions = {tensor.name: position for position, tensor in enumerate(session.inputs)}
-        # An initializer that the data overrides goes by name.
-        feeds: list[Any] = [
-            {positions.get(name, name): value for name, value in data.inputs.items()} for data in test.sets
-        ]
-        actual = [dict(zip((t.name for t in session.outputs), session.run(feed), strict=True)) for feed in feeds]
-    with stage(Stage.COMPARE):
-        given, stored = case.criteria, test.rule
-        rule = replace(
+        stored = self._test.rule
+        self._rule = replace(
             stored,
             rtol=stored.rtol if given.rtol is None else given.rtol,
             atol=stored.atol if given.atol is None else given.atol,
             unordered=stored.unordered if given.compare is Mode.AUTO else given.compare is Mode.ROWS,
         )
-        stage.judged(_judge(test.sets, actual, rule))
+
+    def start(self, stage: Stages) -> contextlib.AbstractContextManager[Artifact]:
+        return contextlib.nullcontext(Artifact(self._test.model))
+
+    def converted(self, artifact: Artifact) -> None:
+        """There is no model to free."""
+
+    def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
+        """The data already has the file's own names and layouts."""
+        return Runner(file.run, file.inputs, file.outputs)
+
+    def run(self, runner: Runner) -> list[Mapping[str, Any]]:
+        return [runner.run(data.inputs) for data in self._test.sets]
+
+    def compare(self, outputs: list[Mapping[str, Any]], artifact: Artifact, runner: Runner, stage: Stages) -> None:
+        stage.judged(_judge(self._test.sets, outputs, self._rule))
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:
@@ -82,13 +80,13 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:
 def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[OutputResult]:
     pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     for output, value in data.outputs.items():
-        for (name, ours), (_, theirs) in zip(_leaves(output, value), _leaves(output, outputs[output]), strict=False):
-            if not isinstance(ours, str) and not isinstance(theirs, str):
-                pairs[name] = ours, theirs
+        for (name, wanted), (_, found) in zip(_leaves(output, value), _leaves(output, outputs[output]), strict=False):
+            if not isinstance(wanted, str) and not isinstance(found, str):
+                pairs[name] = wanted, found
                 continue
-            wanted, found = (one if isinstance(one, str) else "a tensor" for one in (ours, theirs))
-            if wanted != found:
-                return [OutputResult(name, problem=f"is {found}, but {wanted} is expected")]
+            wanted_form, found_form = (one if isinstance(one, str) else "a tensor" for one in (wanted, found))
+            if wanted_form != found_form:
+                return [OutputResult(name, problem=f"is {found_form}, but {wanted_form} is expected")]
     expected, actual = [pair[0] for pair in pairs.values()], [pair[1] for pair in pairs.values()]
     actual = rows.align(list(pairs), expected, actual, rule)
     return [compare_output(*output, rule) for output in zip(pairs, expected, actual, strict=True)]

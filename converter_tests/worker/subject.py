@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,32 +16,26 @@ from torch import nn
 from ..compare.tolerance import Rule, usual
 from ..compare.verdict import Origin, judge
 from ..core import resources
+from ..core.artifact import Port
 from ..core.case import Case, Mode, Weights
 from ..core.errors import CaseError, UsageError, some, suggest
 from ..core.files import shown
 from ..core.result import Status, Visibility
+from ..targets.interface import Model
 from . import process
 from .flat import Flat, Tensors, positional_names, to_numpy
+from .inputs import labels
 from .inputs.feed import Feed, make_feed
-from .inputs.probes import MAX_PROBES, Axes, add_probes
+from .inputs.probes import MAX_PROBES, add_probes
 from .inputs.samples import CALIBRATION, Samples, choose_samples, choose_style, same
 from .inputs.sequences import find_state
 from .loading import load_model
+from .needs import Axes, Needs
 from .state import Snapshot
 from .weights import untrained, visibility
 
 _QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _CALIBRATION_INPUTS = 16
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What the target asks of the inputs."""
-
-    quantized: bool = False
-    calibration: bool = False
-    dynamic_axes: Callable[[Flat, Tensors], Axes] | None = None
-    budget: float | None = None  # in dB, where there is no float file and a budget is all that the file is held to
 
 
 @dataclass
@@ -60,9 +53,11 @@ class Subject:
     visibility: Visibility | None = None
     may_be_untrained: bool = False  # it has weights that were not conditioned, and nothing vouches for them
     hides_layers: bool = False  # those weights would let a fault pass
-    files: list[Path] = field(default_factory=list)  # where the first samples came from
     calibration: list[Tensors] = field(default_factory=list)
     calibration_order: list[str] = field(default_factory=list)
+    calibration_is_generated: bool = False
+    dynamic_axes: Axes = field(default_factory=dict)
+    labels: list[set[int]] = field(default_factory=list)  # the right classes of the first samples
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -81,9 +76,15 @@ class Subject:
         """How many of the samples are not probes."""
         return sum(not origin.probe for origin in self.origins)
 
-    def example(self) -> Tensors:
-        """A copy of the input to trace."""
-        return tuple(tensor.clone() for tensor in self.samples[0])
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return _ports(self.input_names, self.samples[0])
+
+    def to_convert(self) -> Model:
+        """With a copy of the first input to trace."""
+        example, outputs = tuple(tensor.clone() for tensor in self.samples[0]), _ports(self.names, self.expected[0])
+        more = self.dynamic_axes, self.calibration, self.calibration_is_generated
+        return Model(self.model, example, self.inputs, outputs, *more)
 
     def arrays(self, sample: int) -> list[np.ndarray]:
         return [to_numpy(tensor) for tensor in self.samples[sample]]
@@ -93,6 +94,10 @@ class Subject:
         inputs = (to_numpy(tensor) for sample in (*self.samples, *self.calibration) for tensor in sample)
         arrays = itertools.chain(_weights_of(self.model), inputs, *self.expected)
         return _digest(arrays, f"{self.rule}{self.replaced_weights}")
+
+
+def _ports(names: Iterable[str], tensors: Iterable[Any]) -> tuple[Port, ...]:
+    return tuple(Port(name, tuple(tensor.shape)) for name, tensor in zip(names, tensors, strict=True))
 
 
 def _weights_of(model: nn.Module) -> Iterator[np.ndarray]:
@@ -180,15 +185,13 @@ def build(case: Case, needs: Needs) -> Subject:
     if not case.model.in_catalogue:
         _require_repeatable(flat, samples, rule)
     samples = find_state(flat, samples, rule)
-    subject = Subject.of(
-        flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced, files=feed.files
-    )
+    subject = Subject.of(flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced)
     subject.notes += filter(None, [prepared.note])
     if flat.state:
         subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
     elif flat.changed:
         subject.unchecked.append(f"long sequences: each call changes {some(flat.changed)}, to no effect in a short one")
-    axes = needs.dynamic_axes(flat, samples.inputs[0]) if needs.dynamic_axes else {}
+    axes = subject.dynamic_axes = needs.dynamic_axes(subject.inputs)
     _require_fixed_sizes(samples, axes)
     if case.recipe.probes and needs.budget is not None:
         subject.unchecked.append("probes, since without its float file a quantized one is sound only within its ranges")
@@ -203,6 +206,8 @@ def build(case: Case, needs: Needs) -> Subject:
         subject.notes.append("generated inputs say little about quantized trained weights: give --input")
     if needs.calibration:
         _add_calibration(subject, case, feed, prepared.weights is Weights.CONDITIONED and not prepared.partly)
+    if case.recipe.labels:
+        subject.labels = labels.read_labels(case.recipe, feed.files, labels.class_count(subject.expected[0][0]))
     return subject
 
 
@@ -298,6 +303,7 @@ def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: boo
         seeds = range(CALIBRATION, CALIBRATION + _CALIBRATION_INPUTS)
         subject.calibration = [feed.draw(seed) for seed in seeds]
         subject.calibration_order = [f"generated, seeds {seeds[0]} to {seeds[-1]}"]
+        subject.calibration_is_generated = True
     else:
         raise UsageError(
             "int8 needs real data to calibrate trained weights on: give --calibration. "

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-from ... import targets
-from ...core.case import Case, Precision
+from ...core.artifact import Artifact, Precision
+from ...core.case import Case
 from ...core.errors import CaseError, describe
 from ...core.result import Culprit, Result, Stage, Status
-from ...targets.backend import Backend
+from ...targets.wiring import connect
 from ...worker import process
-from ...worker.comparison import judge_file, run_file
+from ...worker.comparison import judge_file
 from ...worker.flat import Flat, Tensors
 from ...worker.inputs.samples import Samples
-from ...worker.pipeline import convert_and_compare, needs_of
+from ...worker.needs import Axes, axis_name, needs_of
+from ...worker.pipeline import run_stages
+from ...worker.reference import ModelReference
 from ...worker.stages import Stages
 from ...worker.state import Snapshot
 from ...worker.subject import Subject, build
+from ...worker.toolchain import toolchain_for
 from ..part import CallTree, Part, Request
 from . import modules
 from .graphs import Exported
 
+_OPERATORS_SHOWN = 30
+
 
 @functools.lru_cache(maxsize=1)
 def whole(case: Case) -> Subject:
-    return build(case, needs_of(targets.create(case)))
+    return build(case, needs_of(case, toolchain_for(case)))
 
 
 @functools.lru_cache(maxsize=2)
@@ -71,23 +74,27 @@ def subject_of(case: Case, part: Part, as_graph: bool = False) -> Subject:
     flat, inputs = copy.deepcopy(flat), samples[: len(origins)]
     expected = flat.evaluate_calls(inputs) if flat.state else [flat.evaluate(sample) for sample in inputs]
     rule = replace(parent.rule, row_axes=()) if part != Part() else parent.rule
-    return Subject.of(flat, Samples(inputs, expected, origins), rule, calibration=samples[len(origins) :])
+    subject = Subject.of(flat, Samples(inputs, expected, origins), rule)
+    subject.calibration, subject.calibration_is_generated = samples[len(origins) :], parent.calibration_is_generated
+    if parent.dynamic_axes:
+        subject.dynamic_axes = _varying_axes(inputs)
+    return subject
 
 
-def case_of(request: Request, subject: Subject) -> Case:
-    """What is said about the whole model's inputs and outputs does not hold for a part's."""
+def _varying_axes(samples: list[Tensors]) -> Axes:
+    axes: dict[int, dict[int, str]] = {}
+    for index, tensors in enumerate(zip(*samples, strict=True)):
+        for axis, size in enumerate(tensors[0].shape):
+            if any(tensor.shape[axis] != size for tensor in tensors):
+                axes.setdefault(index, {})[axis] = axis_name(axis, size)
+    return axes
+
+
+def case_of(request: Request) -> Case:
+    """The budget of one of the whole model's outputs does not hold for a part's."""
     case = request.case
-    options = dict(case.target.options)
-    if "dynamic" in options and not case.target.file:
-        options["dynamic"] = tuple(
-            f"{name}:{axis}"
-            for index, name in enumerate(subject.model.input_names)
-            for axis, size in enumerate(subject.samples[0][index].shape)
-            if any(sample[index].shape[axis] != size for sample in subject.samples)
-        )
     criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
-    target = replace(case.target, options=tuple(options.items()))
-    return replace(case, folder=request.folder, target=target, criteria=criteria, keep=False)
+    return replace(case, folder=request.folder, criteria=criteria, keep=False)
 
 
 def survey(request: Request) -> CallTree:
@@ -100,37 +107,35 @@ def operators(request: Request) -> tuple[str, ...]:
 
 
 def probe(request: Request) -> Result:
-    stage = Stages(request.case)
-
-    def rebuild() -> Flat:
-        return subject_of(request.case, request.part).model
+    case = case_of(request)
+    stage = Stages(case)
 
     def steps() -> None:
         with stage(Stage.BUILD):
-            subject = subject_of(request.case, request.part)
-            case = case_of(request, subject)
-            backend = targets.create(case)
+            tools, subject = toolchain_for(case), subject_of(request.case, request.part)
+        reference = ModelReference(case, tools, subject, lambda: subject_of(request.case, request.part).model)
 
-        def blame(path: Path) -> None:
-            if request.blame and backend.precision is Precision.FP32:
-                stage.record(culprit=_blame(backend, subject, path, rebuild))
+        def blame(artifact: Artifact) -> None:
+            if request.blame and artifact.precision is Precision.FP32:
+                stage.record(culprit=_blame(reference, artifact))
                 process.report((Stage.LOAD, stage.result))  # the usual runtime may be about to crash
 
-        convert_and_compare(case, backend, subject, stage, rebuild, before_load=blame)
+        run_stages(case, tools, reference, stage, before_load=blame)
 
     return stage.run(steps)
 
 
-def _blame(backend: Backend, subject: Subject, path: Path, rebuild: Callable[[], Flat]) -> Culprit | None:
+def _blame(reference: ModelReference, artifact: Artifact) -> Culprit | None:
+    plain = reference.tools.without_optimisations(artifact)
+    if plain is None:
+        return None
+    how = plain.flow.runtime.plain_words
     try:
-        plainly = backend.load_plainly(path)
-        if plainly is None:
-            return None
-        how, runner = plainly
-        ran = run_file(runner, subject)
+        with plain.open(artifact) as file:
+            ran = reference.run(connect(file, artifact))
     except Exception as error:
-        return Culprit("", blame="converter", notes=(f"the file also fails without optimisations: {describe(error)}",))
-    if judge_file(subject, ran, rebuild).status in (Status.MISMATCH, Status.ERROR):
+        return Culprit("", blame="converter", notes=(f"the same file also fails {how}: {describe(error)}",))
+    if judge_file(reference.subject, ran, reference.rebuild).status in (Status.MISMATCH, Status.ERROR):
         return Culprit("", blame="converter", notes=(f"the same file is also wrong {how}",))
     return Culprit("", blame="runtime", notes=(f"the same file is right {how}",))
 
@@ -146,5 +151,7 @@ def locate(request: Request) -> Culprit:
         return Culprit(part.module, source=caller, notes=(str(error) if isinstance(error, CaseError) else note,))
     names = part.nodes or graph.operators()
     module = ".".join(filter(None, (part.module, graph.module_of(names) if part.nodes else "")))
-    ops = [graph.describe(name) for name in names[:30]] + [f"and {len(names) - 30} more"] * (len(names) > 30)
+    ops = [graph.describe(name) for name in names[:_OPERATORS_SHOWN]]
+    if len(names) > _OPERATORS_SHOWN:
+        ops.append(f"and {len(names) - _OPERATORS_SHOWN} more")
     return Culprit(module, tuple(ops), source=graph.source_of(names) or caller)

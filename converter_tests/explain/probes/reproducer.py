@@ -1,14 +1,13 @@
-"""Writes a folder to attach to a bug report, and runs its script to see that it shows the fault."""
+"""Writes a folder to attach to a bug report. It is kept only if its script fails as the part did."""
 
 from __future__ import annotations
 
-import os
+import ast
+import importlib.util
 import re
 import shutil
-import subprocess
-import sys
 import textwrap
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,182 +15,191 @@ import jinja2
 import torch
 
 from ... import targets
-from ...compare.budget import MIN_LAYER_SNR, MIN_SNR
+from ...compare.budget import MIN_SNR
 from ...compare.tolerance import RTOL, tolerance, usual
-from ...core.case import Precision
 from ...core.environment import describe_machine
-from ...core.errors import CaseError, describe
+from ...core.errors import PACKAGE, CaseError, describe
 from ...core.files import write_text
 from ...core.result import Result, Stage, Status
 from ...reports.markdown import escape
 from ...reports.messages import machine, outcome
-from ...worker.heap import plug_holes
+from ...worker import process
 from ...worker.subject import Subject
-from ..part import Request, fails_alike
-from .probe import case_of, subject_of
+from ...worker.toolchain import Toolchain, toolchain_for
+from ..part import Request
+from .probe import subject_of
+from .rehearsal import require_same_failure
 
-_HANG_SECONDS = 60  # how long a script must hang to reproduce a timeout
 _ATTEMPTS = 20  # the script stops at its first failure
+_SCRIPT = Path(__file__).with_name("reproduce.py")
+_COPIES = "adapters"  # the package's name in the folder
+_CASE = """\
+\"\"\"The module to convert, and how.\"\"\"
+
+import operator
+from math import inf, nan
+
+import torch
+from torch import device
+
+"""
 
 
 def write(request: Request) -> tuple[str | None, str]:
-    """The folder, and a note if there is something to add."""
-    failure = request.failure
+    """The folder, or else a note on why there is none."""
+    failure, folder = request.failure, request.case.folder / "reproducer"
     assert failure is not None
-    folder = request.case.folder / "reproducer"
     problems = []
     # Plain operators read best. A trace keeps what export does not show, such as PyTorch's fused attention.
-    for form in (_as_code, _as_trace):
+    for as_code in (True, False):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         try:
-            _write_script(request, folder, *form(request, folder))
-            _run_script(folder, failure)
+            tools, subject = toolchain_for(request.case), subject_of(request.case, request.part, as_graph=as_code)
+            min_snr = _budget(request, tools, failure)
+            chosen = _choose_samples(subject, failure, min_snr is not None)
+            code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
+            _write_data(folder, subject, chosen, weights)
+            settings = {**_copy_tools(folder, request, tools, min_snr is not None), **_rule(subject, chosen, min_snr)}
+            lines = "".join(f"{name} = {value!r}\n" for name, value in settings.items())
+            write_text(folder / "case.py", f"{_CASE}{lines}{code}")
+            require_same_failure(folder, request.folder, failure, subject, chosen)
         except Exception as error:
             problems.append(describe(error).partition("\n")[0])
         else:
-            _write_summary(request, folder)
+            _write_summary(folder, failure, tools)
             return str(folder), ""
     shutil.rmtree(folder)
     return None, f"no script without the model's own code shows the fault, so there is no reproducer: {problems[0]}"
 
 
-def _as_code(request: Request, folder: Path) -> tuple[Subject, dict[str, Any]]:
-    subject = subject_of(request.case, request.part, as_graph=True)
+def _budget(request: Request, tools: Toolchain, failure: Result) -> float | None:
+    """The SNR that the script asks of a quantized file. None if it need not quantize, since that would only blur."""
+    figures = failure.quantization
+    if not tools.quantizes or failure.stage is Stage.CONVERT or (figures and figures.float_failed):
+        return None
+    by_layer = figures and figures.min_layer_snr_db
+    if figures and by_layer and any(layer.arithmetic_snr_db < by_layer for layer in figures.layers):
+        return by_layer
+    return dict(request.case.criteria.min_snr).get("", MIN_SNR[tools.precision])
+
+
+def _choose_samples(subject: Subject, failure: Result, quantized: bool) -> list[int]:
+    """The script knows nothing of rounding, so it gets no input but the one that failed, and the calls before it."""
+    if failure.failing_input is None:
+        died_running = failure.stage is Stage.RUN and failure.status is not Status.ERROR and not quantized
+        return list(range(len(subject.samples) if died_running else subject.ordinary))
+    for sample, origin in enumerate(subject.origins):
+        if origin.words == failure.failing_input.words:
+            return list(range(sample + 1)) if subject.state else [sample]
+    raise CaseError("the input that fails has another shape than the one that was exported")
+
+
+def _as_code(subject: Subject) -> tuple[str, dict[str, Any]]:
     piece: Any = subject.model.model
     code = re.sub(r";  \w+( = \w+)* = None$", "", piece.code.strip(), flags=re.MULTILINE)
     weights = {
         "parameters": {name: tensor.detach() for name, tensor in piece.named_parameters(remove_duplicate=False)},
         "buffers": {name: tensor.detach() for name, tensor in piece.named_buffers(remove_duplicate=False)},
     }
-    torch.save(weights, folder / "weights.pt")
-    return subject, {"code": textwrap.indent(code, "    ")}
+    return f"\n\nclass Part(torch.nn.Module):\n{textwrap.indent(code, '    ')}\n", weights
 
 
-def _as_trace(request: Request, folder: Path) -> tuple[Subject, dict[str, Any]]:
+@torch.no_grad()
+def _as_trace(subject: Subject, folder: Path) -> tuple[str, dict[str, Any]]:
+    with subject.model.called():
+        traced = torch.jit.trace(subject.model, subject.to_convert().example, check_trace=False)
+    torch.jit.save(traced, folder / "traced.pt")
+    return "", {}
+
+
+def _write_data(folder: Path, subject: Subject, chosen: list[int], weights: dict[str, Any]) -> None:
+    def copies(samples: Iterable[Any]) -> list[list[torch.Tensor]]:
+        return [[tensor.clone() for tensor in sample] for sample in samples]
+
+    inputs, calibration = copies(subject.samples[number] for number in chosen), copies(subject.calibration)
+    example = inputs[0] if chosen[0] == 0 else copies(subject.samples[:1])[0]
+    torch.save({"example": example, "inputs": inputs, "calibration": calibration, **weights}, folder / "data.pt")
+
+
+def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[str, Any]:
+    """What the script must know of the model, and of what counts as a difference."""
+    model, rule, last = subject.to_convert(), subject.rule, chosen[-1]
+    usually = [usual(values[: subject.ordinary]) for values in zip(*subject.expected, strict=True)]
+    atols = [
+        float(tolerance(array, rule, one, subject.origins[last].probe).atol.min()) if one else 0.0
+        for array, one in zip(subject.expected[last], usually, strict=True)
+    ]
+    return {
+        "INPUTS": [(port.name, port.shape) for port in model.inputs],
+        "OUTPUTS": [(port.name, port.shape) for port in model.outputs],
+        "DYNAMIC_AXES": model.dynamic_axes,
+        "GENERATED_CALIBRATION": model.calibration_is_generated,
+        "WRITES_TO_INPUTS": subject.model.copies_inputs,
+        "KEEPS_STATE": bool(subject.state),
+        "FIRST_COMPARED": len(chosen) - 1 if min_snr is None else 0,
+        "UNORDERED": rule.unordered,
+        "RTOL": RTOL if rule.rtol is None else rule.rtol,
+        "ATOLS": [float(f"{atol:.3g}") for atol in atols],
+        "MIN_SNR": min_snr,
+        "THREADS": process.threads(),
+        "ATTEMPTS": _ATTEMPTS,
+    }
+
+
+def _copy_tools(folder: Path, request: Request, tools: Toolchain, quantizes: bool) -> dict[str, Any]:
+    """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
+    assert request.failure is not None
     target = request.case.target
-    if target.name != "tinynn" and ("exporter", "torchscript") not in target.options:
-        raise CaseError("the converter does not take a trace")
-    subject = subject_of(request.case, request.part)
-    with torch.no_grad():
-        torch.jit.save(torch.jit.trace(subject.model, subject.example()), folder / "traced.pt")
-    return subject, {"code": ""}
+    converters = [_copy(module.__name__, folder) for module in tools.converters]
+    checkers = tools.checkers if request.failure.stage is Stage.CHECK else []
+    script = _SCRIPT.read_text()
+    for name in re.findall(rf"^from ({PACKAGE.name}\S+) import", script, flags=re.MULTILINE):
+        script = script.replace(name, _copy(name, folder))
+    write_text(folder / _SCRIPT.name, script)
+    (folder / _COPIES / "__init__.py").touch()
+    if target.file:
+        shutil.copy(target.file, folder / "converter.py")
+        write_text(folder / f"{PACKAGE.name}.py", f"from {converters[0]} import Target  # converter.py needs it\n")
+    return {
+        "CONVERTERS": converters,
+        "QUANTIZER": _copy(tools.quantizer.__name__, folder) if quantizes else None,
+        "CHECKERS": [_copy(module.__name__, folder) for module in checkers],
+        "RUNTIME": _copy(tools.runtime.__name__, folder),
+        "USERS_CLASS": target.name.rpartition(":")[2] if target.file else None,
+        "OPTIONS": {key: value for key, value in tools.options.items() if key != "target"},
+    }
 
 
-def _templates() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+def _copy(name: str, folder: Path) -> str:
+    """Copy one of this package's modules, with those that it imports. Returns the copy's name."""
+    parts = name.split(".")[1:]
+    source, copy = (root.joinpath(*parts).with_suffix(".py") for root in (PACKAGE, folder / _COPIES))
+    if source.is_file() and not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                home = importlib.util.resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                for imported in (home, *(f"{home}.{alias.name}" for alias in node.names)):
+                    _copy(imported, folder)
+    return ".".join([_COPIES, *parts])
+
+
+def _write_summary(folder: Path, failure: Result, tools: Toolchain) -> None:
     environment = jinja2.Environment(
-        loader=loader,
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters.update(literal=repr, text=escape)
-    return environment
-
-
-def _write_script(request: Request, folder: Path, subject: Subject, form: dict[str, Any]) -> None:
-    case, failure = case_of(request, subject), request.failure
-    backend = targets.create(case)
-    script = backend.script()
-    if script is None or failure is None:
-        raise CaseError("the target has no standalone form")
-    if case.target.file:
-        shutil.copy(case.target.file, folder / "converter.py")
-    for recipe in backend.option_files(dict(case.target.options)):
-        shutil.copy(recipe, folder / "recipe.json")
-    rule, budget = subject.rule, None
-    # Where the float file is already wrong, quantizing it would only blur the fault.
-    if (
-        backend.precision is not Precision.FP32
-        and failure.stage is not Stage.CONVERT
-        and not failure.message.startswith("before quantization")
-    ):
-        criteria = case.criteria
-        by_layer = criteria.min_layer_snr or MIN_LAYER_SNR[backend.precision]
-        budget = (
-            by_layer
-            if "--min-layer-snr" in failure.message
-            else dict(criteria.min_snr).get("", MIN_SNR[backend.precision])
-        )
-    # The script knows nothing of rounding, so it gets no probe but the one that failed.
-    count = subject.ordinary
-    chosen = [n for n, origin in enumerate(subject.origins) if not origin.probe or origin.words == case.only_probe]
-    data = {"inputs": [subject.samples[number] for number in chosen], "calibration": subject.calibration}
-    torch.save(
-        {key: [[t.clone() for t in sample] for sample in samples] for key, samples in data.items()},
-        folder / "inputs.pt",
-    )
-    usually = [usual(values[:count]) for values in zip(*subject.expected, strict=True)]
-    atols = [
-        [
-            float(tolerance(array, rule, one, number >= count).atol.min()) if one else 0.0
-            for array, one in zip(subject.expected[number], usually, strict=True)
-        ]
-        for number in chosen
-    ]
-    axes = backend.dynamic_axes(subject.model, subject.samples[0])
-    text = (
-        _templates()
-        .get_template(f"{script.template}.py.jinja")
-        .render(
-            **form,
-            options=script.values,
-            strided=bool(plug_holes(subject.model)),
-            copies_inputs=subject.model.copies_inputs,
-            dynamic=tuple(axes.get(index, {}) for index in range(len(subject.samples[0]))) if axes else None,
-            rtol=RTOL if rule.rtol is None else rule.rtol,
-            atols=[[float(f"{atol:.3g}") for atol in row] for row in atols],
-            budget=budget,
-            attempts=_ATTEMPTS,
-        )
-    )
-    write_text(folder / "reproduce.py", text)
-
-
-def _run_script(folder: Path, failure: Result) -> None:
-    search_path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    hangs = failure.status is Status.TIMEOUT
-    try:
-        run = subprocess.run(
-            [sys.executable, "-B", "reproduce.py"],
-            cwd=folder,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_HANG_SECONDS if hangs else None,
-        )
-    except subprocess.TimeoutExpired:
-        return
-    print(run.stdout, run.stderr)
-    said = re.search(r"^FAILED at (\w+): (.*)", run.stdout, flags=re.MULTILINE)
-    if failure.status is Status.CRASH:
-        shown = not said and "PASSED" not in run.stdout and "converting" in run.stdout
-    elif said and failure.status is Status.ERROR:
-        # The suite words some errors itself, and the script has only the converter's raw ones.
-        raw = failure.message.partition(":")[0].endswith(("Error", "Exception"))
-        shown = said[1] == failure.stage and (not raw or fails_alike(failure, replace(failure, message=said[2])))
-    else:
-        shown = bool(said and said[1] == failure.stage == Stage.COMPARE)
-    if not shown:
-        last = said[0] if said else (run.stdout.strip() or run.stderr.strip()).rpartition("\n")[2]
-        raise CaseError(f"the script ended with: {last[:300]}")
-
-
-def _write_summary(request: Request, folder: Path) -> None:
-    failure = request.failure
-    assert failure is not None
-    text = (
-        _templates()
-        .get_template("README.md.jinja")
-        .render(
-            culprit=failure.culprit,
-            failure=failure,
-            outcome=outcome(failure),
-            files=sorted(path.name for path in folder.iterdir()),
-            machine=machine(describe_machine()),
-        )
+    environment.filters["text"] = escape
+    text = environment.get_template("README.md.jinja").render(
+        culprit=failure.culprit,
+        failure=failure,
+        outcome=outcome(failure),
+        files=sorted(path.name for path in folder.iterdir()),
+        machine=machine(describe_machine(tools.flow.packages or targets.PACKAGES)),
     )
     write_text(folder / "README.md", text)

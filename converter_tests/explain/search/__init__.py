@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from ...config.settings import Settings
 from ...core.case import Case, Weights
-from ...core.files import GIB
+from ...core.errors import NoOutputs
+from ...core.files import GIB, clear
 from ...core.result import Culprit, Result, Stage, Status
 from ...reports.messages import outcome, printable
 from ...run.cache import write_record
-from ...run.local import clear, finish, preload_for, task_for
+from ...run.local import finish, preload_for, task_for
 from ...run.pool import Pool
 from ..part import CallTree, Part
 from .narrowing import candidates, narrow
@@ -74,8 +75,6 @@ def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
         prober.abandon()
         prober.case = replay
         prober.history = defaultdict(list, {Part(): prober.history[Part()]})
-        if whole.conditioned_copy:  # only the copy's own message is one that a part could repeat
-            prober.whole = replace(whole, message=whole.message.partition("\n")[2])
     best, complete = Part(), True
     try:
         for best in narrow(prober, tree, settings.repeats):
@@ -101,7 +100,8 @@ def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culpr
     whole = prober.whole
     assert whole is not None
     notes = [] if complete else ["the time budget ended the search, so a smaller part may fail too; see --budget"]
-    notes += ["nothing smaller than the whole model fails in the same way"] * (complete and part == Part())
+    if complete and part == Part():
+        notes.append("nothing smaller than the whole model fails in the same way")
     failure = prober.failures(part)[0]
     culprit = Culprit(part.module, error=failure.message, complete=complete)
     prober.say("writing and running the reproducer, and looking for other faults")
@@ -150,6 +150,7 @@ def _others(prober: Prober, rests: list[Part], attempts: int) -> tuple[bool | No
     for result in results:
         if result.failed and result.stage is not Stage.BUILD:
             return True, f"without this part: {outcome(result)}: {result.message.partition(chr(10))[0]}"
-    if unbuilt := [result for result in results if result.failed and "returns no tensor" not in result.message]:
+    # A rest without outputs is empty: the part was all that the model does.
+    if unbuilt := [one for one in results if one.failed and not (one.fault and one.fault.kind == NoOutputs.__name__)]:
         return None, f"the rest of the model could not be run alone: {unbuilt[0].message}"
     return False, ""

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.case import Case
+from ...core.files import clear
 from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
-from ...run.local import clear, result_of, task_for
+from ...run.local import result_of, task_for
 from ...run.pool import Outcome, Pool, Task
 from ..part import Part, Request, fails_alike
 

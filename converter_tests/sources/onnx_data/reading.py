@@ -9,15 +9,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
 from ...compare.tolerance import Rule
 from ...core.arrays import read_npz
 from ...core.errors import CaseError, describe, some
 from ...core.files import MIB, refuse_lfs_pointer, shown
 from ...core.store import read_json
-from ...targets.formats.onnx import load_model, required_inputs
+from ...targets.formats.onnx import read_model, required_inputs
 from .finding import entries
 
 RTOL, ATOL = 1e-3, 1e-7  # the defaults of ONNX's own test runner
+_MESSAGES: dict[str, Any] = {
+    "tensor_type": onnx.TensorProto,
+    "sequence_type": onnx.SequenceProto,
+    "optional_type": onnx.OptionalProto,
+    "map_type": onnx.MapProto,
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,6 @@ class DataSet:
 @dataclass(frozen=True)
 class StoredTest:
     model: Path
-    graph: Any
     sets: list[DataSet]
     rule: Rule
 
@@ -43,7 +52,8 @@ def read_folder(folder: Path) -> StoredTest:
         raise CaseError(
             f"{shown(folder)} needs model.onnx or a single .onnx file, but has {some(m.name for m in models) or 'none'}"
         )
-    graph = load_model(models[0]).graph
+    refuse_lfs_pointer(models[0])
+    graph = read_model(models[0]).graph
     sets = [
         _read_set(path, graph) for path in inside if path.name.lower().startswith("test_data_set") and path.is_dir()
     ]
@@ -52,7 +62,7 @@ def read_folder(folder: Path) -> StoredTest:
         raise CaseError(
             f"{shown(folder)} has no test_data_set_* folder or test_data_*.npz file, so nothing can be compared"
         )
-    return StoredTest(models[0], graph, sets, _rule(folder / "data.json"))
+    return StoredTest(models[0], sets, _rule(folder / "data.json"))
 
 
 def _rule(path: Path) -> Rule:
@@ -75,8 +85,6 @@ def _read_set(folder: Path, graph: Any) -> DataSet:
 
 
 def _read_side(folder: Path, side: str, required: Sequence[Any], declared: Sequence[Any]) -> dict[str, Any]:
-    import onnx
-
     matches = ((re.fullmatch(rf"{side}_(\d+)\.pb", path.name.lower()), path) for path in entries(folder))
     files = {int(match[1]): path for match, path in matches if match}
     by_position = declared if len(files) == len(declared) else required
@@ -87,7 +95,7 @@ def _read_side(folder: Path, side: str, required: Sequence[Any], declared: Seque
         data = path.read_bytes()
         # Its name is in a different field for each kind of value, and its kind is known only from the graph.
         kinds = {value.type.WhichOneof("value") for value in declared}
-        names = [_name_in(data, message) for kind, message in _messages(onnx).items() if kind in kinds]
+        names = [_name_in(data, message) for kind, message in _MESSAGES.items() if kind in kinds]
         value = next((by_name[name] for name in names if name in by_name), None)
         if value is None and number >= len(by_position):
             raise CaseError(f"{shown(path)} has no place: the model has {len(required)} {side}s")
@@ -100,18 +108,7 @@ def _read_side(folder: Path, side: str, required: Sequence[Any], declared: Seque
     return values
 
 
-def _messages(onnx: Any) -> dict[str, Any]:
-    return {
-        "tensor_type": onnx.TensorProto,
-        "sequence_type": onnx.SequenceProto,
-        "optional_type": onnx.OptionalProto,
-        "map_type": onnx.MapProto,
-    }
-
-
 def _name_in(data: bytes, message: Any) -> str:
-    from google.protobuf.message import DecodeError
-
     try:
         return str(message.FromString(data).name)
     except (DecodeError, UnicodeDecodeError):
@@ -119,15 +116,11 @@ def _name_in(data: bytes, message: Any) -> str:
 
 
 def _decode(path: Path, data: bytes, value: Any) -> Any:
-    import onnx
-    from google.protobuf.message import DecodeError
-    from onnx import numpy_helper
-
     kind = value.type.WhichOneof("value")
-    if kind not in _messages(onnx):
+    if kind not in _MESSAGES:
         raise CaseError(f"{shown(path)}: {value.name} is a {kind}, which is not supported")
     try:
-        proto = _messages(onnx)[kind].FromString(data)
+        proto = _MESSAGES[kind].FromString(data)
         if kind == "tensor_type":
             if not proto.data_type:
                 raise ValueError("it holds no tensor")

@@ -1,27 +1,34 @@
-"""An ONNX model's inputs and outputs."""
+"""Whether an ``.onnx`` file is well formed, and its inputs and outputs."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+import onnx
+from google.protobuf.message import DecodeError
+
+from ...core.artifact import Artifact, TensorInfo
 from ...core.errors import CaseError
-from ...core.files import refuse_lfs_pointer, shown
-from ...core.result import TensorInfo
+from ..interface import Options
 
 
-def load_model(path: Path) -> Any:
+def check(artifact: Artifact, options: Options) -> None:
+    try:
+        onnx.checker.check_model(str(artifact.path))  # by path, which also works past 2 GB
+    except Exception:
+        read_model(artifact.path)  # it says more plainly that a file cannot be read at all
+        raise
+
+
+def read_model(path: Path) -> Any:
     """Without the weights that are stored beside it."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    refuse_lfs_pointer(path)
     try:
         model = onnx.load(str(path), format="protobuf", load_external_data=False)
     except DecodeError:
         model = None
     if model is None or not model.graph.output:
-        raise CaseError(f"{shown(path)} is not a readable ONNX model; is it truncated?")
+        raise CaseError(f"{path.name} is not a readable ONNX model; is it truncated?")
     return model
 
 
@@ -32,13 +39,13 @@ def required_inputs(graph: Any) -> list[Any]:
 
 
 def _info(value: Any) -> TensorInfo:
-    import onnx
-
     tensor = value.type.tensor_type
     shape = tuple(size.dim_value if size.HasField("dim_value") else -1 for size in tensor.shape.dim)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else ""
     return TensorInfo(value.name, shape, dtype)
 
 
-def interface(graph: Any) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+def tensors_of(path: Path) -> tuple[tuple[TensorInfo, ...], tuple[TensorInfo, ...]]:
+    """The inputs, and the outputs."""
+    graph = read_model(path).graph
     return tuple(map(_info, required_inputs(graph))), tuple(map(_info, graph.output))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
-from ...core.case import Precision
+from ...core.artifact import Artifact, Precision
+from ...core.errors import CaseError, some
+from ..interface import Options
 
 _LIMITS = {"INT8": "int8", "UINT8": "uint8", "INT16": "int16"}
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
@@ -54,8 +56,6 @@ def layer_name(output: Any, *weights: Any) -> str:
 
 class Graph:
     def __init__(self, model: Any) -> None:
-        from ai_edge_litert import schema_py_generated as schema
-
         self.model = model
         self.main = model.subgraphs[0]
         self._op_names, self._type_names = _names(schema.BuiltinOperator), _names(schema.TensorType)
@@ -173,8 +173,16 @@ def serialise(graph: Graph) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(graph.model))
 
 
-def precision_of(path: Path) -> Precision:
-    """A file that cannot be read counts as float, and the load stage says what is wrong with it."""
-    with contextlib.suppress(Exception):
-        return read_graph(path).precision
-    return Precision.FP32
+def check(artifact: Artifact, options: Options) -> None:
+    with artifact.path.open("rb") as file:
+        if file.read(8)[4:] != b"TFL3":
+            raise CaseError(f"{artifact.path.name} is not a TFLite file")
+    if artifact.precision is Precision.FP32:
+        return
+    graph = read_graph(artifact.path)
+    if graph.precision is not artifact.precision or (artifact.unquantized and not graph.quantized_ops):
+        raise CaseError(f"the file should be {artifact.precision}, but is {graph.precision}: {graph.summary()}")
+    if problems := graph.inconsistencies():
+        raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")
+    if options.get("io") == "int" and not graph.has_quantized_io:
+        raise CaseError("io=int was asked for, but none of the file's inputs and outputs is quantized")

@@ -7,15 +7,17 @@ earlier layers is then on both sides, and what remains is the layer's own.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...compare.metrics import decibels
+from ...core.artifact import Artifact
 from ...core.result import LayerNoise
-from ..tflite_runtime import make_interpreter
+from ..interface import Options
+from ..runtimes.tflite import TFLiteFile, make_interpreter
+from ..wiring import connect
 from .tflite import WEIGHTED, Graph, is_quantized, layer_name, read_graph, serialise
 
 
@@ -26,24 +28,28 @@ def _twins(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
         output = graph.main.tensors[op.outputs[0]]
         return graph.op_name(op), output.name, len(op.inputs), tuple(() if output.shape is None else output.shape)
 
-    theirs = {key(quantized, op): op for op in quantized.main.operators if len(op.outputs)}
+    by_key = {key(quantized, op): op for op in quantized.main.operators if len(op.outputs)}
     return [
-        (op, theirs[key(floats, op)])
+        (op, by_key[key(floats, op)])
         for op in floats.main.operators
         if len(op.outputs)
-        and key(floats, op) in theirs
+        and key(floats, op) in by_key
         and floats.type_name(floats.main.tensors[op.outputs[0]]) == "FLOAT32"
     ]
 
 
-def wrong_weights(float_file: Path, quantized: Graph) -> list[str]:
+def wrong_weights(quantized: Graph, artifact: Artifact) -> list[str]:
     """The layers whose int8 weights are not the float ones rounded, which leaves each within half a step."""
-    floats, found = read_graph(float_file), []
-    for ours, theirs in _twins(floats, quantized):
-        if floats.op_name(ours) not in WEIGHTED:
+    assert artifact.unquantized
+    floats, found = read_graph(artifact.unquantized.path), []
+    for float_op, quantized_op in _twins(floats, quantized):
+        if floats.op_name(float_op) not in WEIGHTED:
             continue
-        position = WEIGHTED[floats.op_name(ours)][1]
-        real, stored = floats.main.tensors[ours.inputs[position]], quantized.main.tensors[theirs.inputs[position]]
+        position = WEIGHTED[floats.op_name(float_op)][1]
+        real, stored = (
+            floats.main.tensors[float_op.inputs[position]],
+            quantized.main.tensors[quantized_op.inputs[position]],
+        )
         if floats.data(real) is None or quantized.type_name(stored) != "INT8" or list(real.shape) != list(stored.shape):
             continue
         parameters = stored.quantization
@@ -53,8 +59,10 @@ def wrong_weights(float_file: Path, quantized: Graph) -> list[str]:
         got = np.frombuffer(bytes(quantized.data(stored)), np.int8).reshape(real.shape)
         steps = float(np.abs(wanted / np.maximum(scale, 1e-30) + zero.astype(np.float32) - got).max())
         if steps > 1:
-            name = layer_name(floats.main.tensors[ours.outputs[0]], real)
-            found.append(f"layer {name} ({floats.op_name(ours)}) has weights {steps:.3g} steps from the float file's")
+            name = layer_name(floats.main.tensors[float_op.outputs[0]], real)
+            found.append(
+                f"layer {name} ({floats.op_name(float_op)}) has weights {steps:.3g} steps from the float file's"
+            )
     return found
 
 
@@ -62,16 +70,16 @@ def _cut(floats: Graph, quantized: Graph, twins: Sequence[tuple[Any, Any]]) -> d
     """Make each twin's activations inputs of the graph. Returns, for each input, the quantized tensor that feeds it."""
     main = floats.main
     feeds = dict(zip(map(int, main.inputs), map(int, quantized.main.inputs), strict=True))
-    for ours, theirs in twins:
-        ours.inputs = list(ours.inputs)
-        for position, index in enumerate(ours.inputs):
+    for float_op, quantized_op in twins:
+        float_op.inputs = list(float_op.inputs)
+        for position, index in enumerate(float_op.inputs):
             tensor = main.tensors[index]
             activation = index >= 0 and floats.data(tensor) is None and not tensor.isVariable
             if activation and floats.type_name(tensor) == "FLOAT32":
-                ours.inputs[position] = len(main.tensors)
-                feeds[len(main.tensors)] = int(theirs.inputs[position])
+                float_op.inputs[position] = len(main.tensors)
+                feeds[len(main.tensors)] = int(quantized_op.inputs[position])
                 main.tensors.append(copy.copy(tensor))
-    main.inputs, main.outputs = list(feeds), [int(ours.outputs[0]) for ours, _ in twins]
+    main.inputs, main.outputs = list(feeds), [int(float_op.outputs[0]) for float_op, _ in twins]
     floats.model.signatureDefs = []
     return feeds
 
@@ -90,37 +98,42 @@ def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
 
 
 def layer_noise(
-    float_file: Path, quantized: Graph, runs: Sequence[Callable[[], Any]], runtime: str
+    quantized: Graph, artifact: Artifact, inputs: Sequence[Sequence[np.ndarray]], options: Options, threads: int
 ) -> list[LayerNoise]:
-    """Each of `runs` runs the quantized file on one input, and returns its interpreter with every tensor kept."""
-    floats = read_graph(float_file)
+    """The layers, noisiest first. `quantized` is the artifact's graph."""
+    assert artifact.unquantized
+    options = {**options, "kernels": "builtin"}  # a delegate keeps its tensors to itself
+    file = TFLiteFile(artifact.path, options, threads, keep_tensors=True)
+    runner, floats = connect(file.opened(), artifact), read_graph(artifact.unquantized.path)
     twins = _twins(floats, quantized)
     feeds = _cut(floats, quantized, twins)
-    reference = make_interpreter(serialise(floats), runtime, "builtin")
+    reference = make_interpreter(serialise(floats), options, threads)
     powers = np.zeros((len(twins), 3))  # signal, all noise, arithmetic noise
-    for run in runs:
-        interpreter = run()
+    for arrays in inputs:
+        runner.reset()
+        runner.run(arrays)
+        interpreter = file.interpreter
         for index, source in feeds.items():
             reference.set_tensor(index, _real(interpreter, quantized, source))
         reference.reset_all_variables()
         reference.invoke()
-        for row, (ours, theirs) in zip(powers, twins, strict=True):
-            wanted = np.asarray(reference.get_tensor(int(ours.outputs[0])))
-            got = _real(interpreter, quantized, int(theirs.outputs[0]))
+        for row, (float_op, quantized_op) in zip(powers, twins, strict=True):
+            wanted = np.asarray(reference.get_tensor(int(float_op.outputs[0])))
+            got = _real(interpreter, quantized, int(quantized_op.outputs[0]))
             usable = np.abs(wanted) < 1e30
             wanted, got = wanted[usable], got[usable]
             error = excess = got - wanted
-            tensor = quantized.main.tensors[theirs.outputs[0]]
+            tensor = quantized.main.tensors[quantized_op.outputs[0]]
             if limits := quantized.range_of(tensor):
                 excess = np.maximum(np.abs(got - wanted.clip(*limits)) - tensor.quantization.scale[0], 0)
             row += [np.square(values, dtype=np.float64).sum() for values in (wanted, error, excess)]
     layers = [
         LayerNoise(
-            layer_name(floats.main.tensors[ours.outputs[0]], *_constants(floats, ours)),
-            floats.op_name(ours),
+            layer_name(floats.main.tensors[float_op.outputs[0]], *_constants(floats, float_op)),
+            floats.op_name(float_op),
             round(decibels(signal, noise), 1),
             round(decibels(signal, excess), 1),
         )
-        for (ours, _), (signal, noise, excess) in zip(twins, powers, strict=True)
+        for (float_op, _), (signal, noise, excess) in zip(twins, powers, strict=True)
     ]
     return sorted(layers, key=lambda layer: layer.snr_db)

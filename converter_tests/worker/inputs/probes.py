@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from ...compare.verdict import Origin
 from ...core.errors import describe, some
 from ...core.files import GIB
 from ..flat import Flat, Tensors
+from ..needs import Axes
 from . import generate
 from .samples import Samples, same
 from .special_values import Special, special_values
@@ -31,7 +32,6 @@ _FEW = 64  # values in an input
 _CHANNELS = 4  # an axis of at most this size may hold colours or microphones
 _SEED = 6000
 
-Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names
 Change = tuple[str, torch.Tensor]  # an input with other values, and words for how they differ
 Places = Sequence[tuple[int, int]]  # of axes: each one's input and number
 

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...compare import metrics
 from ...compare.leeway import Rerun
 from ...core.errors import CaseError, describe
-from ..flat import Flat, Tensors, without_fast_path
+from ...targets.interface import without_fast_path
+from ..flat import Flat, Tensors
 from .arithmetic import Double, Shaken
 from .steps import Jittered
 

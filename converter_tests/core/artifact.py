@@ -1,0 +1,68 @@
+"""A converted file, as one converter hands it to the next and finally to a runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+NCHW, NHWC = "nchw", "nhwc"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8_DYNAMIC = "int8-dynamic"
+    INT8 = "int8"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """What an app needs to know about one input or output of a converted file."""
+
+    name: str
+    shape: tuple[int, ...] = ()  # -1 is dynamic
+    dtype: str = ""
+    layout: str = ""
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+@dataclass(frozen=True)
+class Port:
+    """One of the model's inputs or outputs, and how the file holds it."""
+
+    name: str
+    shape: tuple[int, ...]  # in PyTorch, for the example
+    layout: str = ""  # in the file. Only 4-D tensors have one
+    name_in_file: str = ""  # empty where it is not known, or where the file lacks the tensor
+
+
+def held_as(ports: Sequence[Port], layout: str, prefix: str = "") -> tuple[Port, ...]:
+    """The ports in a file whose 4-D tensors have that layout. With a prefix, the file calls them prefix_0 and so on."""
+    return tuple(
+        replace(port, layout=layout if len(port.shape) == 4 else "", name_in_file=prefix and f"{prefix}_{index}")
+        for index, port in enumerate(ports)
+    )
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    inputs: tuple[Port, ...] = ()  # in the order of the model's call
+    outputs: tuple[Port, ...] = ()
+    in_order: bool = True  # where names do not pair them, the file lists its tensors in that order too
+    precision: Precision = Precision.FP32
+    unquantized: Artifact | None = None  # the float file that this one was made from
+    compiled: Any = None  # what a compiler made of the file, for its own runtime
+
+    @property
+    def suffix(self) -> str:
+        """It says which format the file has."""
+        return self.path.suffix.lower()
+
+    def set_aside(self) -> Artifact:
+        """Rename a float file, so that the quantized one can have its name."""
+        return replace(self, path=self.path.rename(self.path.with_stem("float")))

@@ -1,0 +1,56 @@
+"""TinyNeuralNetwork's TFLiteConverter: from PyTorch to a ``.tflite`` file."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tinynn.converter import TFLiteConverter
+
+from ...core.artifact import NCHW, NHWC, Artifact, Port, Precision, held_as
+from ...core.errors import CaseError, UsageError, suggest
+from ..interface import Model, Options, Workspace
+
+_QUANTIZATION: dict[str, dict[str, Any]] = {
+    Precision.FP16: {"float16_quantization": True},
+    Precision.INT8_DYNAMIC: {
+        "hybrid_quantization_from_float": True,
+        "hybrid_per_channel": True,
+        "quantize_target_type": "int8",
+    },
+}
+
+
+def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
+    passed = {key: list(value) if isinstance(value, tuple) else value for key, value in options["arguments"].items()}
+    known = inspect.signature(TFLiteConverter).parameters
+    if unknown := passed.keys() - known.keys():
+        raise UsageError(f"tinynn has no option {min(unknown)!r}.{suggest(min(unknown), [*known, *options])}")
+    path, traced = workspace.folder / "model.tflite", workspace.folder / "reloaded.pt"
+    if workspace.low_memory:
+        passed = {"dump_jit_model_path": str(traced), "gc_when_reload": True, **passed}
+    tool = TFLiteConverter(model.module, model.example, str(path), nchw_transpose=options["layout"] == NHWC, **passed)
+    try:
+        tool.convert()
+    except Exception as error:
+        # It only logs which operators it lacks.
+        if tool.graph is not None and (unsupported := tool.unsupported_operations()):
+            raise CaseError(f"unsupported operators: {', '.join(sorted(unsupported))}") from error
+        raise
+    finally:
+        traced.unlink(missing_ok=True)
+    return Artifact(path, _held(model.inputs, tool.input_transpose), _held(model.outputs, tool.output_transpose))
+
+
+def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
+    """It cannot quantize a file, so it converts the model again."""
+    arguments = {**_QUANTIZATION[options["precision"]], **options["arguments"]}
+    quantized = convert(model, {**options, "arguments": arguments}, workspace)
+    return replace(quantized, precision=Precision(options["precision"]), unquantized=artifact)
+
+
+def _held(ports: Sequence[Port], transposed: Sequence[bool]) -> tuple[Port, ...]:
+    pairs = zip(held_as(ports, NCHW), transposed, strict=False)
+    return tuple(replace(port, layout=NHWC) if flag else port for port, flag in pairs)

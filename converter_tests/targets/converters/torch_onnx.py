@@ -1,0 +1,47 @@
+"""torch.onnx.export: from PyTorch to an ``.onnx`` file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import torch
+
+from ...core.artifact import NCHW, Artifact, held_as
+from ...core.errors import CaseError
+from ..interface import Model, Options, Workspace, without_fast_path
+
+_LARGE = 1.5e9  # bytes of weights, past which they go beside the file. A protobuf holds at most 2 GB
+
+
+def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
+    path, dynamo, axes = workspace.folder / "model.onnx", options["exporter"] == "dynamo", model.dynamic_axes
+    arguments: dict[str, Any] = {}
+    if axes and dynamo:
+        arguments["dynamic_shapes"] = (tuple(axes.get(index, {}) for index in range(len(model.inputs))),)
+    elif axes:
+        arguments["dynamic_axes"] = {model.inputs[index].name: names for index, names in axes.items()}
+    size = sum(tensor.nbytes for tensor in (*model.module.parameters(), *model.module.buffers()))
+    with torch.no_grad(), without_fast_path():
+        torch.onnx.export(
+            model.module,
+            model.example,
+            str(path),
+            input_names=[port.name for port in model.inputs],
+            output_names=[port.name for port in model.outputs],
+            opset_version=options["opset"],
+            dynamo=dynamo,
+            external_data=not dynamo or size > _LARGE,
+            **arguments,
+        )
+    inputs = tuple(replace(port, name_in_file=port.name) for port in held_as(model.inputs, NCHW))
+    return Artifact(path, inputs, held_as(model.outputs, NCHW))
+
+
+def check(artifact: Artifact, options: Options) -> None:
+    if wanted := options["opset"]:
+        imports = onnx.load(str(artifact.path), load_external_data=False).opset_import
+        found = [entry.version for entry in imports if entry.domain in ("", "ai.onnx")]
+        if found != [wanted]:
+            raise CaseError(f"opset {wanted} was asked for, but the file has opset {found[0] if found else 'none'}")

@@ -1,0 +1,135 @@
+"""A target as plain data: which modules convert and run, their options, and what they need.
+
+The parent works from this alone. Only workers import the modules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..core.environment import missing_extra
+from ..core.errors import UsageError, suggest
+from ..core.syntax import format_value
+from .interface import Options
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    help: str
+    choices: tuple[Any, ...] = ()
+    kind: type = str  # where there are no choices: str, int, tuple, or Path for a JSON file
+
+
+def choice(help: str, *values: Any) -> Option:
+    """An option whose default is the first of its values."""
+    return Option(values[0], help, values)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """What converters and runtimes have in common."""
+
+    module: str  # its name in ``converters`` or ``runtimes``
+    # They must be installed, and reports give their versions. When their files change, earlier passes run again.
+    packages: tuple[str, ...] = ()
+    options: Mapping[str, Option] = field(default_factory=dict)
+    preload: tuple[str, ...] | None = None  # imported once, before workers fork. By default, the packages
+    obstacle: Callable[[], str] | None = None  # why it cannot be used here. It replaces the search for the packages
+
+
+@dataclass(frozen=True)
+class Converter(Tool):
+    """Its module defines ``convert(source, options, workspace) -> Artifact``.
+
+    `source` is the `Model` for a flow's first converter, and otherwise the `Artifact` of the one before. A quantizer
+    defines ``quantize(artifact, model, options, workspace) -> Artifact`` instead. Either may also define
+    ``check(artifact, options)``, which raises if the result is not what the options asked for.
+    """
+
+    takes_other_options: bool = False  # it finds them in ``options["arguments"]``
+
+
+@dataclass(frozen=True)
+class Runtime(Tool):
+    """Its module defines the context manager ``open_file(artifact, options, threads)``, which gives an `OpenFile`."""
+
+    extra: str = ""  # the one that installs all that its flows need
+    suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
+    checker: str = ""  # a module in ``formats`` with ``check(artifact, options)``
+    inspector: str = ""  # a module in ``formats`` that looks inside quantized files
+    plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
+    plain_words: str = ""  # they complete "the same file is right ..."
+    late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Flow:
+    name: str
+    summary: str
+    converters: tuple[Converter, ...]
+    runtime: Runtime
+    quantizer: Converter | None = None  # it runs last, unless the option `precision` is fp32
+    validate: Callable[[Options], None] = lambda options: None  # refuses a combination that cannot work
+    cost: float = 1  # the time of its cases, against other flows'
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        return *self.converters, self.runtime, *filter(None, [self.quantizer])
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return {key: option for tool in self.tools for key, option in tool.options.items()}
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(package for tool in self.tools for package in tool.packages))
+
+    @property
+    def preload(self) -> list[str]:
+        return [name for tool in self.tools for name in (tool.packages if tool.preload is None else tool.preload)]
+
+    def missing(self) -> str:
+        """Why the target cannot be used here, or nothing."""
+        packages = dict.fromkeys(package for tool in self.tools if not tool.obstacle for package in tool.packages)
+        obstacles = [tool.obstacle() for tool in self.tools if tool.obstacle]
+        return "; ".join(filter(None, [*obstacles, missing_extra(self.runtime.extra, *packages)]))
+
+    def with_defaults(self, options: Options) -> dict[str, Any]:
+        return {**{key: option.default for key, option in self.options.items()}, **options}
+
+    def option_files(self, options: Options) -> dict[str, Path]:
+        """The files that options name."""
+        named = (key for key, option in self.options.items() if option.kind is Path and options.get(key))
+        return {key: Path(options[key]).absolute() for key in named}
+
+    def read_option(self, key: str, value: Any) -> Any:
+        option = self.options.get(key)
+        if option is None:
+            if any(converter.takes_other_options for converter in self.converters):
+                return value
+            hint = suggest(key, self.options) or f" Its options are: {', '.join(self.options) or 'none'}"
+            raise UsageError(f"target {self.name} has no option {key!r}.{hint}")
+        if option.choices:
+            by_text = {format_value(one): one for one in option.choices}
+            if (text := format_value(value).lower()) not in by_text:
+                raise UsageError(f"{self.name}: {key} must be one of {', '.join(by_text)}, not {format_value(value)}")
+            return by_text[text]
+        if option.kind is tuple:
+            return value if isinstance(value, tuple) else (value,)
+        if option.kind is int and (type(value) is not int or value < 1):
+            raise UsageError(f"{self.name}: {key} must be a positive whole number, not {format_value(value)}")
+        return str(value) if option.kind is Path else value
+
+    def normalise(self, options: Options) -> dict[str, Any]:
+        """The options, checked, without those at their defaults."""
+        read, defaults = {key: self.read_option(key, value) for key, value in options.items()}, self.with_defaults({})
+        for file in self.option_files(read).values():
+            if not file.is_file():
+                raise UsageError(f"{self.name}: {file} does not exist")
+        self.validate(self.with_defaults(read))
+        return {key: value for key, value in read.items() if key not in defaults or value != defaults[key]}

@@ -1,0 +1,135 @@
+"""Every target. To add one, write its modules in ``converters`` and ``runtimes``, and add its `Flow` to `FLOWS`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..core.artifact import NCHW, NHWC, Precision
+from . import rules
+from .flow import Converter, Flow, Option, Runtime, choice
+
+_LAYOUT = {"layout": choice("of 4-D inputs and outputs in the file", NHWC, NCHW)}
+_QUANTIZING = {
+    "precision": choice("what to quantize the file to", *(precision.value for precision in Precision)),
+    "io": choice("the type of an int8 file's inputs and outputs", "float", "int"),
+}
+
+_LITERT_TORCH = Converter(
+    "litert_torch",
+    ("litert_torch",),
+    {**_LAYOUT, "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True)},
+    preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
+)
+_AI_EDGE_QUANTIZER = Converter(
+    "ai_edge_quantizer",
+    ("ai_edge_quantizer",),
+    {**_QUANTIZING, "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path)},
+)
+# It is mostly a checkout that somebody is editing, so every worker imports it afresh.
+_TINYNN = Converter("tinynn", ("tinynn",), _LAYOUT, preload=(), obstacle=rules.why_no_tinynn, takes_other_options=True)
+TORCH_ONNX = Converter(
+    "torch_onnx",
+    ("onnx", "onnxscript"),
+    {
+        "exporter": choice("which of torch.onnx.export's two exporters", "dynamo", "torchscript"),
+        "opset": Option(None, "the opset version; by default the exporter's own", kind=int),
+    },
+    preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops"),
+)
+_DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
+_RELAX = Converter(
+    "tvm_relax",
+    ("tvm",),
+    {
+        "layout": choice("of convolutions inside the compiled model", NCHW, NHWC),
+        "freeze_params": choice("weights become constants rather than arguments", True, False),
+    },
+    preload=("tvm", "tvm.relax.frontend.onnx"),
+)
+_TENSORRT_BUILDER = Converter(
+    "tensorrt_builder",
+    ("polygraphy", "tensorrt"),
+    {
+        "tf32": choice("allow TF32, whose 10-bit mantissa needs a wider tolerance", False, True),
+        "workspace": Option(1024, "the builder's workspace limit, in MiB", kind=int),
+    },
+    preload=(),  # CUDA does not survive a fork
+)
+
+_TFLITE = Runtime(
+    "tflite",
+    ("ai_edge_litert",),
+    {
+        "runtime": choice("tf.lite.Interpreter or ai_edge_litert", "tensorflow", "litert"),
+        "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference"),
+    },
+    suffix=".tflite",
+    checker="tflite",
+    inspector="tflite_inspector",
+    plain={"kernels": "reference"},
+    plain_words="on reference kernels",
+    late_imports=lambda options: ("tensorflow",) if options["runtime"] == "tensorflow" else (),
+)
+_ONNX_RUNTIME = Runtime(
+    "onnx_runtime",
+    ("onnx", "onnxruntime"),
+    {
+        "providers": Option(("cpu",), "execution providers; only those listed may run operators", kind=tuple),
+        "optimization": choice("ONNX Runtime's graph optimisation", "all", "extended", "basic", "off"),
+    },
+    extra="onnx",
+    suffix=".onnx",
+    checker="onnx",
+    plain={"providers": ("cpu",), "optimization": "off"},
+    plain_words="in ONNX Runtime without optimisations",
+)
+
+FLOWS = (
+    Flow(
+        "litert",
+        "litert-torch, run in the TFLite interpreter",
+        (_LITERT_TORCH,),
+        _TFLITE,
+        _AI_EDGE_QUANTIZER,
+        rules.validate_litert,
+        cost=3,
+    ),
+    Flow(
+        "tinynn",
+        "TinyNeuralNetwork's TFLiteConverter, which gets any other option",
+        (_TINYNN,),
+        _TFLITE,
+        Converter("tinynn", options=_QUANTIZING),
+        rules.validate_tinynn,
+    ),
+    Flow(
+        "onnx",
+        "torch.onnx.export, run in ONNX Runtime",
+        (replace(TORCH_ONNX, options={**TORCH_ONNX.options, **_DYNAMIC}),),
+        _ONNX_RUNTIME,
+        validate=rules.validate_onnx,
+    ),
+    Flow(
+        "tvm",
+        "ONNX, then TVM's Relax importer, run in its virtual machine",
+        (TORCH_ONNX, _RELAX),
+        Runtime("tvm_machine", ("tvm",), extra="tvm", checker="onnx"),
+    ),
+    Flow(
+        "tensorrt",
+        "ONNX, then TensorRT, run on an NVIDIA GPU",
+        (TORCH_ONNX, _TENSORRT_BUILDER),
+        Runtime("tensorrt_engine", obstacle=rules.why_no_gpu, extra="tensorrt", checker="onnx", gpus=1),
+    ),
+)
+
+# A user's subclass of `Target`.
+USERS = Flow("user", "", (Converter("user", takes_other_options=True),), Runtime("user"))
+
+# `verify` converts nothing, so each kind of file has a flow that is only a runtime.
+BY_SUFFIX = {
+    runtime.suffix: Flow(f"{runtime.suffix[1:]}-file", "", (), runtime)
+    for runtime in (flow.runtime for flow in FLOWS)
+    if runtime.suffix
+}

@@ -1,0 +1,66 @@
+"""When a built-in target is unavailable, and which combinations of its options cannot work."""
+
+from __future__ import annotations
+
+import ctypes
+
+from ..core.artifact import Precision
+from ..core.environment import package_folder
+from ..core.errors import UsageError
+from .interface import Options
+
+_TINYNN_HOME = "https://github.com/alibaba/TinyNeuralNetwork"
+
+
+def why_no_tinynn() -> str:
+    folder = package_folder("tinynn")
+    if folder is None:
+        return f"TinyNeuralNetwork is not installed. It is not on PyPI; see {_TINYNN_HOME}"
+    if not (folder / "converter").is_dir():
+        return (
+            f"the tinynn in {folder.parent} has no tinynn.converter: it is the unrelated project of that name on "
+            f"PyPI. Run `pip uninstall tinynn`, then install TinyNeuralNetwork from {_TINYNN_HOME}"
+        )
+    return ""
+
+
+def why_no_gpu() -> str:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "it needs an NVIDIA GPU, and there is no NVIDIA driver (libcuda.so.1) here"
+    count = ctypes.c_int(0)
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return "" if count.value else f"it needs an NVIDIA GPU, and the driver sees none (CUDA status {status})"
+
+
+def _validate_io(name: str, options: Options) -> None:
+    if options["io"] == "int" and options["precision"] != Precision.INT8:
+        raise UsageError(f"{name}: io=int needs precision=int8, not precision={options['precision']}")
+
+
+def validate_litert(options: Options) -> None:
+    _validate_io("litert", options)
+    if options["recipe"] and options["precision"] == Precision.FP32:
+        raise UsageError("litert: with a recipe, also give the precision that it produces: that sets the budget")
+    if options["recipe"] and options["io"] == "int":
+        raise UsageError("litert: a recipe decides the type of inputs and outputs itself; leave out io=int")
+
+
+def validate_tinynn(options: Options) -> None:
+    _validate_io("tinynn", options)
+    if options["precision"] == Precision.INT8 or "recipe" in options:
+        raise UsageError(
+            "tinynn cannot do precision=int8 or a recipe: its converter needs a model that is already quantized. "
+            "Use litert:precision=int8, or `verify` a file that you quantized."
+        )
+    if taken := options.keys() & {"model", "dummy_input", "tflite_path", "nchw_transpose"}:
+        raise UsageError(f"tinynn: {min(taken)} is set by the suite; layout=nchw turns the transposes off")
+
+
+def validate_onnx(options: Options) -> None:
+    if not options["providers"]:
+        raise UsageError("onnx: providers cannot be empty")
+    for item in options["dynamic"]:
+        if not str(item).rpartition(":")[2].isdecimal():
+            raise UsageError(f"onnx: dynamic takes AXIS or INPUT:AXIS, counted from 0, not {item}")

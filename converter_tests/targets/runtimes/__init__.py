@@ -1,0 +1,1 @@
+"""One module a runtime. `flow.Runtime` says what a module defines."""

@@ -1,0 +1,55 @@
+"""Runs an ``.onnx`` file in ONNX Runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnxruntime
+
+from ...core.artifact import Artifact, TensorInfo
+from ...core.errors import CaseError, UsageError
+from ..interface import OpenFile, Options
+
+
+@contextlib.contextmanager
+def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
+    providers, level = _providers(options["providers"]), options["optimization"]
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    level = "ORT_DISABLE_ALL" if level == "off" else f"ORT_ENABLE_{level.upper()}"
+    settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    if "CPUExecutionProvider" not in providers:
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = onnxruntime.InferenceSession(str(artifact.path), settings, providers=providers, enable_fallback=False)
+    if dropped := [name for name in providers if name not in session.get_providers()]:
+        raise CaseError(f"{dropped[0]} did not start, and ONNX Runtime fell back to {session.get_providers()[0]}")
+    outputs = tuple(map(_info, session.get_outputs()))
+
+    def run(values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip((tensor.name for tensor in outputs), session.run(None, dict(values)), strict=True))
+
+    axis_names = {
+        (value.name, axis): size
+        for value in session.get_inputs()
+        for axis, size in enumerate(value.shape or ())
+        if isinstance(size, str)
+    }
+    yield OpenFile(tuple(map(_info, session.get_inputs())), outputs, run, axis_names=axis_names)
+
+
+def _providers(wanted: Sequence[str]) -> list[str]:
+    available = onnxruntime.get_available_providers()
+    by_word = {name.lower().removesuffix("executionprovider"): name for name in available}
+    words = [str(name).lower().removesuffix("executionprovider") for name in wanted]
+    if absent := [str(name) for name, word in zip(wanted, words, strict=True) if word not in by_word]:
+        raise UsageError(f"this ONNX Runtime has no provider {absent[0]}; it has {', '.join(available)}")
+    return [by_word[word] for word in words]
+
+
+def _info(value: Any) -> TensorInfo:
+    element = re.fullmatch(r"tensor\((\w+)\)", value.type)
+    dtype = {"float": "float32", "double": "float64"}.get(element[1], element[1]) if element else value.type
+    return TensorInfo(value.name, tuple(size if isinstance(size, int) else -1 for size in value.shape or ()), dtype)

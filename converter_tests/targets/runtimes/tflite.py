@@ -1,0 +1,139 @@
+"""Runs a ``.tflite`` file, applying its scales and zero points so that callers see real numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ...core.artifact import Artifact, TensorInfo
+from ...core.errors import CaseError, UsageError, some
+from ..interface import OpenFile, Options
+
+_RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+
+
+@contextlib.contextmanager
+def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
+    file = TFLiteFile(artifact.path, options, threads)
+    try:
+        yield file.opened()
+    finally:
+        del file.interpreter
+
+
+def _runtime(name: str) -> tuple[Any, Any]:
+    """The interpreter class and its enum of kernel sets."""
+    if name == "tensorflow":
+        try:
+            lite = importlib.import_module("tensorflow").lite
+            return lite.Interpreter, lite.experimental.OpResolverType
+        except (ImportError, AttributeError):
+            print("TensorFlow has no tf.lite.Interpreter; ai_edge_litert runs the file")
+    module = importlib.import_module("ai_edge_litert.interpreter")
+    return module.Interpreter, module.OpResolverType
+
+
+def make_interpreter(source: Path | bytes, options: Options, threads: int, keep_tensors: bool = False) -> Any:
+    interpreter, resolvers = _runtime(options["runtime"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that tf.lite.Interpreter is deprecated
+        made = interpreter(
+            **({"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}),
+            num_threads=threads,
+            experimental_op_resolver_type=getattr(resolvers, _RESOLVERS[options["kernels"]]),
+            experimental_preserve_all_tensors=keep_tensors,
+        )
+    made.allocate_tensors()
+    return made
+
+
+class TFLiteFile:
+    def __init__(self, path: Path, options: Options, threads: int, keep_tensors: bool = False) -> None:
+        self._make = lambda: make_interpreter(path, options, threads, keep_tensors)
+        try:
+            self.interpreter = self._make()
+        except ValueError as error:
+            raise CaseError(f"{path.name} is truncated or damaged, or too new for this runtime: {error}") from error
+        chosen, signatures = options.get("signature", ""), list(self.interpreter.get_signature_list())
+        if (chosen and chosen not in signatures) or (not chosen and len(signatures) > 1):
+            names = some(signatures) or "it has none"
+            raise UsageError(f"choose one of the file's signatures with --signature: {names}")
+        self._signature = chosen or "".join(signatures)
+        if self._signature:
+            entry = self.interpreter.get_signature_runner(self._signature)
+            sides = [entry.get_input_details(), entry.get_output_details()]
+        else:
+            sides = [_by_name(self.interpreter.get_input_details()), _by_name(self.interpreter.get_output_details())]
+        self._inputs, self._outputs = ({_info(*item): item[1]["index"] for item in side.items()} for side in sides)
+        self._has_state, self._used = _has_state(path), False
+
+    def opened(self) -> OpenFile:
+        return OpenFile(tuple(self._inputs), tuple(self._outputs), self._run, self._reset, in_order=False)
+
+    def _reset(self) -> None:
+        # reset_all_variables() reaches neither resource variables nor any subgraph but the first.
+        if self._used and self._has_state:
+            self.interpreter, self._used = self._make(), False
+
+    def _run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        self._used, interpreter = True, self.interpreter
+        feed = {tensor.name: _encode(arrays[tensor.name], tensor) for tensor in self._inputs}
+        if self._signature:
+            results = interpreter.get_signature_runner(self._signature)(**feed)
+        else:
+            for tensor, index in self._inputs.items():
+                if -1 in tensor.shape:
+                    interpreter.resize_tensor_input(index, feed[tensor.name].shape)
+            interpreter.allocate_tensors()
+            for tensor, index in self._inputs.items():
+                interpreter.set_tensor(index, feed[tensor.name])
+            interpreter.invoke()
+            results = {tensor.name: interpreter.get_tensor(index) for tensor, index in self._outputs.items()}
+        return {tensor.name: _decode(np.asarray(results[tensor.name]), tensor) for tensor in self._outputs}
+
+
+def _by_name(details: Sequence[Any]) -> dict[str, Any]:
+    """Without a signature, names may be missing or repeated. Those get their position too."""
+    names = [detail["name"] for detail in details]
+    return {name if name and names.count(name) == 1 else f"{name}#{i}": details[i] for i, name in enumerate(names)}
+
+
+def _info(name: str, detail: Mapping[str, Any]) -> TensorInfo:
+    (scale, zero_point), dtype = detail["quantization"], np.dtype(detail["dtype"])
+    shape = tuple(map(int, detail["shape_signature"]))
+    if scale and dtype.kind in "iu":
+        return TensorInfo(name, shape, dtype.name, scale=float(scale), zero_point=int(zero_point))
+    return TensorInfo(name, shape, dtype.name)
+
+
+def _has_state(path: Path) -> bool:
+    """Whether any subgraph has a variable."""
+    model = schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
+    graphs = map(model.Subgraphs, range(model.SubgraphsLength()))
+    tensors = (graph.Tensors(index) for graph in graphs for index in range(graph.TensorsLength()))
+    return any(tensor.IsVariable() or tensor.Type() == schema.TensorType.RESOURCE for tensor in tensors)
+
+
+def _encode(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    # A signature resizes its inputs to whatever it is given, which would hide a file of the wrong shape.
+    sizes = zip(array.shape, tensor.shape, strict=False)
+    if array.ndim != len(tensor.shape) or any(held not in (given, -1) for given, held in sizes):
+        raise CaseError(f"the file's input {tensor.name} takes shape {tensor.shape}, not {array.shape}")
+    if tensor.scale is None or array.dtype.kind != "f":
+        return array
+    limits = np.iinfo(tensor.dtype)
+    steps = np.rint(array / tensor.scale) + (tensor.zero_point or 0)
+    return np.asarray(steps.clip(limits.min, limits.max).astype(tensor.dtype))
+
+
+def _decode(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    if tensor.scale is None:
+        return array
+    return np.asarray((array.astype(np.float32) - (tensor.zero_point or 0)) * np.float32(tensor.scale))

@@ -1,0 +1,83 @@
+"""For `verify`: which tensor of somebody else's file is which of the model's. Values are never consulted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.artifact import Port, TensorInfo
+from ..core.case import Existing
+from ..core.errors import UsageError, some
+from ..core.files import natural_key
+from ..targets.interface import OpenFile
+from ..targets.wiring import bare_name, fitting_layouts, kept_ports
+
+
+def pair_inputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[Port, ...]:
+    """The ports with their names and layouts in the file. One that the file lacks stays as it is."""
+    kept = kept_ports(ports, file.inputs)
+    if not kept:
+        names = some(tensor.name for tensor in file.inputs)
+        raise UsageError(f"the model has {len(ports)} inputs, but the file has {len(file.inputs)}: {names}")
+    present, layout = [ports[position] for position in kept], (told.layout or ("",))[0]
+    paired = iter(_pair("input", present, file.inputs, told.input_order, layout, file.in_order))
+    return tuple(next(paired) if position in kept else port for position, port in enumerate(ports))
+
+
+def pair_outputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[Port, ...]:
+    if len(ports) != len(file.outputs):
+        return tuple(ports)  # the comparison reports the count
+    return tuple(_pair("output", ports, file.outputs, told.output_order, (told.layout or ("",))[-1], file.in_order))
+
+
+def _pair(
+    side: str, ports: Sequence[Port], tensors: Sequence[TensorInfo], order: Sequence[str], layout: str, in_order: bool
+) -> list[Port]:
+    paired = []
+    for port, position in zip(ports, _positions(side, ports, tensors, order, in_order), strict=True):
+        tensor = tensors[position]
+        fitting = fitting_layouts(port, tensor)
+        if len(fitting) > 1 and not layout:
+            raise UsageError(
+                f"{side} {port.name} of shape {port.shape} fits the file's {tensor.shape} both as NCHW and as NHWC. "
+                "Say which with --layout nchw or --layout nhwc (or INPUTS,OUTPUTS where they differ)."
+            )
+        if not fitting and side == "input":
+            raise UsageError(
+                f"input {port.name} has shape {port.shape}, but the file's {tensor.name} takes {tensor.shape}. "
+                "Give the size that it was converted at with --input-shape, in PyTorch's layout."
+            )
+        paired.append(replace(port, name_in_file=tensor.name, layout=layout if len(fitting) > 1 else "".join(fitting)))
+    return paired
+
+
+def _positions(
+    side: str, ports: Sequence[Port], tensors: Sequence[TensorInfo], order: Sequence[str], in_order: bool
+) -> list[int]:
+    """Each port's place in the file: as the user says, or else by name, by number, by shape, or as declared."""
+    names, declared = [tensor.name for tensor in tensors], list(range(len(tensors)))
+    if order:
+        wanted = [names.index(word) if word in names else int(word) if word.isdecimal() else -1 for word in order]
+        if sorted(wanted) != declared:
+            raise UsageError(f"--{side}-order must list each of the file's {side}s once: {', '.join(names)}")
+        return wanted
+    if len(ports) == 1:
+        return declared
+    bare = list(map(bare_name, tensors))
+    if sorted(bare) == sorted(port.name for port in ports):
+        return [bare.index(port.name) for port in ports]
+    numbers = [re.fullmatch(r"(?:args|inputs?|outputs?)_?(\d+)", name) for name in bare]
+    first = min((int(number[1]) for number in numbers if number), default=0)
+    if first <= 1 and sorted(int(number[1]) - first for number in numbers if number) == declared:
+        return sorted(declared, key=lambda position: natural_key(bare[position]))
+    possible = [[position for position in declared if fitting_layouts(port, tensors[position])] for port in ports]
+    if all(len(one) == 1 for one in possible) and sorted(one[0] for one in possible) == declared:
+        return [one[0] for one in possible]
+    if in_order:
+        return declared
+    raise UsageError(
+        f"neither names nor shapes say which of the file's {side}s is which of the model's "
+        f"({', '.join(port.name for port in ports)}). List the file's in the model's order, by name or position: "
+        f"--{side}-order {','.join(map(str, declared))} if that is {', '.join(names)}"
+    )

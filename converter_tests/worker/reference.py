@@ -1,0 +1,106 @@
+"""What a converted file is compared with. That is a PyTorch model here, and stored test data in `stored`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from ..core.artifact import Artifact, Precision
+from ..core.case import Case
+from ..core.result import Stage, Status
+from ..targets.interface import Model, OpenFile
+from ..targets.wiring import Runner, connect
+from . import tracing
+from .comparison import FileOutputs, judge_file, run_file, save_failing_input
+from .flat import Flat
+from .heap import fill_heap_gaps
+from .inputs import labels
+from .pairing import pair_inputs, pair_outputs
+from .quantized import assess
+from .saving import save_data
+from .stages import Stages
+from .subject import Subject
+from .toolchain import Toolchain
+
+
+class Reference(Protocol):
+    def start(self, stage: Stages) -> contextlib.AbstractContextManager[Model | Artifact]:
+        """What the first converter gets: a model, or the file if there already is one."""
+
+    def converted(self, artifact: Artifact) -> None:
+        """The converters are done, so what only they needed can be freed."""
+
+    def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
+        """How to call the file."""
+
+    def run(self, runner: Runner) -> Any:
+        """The file's outputs for all the inputs, in a form that `compare` takes."""
+
+    def compare(self, outputs: Any, artifact: Artifact, runner: Runner, stage: Stages) -> None:
+        """Record the verdict."""
+
+
+@dataclass(frozen=True)
+class ModelReference:
+    case: Case
+    tools: Toolchain
+    subject: Subject
+    rebuild: Callable[[], Flat]  # makes the model anew, since it is freed before the file loads
+
+    @contextlib.contextmanager
+    def start(self, stage: Stages) -> Iterator[Model | Artifact]:
+        model = self.subject.to_convert()
+        if existing := self.case.existing:
+            yield Artifact(existing.path, model.inputs, model.outputs, False, self.tools.precision)
+            return
+        with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, self.subject.model.called():
+            yield model
+        stage.unchecked(*tracing.in_words(frozen))
+
+    def converted(self, artifact: Artifact) -> None:
+        if self.case.save_data:
+            save_data(artifact.path, self.subject)
+        if self.case.model.in_catalogue and not self.case.target.file:
+            # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
+            for parameter in self.subject.model.parameters():
+                parameter.data = parameter.new_empty(0)
+        self.subject.flat = None
+        # torch.export leaves the weights of what it traced in this table.
+        tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+        gc.collect()
+
+    def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
+        if told := self.case.existing:
+            inputs, outputs = pair_inputs(artifact.inputs, file, told), pair_outputs(artifact.outputs, file, told)
+            artifact = replace(artifact, inputs=inputs, outputs=outputs)
+        return connect(file, artifact)
+
+    def run(self, runner: Runner) -> FileOutputs:
+        # A probe lies outside the ranges that a quantized file was calibrated for.
+        return run_file(runner, self.subject, probes=self.tools.precision is Precision.FP32)
+
+    def compare(self, outputs: FileOutputs, artifact: Artifact, runner: Runner, stage: Stages) -> None:
+        subject, criteria = self.subject, self.case.criteria
+        if artifact.precision is Precision.FP32:
+            verdict = judge_file(subject, outputs, self.rebuild)
+        else:
+            verdict, figures = assess(self.tools, criteria, subject, artifact, runner, outputs, self.rebuild)
+            stage.record(quantization=figures)
+        if verdict.failing is not None:
+            stage.record(failing_input=save_failing_input(subject, verdict.failing, self.case.folder))
+        stage.judged(verdict)
+        if subject.labels and len(outputs.ran[0]) == len(subject.names):
+            expected, actual = ([one[0] for one in side] for side in (subject.expected, outputs.ran))
+            counts = labels.recognise(subject.labels, expected, actual, criteria.max_errors)
+            stage.record(recognition=counts)
+            if (errors := counts.images - counts.converted_correct) > counts.max_errors:
+                message = (
+                    f"the converted model gets {errors} of {counts.images} images wrong and PyTorch "
+                    f"{counts.images - counts.pytorch_correct}; --max-errors allows {counts.max_errors}"
+                )
+                stage.fail(Stage.COMPARE, Status.MISMATCH, message)
