@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -22,7 +21,7 @@ IS_CI = is_ci()
 
 def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
     def build() -> torch.nn.Module:
-        feed = prepare(Case(reference, TargetSpec(""), Path())).feed
+        feed = prepare(Case(reference, TargetSpec(""))).feed
         vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.hints.shapes, feed.reader.hints.unit_range
         return feed.flat.model
 

@@ -48,7 +48,6 @@ def __getattr__(name: str) -> Any:
 
 def load_tests(loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None) -> unittest.TestSuite:
     """The hook through which ``python -m unittest converter_tests`` finds the generated tests."""
-    from .suite import load_selected
     from .test_models import TestModel
 
-    return load_selected(loader, TestModel)
+    return loader.loadTestsFromTestCase(TestModel)

@@ -15,7 +15,7 @@ from .core.errors import UsageError, describe
 from .core.files import folder_name
 from .core.result import Result
 from .reports.messages import failure_text, unchecked_summary
-from .run.selection import make_case, resolve_targets
+from .run.selection import make_job, resolve_targets
 from .run.session import Session
 from .sources import LIVE
 
@@ -48,12 +48,12 @@ def check(
         with tempfile.TemporaryDirectory() as scratch:
             copy = _hand_over(model, inputs, Path(scratch) / "model.pt")
             settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
-            case = make_case(settings, ModelRef(name, LIVE, name, str(copy)), spec)
+            job = make_job(settings, ModelRef(name, LIVE, name, str(copy)), spec)
             # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
-            weights = Weights.UNTOUCHED if case.recipe.weights is Weights.UNTOUCHED else Weights.AUTO
-            recipe = replace(case.recipe, weights=weights, checkpoint=None, input=(), input_shape=(), labels="")
+            weights = Weights.UNTOUCHED if job.case.recipe.weights is Weights.UNTOUCHED else Weights.AUTO
+            recipe = replace(job.case.recipe, weights=weights, checkpoint=None, input=(), input_shape=(), labels="")
             with Session(settings) as session:
-                (result,) = session.run([replace(case, recipe=recipe)])
+                (result,) = session.run([replace(job, case=replace(job.case, recipe=recipe))])
     except UsageError as error:
         raise ValueError(str(error)) from None
     if result.wrong_call or not (result.failed or settings.keep or settings.save_data):

@@ -1,7 +1,5 @@
 """The unittest front end: one real method a case, with the selected cases running in parallel behind them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -16,6 +14,7 @@ from .config.blacklist import load_blacklist
 from .config.settings import Settings, load_settings
 from .core.case import Case, Weights
 from .core.errors import UsageError, some
+from .core.job import Job
 from .core.result import Result, Status
 from .reports.messages import failure_text, printable, unchecked_summary
 from .reports.progress import Lines, header
@@ -39,8 +38,8 @@ def test_name(case: Case) -> str:
 class _Suite:
     """The cases of one class, and the run of those that the test runner has selected."""
 
-    def __init__(self, settings: Settings, cases: dict[str, Case], unsharded: Sequence[Case] = ()) -> None:
-        self.settings, self.cases, self._unsharded = settings, cases, unsharded
+    def __init__(self, settings: Settings, jobs: dict[str, Job], unsharded: Sequence[Job] = ()) -> None:
+        self.settings, self.jobs, self._unsharded = settings, jobs, unsharded
         # unittest makes one instance for each selected test before it runs any: that is how the selection is known.
         self.loaded: weakref.WeakValueDictionary[str, unittest.TestCase] = weakref.WeakValueDictionary()
         self.collected: list[str] | None = None  # by pytest
@@ -52,8 +51,8 @@ class _Suite:
         self.finished: list[Result] = []
 
     def result(self, test: unittest.TestCase, name: str) -> Result:
-        case = self.cases[name]
-        key = (case.model.name, case.target.label)
+        job = self.jobs[name]
+        key = job.case.key
         try:
             if name not in self._started:
                 self._start(test, name)
@@ -63,7 +62,7 @@ class _Suite:
                 result = next(self._results, None)
                 if result is None:
                     raise UsageError("the run was stopped before this test's turn")
-                self._ready[result.model, result.target] = result
+                self._ready[result.key] = result
                 self.finished.append(result)
                 self._progress.finished(result)
         except BaseException:
@@ -75,15 +74,15 @@ class _Suite:
         self.close()
         test.addClassCleanup(self.close)
         names = [name, *(self.loaded if self.collected is None else self.collected)]
-        self._started = {one for one in names if one in self.cases}
-        cases = [self.cases[one] for one in dict.fromkeys(names) if one in self.cases]
+        self._started = {one for one in names if one in self.jobs}
+        jobs = [self.jobs[one] for one in dict.fromkeys(names) if one in self.jobs]
         session = _sessions.setdefault(self.settings.out, Session(self.settings))
         session.settings = self.settings
         session.share(self._unsharded)
         self._open.enter_context(session)
-        self._progress = Lines(len(cases), sys.stderr, only_work=True)
-        print(f"\n{header(cases, self.settings)}", file=sys.stderr)
-        self._results = session.run(cases, self._progress.running, in_order=self.fail_fast)
+        self._progress = Lines(len(jobs), sys.stderr, only_work=True)
+        print(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}", file=sys.stderr)
+        self._results = session.run(jobs, self._progress.running, in_order=self.fail_fast)
 
     def close(self) -> None:
         self._started, self._ready = set(), {}
@@ -99,7 +98,9 @@ class _Suite:
             result.model
             for result in results
             if (result.weights == Weights.CONDITIONED or result.conditioned_copy)
-            and not any(case.model.in_catalogue for case in self.cases.values() if case.model.name == result.model)
+            and not any(
+                job.case.model.in_catalogue for job in self.jobs.values() if job.case.model.name == result.model
+            )
         ]
         lines = unchecked_summary(results)
         if conditioned:
@@ -147,16 +148,16 @@ def _plan(cls: type) -> _Suite:
     models, typed = _words(getattr(cls, "models", settings.models)), _words(getattr(cls, "targets", settings.target))
     if not typed or (not models and hasattr(cls, "models")):
         raise UsageError(f"{cls.__name__} selects nothing: its `models` or `targets` is empty")
-    cases = select(
-        settings, Catalogue(settings.out), models, resolve_targets(typed), load_blacklist(settings.blacklist)
-    )
-    mine = {case.folder for case in (shard(cases, *settings.shard) if settings.shard else cases)}
-    named: dict[str, Case] = {}
-    for case in cases:
-        other = named.setdefault(test_name(case), case)
-        if other is not case:
-            raise UsageError(f"{other.model.name} and {case.model.name} would both be {test_name(case)}: rename one")
-    return _Suite(settings, {name: case for name, case in named.items() if case.folder in mine}, cases)
+    jobs = select(settings, Catalogue(settings.out), models, resolve_targets(typed), load_blacklist(settings.blacklist))
+    mine = {job.folder for job in (shard(jobs, *settings.shard) if settings.shard else jobs)}
+    named: dict[str, Job] = {}
+    for job in jobs:
+        other = named.setdefault(test_name(job.case), job)
+        if other is not job:
+            raise UsageError(
+                f"{other.case.model.name} and {job.case.model.name} would both be {test_name(job.case)}: rename one"
+            )
+    return _Suite(settings, {name: job for name, job in named.items() if job.folder in mine}, jobs)
 
 
 class TestModelMeta(type):
@@ -174,14 +175,17 @@ class TestModelMeta(type):
             setattr(cls, inherited, namespace.get(inherited))
         try:
             suite = _plan(cls)
-            if clash := suite.cases.keys() & namespace.keys():
+            if clash := suite.jobs.keys() & namespace.keys():
                 raise UsageError(f"{name} defines {min(clash)}, which is also the name of a generated test")
-            tests = {test: _make_test(suite, test) for test in suite.cases}
+            tests = {test: _make_test(suite, test) for test in suite.jobs}
         except UsageError as error:
             suite, tests = _Suite(Settings(), {}), {"test_settings": _failing(str(error))}
             cls._problem = str(error)
         else:
             cls._problem = ""
+        tests = tests or {"test_shard": lambda self: self.skipTest("this shard has no cases")}
+        if "runTest" not in namespace:  # unittest loads this method when -k leaves the class no other
+            tests["runTest"] = _failing(cls._problem or "no test matches -k; `converter-tests list` shows the models")
         for test, function in tests.items():
             setattr(cls, test, function)
         cls._generated, cls._suite = tuple(tests), suite
@@ -190,17 +194,31 @@ class TestModelMeta(type):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         test = super().__call__(*args, **kwargs)
-        suite = cls._suite
-        suite.loaded[test._testMethodName] = test
+        suite, name = cls._suite, test._testMethodName
+        suite.loaded[name] = test
         plain_run = type(test).run
 
         def run(result: Any = None) -> Any:
             suite.fail_fast |= bool(getattr(result, "failfast", False))
+            if name == "runTest" and name in cls._generated and not cls._problem:
+                return _unless_others_run(cls(name), plain_run, result)
             return plain_run(reference(), result)
 
         reference = weakref.ref(test)  # a strong one would keep a discarded test in `loaded`
         test.run = run
         return test
+
+
+def _unless_others_run(test: unittest.TestCase, run: Callable[..., Any], result: Any) -> None:
+    """unittest would call a run of no tests a success. Whether it is one is only known at its end."""
+    stop = result.stopTestRun
+
+    def stop_test_run() -> None:
+        if not result.testsRun:
+            run(test, result)
+        stop()
+
+    result.stopTestRun = stop_test_run
 
 
 def _pytest_fixture(suite: _Suite) -> Any:
@@ -215,14 +233,3 @@ def _pytest_fixture(suite: _Suite) -> Any:
             request.config.pluginmanager.register(suite)
 
     return pytest.fixture(autouse=True)(selection)
-
-
-def load_selected(loader: unittest.TestLoader, cls: Any) -> unittest.TestSuite:
-    """The class's tests that ``-k`` selects. unittest would call a selection of none a success."""
-    tests = loader.loadTestsFromTestCase(cls)
-    if tests.countTestCases():
-        return tests
-    patterns = " ".join(loader.testNamePatterns or ())
-    message = cls._problem or f"no test matches {patterns or 'the selection'}; `converter-tests list` shows the models"
-    failing = type("Selection", (unittest.TestCase,), {"test_selection": _failing(message)})
-    return unittest.TestSuite([failing("test_selection")])

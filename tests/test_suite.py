@@ -11,7 +11,6 @@ from conftest import MISBEHAVING, NET, QUICK, python, stored, write
 
 import converter_tests
 from converter_tests import TestModelMeta, assert_converts, check
-from converter_tests.suite import load_selected
 
 
 def suite(**attributes):
@@ -25,7 +24,7 @@ def names(cls):
 def run(cls, pattern=None, failfast=False):
     loader, result = unittest.TestLoader(), unittest.TestResult()
     loader.testNamePatterns, result.failfast = pattern and [pattern], failfast
-    load_selected(loader, cls).run(result)
+    loader.loadTestsFromTestCase(cls).run(result)
     return result
 
 
@@ -42,13 +41,43 @@ def test_names():
     )
 
 
-def test_a_collision_a_bad_setting_and_an_empty_selection_fail():
+def test_a_collision_a_bad_setting_and_an_empty_list_fail():
     write("a.py", NET)
     write("b.py", NET)
     assert "would both be" in run(suite(models=["a.py", "b.py"])).failures[0][1]
     assert "unknown target" in run(suite(targets=["nope"]), "*resnet18*").failures[0][1]
     assert "selects nothing" in run(suite(models=[])).failures[0][1]
-    assert "no test matches" in run(suite(), "*resnet19*").failures[0][1]
+
+
+OWN_SUITES = """
+import unittest
+from converter_tests import TestModelMeta
+
+class TestFirst(unittest.TestCase, metaclass=TestModelMeta):
+    models = ["resnet18"]
+
+class TestPlain(unittest.TestCase):
+    def test_arithmetic(self):
+        self.assertEqual(1 + 1, 2)
+"""
+
+
+@pytest.mark.parametrize("tests", ["converter_tests", "converter_tests.TestModel", "mine", "mine.TestFirst"])
+def test_a_pattern_that_matches_no_test_fails(tests):
+    Path("mine.py").write_text(OWN_SUITES)
+    done = python("-m", "unittest", tests, "-k", "resnet19")
+    assert (done.status, "no test matches" in done.text) == (1, True)
+
+
+def test_a_pattern_may_select_only_the_users_other_tests():
+    Path("mine.py").write_text(OWN_SUITES)
+    done = python("-m", "unittest", "mine", "-k", "arithmetic")
+    assert (done.status, "Ran 1 test " in done.text) == (0, True)
+
+
+def test_an_empty_shard_succeeds():
+    done = python("-m", "unittest", "converter_tests", CONVERTER_TESTS_MODELS="resnet18", CONVERTER_TESTS_SHARD="2/2")
+    assert (done.status, "skipped=1" in done.text) == (0, True)
 
 
 def test_only_the_selected_cases_run_and_a_pass_is_then_tested():

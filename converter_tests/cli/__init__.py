@@ -1,7 +1,5 @@
 """The command line. Commands import what they need when called, so that ``--help`` starts at once."""
 
-from __future__ import annotations
-
 import io
 import os
 import signal

@@ -1,7 +1,5 @@
 """The Typer application, and how a command takes its flags from the table of settings."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """The commands that convert nothing."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 
@@ -25,15 +23,15 @@ def list_models(settings: Settings, models: Models = None) -> int:
     from ..run.selection import resolve_targets, select
 
     specs, entries = resolve_targets(settings.target, must_be_installed=False), load_blacklist(settings.blacklist)
-    cases = select(settings, Catalogue(settings.out), models or settings.models, specs, entries)
+    jobs = select(settings, Catalogue(settings.out), models or settings.models, specs, entries)
     remarks: dict[str, list[str]] = {}
-    for case in shard(cases, *settings.shard) if settings.shard else cases:
-        remark = case.model.problem or (case.skip and f"on {case.target.label}, {case.skip}")
-        remarks.setdefault(case.model.name, []).extend([" ".join(remark.split())] if remark else [])
+    for job in shard(jobs, *settings.shard) if settings.shard else jobs:
+        remark = job.case.model.problem or (job.skip and f"on {job.case.target.label}, {job.skip}")
+        remarks.setdefault(job.case.model.name, []).extend([" ".join(remark.split())] if remark else [])
     width = max(map(len, remarks), default=0)
     for name, lines in remarks.items():
         print(printable(f"{name:{width}}  {'; '.join(dict.fromkeys(lines))}".rstrip()))
-    return int(any(case.model.problem for case in cases))
+    return int(any(job.case.model.problem for job in jobs))
 
 
 @command("targets")

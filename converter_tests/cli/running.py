@@ -1,7 +1,5 @@
 """The commands that run cases."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +9,10 @@ import typer
 
 from ..config.options import existing_path
 from ..config.settings import Settings
-from ..core.case import Case, Existing, ModelRef
+from ..core.case import Existing, ModelRef
 from ..core.errors import UsageError, some
 from ..core.files import shown
+from ..core.job import Job
 from ..core.result import Result
 from ..core.store import Report
 from ..core.syntax import parse_options, split
@@ -29,18 +28,18 @@ def _status(results: Sequence[Result]) -> int:
     return 2 if any(result.wrong_call for result in results) else int(any(result.failed for result in results))
 
 
-def _execute(settings: Settings, cases: Sequence[Case]) -> Report:
+def _execute(settings: Settings, jobs: Sequence[Job]) -> Report:
     from ..reports.progress import header
     from ..reports.summary import print_summary
     from ..reports.terminal import progress
     from ..run.session import Session
 
     session = Session(settings)
-    cases = session.share(cases)
+    jobs = session.share(jobs)
     try:
-        with session, progress(len(cases), settings.ci) as display:
-            print(header(cases, settings), file=sys.stderr)
-            for result in session.run(cases, display.running):
+        with session, progress(len(jobs), settings.ci) as display:
+            print(header([job.case for job in jobs], settings.out, settings.ci), file=sys.stderr)
+            for result in session.run(jobs, display.running):
                 display.finished(result)
     except KeyboardInterrupt:
         print(f"stopped; {len(session.results)} finished results are kept in {shown(settings.out)}", file=sys.stderr)
@@ -75,15 +74,15 @@ def run(settings: Settings, models: Models = None) -> int:
     )
     catalogue = Catalogue(settings.out, settings.timeout)
     spare_named = bool(models) and not settings.audit_blacklist
-    cases = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
+    jobs = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
     if not settings.audit_blacklist:
-        return _status(_execute(settings, cases).results)
+        return _status(_execute(settings, jobs).results)
 
     from ..run.audit import audit, unmatched
 
-    hidden = [replace(case, skip="", resumable=False) for case in cases if case.skip]
+    hidden = [replace(job, skip="", resumable=False) for job in jobs if job.skip]
     results = _execute(settings, hidden).results if hidden else ()
-    findings = [*unmatched(entries, catalogue, [case.model for case in cases]), *audit(entries, hidden, results)]
+    findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
     print("\n".join([f"\nblacklist audit: {len(results)} cases run, {len(findings)} findings", *findings]))
     return 2 if _status(results) == 2 else int(bool(findings))
 
@@ -101,7 +100,7 @@ def _one_model(settings: Settings, text: str) -> ModelRef:
 def verify(
     settings: Settings,
     model: OneModel,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A .tflite or .onnx file.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The converted file, such as model.tflite.")],
     layout: Annotated[str, typer.Option(metavar="IN[,OUT]", help="nchw or nhwc, where shapes leave it open.")] = "",
     input_order: Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")] = "",
     output_order: Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")] = "",
@@ -109,7 +108,7 @@ def verify(
     runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=reference.")] = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
-    from ..run.selection import make_case
+    from ..run.selection import make_job
     from ..targets import spec_for_file
 
     path, layouts = existing_path(file), tuple(split(layout.lower(), ","))
@@ -118,8 +117,9 @@ def verify(
     spec = spec_for_file(path, parse_options(runtime_options))
     existing = Existing(path, layouts, tuple(split(input_order, ",")), tuple(split(output_order, ",")), signature)
     settings = replace(settings, save_data=False, shard=None, ray="")
-    case = make_case(settings, _one_model(settings, model), spec)
-    return _status(_execute(settings, [replace(case, existing=existing, resumable=False, explain_command="")]).results)
+    job = make_job(settings, _one_model(settings, model), spec)
+    job = replace(job, case=replace(job.case, existing=existing), resumable=False)
+    return _status(_execute(settings, [job]).results)
 
 
 @command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
@@ -127,15 +127,15 @@ def explain(settings: Settings, model: OneModel) -> int:
     """Find the layer that fails, and write a reproducer."""
     from ..explain.search import explain_case
     from ..reports.messages import failure_text
-    from ..run.selection import make_case, resolve_targets
+    from ..run.selection import make_job, resolve_targets
     from ..run.session import Session
 
     specs, reference = resolve_targets(settings.target), _one_model(settings, model)
     settings = replace(settings, save_data=False)
     with Session(settings) as session:
         for spec in specs:
-            case = make_case(settings, reference, spec)
-            result = session.add(explain_case(case, settings, lambda line: print(line, file=sys.stderr, flush=True)))
+            job = make_job(settings, reference, spec)
+            result = session.add(explain_case(job, settings, lambda line: print(line, file=sys.stderr, flush=True)))
             print(f"\n{failure_text(result)}")
     print(f"\nreport: {shown(settings.out / 'report.html')}")
     return _status(session.report.results)
@@ -149,7 +149,7 @@ def onnx_data(
     """Run ONNX test_data_set_* folders. The targets are onnx (the default), tvm and tensorrt."""
     from .. import targets
     from ..config.blacklist import find, load_blacklist
-    from ..run.selection import make_case, resolve_targets
+    from ..run.selection import make_job, resolve_targets
     from ..sources.onnx_data.finding import find_models
 
     specs = resolve_targets(["onnx"] if settings.target == (targets.DEFAULT,) else settings.target)
@@ -160,5 +160,5 @@ def onnx_data(
             raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
     entries, models = load_blacklist(settings.blacklist), find_models([existing_path(folder) for folder in folders])
     settings = replace(settings, save_data=False)
-    cases = [make_case(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
-    return _status(_execute(settings, cases).results)
+    jobs = [make_job(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
+    return _status(_execute(settings, jobs).results)

@@ -1,7 +1,5 @@
 """The rule for quantized files: noise within a budget, against the part of the output that depends on the input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -71,23 +69,21 @@ def _judge_output(
         problem = f"has an SNR of {snr:.1f} dB, under its budget of {budget:g} dB"
     if not problem:
         return result
-    ours, theirs = expected[sample], actual[sample]
-    error = metrics.errors(ours, theirs)
+    error = metrics.errors(expected[sample], actual[sample])
     allowed = math.sqrt(float(np.mean(np.square(np.minimum(error, 1e30))))) * 10 ** ((snr - budget) / 20)
     badness = np.minimum(error, 1e30) / max(allowed, 1e-30)
-    return replace(
-        result, problem=problem, scatter=metrics.scatter(ours, theirs, badness), error_map=metrics.error_map(badness)
-    )
+    scatter = metrics.scatter(expected[sample], actual[sample], badness)
+    return replace(result, problem=problem, scatter=scatter, error_map=metrics.error_map(badness))
 
 
 def _ranking(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float, int]:
     """Top-1 agreement, the mean overlap of the top five, and the flips that noise cannot explain."""
-    ours, theirs = (np.argsort(-scores, axis=1, kind="stable")[:, :5] for scores in (expected, actual))
-    overlap = np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(ours, theirs, strict=True)])
+    wanted, found = (np.argsort(-scores, axis=1, kind="stable")[:, :5] for scores in (expected, actual))
+    overlap = np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(wanted, found, strict=True)])
     each = np.arange(len(expected))
-    margins = expected[each, ours[:, 0]] - expected[each, theirs[:, 0]]
+    margins = expected[each, wanted[:, 0]] - expected[each, found[:, 0]]
     noise = math.sqrt(float(np.mean(np.square(metrics.errors(expected, actual)))))
     # A tie in the file is no flip: where its outputs saturate, that is reported as saturation.
-    decided = actual[each, theirs[:, 0]] > actual[each, ours[:, 0]]
+    decided = actual[each, found[:, 0]] > actual[each, wanted[:, 0]]
     flips = int((decided & (margins > _FLIP_MARGIN * noise)).sum())
-    return round(float(np.mean(ours[:, 0] == theirs[:, 0])), 4), round(float(overlap), 4), flips
+    return round(float(np.mean(wanted[:, 0] == found[:, 0])), 4), round(float(overlap), 4), flips

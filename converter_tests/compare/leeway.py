@@ -1,7 +1,5 @@
 """What PyTorch's own results excuse, value by value, when it computes the same thing with other rounding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Numbers about arrays. What is good enough is decided elsewhere."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

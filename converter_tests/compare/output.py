@@ -1,7 +1,5 @@
 """One output on one input: its figures, and its problem in words."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -4,8 +4,6 @@ Which axis holds the rows is decided from the model's declaration and PyTorch's 
 that leaves doubt, the outputs stay in order, since matching along the wrong axis would pass swapped fields or images.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

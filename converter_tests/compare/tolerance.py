@@ -1,7 +1,5 @@
 """How far a float may be from PyTorch's before anybody asks why."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

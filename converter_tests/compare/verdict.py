@@ -1,7 +1,5 @@
 """The strict rule: when a converted model's outputs count as PyTorch's, and when the comparison proves nothing."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

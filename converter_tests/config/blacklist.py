@@ -1,7 +1,5 @@
 """``blacklist.yaml``: what is skipped and why."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass

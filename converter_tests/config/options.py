@@ -1,7 +1,5 @@
 """Every setting once: how its text is read, and its line of help. Flags are made from this table."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What the user asked for: flags, then ``CONVERTER_TESTS_<NAME>``, then ``setup.cfg``, validated once."""
 
-from __future__ import annotations
-
 import configparser
 import contextlib
 import dataclasses
@@ -13,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..core import resources
 from ..core.case import Criteria, ModelRef, Recipe
 from ..core.errors import UsageError, suggest
 from ..core.files import read_text
@@ -55,6 +54,10 @@ class Settings:
     general: Mapping[str, Any] = field(default_factory=dict)
     sections: Sequence[tuple[str, Mapping[str, Any]]] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def workers(self) -> int:
+        return self.jobs or (1 if self.ci else resources.cores())
 
     def for_model(self, kind: type[_Group], model: ModelRef) -> _Group:
         values = dict(self.general)

@@ -1,7 +1,5 @@
 """Reads numpy files without ever unpickling."""
 
-from __future__ import annotations
-
 import contextlib
 import zipfile
 import zlib

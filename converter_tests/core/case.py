@@ -1,7 +1,5 @@
 """What to test: plain frozen data that crosses processes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -134,18 +132,9 @@ class Case:
 
     model: ModelRef
     target: TargetSpec
-    folder: Path
     recipe: Recipe = Recipe()
     criteria: Criteria = Criteria()
     existing: Existing | None = None
-    keep: bool = False
-    save_data: bool = False
-    low_memory: bool = False
-    skip: str = ""  # the blacklist's reason
-    resumable: bool = True
-    known_fingerprint: str = ""  # of the model when it last passed
-    explain_command: str = ""
-    shared_export: Path | None = None  # where this model's other targets leave and find their common export
     only_probe: str = ""  # in words; `explain` replays the one that failed
 
     @property
@@ -167,5 +156,6 @@ class Case:
         return self.model.in_catalogue and self.weights is not Weights.PRETRAINED
 
     @property
-    def log(self) -> Path:
-        return self.folder / "log.txt"
+    def key(self) -> tuple[str, str]:
+        """What its result is filed under."""
+        return self.model.name, self.target.label

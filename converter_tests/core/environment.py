@@ -1,7 +1,5 @@
 """What is installed and what machine this is, found without importing any of it."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import importlib.util

@@ -1,7 +1,5 @@
 """Errors whose text is meant for the user, and how anybody else's errors are put into words."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import sysconfig

@@ -1,7 +1,5 @@
 """Reading text as people save it, and writing so that a file is whole or untouched."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os

@@ -1,7 +1,5 @@
 """Cores and memory, within a container's limits, and what a case is expected to need."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """What happened to a case: plain frozen data, stored as it is in ``results.json``."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
@@ -171,6 +169,10 @@ class Result:
     fault: Fault | None = None  # of an error or a crash
 
     @property
+    def key(self) -> tuple[str, str]:
+        return self.model, self.target
+
+    @property
     def failed(self) -> bool:
         return self.status not in (Status.PASS, Status.SKIPPED)
 
@@ -186,9 +188,14 @@ class Result:
         return min((o.snr_db for o in self.outputs if o.snr_db is not None), default=None)
 
 
+def not_compared(model: str, target: str) -> Result:
+    """How every result starts. Only a verdict makes it a pass."""
+    return Result(model, target, Status.ERROR, Stage.BUILD, "the case ended before anything was compared")
+
+
 def with_failure(result: Result, stage: Stage, status: Status, message: str, fault: Fault | None = None) -> Result:
     """The first failure gives a result its status and stage; later ones add to its message."""
-    result = replace(result, stages={**result.stages, stage: FAIL})
-    if result.failed:
-        return replace(result, message=f"{result.message}\nthen, at {stage}: {message}")
-    return replace(result, status=status, stage=stage, message=message, fault=fault)
+    stages = {**result.stages, stage: FAIL}
+    if FAIL in result.stages.values():
+        return replace(result, stages=stages, message=f"{result.message}\nthen, at {stage}: {message}")
+    return replace(result, stages=stages, status=status, stage=stage, message=message, fault=fault)

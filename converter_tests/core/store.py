@@ -1,7 +1,5 @@
 """``results.json``: writing it, and reading what any release wrote."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from pathlib import Path

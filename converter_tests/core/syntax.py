@@ -1,7 +1,5 @@
 """The small languages of flags and settings: lists, shapes, option values and call arguments."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re

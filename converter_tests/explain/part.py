@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.case import Case
 from ..core.errors import Fault
+from ..core.job import Job
 from ..core.result import OutputResult, Result
 
 _SAME_SNR = 3  # dB
@@ -45,7 +45,7 @@ class CallTree:
 class Request:
     """A question to a worker about one part."""
 
-    case: Case
+    job: Job  # of the whole model
     part: Part
     folder: Path
     blame: bool = False  # also run the file without the runtime's optimisations

@@ -1,7 +1,5 @@
 """Results in, text out."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from ..core.files import write_text

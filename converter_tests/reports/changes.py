@@ -1,7 +1,5 @@
 """Several runs: merging them, and what changed between two."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ _ROUNDING = 1e-6
 
 def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     """One report, where a later result replaces an earlier one of the same case; and what is missing from it."""
-    results = {(result.model, result.target): result for report in reports for result in report.results}
+    results = {result.key: result for report in reports for result in report.results}
     shards: dict[tuple[int, str], set[int]] = defaultdict(set)
     for report in reports:
         shard = report.environment.get("shard")
@@ -69,9 +67,7 @@ class Changes:
 
 
 def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Changes:
-    before, after = (
-        {(r.model, r.target): r for r in run.results if r.status is not Status.SKIPPED} for run in (old, new)
-    )
+    before, after = ({r.key: r for r in run.results if r.status is not Status.SKIPPED} for run in (old, new))
     changes = Changes()
     for key in sorted(before.keys() | after.keys()):
         was, now, name = before.get(key), after.get(key), " on ".join(key)
@@ -87,10 +83,10 @@ def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Ch
             changes.changed.append(f"{name}: {outcome(was)} -> {outcome(now)}")
         else:
             changes.grown.extend(f"{name}: {line}" for line in _growth(was, now, factor, snr_drop))
-    ours, theirs = old.environment.get("packages"), new.environment.get("packages")
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        differing = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
-        changes.packages.extend(f"{name}: {ours.get(name, 'none')} -> {theirs.get(name, 'none')}" for name in differing)
+    then, today = old.environment.get("packages"), new.environment.get("packages")
+    if isinstance(then, dict) and isinstance(today, dict):
+        differing = sorted(name for name in then.keys() | today.keys() if then.get(name) != today.get(name))
+        changes.packages.extend(f"{name}: {then.get(name, 'none')} -> {today.get(name, 'none')}" for name in differing)
     return changes
 
 

@@ -1,7 +1,5 @@
 """One self-contained HTML page."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -55,15 +53,15 @@ def render(report: Report) -> str:
     remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
     page = environment.get_template("report.html.jinja").render(
-        words=messages,
+        messages=messages,
         tally=messages.tally(report.results),
         counts=[(status, counts[status]) for status in Status if counts[status]],
         targets=sorted({result.target for result in report.results}),
         matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
         causes=causes,
         remarks=remarks,
-        anchors={(result.model, result.target): f"r{index}" for index, result in enumerate([*failures, *remarks])},
-        plotted={(r.model, r.target) for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
+        anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},
+        plotted={r.key for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
         machine=messages.machine(report.environment),
         unfinished=report.environment.get("unfinished"),
         scatter=_scatter,

@@ -1,7 +1,5 @@
 """JUnit XML, for CI systems."""
 
-from __future__ import annotations
-
 from collections import Counter
 from xml.etree import ElementTree
 

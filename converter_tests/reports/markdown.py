@@ -1,7 +1,5 @@
 """Markdown, sized for a CI job's summary."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """The phrases that every report shares."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections import Counter

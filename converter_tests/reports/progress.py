@@ -1,12 +1,10 @@
 """Progress as plain lines, for logs and unittest."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TextIO
 
-from ..config.settings import Settings
 from ..core.case import Case
 from ..core.files import shown
 from ..core.result import Result, Stage, Status
@@ -15,13 +13,11 @@ from .messages import figure, outcome, printable
 _QUIET_SECONDS = 60
 
 
-def header(cases: Sequence[Case], settings: Settings) -> str:
+def header(cases: Sequence[Case], out: Path, ci: bool) -> str:
     specs = dict.fromkeys(case.target for case in cases)
     names = [s.label + (" (for tflite)" if s.typed.lower().partition(":")[0] == "tflite" else "") for s in specs]
     count = f"{len(cases)} case{'s' * (len(cases) != 1)}"
-    return printable(
-        f"converter-tests: {count} on {', '.join(names)}{', IS_CI' * settings.ci}; output in {shown(settings.out)}"
-    )
+    return printable(f"converter-tests: {count} on {', '.join(names)}{', IS_CI' * ci}; output in {shown(out)}")
 
 
 class Lines:

@@ -1,7 +1,5 @@
 """CSV: one row a result, one column a stage."""
 
-from __future__ import annotations
-
 import csv
 import io
 

@@ -1,7 +1,5 @@
 """What is printed when a run ends."""
 
-from __future__ import annotations
-
 import sys
 
 from ..core.result import Status

@@ -1,7 +1,5 @@
 """The live display and the closing table."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

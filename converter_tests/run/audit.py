@@ -1,13 +1,12 @@
 """The audit that keeps the blacklist true."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..config.blacklist import Entry
-from ..core.case import Case, ModelRef
+from ..core.case import ModelRef
 from ..core.environment import missing_extra
 from ..core.errors import some
+from ..core.job import Job
 from ..core.result import Result, Status
 from ..sources import CATALOGUES
 from .catalogue import Catalogue
@@ -25,12 +24,12 @@ def unmatched(entries: Sequence[Entry], catalogue: Catalogue, selected: Sequence
     return [f"{entry} matches no model" for entry in idle]
 
 
-def audit(entries: Sequence[Entry], cases: Sequence[Case], results: Sequence[Result]) -> list[str]:
+def audit(entries: Sequence[Entry], jobs: Sequence[Job], results: Sequence[Result]) -> list[str]:
     """What is untrue in the entries, given the results of the cases that they skip."""
-    by_case = {(result.model, result.target): result for result in results}
+    by_case = {result.key: result for result in results}
     findings = []
     for entry in entries:
-        keys = [(case.model.name, case.target.label) for case in cases if entry.covers(case.model, case.target)]
+        keys = [job.case.key for job in jobs if entry.covers(job.case.model, job.case.target)]
         covered = [by_case[key] for key in keys if key in by_case]
         passing = [f"{r.model} on {r.target}" for r in covered if r.status is Status.PASS]
         if passing and not entry.flaky:

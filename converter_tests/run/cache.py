@@ -1,7 +1,5 @@
 """Each case's own record, and whether a recorded pass still holds."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.metadata
@@ -17,6 +15,7 @@ from ..core.case import Case, SourceKind
 from ..core.environment import package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError
 from ..core.files import MIB, RECORD, digest, sha256, write_text
+from ..core.job import Job
 from ..core.result import Result, Status
 
 
@@ -29,9 +28,9 @@ class Record:
     has_data: bool = False
 
 
-def read_record(case: Case) -> Record | None:
+def read_record(job: Job) -> Record | None:
     with contextlib.suppress(UsageError, ValueError):
-        return store.decode(Record, store.read_json(case.folder / RECORD, 16 * MIB))
+        return store.decode(Record, store.read_json(job.folder / RECORD, 16 * MIB))
     return None
 
 
@@ -65,22 +64,22 @@ class Cache:
             (case.model.name, case.model.location, case.target.label, case.recipe, case.criteria, case.existing),
         )
 
-    def earlier_pass(self, case: Case, record: Record | None) -> Result | None:
+    def earlier_pass(self, job: Job, record: Record | None) -> Result | None:
         """The recorded pass, if nothing that can be seen without building the model has changed since."""
-        if not (case.resumable and record and record.result.status is Status.PASS and record.key == self.key(case)):
+        if not (job.resumable and record and record.result.status is Status.PASS and record.key == self.key(job.case)):
             return None
-        if record.code_stamp != stamp(record.code_files) or (case.save_data and not record.has_data):
+        if record.code_stamp != stamp(record.code_files) or (job.save_data and not record.has_data):
             return None
         artifact = record.result.artifact
         there = bool(artifact and os.path.isfile(artifact))
-        if (case.keep or case.save_data) and not (there and sha256(Path(str(artifact))) == record.result.sha256):
+        if job.keeps_files and not (there and sha256(Path(str(artifact))) == record.result.sha256):
             return None
         return replace(record.result, cached=True, artifact=artifact if there else None)
 
 
-def write_record(case: Case, result: Result, key: str, code_files: tuple[str, ...] = (), since: float = 0) -> None:
+def write_record(job: Job, result: Result, key: str, code_files: tuple[str, ...] = (), since: float = 0) -> None:
     """`since` is when the run began: code edited after that may not be the code that ran."""
     if any(not os.path.exists(path) or os.stat(path).st_ctime > since for path in code_files):
         key = ""
-    record = Record(result, key, code_files, stamp(code_files), case.save_data)
-    write_text(case.folder / RECORD, store.to_json(record, indent=1))
+    record = Record(result, key, code_files, stamp(code_files), job.save_data)
+    write_text(job.folder / RECORD, store.to_json(record, indent=1))

@@ -1,7 +1,5 @@
 """From MODEL as typed to model references. Listing needs imports, so a worker does it and the answer is cached."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import os

@@ -4,8 +4,6 @@ On its node each case goes through the same local workers as here, so crashes an
 other. Ray's retries are left for what they are meant for: a node that is lost.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -20,10 +18,10 @@ from typing import Any
 from .. import targets
 from ..config.settings import Settings
 from ..core import resources
-from ..core.case import Case
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
 from ..core.files import clear
+from ..core.job import Job
 from ..core.result import Result, Stage, Status
 from .local import Finished, Running, run_locally
 from .shipping import Parcel, files_of, moved, pack, unpack
@@ -31,7 +29,7 @@ from .shipping import Parcel, files_of, moved, pack, unpack
 _RETRIES = 3
 
 
-def run_on_ray(cases: Sequence[Case], settings: Settings, on_tick: Callable[[Running], None]) -> Generator[Finished]:
+def run_on_ray(jobs: Sequence[Job], settings: Settings, on_tick: Callable[[Running], None]) -> Generator[Finished]:
     if problem := missing_extra("ray", "ray"):
         raise UsageError(problem)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -41,9 +39,9 @@ def run_on_ray(cases: Sequence[Case], settings: Settings, on_tick: Callable[[Run
         ray.init(settings.ray, runtime_env={"py_modules": [str(PACKAGE)]}, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise UsageError(f"cannot reach a Ray cluster at {settings.ray}: {describe(error)}") from None
-    flying: dict[Any, Case] = {}
+    flying: dict[Any, Job] = {}
     try:
-        yield from _drive(ray, deque(cases), flying, settings, on_tick)
+        yield from _drive(ray, deque(jobs), flying, settings, on_tick)
     finally:
         for reference in flying:
             ray.cancel(reference, force=True)
@@ -51,7 +49,7 @@ def run_on_ray(cases: Sequence[Case], settings: Settings, on_tick: Callable[[Run
 
 
 def _drive(
-    ray: Any, waiting: deque[Case], flying: dict[Any, Case], settings: Settings, on_tick: Callable[[Running], None]
+    ray: Any, waiting: deque[Job], flying: dict[Any, Job], settings: Settings, on_tick: Callable[[Running], None]
 ) -> Generator[Finished]:
     remote = ray.remote(max_retries=_RETRIES)(_run_on_node)
     parcels: dict[tuple[Path, ...], Any] = {}
@@ -64,24 +62,24 @@ def _drive(
         # A bounded window keeps each wait short however many cases there are.
         window = settings.jobs or max(2 * int(sum(node["CPU"] for node in workers)), 2)
         while waiting and len(flying) < window:
-            case = waiting.popleft()
-            gpus = targets.flow_of(case.target).runtime.gpus
+            job = waiting.popleft()
+            gpus = targets.flow_of(job.case.target).runtime.gpus
             if gpus and not any(node.get("GPU") for node in nodes):
-                raise UsageError(f"{case.target.label} needs a GPU, and no node of the cluster has one")
+                raise UsageError(f"{job.case.target.label} needs a GPU, and no node of the cluster has one")
             # A request that no node can meet would wait for ever; let it try on the largest.
             largest = max((int(node.get("memory", 0)) for node in workers), default=0)
-            memory = min(resources.memory_for(4 * case.model.parameters), largest)
-            files = files_of(case, settings.ship)
+            memory = min(resources.memory_for(4 * job.case.model.parameters), largest)
+            files = files_of(job.case, settings.ship)
             if files not in parcels:
                 parcels[files] = ray.put(pack(files))
             request = remote.options(num_cpus=1, num_gpus=gpus, memory=memory or None)
-            flying[request.remote(case, essentials, parcels[files], os.getcwd())] = case
-        on_tick([(case, None) for case in flying.values()])
+            flying[request.remote(job, essentials, parcels[files], os.getcwd())] = job
+        on_tick([(job.case, None) for job in flying.values()])
         for reference in ray.wait(list(flying), timeout=0.25)[0]:
             yield _collect(ray, reference, flying.pop(reference))
 
 
-def _collect(ray: Any, reference: Any, case: Case) -> Finished:
+def _collect(ray: Any, reference: Any, job: Job) -> Finished:
     try:
         result, code_files, parcel = ray.get(reference)
     except ray.exceptions.RayError as error:
@@ -91,24 +89,22 @@ def _collect(ray: Any, reference: Any, case: Case) -> Finished:
             if raised
             else f"its Ray worker or node was lost {_RETRIES + 1} times: {describe(error)}"
         )
-        result = Result(
-            case.model.name, case.target.label, Status.ERROR if raised else Status.CRASH, Stage.BUILD, message
-        )
+        result = Result(*job.case.key, Status.ERROR if raised else Status.CRASH, Stage.BUILD, message)
         code_files, parcel = (), {}
     if not result.cached:
-        clear(case.folder)
-        unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(case.folder)}, Path("/"))
-    return Finished(case, result, code_files)
+        clear(job.folder)
+        unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(job.folder)}, Path("/"))
+    return Finished(job, result, code_files)
 
 
 def _run_on_node(
-    case: Case, settings: Settings, parcel: Parcel, directory: str
+    job: Job, settings: Settings, parcel: Parcel, directory: str
 ) -> tuple[Result, tuple[str, ...], Parcel]:
     """The caller's files are laid out under a scratch folder as they are under the caller's root."""
     root = Path(tempfile.mkdtemp(prefix="converter-tests-")).resolve()
     try:
         unpack(parcel, root)
-        here = moved(case, root)
+        here = moved(job, root)
         (root / directory.lstrip("/")).mkdir(parents=True, exist_ok=True)
         with contextlib.chdir(root / directory.lstrip("/")):
             (done,) = run_locally([here], settings, threads=1)

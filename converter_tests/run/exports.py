@@ -11,22 +11,23 @@ from pathlib import Path
 from .. import targets
 from ..core.case import Case
 from ..core.files import digest
+from ..core.job import Job
 
 
 class SharedExports:
-    """`cases` has those that share next to each other, so that few exports wait on the disk."""
+    """`jobs` has those that share next to each other, so that few exports wait on the disk."""
 
-    def __init__(self, cases: Sequence[Case], root: Path) -> None:
-        groups: dict[object, list[Case]] = {}
-        for index, case in enumerate(cases):
-            groups.setdefault(_key(case) or index, []).append(case)
-        self.cases = [
-            replace(case, shared_export=root / str(key)) if len(group) > 1 else case
+    def __init__(self, jobs: Sequence[Job], root: Path) -> None:
+        groups: dict[object, list[Job]] = {}
+        for index, job in enumerate(jobs):
+            groups.setdefault(_key(job.case) or index, []).append(job)
+        self.jobs = [
+            replace(job, shared_export=root / str(key)) if len(group) > 1 else job
             for key, group in groups.items()
-            for case in group
+            for job in group
         ]
         self._root = root
-        self._users = Counter(case.shared_export for case in self.cases if case.shared_export)
+        self._users = Counter(job.shared_export for job in self.jobs if job.shared_export)
 
     def __enter__(self) -> SharedExports:
         self.__exit__()  # what a killed run left may be of another version
@@ -36,11 +37,11 @@ class SharedExports:
         if self._users:
             shutil.rmtree(self._root, ignore_errors=True)
 
-    def release(self, case: Case) -> None:
-        if case.shared_export:
-            self._users[case.shared_export] -= 1
-            if not self._users[case.shared_export]:
-                shutil.rmtree(case.shared_export, ignore_errors=True)
+    def release(self, job: Job) -> None:
+        if job.shared_export:
+            self._users[job.shared_export] -= 1
+            if not self._users[job.shared_export]:
+                shutil.rmtree(job.shared_export, ignore_errors=True)
 
 
 def _key(case: Case) -> str:

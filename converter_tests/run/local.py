@@ -1,7 +1,5 @@
 """Runs cases in worker processes on this machine, and turns whatever becomes of them into results."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -15,8 +13,9 @@ from ..config.settings import Settings
 from ..core import resources
 from ..core.case import Case, SourceKind
 from ..core.errors import Fault
-from ..core.files import GIB, MIB, RECORD, clear
-from ..core.result import Result, Stage, Status, with_failure
+from ..core.files import MIB, RECORD, clear
+from ..core.job import Job
+from ..core.result import Result, Stage, Status, not_compared, with_failure
 from .exports import SharedExports
 from .pool import Outcome, Pool, Task
 
@@ -27,22 +26,22 @@ _RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`
 
 @dataclass(frozen=True)
 class Finished:
-    case: Case
+    job: Job
     result: Result
     code_files: tuple[str, ...] = ()
 
 
-def preload_for(cases: Sequence[Case]) -> list[str]:
+def preload_for(jobs: Sequence[Job]) -> list[str]:
     modules = ["converter_tests.worker.pipeline"]
-    modules += [package for case in cases for package in case.model.source.packages]
-    for spec in dict.fromkeys(case.target for case in cases):
+    modules += [package for job in jobs for package in job.case.model.source.packages]
+    for spec in dict.fromkeys(job.case.target for job in jobs):
         modules += targets.flow_of(spec).preload
-    return list(dict.fromkeys([*modules, *_late_imports(cases)]))
+    return list(dict.fromkeys([*modules, *_late_imports(jobs)]))
 
 
-def _late_imports(cases: Sequence[Case]) -> tuple[str, ...]:
+def _late_imports(jobs: Sequence[Job]) -> tuple[str, ...]:
     modules: list[str] = []
-    for spec in dict.fromkeys(case.target for case in cases):
+    for spec in dict.fromkeys(job.case.target for job in jobs):
         flow = targets.flow_of(spec)
         modules += flow.runtime.late_imports(flow.with_defaults(dict(spec.options)))
     return tuple(modules)
@@ -58,22 +57,22 @@ def largest_first(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task
 
 
 def task_for(
-    case: Case, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
+    job: Job, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
 ) -> Task:
-    model = case.model
+    model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
     memory = resources.memory_for(4 * model.parameters)
     return Task(
-        function, argument or case, timeout, case.log, memory, code + case.target.file, group=case.shared_export
+        function, argument or job, timeout, job.log, memory, code + job.case.target.file, group=job.shared_export
     )
 
 
-def result_of(case: Case, outcome: Outcome) -> Result:
+def result_of(job: Job, outcome: Outcome) -> Result:
     """For a task that returned nothing: what it had reported, and how it ended."""
     assert outcome.failure is not None
-    stage, result = outcome.progress or (Stage.BUILD, Result(case.model.name, case.target.label, Status.PASS))
+    stage, result = outcome.progress or (Stage.BUILD, not_compared(*job.case.key))
     message, fault = outcome.detail, Fault(str(outcome.exit_code)) if outcome.failure is Status.CRASH else None
-    if outcome.failure is Status.CRASH and (words := _last_words(case.log)):
+    if outcome.failure is Status.CRASH and (words := _last_words(job.log)):
         message += f"\nits last output: {words}"
     return with_failure(result, stage, outcome.failure, message, fault)
 
@@ -86,25 +85,24 @@ def _last_words(log: Path) -> str:
     return ""
 
 
-def finish(case: Case, outcome: Outcome) -> Finished:
-    result, code_files = (result_of(case, outcome), ()) if outcome.failure else outcome.value
-    result = replace(result, seconds=round(outcome.seconds, 2), log=str(case.log))
-    if result.failed and shutil.disk_usage(case.folder).free < _NO_ROOM:
-        clear(case.folder)  # half a file is no evidence, and the results need the room
-        message = f"the disk that holds {case.folder} is full; free some space, or choose another with --out"
+def finish(job: Job, outcome: Outcome) -> Finished:
+    result, code_files = (result_of(job, outcome), ()) if outcome.failure else outcome.value
+    if result.cached:
+        return Finished(job, result)
+    result = replace(result, seconds=round(outcome.seconds, 2), log=str(job.log))
+    if result.failed and shutil.disk_usage(job.folder).free < _NO_ROOM:
+        clear(job.folder)  # half a file is no evidence, and the results need the room
+        message = f"the disk that holds {job.folder} is full; free some space, or choose another with --out"
         result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
-    elif result.failed:
-        blameless = result.wrong_call or result.stage is Stage.BUILD
-        result = replace(result, explain_command="" if blameless else case.explain_command)
-    elif not (case.keep or case.save_data or result.cached):
-        clear(case.folder, (RECORD, case.log.name))
+    elif not (result.failed or job.keeps_files):
+        clear(job.folder, (RECORD, job.log.name))
         if result.artifact and not os.path.exists(result.artifact):
             result = replace(result, artifact=None)
-    return Finished(case, result, code_files)
+    return Finished(job, result, code_files)
 
 
 def run_locally(
-    cases: Sequence[Case],
+    jobs: Sequence[Job],
     settings: Settings,
     on_tick: Callable[[Running], None] = lambda running: None,
     threads: int | None = None,
@@ -116,17 +114,16 @@ def run_locally(
         return not settings.ci and not outcome.value[0].failed
 
     def tick(running: Sequence[tuple[Task, Any]]) -> None:
-        on_tick([(task.argument, progress[0] if progress else None) for task, progress in running])
+        on_tick([(task.argument.case, progress[0] if progress else None) for task, progress in running])
 
-    jobs = min(settings.jobs or (1 if settings.ci else resources.cores()), max(len(cases), 1))
-    memory = int(settings.memory * GIB) if settings.memory else None
+    workers = min(settings.workers, max(len(jobs), 1))
     with (
-        SharedExports(cases, settings.out / ".exports") as exports,
-        Pool(preload_for(cases), jobs, memory, reuse, tick, on_start=_prepare) as pool,
+        SharedExports(jobs, settings.out / ".exports") as exports,
+        Pool(preload_for(jobs), workers, settings.memory, reuse, tick, on_start=_prepare) as pool,
     ):
         pool.threads = threads or pool.threads
-        tasks = [task_for(case, settings.timeout) for case in exports.cases]
-        for task in largest_first(tasks, _late_imports(cases)) if settings.ci else tasks:
+        tasks = [task_for(job, settings.timeout) for job in exports.jobs]
+        for task in largest_first(tasks, _late_imports(jobs)) if settings.ci else tasks:
             pool.submit(task)
         for outcome in pool:
             exports.release(outcome.task.argument)
@@ -134,7 +131,7 @@ def run_locally(
 
 
 def _prepare(task: Task) -> None:
-    case: Case = task.argument
+    job: Job = task.argument
     # Whether a kept file still holds is known only once the model is built; the pipeline clears it if not.
-    if not case.known_fingerprint:
-        clear(case.folder)
+    if not job.earlier_pass:
+        clear(job.folder)

@@ -104,14 +104,14 @@ class Pool:
         self,
         preload: Sequence[str] = (),
         jobs: int | None = None,
-        memory: int | None = None,
+        memory_gib: float | None = None,
         reuse: Callable[[Outcome], bool] = lambda outcome: True,
         on_tick: Callable[[Sequence[tuple[Task, Any]]], None] = lambda running: None,
         on_start: Callable[[Task], None] = lambda task: None,
     ) -> None:
         self.jobs = jobs or resources.cores()
         self._preload, self._reuse, self._on_tick, self._on_start = preload, reuse, on_tick, on_start
-        self._memory = memory or resources.free_memory()
+        self._memory = memory_gib * GIB if memory_gib else resources.free_memory()
         self._pending: deque[Task] = deque()
         self._running: dict[_Worker, _Running] = {}
         self._idle: list[_Worker] = []

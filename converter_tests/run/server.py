@@ -1,16 +1,11 @@
 """The fork server: it imports the heavy packages once, and each worker starts as a copy of it.
 
 multiprocessing's own is one per program and shared with the user's code, fixes its imports at its first start, and
-runs the user's main script again in every child. This one only ever imports and forks: a conversion or a threaded
-torch operation here would hang the children.
+runs the user's main script again in every child. ``worker/forking.py`` is the code that it runs.
 """
-
-from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
-import importlib
 import os
 import signal
 import socket
@@ -19,13 +14,12 @@ import sys
 import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recvfds, sendfds
+from multiprocessing.reduction import sendfds
 from typing import Any
 
 from ..core.errors import PACKAGE
-from ..worker import process
 
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.run.server import serve; serve()"
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.worker.forking import serve; serve()"
 # Workers run side by side and set their own thread counts; a pool started at import would only compete.
 _QUIET = {"OPENBLAS_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
 # For whatever is imported later, each worker's environment is the caller's plus these.
@@ -104,36 +98,3 @@ def shared() -> Server:
     if _shared is None or not _shared.usable:
         _shared = Server()
     return _shared
-
-
-def serve() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    connection = Connection(os.dup(control.fileno()))
-    process.die_with_parent(int(sys.argv[2]))
-    del sys.argv[1:]
-    gc.disable()  # imports make next to no garbage, and collecting during them costs a fifth of their time
-    while True:
-        command, *arguments = connection.recv()
-        if command == "reap":
-            connection.send(os.waitstatus_to_exitcode(os.waitpid(arguments[0], 0)[1]))
-            continue
-        preload, sys.path[:], environ, directory = arguments
-        channel, lifeline = recvfds(control, 2)
-        for name in preload:
-            # A broken package fails again in the worker, where the error belongs to a case.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
-        gc.freeze()
-        if (pid := os.fork()) == 0:
-            try:
-                connection.close()
-                control.close()
-                os.chdir(directory)
-                os.environ.clear()
-                os.environ.update(environ)
-                process.serve(channel, lifeline)
-            finally:
-                os._exit(1)
-        os.close(channel)
-        os.close(lifeline)
-        connection.send(pid)

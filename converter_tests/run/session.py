@@ -14,16 +14,17 @@ import filelock
 from .. import targets
 from ..config.settings import Settings
 from ..core import store
-from ..core.case import Case
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, shown
+from ..core.job import Job
 from ..core.result import Result, Status
 from ..reports import write_reports
 from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
 from .local import Finished, Running, run_locally
+from .next_step import with_next_step
 
 
 @contextlib.contextmanager
@@ -75,61 +76,60 @@ class Session:
         }
         return store.Report({**self.environment, **facts}, tuple(self.results[key] for key in sorted(self.results)))
 
-    def share(self, cases: Sequence[Case]) -> Sequence[Case]:
+    def share(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """This run's shard of a selection, recorded so that a merge can tell which shards are missing."""
         if not self.settings.shard:
-            return cases
+            return jobs
         index, count = self.settings.shard
-        selection = digest(sorted((case.model.name, case.target.label, bool(case.skip)) for case in cases))
+        selection = digest(sorted((*job.case.key, bool(job.skip)) for job in jobs))
         self.environment["shard"] = {"index": index, "count": count, "selection": selection}
-        return order.shard(cases, index, count)
+        return order.shard(jobs, index, count)
 
     def run(
-        self, cases: Sequence[Case], on_tick: Callable[[Running], None] = lambda running: None, in_order: bool = False
+        self, jobs: Sequence[Job], on_tick: Callable[[Running], None] = lambda running: None, in_order: bool = False
     ) -> Iterator[Result]:
         """Results as they come. Unless `in_order`, the longest cases start first, so that none ends the run alone."""
-        self._expected = len(self.results.keys() | {(case.model.name, case.target.label) for case in cases})
-        return self._cleanup.enter_context(contextlib.closing(self._run(cases, on_tick, in_order)))
+        self._expected = len(self.results.keys() | {job.case.key for job in jobs})
+        return self._cleanup.enter_context(contextlib.closing(self._run(jobs, on_tick, in_order)))
 
-    def _run(self, cases: Sequence[Case], on_tick: Callable[[Running], None], in_order: bool) -> Generator[Result]:
+    def _run(self, jobs: Sequence[Job], on_tick: Callable[[Running], None], in_order: bool) -> Generator[Result]:
         cache, began = Cache(self.environment["packages"]), time.time()
-        waiting: list[tuple[float, Case]] = []
+        waiting: list[tuple[float, Job]] = []
         keys: dict[Path, str] = {}
-        earlier: dict[Path, Result] = {}
-        for case in cases:
-            if case.skip:
-                yield self.add(Result(case.model.name, case.target.label, Status.SKIPPED, message=case.skip))
+        for job in jobs:
+            if job.skip:
+                yield self.add(Result(*job.case.key, Status.SKIPPED, message=job.skip))
                 continue
-            record = read_record(case)
-            passed = cache.earlier_pass(case, record)
+            record = read_record(job)
+            passed = cache.earlier_pass(job, record)
             if passed and not passed.fingerprint:
                 yield self.add(passed)
                 continue
             if passed:  # the model is the user's, or downloaded: only building it shows whether it has changed
-                earlier[case.folder], case = passed, replace(case, known_fingerprint=passed.fingerprint)
-            keys[case.folder] = cache.key(case)
-            waiting.append((record.result.seconds if record else order.estimate(case), case))
+                job = replace(job, earlier_pass=passed)
+            keys[job.folder] = cache.key(job.case)
+            waiting.append((record.result.seconds if record else order.estimate(job), job))
         if not in_order:
             waiting.sort(key=lambda pair: -pair[0])
-        with contextlib.closing(self._execute([case for _, case in waiting], on_tick)) as finished:
+        with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
-                result = self.add(earlier[done.case.folder] if done.result.cached else done.result)
+                result = self.add(with_next_step(done.job.case, done.result))
                 if not result.cached:
-                    write_record(done.case, result, keys[done.case.folder], done.code_files, began)
+                    write_record(done.job, result, keys[done.job.folder], done.code_files, began)
                 if time.monotonic() > self._next_save:
                     self._save()
                 yield result
 
-    def _execute(self, cases: Sequence[Case], on_tick: Callable[[Running], None]) -> Generator[Finished]:
-        if cases and self.settings.ray:
+    def _execute(self, jobs: Sequence[Job], on_tick: Callable[[Running], None]) -> Generator[Finished]:
+        if jobs and self.settings.ray:
             from .cluster import run_on_ray
 
-            yield from run_on_ray(cases, self.settings, on_tick)
-        elif cases:
-            yield from run_locally(cases, self.settings, on_tick)
+            yield from run_on_ray(jobs, self.settings, on_tick)
+        elif jobs:
+            yield from run_locally(jobs, self.settings, on_tick)
 
     def add(self, result: Result) -> Result:
-        self.results[result.model, result.target] = result
+        self.results[result.key] = result
         return result
 
     def _save(self) -> None:

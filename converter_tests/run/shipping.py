@@ -1,7 +1,5 @@
 """The user's files that a case needs on another machine."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +10,7 @@ from .. import targets
 from ..core.case import Case
 from ..core.errors import UsageError
 from ..core.files import GIB
+from ..core.job import Job
 from ..sources import FILE
 
 MAX_BYTES = 4 * GIB
@@ -52,19 +51,20 @@ def _under(root: Path, path: Path | str) -> Path:
     return root / os.path.abspath(path).lstrip("/")
 
 
-def moved(case: Case, root: Path) -> Case:
-    """The case with every path that it holds moved under `root`."""
+def moved(job: Job, root: Path) -> Job:
+    """The job with every path that it holds moved under `root`."""
 
     def move(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(move, value))
         return _under(root, value) if isinstance(value, Path) else value
 
-    model, target = case.model, case.target
+    model, target = job.case.model, job.case.target
     if model.source == FILE:
         model = replace(model, location=str(_under(root, model.location)))
     files = targets.flow_of(target).option_files(dict(target.options))
     options = tuple((key, str(_under(root, value)) if key in files else value) for key, value in target.options)
     target = replace(target, options=options, file=target.file and str(_under(root, target.file)))
-    recipe = replace(case.recipe, **{key: move(value) for key, value in vars(case.recipe).items()})
-    return replace(case, model=model, target=target, recipe=recipe, folder=_under(root, case.folder))
+    recipe = replace(job.case.recipe, **{key: move(value) for key, value in vars(job.case.recipe).items()})
+    case = replace(job.case, model=model, target=target, recipe=recipe)
+    return replace(job, case=case, folder=_under(root, job.folder))

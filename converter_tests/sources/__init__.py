@@ -7,8 +7,6 @@ A source's module is imported only in workers. It defines:
   with `seed`, and `trained` asks for published weights.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from ..core.case import Source, SourceKind

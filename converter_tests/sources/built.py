@@ -1,7 +1,5 @@
 """What a source's `load` returns, and the steps that several sources share."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The module that `check` was given, with its inputs."""
 
-from __future__ import annotations
-
 import torch
 
 from ..core.case import ModelRef

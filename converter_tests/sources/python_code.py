@@ -1,7 +1,5 @@
 """The classes, factories and instances in a user's Python file or module."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import importlib

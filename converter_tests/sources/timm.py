@@ -1,7 +1,5 @@
 """timm's models, with the input size and preprocessing of their configurations."""
 
-from __future__ import annotations
-
 import timm
 
 from ..core.case import ModelRef

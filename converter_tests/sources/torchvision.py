@@ -1,7 +1,5 @@
 """torchvision's models, each with the kind and size of input that it was made for."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchvision import models

@@ -1,7 +1,5 @@
 """Importing users' files, in a worker, as their own scripts would."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.machinery
 import importlib.util

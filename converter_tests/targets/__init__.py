@@ -1,7 +1,5 @@
 """From a target as typed to its flow. Nothing here imports a converter or a runtime."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass
@@ -74,7 +72,7 @@ def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:
     """The stand-in target of `verify`."""
     flow = BY_SUFFIX.get(path.suffix.lower())
     if flow is None or not path.is_file():
-        raise UsageError(f"{shown(path)} is not a {' or '.join(BY_SUFFIX)} file")
+        raise UsageError(f"{shown(path)} is not a file that `verify` can run: {', '.join(BY_SUFFIX)}")
     if problem := flow.missing():
         raise UsageError(problem)
     return make_spec(flow.name, flow.normalise(options), flow.name)

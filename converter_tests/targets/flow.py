@@ -3,8 +3,6 @@
 The parent works from this alone. Only workers import the modules.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

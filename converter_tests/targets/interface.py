@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,16 +47,4 @@ class OpenFile:
     reset: Callable[[], None] = lambda: None  # forgets the state that calls have left in the file
     in_order: bool = True  # False for a format whose converters are known to shuffle the tensors
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
-
-
-@contextlib.contextmanager
-def without_fast_path() -> Iterator[None]:
-    """Without gradients, PyTorch runs a transformer layer as one operator that no tracer or dispatch mode sees into."""
-    from torch.backends import mha
-
-    was = mha.get_fastpath_enabled()
-    mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        mha.set_fastpath_enabled(was)
+    unchecked: tuple[str, ...] = ()  # what the file can do that this runtime does not try

@@ -1,7 +1,5 @@
 """Every target. To add one, write its modules in ``converters`` and ``runtimes``, and add its `Flow` to `FLOWS`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

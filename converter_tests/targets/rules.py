@@ -1,7 +1,5 @@
 """When a built-in target is unavailable, and which combinations of its options cannot work."""
 
-from __future__ import annotations
-
 import ctypes
 
 from ..core.artifact import Precision

@@ -1,7 +1,5 @@
 """Calls an open file as the model is called: with PyTorch's order, layouts and types."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The run and compare stages of a float file: it gets every input, and its outputs are judged. They run in a worker."""
 
-from __future__ import annotations
-
 import functools
 import zipfile
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """One result from two conversions: of a model with its own weights, and of a conditioned copy that hides no layer."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..compare.verdict import blind_outputs

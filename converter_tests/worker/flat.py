@@ -1,7 +1,5 @@
 """The wrapper that every converter gets: tensors in, tensors out."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect

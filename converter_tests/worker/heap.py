@@ -5,8 +5,6 @@ wrong when the next copy lands on that address. In a fresh script it mostly does
 just that size, left by copies of the model, and there it mostly does not.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterator

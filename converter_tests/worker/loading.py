@@ -1,7 +1,5 @@
 """Builds the module that a case names, with the weights that it asks for. Conditioning comes later."""
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
 

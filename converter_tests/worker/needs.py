@@ -1,7 +1,5 @@
 """What a target asks of a model's inputs: how many, calibration data, and which axes may vary."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

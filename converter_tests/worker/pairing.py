@@ -1,7 +1,5 @@
 """For `verify`: which tensor of somebody else's file is which of the model's. Values are never consulted."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The inside of a worker process: it runs tasks one at a time and sends plain data back."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import fcntl

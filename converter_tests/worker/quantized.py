@@ -1,7 +1,5 @@
 """The compare stage of a quantized file, in any format. Is the conversion right, and what did quantization cost?"""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time

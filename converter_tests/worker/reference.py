@@ -1,7 +1,5 @@
 """What a converted file is compared with. That is a PyTorch model here, and stored test data in `stored`."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys
@@ -10,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from ..core.artifact import Artifact, Precision
-from ..core.case import Case
+from ..core.job import Job
 from ..core.result import Stage, Status
 from ..targets.interface import Model, OpenFile
 from ..targets.wiring import Runner, connect
@@ -46,7 +44,7 @@ class Reference(Protocol):
 
 @dataclass(frozen=True)
 class ModelReference:
-    case: Case
+    job: Job
     tools: Toolchain
     subject: Subject
     rebuild: Callable[[], Flat]  # makes the model anew, since it is freed before the file loads
@@ -54,7 +52,7 @@ class ModelReference:
     @contextlib.contextmanager
     def start(self, stage: Stages) -> Iterator[Model | Artifact]:
         model = self.subject.to_convert()
-        if existing := self.case.existing:
+        if existing := self.job.case.existing:
             yield Artifact(existing.path, model.inputs, model.outputs, False, self.tools.precision)
             return
         with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, self.subject.model.called():
@@ -62,9 +60,9 @@ class ModelReference:
         stage.unchecked(*tracing.in_words(frozen))
 
     def converted(self, artifact: Artifact) -> None:
-        if self.case.save_data:
+        if self.job.save_data:
             save_data(artifact.path, self.subject)
-        if self.case.model.in_catalogue and not self.case.target.file:
+        if self.job.case.model.in_catalogue and not self.job.case.target.file:
             # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
             for parameter in self.subject.model.parameters():
                 parameter.data = parameter.new_empty(0)
@@ -75,7 +73,7 @@ class ModelReference:
         gc.collect()
 
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
-        if told := self.case.existing:
+        if told := self.job.case.existing:
             inputs, outputs = pair_inputs(artifact.inputs, file, told), pair_outputs(artifact.outputs, file, told)
             artifact = replace(artifact, inputs=inputs, outputs=outputs)
         return connect(file, artifact)
@@ -85,14 +83,14 @@ class ModelReference:
         return run_file(runner, self.subject, probes=self.tools.precision is Precision.FP32)
 
     def compare(self, outputs: FileOutputs, artifact: Artifact, runner: Runner, stage: Stages) -> None:
-        subject, criteria = self.subject, self.case.criteria
+        subject, criteria = self.subject, self.job.case.criteria
         if artifact.precision is Precision.FP32:
             verdict = judge_file(subject, outputs, self.rebuild)
         else:
             verdict, figures = assess(self.tools, criteria, subject, artifact, runner, outputs, self.rebuild)
             stage.record(quantization=figures)
         if verdict.failing is not None:
-            stage.record(failing_input=save_failing_input(subject, verdict.failing, self.case.folder))
+            stage.record(failing_input=save_failing_input(subject, verdict.failing, self.job.folder))
         stage.judged(verdict)
         if subject.labels and len(outputs.ran[0]) == len(subject.names):
             expected, actual = ([one[0] for one in side] for side in (subject.expected, outputs.ran))

@@ -1,7 +1,5 @@
 """Saves a case's inputs and PyTorch's outputs in ONNX's test data layout."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

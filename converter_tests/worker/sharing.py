@@ -1,7 +1,5 @@
 """A conversion that several cases start with, made by the first that comes to it."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """Lines of a model's own code, for messages."""
 
-from __future__ import annotations
-
 import linecache
 
 from ..core.environment import package_folder
@@ -12,8 +10,8 @@ _TORCH = f"{package_folder('torch')}/"
 
 
 def is_model_code(filename: str) -> bool:
-    ours = filename.startswith(f"{PACKAGE}/") and not filename.startswith(f"{PACKAGE}/sources/custom/")
-    return not ours and not filename.startswith((_TORCH, "<"))
+    in_package = filename.startswith(f"{PACKAGE}/") and not filename.startswith(f"{PACKAGE}/sources/custom/")
+    return not in_package and not filename.startswith((_TORCH, "<"))
 
 
 def source_line(filename: str, line: int) -> str:

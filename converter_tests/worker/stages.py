@@ -1,7 +1,5 @@
 """Keeps the record of a case while it runs, so that however it ends there is a result."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import time
@@ -14,7 +12,7 @@ from ..compare.verdict import Verdict
 from ..core.artifact import Artifact
 from ..core.case import Case
 from ..core.errors import Fault, UsageError, describe, fault_of
-from ..core.result import SUCCESS, Result, Stage, Status, with_failure
+from ..core.result import FAIL, SUCCESS, Result, Stage, Status, not_compared, with_failure
 from . import process
 
 
@@ -24,7 +22,11 @@ class _Stop(Exception):
 
 class Stages:
     def __init__(self, case: Case) -> None:
-        self.result = Result(case.model.name, case.target.label, Status.PASS, Stage.BUILD)
+        self.result = not_compared(*case.key)
+
+    @property
+    def _has_failed(self) -> bool:
+        return FAIL in self.result.stages.values()
 
     def run(self, steps: Callable[[], None]) -> Result:
         with contextlib.suppress(_Stop):
@@ -49,7 +51,7 @@ class Stages:
     @contextlib.contextmanager
     def __call__(self, stage: Stage, fatal: bool = True) -> Iterator[None]:
         started = time.monotonic()
-        if not self.result.failed:
+        if not self._has_failed:
             self.record(stage=stage)
         process.report((stage, self.result))
         try:
@@ -78,5 +80,7 @@ class Stages:
         if verdict.status is not Status.PASS:
             stage = Stage.RUN if verdict.status is Status.ERROR else Stage.COMPARE
             self.fail(stage, verdict.status, verdict.message, verdict.fault)
-        elif self.result.failed:
+        elif self._has_failed:
             self.note("the file was still run, and its outputs match")
+        else:
+            self.record(status=Status.PASS, message="")

@@ -1,7 +1,5 @@
 """What a model remembers between calls: buffers that it writes to, and attributes that it sets."""
 
-from __future__ import annotations
-
 import enum
 import types
 from collections import deque

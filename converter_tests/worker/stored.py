@@ -1,7 +1,5 @@
 """A folder of ONNX test data as the reference: its stored outputs stand in for PyTorch's."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,8 +13,9 @@ from ..compare.output import compare_output
 from ..compare.tolerance import Rule
 from ..compare.verdict import Verdict
 from ..core.artifact import Artifact
-from ..core.case import Case, Mode
+from ..core.case import Mode
 from ..core.errors import CaseError, UsageError
+from ..core.job import Job
 from ..core.result import OutputResult, Status
 from ..sources.onnx_data.finding import is_archive, unpack
 from ..sources.onnx_data.reading import DataSet, read_folder
@@ -26,10 +25,10 @@ from .stages import Stages
 
 
 class StoredReference:
-    def __init__(self, case: Case) -> None:
-        place, given = Path(case.model.location), case.criteria
+    def __init__(self, job: Job) -> None:
+        place, given = Path(job.case.model.location), job.case.criteria
         try:
-            self._test = read_folder(unpack(place, case.folder / "unpacked") if is_archive(place) else place)
+            self._test = read_folder(unpack(place, job.folder / "unpacked") if is_archive(place) else place)
         except UsageError as error:  # a damaged folder among many is that case's failure, not a wrong call
             raise CaseError(str(error)) from None
         stored = self._test.rule

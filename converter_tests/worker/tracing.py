@@ -1,7 +1,5 @@
 """What a tracer says that it froze, with the line of the model's code."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence

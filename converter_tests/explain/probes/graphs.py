@@ -1,7 +1,5 @@
 """Any set of a model's exported operators as a model of its own, fed real activations."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import re

@@ -1,7 +1,5 @@
 """Submodules as models of their own, fed what they receive inside the whole."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

@@ -1,7 +1,5 @@
 """The worker's side of the search: it builds the model once, then converts and compares parts of it."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from dataclasses import replace
@@ -9,6 +7,7 @@ from dataclasses import replace
 from ...core.artifact import Artifact, Precision
 from ...core.case import Case
 from ...core.errors import CaseError, describe
+from ...core.job import Job
 from ...core.result import Culprit, Result, Stage, Status
 from ...targets.wiring import connect
 from ...worker import process
@@ -90,37 +89,33 @@ def _varying_axes(samples: list[Tensors]) -> Axes:
     return axes
 
 
-def case_of(request: Request) -> Case:
-    """The budget of one of the whole model's outputs does not hold for a part's."""
-    case = request.case
-    criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
-    return replace(case, folder=request.folder, criteria=criteria, keep=False)
-
-
 def survey(request: Request) -> CallTree:
-    subject = whole(request.case)
+    subject = whole(request.job.case)
     return modules.call_tree(subject.model, subject.samples[0])
 
 
 def operators(request: Request) -> tuple[str, ...]:
-    return exported(request.case, request.part).operators()
+    return exported(request.job.case, request.part).operators()
 
 
 def probe(request: Request) -> Result:
-    case = case_of(request)
+    case = request.job.case
+    # The budget of one of the whole model's outputs does not hold for a part's.
+    criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
+    job = Job(replace(case, criteria=criteria), request.folder, low_memory=request.job.low_memory)
     stage = Stages(case)
 
     def steps() -> None:
         with stage(Stage.BUILD):
-            tools, subject = toolchain_for(case), subject_of(request.case, request.part)
-        reference = ModelReference(case, tools, subject, lambda: subject_of(request.case, request.part).model)
+            tools, subject = toolchain_for(case), subject_of(case, request.part)
+        reference = ModelReference(job, tools, subject, lambda: subject_of(case, request.part).model)
 
         def blame(artifact: Artifact) -> None:
             if request.blame and artifact.precision is Precision.FP32:
                 stage.record(culprit=_blame(reference, artifact))
                 process.report((Stage.LOAD, stage.result))  # the usual runtime may be about to crash
 
-        run_stages(case, tools, reference, stage, before_load=blame)
+        run_stages(job, tools, reference, stage, before_load=blame)
 
     return stage.run(steps)
 
@@ -142,7 +137,7 @@ def _blame(reference: ModelReference, artifact: Artifact) -> Culprit | None:
 
 def locate(request: Request) -> Culprit:
     """A part's module, operators and source line."""
-    case, part, subject = request.case, request.part, whole(request.case)
+    case, part, subject = request.job.case, request.part, whole(request.job.case)
     caller = modules.capture(subject.model, subject.samples[0], part).caller if part.module else ""
     try:
         graph = exported(case, replace(part, nodes=()))

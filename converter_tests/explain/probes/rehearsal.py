@@ -1,7 +1,5 @@
 """Runs a reproducer's script, to see that it fails in the same way as the part that it was written for."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

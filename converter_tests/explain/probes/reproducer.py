@@ -1,7 +1,5 @@
 """Writes a folder to attach to a bug report. It is kept only if its script fails as the part did."""
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 import re
@@ -47,7 +45,7 @@ from torch import device
 
 def write(request: Request) -> tuple[str | None, str]:
     """The folder, or else a note on why there is none."""
-    failure, folder = request.failure, request.case.folder / "reproducer"
+    failure, folder = request.failure, request.job.folder / "reproducer"
     assert failure is not None
     problems = []
     # Plain operators read best. A trace keeps what export does not show, such as PyTorch's fused attention.
@@ -55,7 +53,10 @@ def write(request: Request) -> tuple[str | None, str]:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         try:
-            tools, subject = toolchain_for(request.case), subject_of(request.case, request.part, as_graph=as_code)
+            tools, subject = (
+                toolchain_for(request.job.case),
+                subject_of(request.job.case, request.part, as_graph=as_code),
+            )
             min_snr = _budget(request, tools, failure)
             chosen = _choose_samples(subject, failure, min_snr is not None)
             code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
@@ -81,7 +82,7 @@ def _budget(request: Request, tools: Toolchain, failure: Result) -> float | None
     by_layer = figures and figures.min_layer_snr_db
     if figures and by_layer and any(layer.arithmetic_snr_db < by_layer for layer in figures.layers):
         return by_layer
-    return dict(request.case.criteria.min_snr).get("", MIN_SNR[tools.precision])
+    return dict(request.job.case.criteria.min_snr).get("", MIN_SNR[tools.precision])
 
 
 def _choose_samples(subject: Subject, failure: Result, quantized: bool) -> list[int]:
@@ -150,7 +151,7 @@ def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[st
 def _copy_tools(folder: Path, request: Request, tools: Toolchain, quantizes: bool) -> dict[str, Any]:
     """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
     assert request.failure is not None
-    target = request.case.target
+    target = request.job.case.target
     converters = [_copy(module.__name__, folder) for module in tools.converters]
     checkers = tools.checkers if request.failure.stage is Stage.CHECK else []
     script = _SCRIPT.read_text()

@@ -1,7 +1,5 @@
 """`explain`: from a failing case to the smallest part of the model that fails in the same way."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import time
@@ -12,7 +10,8 @@ from dataclasses import replace
 from ...config.settings import Settings
 from ...core.case import Case, Weights
 from ...core.errors import NoOutputs
-from ...core.files import GIB, clear
+from ...core.files import clear
+from ...core.job import Job
 from ...core.result import Culprit, Result, Stage, Status
 from ...reports.messages import outcome, printable
 from ...run.cache import write_record
@@ -26,44 +25,40 @@ _WORKER = "converter_tests.explain.probes"
 _WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
 
 
-def explain_case(case: Case, settings: Settings, say: Callable[[str], None]) -> Result:
+def explain_case(job: Job, settings: Settings, say: Callable[[str], None]) -> Result:
     began = time.monotonic()
-    clear(case.folder)
-    jobs, memory = (
-        settings.jobs or (1 if settings.ci else None),
-        int(settings.memory * GIB) if settings.memory else None,
-    )
+    clear(job.folder)
     try:
-        with Pool([*preload_for([case]), f"{_WORKER}.probe"], jobs, memory) as pool:
+        with Pool([*preload_for([job]), f"{_WORKER}.probe"], settings.workers, settings.memory) as pool:
             prober = Prober(
-                case, pool, settings.timeout, lambda line: say(printable(f"[{time.monotonic() - began:4.0f} s] {line}"))
+                job, pool, settings.timeout, lambda line: say(printable(f"[{time.monotonic() - began:4.0f} s] {line}"))
             )
             result = _explain(prober, settings, began + settings.budget)
     finally:
-        shutil.rmtree(case.folder / "search", ignore_errors=True)
-    result = replace(result, seconds=round(time.monotonic() - began, 2), explain_command="")
-    write_record(case, result, key="")
+        shutil.rmtree(job.folder / "search", ignore_errors=True)
+    result = replace(result, seconds=round(time.monotonic() - began, 2))
+    write_record(job, result, key="")
     return result
 
 
 def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
-    case = prober.case
-    prober.say(f"converting {case.model.name} on {case.target.label}")
-    running = prober.submit(task_for(case, settings.timeout))
+    job = prober.job
+    prober.say(f"converting {job.case.model.name} on {job.case.target.label}")
+    running = prober.submit(task_for(job, settings.timeout))
     surveyed = prober.wait(prober.start(f"{_WORKER}.probe:survey", Part()))
     tree: CallTree = surveyed.value or CallTree(Part())
     ahead = [one.part for one in candidates(tree)[0]]
     while True:
-        whole = finish(replace(case, keep=True), prober.wait(running, meanwhile=ahead)).result
+        whole = finish(replace(job, keep=True), prober.wait(running, meanwhile=ahead)).result
         prober.history[Part()].append(whole)
         prober.say(f"the whole model: {outcome(whole)}")
         attempts = len(prober.history[Part()])
         if whole.failed or attempts >= settings.repeats or time.monotonic() > deadline:
             break
-        running, ahead = prober.submit(task_for(case, settings.timeout)), []
+        running, ahead = prober.submit(task_for(job, settings.timeout)), []
     if not whole.failed:
         prober.abandon()
-        clear(case.folder, (case.log.name,))
+        clear(job.folder, (job.log.name,))
         return replace(
             whole, artifact=None, notes=(*whole.notes, f"nothing to explain: it passed {attempts} conversions")
         )
@@ -71,9 +66,9 @@ def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
         return replace(whole, notes=(*whole.notes, "there is no layer to find: the converter is not what failed"))
 
     prober.whole, prober.deadline = whole, deadline
-    if (replay := _replaying(case, whole)) != case:
+    if (replay := _replaying(job.case, whole)) != job.case:
         prober.abandon()
-        prober.case = replay
+        prober.job = replace(job, case=replay)
         prober.history = defaultdict(list, {Part(): prober.history[Part()]})
     best, complete = Part(), True
     try:

@@ -1,7 +1,5 @@
 """The search: down the tree of module calls, then among the operators of the last module that fails."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace

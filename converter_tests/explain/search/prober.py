@@ -1,7 +1,5 @@
 """Asks workers whether parts fail, remembers the answers, and watches the clock."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import Counter, defaultdict
@@ -9,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...core.case import Case
 from ...core.files import clear
+from ...core.job import Job
 from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
 from ...run.local import result_of, task_for
@@ -23,8 +21,8 @@ class OutOfTime(Exception):
 
 
 class Prober:
-    def __init__(self, case: Case, pool: Pool, timeout: float, say: Callable[[str], None]) -> None:
-        self.case, self.say = case, say
+    def __init__(self, job: Job, pool: Pool, timeout: float, say: Callable[[str], None]) -> None:
+        self.job, self.say = job, say
         self.whole: Result | None = None
         self.deadline = float("inf")
         self.history: dict[Part, list[Result]] = defaultdict(list)
@@ -37,9 +35,9 @@ class Prober:
         self._tasks = 0
 
     def start(self, function: str, part: Part, **fields: Any) -> Task:
-        folder = self.case.folder / "search" / str(next(self._numbers))
+        folder = self.job.folder / "search" / str(next(self._numbers))
         clear(folder)
-        task = task_for(self.case, self.timeout, function, Request(self.case, part, folder, **fields))
+        task = task_for(self.job, self.timeout, function, Request(self.job, part, folder, **fields))
         return self.submit(replace(task, log=folder / "log.txt"))
 
     def submit(self, task: Task) -> Task:
@@ -62,7 +60,7 @@ class Prober:
             self._answers[id(request)] = outcome
             return
         self._probes.remove(id(request))
-        result = result_of(replace(self.case, folder=request.folder), outcome) if outcome.failure else outcome.value
+        result = result_of(replace(self.job, folder=request.folder), outcome) if outcome.failure else outcome.value
         self._flying[request.part] -= 1
         self.history[request.part].append(result)
         if not result.failed:

@@ -3,8 +3,6 @@
 Sizes are odd and unequal, so that swapped axes or sides show.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 

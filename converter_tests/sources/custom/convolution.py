@@ -1,7 +1,5 @@
 """Convolutions in one to three dimensions, forwards and transposed."""
 
-from __future__ import annotations
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 

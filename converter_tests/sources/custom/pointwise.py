@@ -1,7 +1,5 @@
 """Norms, activations and arithmetic."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """Pooling, padding and resizing."""
 
-from __future__ import annotations
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 

@@ -1,7 +1,5 @@
 """Indexing, in-place writes, and the shapes of inputs and outputs."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

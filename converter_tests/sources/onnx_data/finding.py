@@ -1,7 +1,5 @@
 """From the paths that the user names to the folders that each hold one model. Imports no ONNX."""
 
-from __future__ import annotations
-
 import os
 import tarfile
 import zipfile

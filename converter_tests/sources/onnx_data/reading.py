@@ -1,7 +1,5 @@
 """Reads one model's folder of test data. Anything missing or damaged is an error, never a pass."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Google's ai-edge-quantizer: from a float ``.tflite`` file to a quantized one."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

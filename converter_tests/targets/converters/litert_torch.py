@@ -1,7 +1,5 @@
 """Google's litert-torch: from PyTorch to a ``.tflite`` file."""
 
-from __future__ import annotations
-
 import litert_torch
 import torch
 

@@ -1,7 +1,5 @@
 """TensorRT's builder, through Polygraphy: from an ``.onnx`` file to an engine."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import tensorrt

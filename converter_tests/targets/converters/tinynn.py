@@ -1,7 +1,5 @@
 """TinyNeuralNetwork's TFLiteConverter: from PyTorch to a ``.tflite`` file."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """torch.onnx.export: from PyTorch to an ``.onnx`` file."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +8,8 @@ import torch
 
 from ...core.artifact import NCHW, Artifact, held_as
 from ...core.errors import CaseError
-from ..interface import Model, Options, Workspace, without_fast_path
+from ..fast_path import without_fast_path
+from ..interface import Model, Options, Workspace
 
 _LARGE = 1.5e9  # bytes of weights, past which they go beside the file. A protobuf holds at most 2 GB
 

@@ -1,7 +1,5 @@
 """TVM's Relax importer: from an ``.onnx`` file to a module that is compiled for the CPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

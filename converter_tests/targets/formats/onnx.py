@@ -1,7 +1,5 @@
 """Whether an ``.onnx`` file is well formed, and its inputs and outputs."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

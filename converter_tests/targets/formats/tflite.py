@@ -1,7 +1,5 @@
 """What a ``.tflite`` file holds, read from its flatbuffer."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ The float file is cut at every edge, and each of its operators is fed what its q
 earlier layers is then on both sides, and what remains is the layer's own.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs an ``.onnx`` file in ONNX Runtime."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs a TensorRT engine, through Polygraphy."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any

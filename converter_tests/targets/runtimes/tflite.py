@@ -1,7 +1,5 @@
 """Runs a ``.tflite`` file, applying its scales and zero points so that callers see real numbers."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import warnings

@@ -1,7 +1,5 @@
 """Runs a compiled module in TVM's virtual machine."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any

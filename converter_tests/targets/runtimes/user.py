@@ -1,7 +1,5 @@
 """Runs the file of a user's own converter: with its `load`, or else in the usual runtime of its format."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any

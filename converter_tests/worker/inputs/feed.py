@@ -1,7 +1,5 @@
 """Decides what a model is called with: the user's data, the model's own examples, or generated inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Seeded inputs that are never constant."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

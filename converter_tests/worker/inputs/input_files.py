@@ -1,7 +1,5 @@
 """Users' inputs on disk: arrays, images, and folders of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

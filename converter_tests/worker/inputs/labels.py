@@ -1,7 +1,5 @@
 """Labelled images: which class each one shows, and how often each model says so."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import defaultdict
@@ -126,9 +124,9 @@ def recognise(
     labels: Sequence[set[int]], expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], max_errors: int | None
 ) -> Recognition:
     """Inputs past the labelled ones were derived, and do not count."""
-    ours, theirs = ([int(np.argmax(scores)) for scores in side[: len(labels)]] for side in (expected, actual))
-    right, converted = (sum(a in label for a, label in zip(side, labels, strict=True)) for side in (ours, theirs))
-    agreeing = sum(a == b for a, b in zip(ours, theirs, strict=True))
+    wanted, found = ([int(np.argmax(scores)) for scores in side[: len(labels)]] for side in (expected, actual))
+    right, converted = (sum(a in label for a, label in zip(side, labels, strict=True)) for side in (wanted, found))
+    agreeing = sum(a == b for a, b in zip(wanted, found, strict=True))
     return Recognition(
         len(labels), right, converted, agreeing, len(labels) - right if max_errors is None else max_errors
     )

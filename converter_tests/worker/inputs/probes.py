@@ -3,8 +3,6 @@
 Each probe changes one input of an ordinary sample. PyTorch decides which are valid for the model.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Chooses the ordinary inputs to compare on: the given ones, and generated ones like them."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence

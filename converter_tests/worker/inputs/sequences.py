@@ -1,7 +1,5 @@
 """Tells a model with state from one that only fills a cache, and makes a sequence of calls for it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Finds the values that a model treats specially in its inputs, such as a separator's id, which no random draw hits."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator, Sequence

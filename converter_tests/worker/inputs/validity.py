@@ -1,7 +1,5 @@
 """Lets PyTorch say whether an input of our making is one that the model can take."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

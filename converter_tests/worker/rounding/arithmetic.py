@@ -1,7 +1,5 @@
 """Dispatch modes that compute what PyTorch does, as exactly as it can or as carelessly as a sound runtime may."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Sequence

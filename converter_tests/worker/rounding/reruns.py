@@ -1,7 +1,5 @@
 """Which reruns are made for an input that fails, and in what order."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...compare import metrics
 from ...compare.leeway import Rerun
 from ...core.errors import CaseError, describe
-from ...targets.interface import without_fast_path
+from ...targets.fast_path import without_fast_path
 from ..flat import Flat, Tensors
 from .arithmetic import Double, Shaken
 from .steps import Jittered

@@ -4,8 +4,6 @@ It runs in float64. There, a value that float32 holds exactly came from an input
 has an excuse for it: a half that must round to even, a zero from a ReLU, or the first of two equal maxima.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 

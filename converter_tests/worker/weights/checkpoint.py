@@ -1,7 +1,5 @@
 """Loads users' weights without running any code from the file."""
 
-from __future__ import annotations
-
 import pickle
 import re
 from collections.abc import Mapping
@@ -22,8 +20,8 @@ def load_checkpoint(module: nn.Module, path: Path) -> None:
     wanted = module.state_dict()
     state = _state_dict(_read(path), path)
     # Wrappers can sit at any depth, and a model may itself have a child called `module`.
-    ours = {_bare(key): key for key in wanted}
-    state = {key if key in wanted else ours.get(_bare(key), key): value for key, value in state.items()}
+    by_bare_key = {_bare(key): key for key in wanted}
+    state = {key if key in wanted else by_bare_key.get(_bare(key), key): value for key, value in state.items()}
     # safetensors stores tied weights once, and old checkpoints have no batch counters.
     present = {wanted[key].data_ptr() for key in state if isinstance(wanted.get(key), torch.Tensor)}
     missing = [

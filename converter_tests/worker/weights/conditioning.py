@@ -3,8 +3,6 @@
 With default initialisation many models return 1e-10 or exactly 0 whatever the input, and any file passes.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

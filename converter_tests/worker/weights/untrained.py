@@ -1,7 +1,5 @@
 """Decides which of a model's weights are untrained, and conditions those."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Collection, Sequence

@@ -5,8 +5,6 @@ With a random `v`, take the gradient `g` of `sum(v * output / tolerance) / sqrt(
 every layer. Where no gradient flows, as behind an argmax, the layer is perturbed instead.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

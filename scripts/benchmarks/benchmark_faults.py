@@ -1,6 +1,6 @@
 """Plants faults in real converted files, and counts how many the conventional check and ours notice.
 
-    .venv/bin/python scripts/benchmark_faults.py [MODEL...]
+    .venv/bin/python scripts/benchmarks/benchmark_faults.py [MODEL...]
 
 The conventional check converts the model as initialised, feeds it ones, and uses allclose(rtol=1e-2, atol=1e-5).
 Each model is therefore converted twice, and each fault is planted at the same operator of both files.
@@ -18,7 +18,8 @@ from dataclasses import dataclass, replace
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.case import Case, Recipe, Weights
+from converter_tests.core.case import Recipe, Weights
+from converter_tests.core.job import Job
 
 MODELS = (
     "densenet121 convnext_tiny efficientnet_b0 vit_b_32 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 "
@@ -39,7 +40,7 @@ class Trial:
     error: float | None = None
 
 
-def try_model(case: Case) -> list[Trial]:
+def try_model(job: Job) -> list[Trial]:
     import faults
     import numpy as np
     import torch
@@ -57,10 +58,10 @@ def try_model(case: Case) -> list[Trial]:
     from converter_tests.worker.subject import build, prepare
     from converter_tests.worker.toolchain import toolchain_for
 
-    tools, subject, workspace = toolchain_for(case), build(case, Needs()), Workspace(case.folder)
+    tools, subject, workspace = toolchain_for(job.case), build(job.case, Needs()), Workspace(job.folder)
     (converter,) = tools.converters
     conditioned = converter.convert(subject.to_convert(), tools.options, workspace).set_aside()
-    feed = prepare(case).feed
+    feed = prepare(job.case).feed
     held_out = [[to_numpy(tensor) for tensor in feed.draw(seed)] for seed in HELD_OUT]
 
     @functools.cache
@@ -72,7 +73,7 @@ def try_model(case: Case) -> list[Trial]:
         """Each rerun is made once, for all the faulty files."""
         return copy.copy(made(sample))
 
-    plain = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
+    plain = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
     ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0])
     wanted = plain.evaluate(ones)
     untrained = converter.convert(replace(subject.to_convert(), module=plain, example=ones), tools.options, workspace)
@@ -90,13 +91,13 @@ def try_model(case: Case) -> list[Trial]:
         verdict = judge(subject.names, subject.expected, actual, subject.rule, rerun, subject.origins)
         error = max(output.relative_error or 0 for output in verdict.outputs)
         objections = conventional(for_convention), verdict.status is not Status.PASS
-        return Trial(case.model.name, name, site, "", *objections, error), bits
+        return Trial(job.case.model.name, name, site, "", *objections, error), bits
 
     untouched, sound = trial("", "", conditioned, untrained)
     trials = [untouched]
     for name, fault in faults.FLOAT_FAULTS.items():
         places = faults.sites(conditioned.path, fault)
-        for site in random.Random(f"{case.model.name} {name}").sample(places, min(SITES, len(places))):
+        for site in random.Random(f"{job.case.model.name} {name}").sample(places, min(SITES, len(places))):
             files = [
                 replace(one, path=faults.plant(one.path, fault, site, one.path.with_suffix(".faulty")))
                 for one in (conditioned, untrained)
@@ -105,7 +106,7 @@ def try_model(case: Case) -> list[Trial]:
             try:
                 result, bits = trial(name, label, *files)
             except RuntimeError:
-                trials.append(Trial(case.model.name, name, label, "the file does not run"))
+                trials.append(Trial(job.case.model.name, name, label, "the file does not run"))
             else:
                 trials.append(replace(result, left_out="no bit of the output changes") if bits == sound else result)
     return trials

@@ -1,6 +1,6 @@
 """The quantized part of the fault benchmark: what each precision's budgets notice, and what sound files score.
 
-.venv/bin/python scripts/benchmark_quantized_faults.py [MODEL...]
+.venv/bin/python scripts/benchmarks/benchmark_quantized_faults.py [MODEL...]
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from benchmarking import in_workers, print_table
 
 from converter_tests.core.artifact import Artifact, Precision
-from converter_tests.core.case import Case
+from converter_tests.core.job import Job
 
 if TYPE_CHECKING:
     from faults import Fault
@@ -60,7 +60,7 @@ def _faults(precision: Precision) -> list[tuple[str, str, Fault]]:
     return found
 
 
-def try_model(case: Case) -> list[Trial]:
+def try_model(job: Job) -> list[Trial]:
     import faults
 
     from converter_tests.core.errors import CaseError
@@ -73,8 +73,8 @@ def try_model(case: Case) -> list[Trial]:
     from converter_tests.worker.subject import build
     from converter_tests.worker.toolchain import toolchain_for
 
-    tools, workspace = toolchain_for(case), Workspace(case.folder)
-    subject = build(case, needs_of(case, tools))
+    tools, workspace = toolchain_for(job.case), Workspace(job.folder)
+    subject = build(job.case, needs_of(job.case, tools))
     unquantized = tools.converters[0].convert(subject.to_convert(), tools.options, workspace).set_aside()
 
     def quantize(precision: Precision) -> Artifact:
@@ -82,7 +82,7 @@ def try_model(case: Case) -> list[Trial]:
         return tools.quantizer.quantize(unquantized, subject.to_convert(), options, workspace)
 
     def trial(kind: str, fault: str, artifact: Artifact) -> Trial:
-        refused = Trial(case.model.name, artifact.precision, kind, fault, True, True)
+        refused = Trial(job.case.model.name, artifact.precision, kind, fault, True, True)
         with contextlib.ExitStack() as files:
             try:
                 tools.check(artifact)
@@ -90,7 +90,7 @@ def try_model(case: Case) -> list[Trial]:
                 ran = run_file(runner, subject, probes=False)
             except (CaseError, RuntimeError):
                 return refused
-            verdict, figures = assess(tools, case.criteria, subject, artifact, runner, ran, lambda: subject.model)
+            verdict, figures = assess(tools, job.case.criteria, subject, artifact, runner, ran, lambda: subject.model)
         return replace(
             refused,
             noticed=verdict.status is not Status.PASS,
@@ -105,7 +105,7 @@ def try_model(case: Case) -> list[Trial]:
         trials.append(trial("", "none", sound))
         for kind, name, fault in _faults(precision):
             places = faults.sites(sound.path, fault)
-            for site in random.Random(f"{case.model.name} {name}").sample(places, min(SITES, len(places))):
+            for site in random.Random(f"{job.case.model.name} {name}").sample(places, min(SITES, len(places))):
                 faulty = faults.plant(sound.path, fault, site, sound.path.with_suffix(".faulty"))
                 trials.append(trial(kind, name, replace(sound, path=faulty)))
     # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.

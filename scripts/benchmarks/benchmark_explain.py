@@ -1,6 +1,6 @@
 """How often `explain` names the layer that a faulty converter altered, and how long it takes.
 
-    .venv/bin/python scripts/benchmark_explain.py litert|onnx [MODEL...]
+    .venv/bin/python scripts/benchmarks/benchmark_explain.py litert|onnx [MODEL...]
 
 Times are of whole commands, imports included. A plain conversion is a script that builds the model and converts it
 with litert-torch, or with torch.onnx.export's TorchScript exporter.
@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.case import Case
+from converter_tests.core.job import Job
 
 MODELS = "resnet18 squeezenet1_1 alexnet shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
 FAULTS = 5  # in each model
@@ -39,19 +39,19 @@ print(time.perf_counter() - started)
 """
 
 
-def choose_victims(case: Case) -> tuple[str, list[tuple[str, float, str]]]:
+def choose_victims(job: Job) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
     from converter_tests.worker.needs import Needs
     from converter_tests.worker.subject import build
 
-    subject, stack = build(case, Needs()), [""]
+    subject, stack = build(job.case, Needs()), [""]
     for name, module in subject.model.model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
         module.register_forward_hook(lambda *_: stack.__delitem__(-1))
     calls = calls_of(subject.model, subject.to_convert().example, lambda: stack[-1])
-    return case.model.attribute, random.Random(case.model.name).sample(calls, FAULTS)
+    return job.case.model.attribute, random.Random(job.case.model.name).sample(calls, FAULTS)
 
 
 def _timed(*command: str) -> tuple[float, str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from benchmarking import cases_for
+from benchmarking import jobs_for
 from conftest import MISBEHAVING, NET, QUICK, python, write
 
 from converter_tests.core.artifact import Artifact, Port
@@ -46,14 +46,14 @@ def test_a_users_model_is_exported_for_each_target(cli):
 
 @pytest.mark.parametrize("other", ["onnx:dynamic=[0]", "onnx:opset=19", QUICK, "litert"])
 def test_another_export_is_not_shared(other):
-    cases = cases_for(["resnet18"], ["onnx", other], Path("out"))
-    assert [case.shared_export for case in SharedExports(cases, Path("shared")).cases] == [None, None]
+    jobs = jobs_for(["resnet18"], ["onnx", other], Path("out"))
+    assert [job.shared_export for job in SharedExports(jobs, Path("shared")).jobs] == [None, None]
 
 
 def test_an_export_lasts_from_its_first_user_to_its_last_and_never_from_an_earlier_run():
-    cases = sorted(cases_for(["resnet18", "alexnet"], ["onnx", "tvm"], Path("out")), key=lambda c: c.target.label)
-    exports = SharedExports(cases, Path("shared"))
-    first, second, third, _ = exports.cases
+    jobs = sorted(jobs_for(["resnet18", "alexnet"], ["onnx", "tvm"], Path("out")), key=lambda c: c.case.target.label)
+    exports = SharedExports(jobs, Path("shared"))
+    first, second, third, _ = exports.jobs
     assert first.shared_export == second.shared_export != third.shared_export
     first.shared_export.mkdir(parents=True)
     with exports:
@@ -86,7 +86,7 @@ def test_external_data_is_shared_too_but_not_a_log_or_half_an_export():
 def test_a_groups_tasks_take_turns_only_while_there_is_other_work():
     def started_at_once(groups):
         started = []
-        with Pool(jobs=2, memory=1 << 40, on_start=lambda task: started.append(task.group)) as pool:
+        with Pool(jobs=2, memory_gib=1000, on_start=lambda task: started.append(task.group)) as pool:
             for group in groups:
                 pool.submit(Task("time:sleep", 60, 120, group=group))
             pool.poll()
@@ -103,8 +103,8 @@ def test_a_groups_tasks_take_turns_only_while_there_is_other_work():
     ],
 )
 def test_the_cases_that_set_the_peak_start_before_the_runtime_is_imported(models, expected):
-    tasks = largest_first([task_for(case, 1) for case in cases_for(models, ["litert"], Path("out"))], ("tensorflow",))
-    assert [task.argument.model.attribute + " alone" * bool(task.unwanted) for task in tasks] == expected
+    tasks = largest_first([task_for(job, 1) for job in jobs_for(models, ["litert"], Path("out"))], ("tensorflow",))
+    assert [task.argument.case.model.attribute + " alone" * bool(task.unwanted) for task in tasks] == expected
 
 
 def test_a_worker_starts_without_what_its_task_does_not_want():

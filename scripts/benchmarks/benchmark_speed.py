@@ -1,7 +1,7 @@
 """The conventional serial check, the bare conversions and this suite, side by side on the same models.
 
-    .venv/bin/python scripts/benchmark_speed.py [custom] [zoo] [memory] [--repeats 3]
-    .venv/bin/python scripts/benchmark_speed.py --peak MODEL...    # only the peak of one run under IS_CI
+    .venv/bin/python scripts/benchmarks/benchmark_speed.py [custom] [zoo] [memory] [--repeats 3]
+    .venv/bin/python scripts/benchmarks/benchmark_speed.py --peak MODEL...    # only the peak of one run under IS_CI
 
 Each is a process of its own, timed from start to exit. Memory is the peak PSS of its whole process tree.
 """

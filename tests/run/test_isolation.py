@@ -9,12 +9,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from benchmarking import cases_for
+from benchmarking import jobs_for
 from conftest import MISBEHAVING, NET, stored, write
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
+from converter_tests.core.result import Stage
 from converter_tests.run.pool import Pool, Task
 from converter_tests.worker.needs import Needs
 from converter_tests.worker.pipeline import run_stages
@@ -103,7 +104,7 @@ def test_a_stopped_run_leaves_no_process_and_keeps_its_results(front_end, stop):
 def overlap(tasks, memory):
     """The most tasks that ran at once."""
     counts = []
-    with Pool(jobs=3, memory=memory, on_tick=lambda running: counts.append(len(running))) as pool:
+    with Pool(jobs=3, memory_gib=memory, on_tick=lambda running: counts.append(len(running))) as pool:
         for task in tasks:
             pool.submit(task)
         assert [outcome.failure for outcome in pool] == [None] * len(tasks)
@@ -112,11 +113,24 @@ def overlap(tasks, memory):
 
 def test_tasks_run_together_only_while_their_memory_fits():
     tasks = [Task("time:sleep", 0.1, 60, memory=4 * GIB)] * 3
-    assert [overlap(tasks, memory * GIB) for memory in (1, 9, 12)] == [1, 2, 3]
+    assert [overlap(tasks, memory) for memory in (1, 9, 12)] == [1, 2, 3]
 
 
 def test_tasks_that_all_ask_for_too_much_take_turns():
-    assert overlap([Task("converter_tests.worker.process:reserve", 100 * GIB, 60)] * 3, 8 * GIB) == 3
+    work = "from converter_tests.worker.process import reserve; reserve(100 << 30); import time; " + (
+        "print('begin', flush=True); time.sleep(0.5); print('end')"
+    )
+    assert overlap([Task("builtins:exec", work, 60, Path("log").absolute())] * 3, 8) == 3
+    assert Path("log").read_text().split() == ["begin", "end"] * 3
+
+
+def test_a_case_that_ends_before_its_comparison_is_no_pass():
+    (job,) = jobs_for(["custom/CubeConv"], ["onnx"], Path("out"))
+    stage = Stages(job.case)
+    for step in Stage:
+        with stage(step):
+            pass
+    assert (stage.result.failed, stage.result.message) == (True, "the case ended before anything was compared")
 
 
 def test_a_worker_killed_while_idle_is_replaced():
@@ -157,11 +171,11 @@ def test_under_is_ci_each_case_has_a_fresh_process_and_nothing_resumes(cli, monk
 
 @pytest.mark.parametrize("target", ["litert", "onnx"])
 def test_the_model_is_freed_before_the_runtime_loads(target):
-    (case,) = cases_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
-    case.folder.mkdir(parents=True)
-    subject, stage, freed = build(case, Needs()), Stages(case), []
+    (job,) = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
+    job.folder.mkdir(parents=True)
+    subject, stage, freed = build(job.case, Needs()), Stages(job.case), []
     weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
-    tools = toolchain_for(case)
-    reference = ModelReference(case, tools, subject, pytest.fail)
-    run_stages(case, tools, reference, stage, lambda artifact: freed.append(weights.expired()))
+    tools = toolchain_for(job.case)
+    reference = ModelReference(job, tools, subject, pytest.fail)
+    run_stages(job, tools, reference, stage, lambda artifact: freed.append(weights.expired()))
     assert (stage.result.status, freed) == ("pass", [True])

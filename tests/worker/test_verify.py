@@ -108,9 +108,9 @@ def test_uint8_inputs_and_outputs(cli, converted):
     first, last = graph.main.operators[0], graph.main.operators[-1]
     last.opcodeIndex = first.opcodeIndex
     for outer, inner in ((first.inputs[0], first.outputs[0]), (last.outputs[0], last.inputs[0])):
-        tensor, theirs = graph.main.tensors[outer], graph.main.tensors[inner].quantization
+        tensor, inside = graph.main.tensors[outer], graph.main.tensors[inner].quantization
         tensor.type, tensor.quantization = schema.TensorType.UINT8, schema.QuantizationParametersT()
-        tensor.quantization.scale, tensor.quantization.zeroPoint = theirs.scale, np.asarray(theirs.zeroPoint) + 128
+        tensor.quantization.scale, tensor.quantization.zeroPoint = inside.scale, np.asarray(inside.zeroPoint) + 128
     file.write_bytes(serialise(graph))
     result = cli("verify", "custom/FlattenAfterConv", file, "--weights=conditioned").result
     assert (result["status"], result["file_outputs"][0]["dtype"]) == ("pass", "uint8")

@@ -1,6 +1,6 @@
 """What the suite itself costs: start-up of the light commands, and growth from 500 to 5,000 cases.
 
-.venv/bin/python scripts/benchmark_scale.py
+.venv/bin/python scripts/benchmarks/benchmark_scale.py
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarking import cases_for, print_table
+from benchmarking import jobs_for, print_table
 
 from converter_tests import sources
 from converter_tests.config.blacklist import load_blacklist
 from converter_tests.config.settings import Settings
 from converter_tests.core import store
-from converter_tests.core.files import GIB
 from converter_tests.core.result import OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
 from converter_tests.reports.changes import compare_runs, merge
@@ -44,7 +43,7 @@ def growth(count: int, out: Path) -> dict[str, float]:
     catalogue, entries = Catalogue(out), load_blacklist()
     specs = resolve_targets([f"onnx:opset={opset}" for opset in range(1, 1 + count // 100)])
     names = [model.name for model in catalogue.models_of(sources.TORCHVISION)[:100]]
-    cases = select(Settings(out=out), catalogue, names, specs, entries)
+    jobs = select(Settings(out=out), catalogue, names, specs, entries)
     sound = Result(
         "", "litert", Status.PASS, Stage.COMPARE, outputs=(OutputResult("output", (1, 1000), relative_error=1e-6),)
     )
@@ -52,7 +51,7 @@ def growth(count: int, out: Path) -> dict[str, float]:
     report = store.Report({}, tuple(replace(sound if n % 10 else broken, model=f"m{n}") for n in range(count)))
 
     def schedule() -> None:
-        with Pool(memory=16 * GIB) as pool:
+        with Pool(memory_gib=16) as pool:
             for number in range(count):
                 pool.submit(Task("builtins:abs", number, 60))
             assert sum(1 for _ in pool) == count
@@ -68,7 +67,7 @@ def growth(count: int, out: Path) -> dict[str, float]:
         ),
         "scheduling empty tasks through workers": seconds(schedule),
         "saving, loading, reports and diff": seconds(render),
-        "cases": len(cases),
+        "cases": len(jobs),
     }
 
 
@@ -80,8 +79,8 @@ def main() -> None:
             ("seconds", "500", "5,000", "ratio"),
             [(k, f"{small[k]:.3g}", f"{large[k]:.4g}", f"{large[k] / small[k]:.1f}") for k in small],
         )
-        zoo = cases_for([], ["litert"], Path(scratch, "out"))
-        results = tuple(Result(case.model.name, case.target.label, Status.PASS, Stage.COMPARE) for case in zoo)
+        zoo = jobs_for([], ["litert"], Path(scratch, "out"))
+        results = tuple(Result(job.case.model.name, job.case.target.label, Status.PASS, Stage.COMPARE) for job in zoo)
         store.save(store.Report({}, results), Path("out"))
         commands = {
             "--help": ["-m", "converter_tests", "--help"],

@@ -1,6 +1,6 @@
 """The conventional check with litert-torch: one model after another as initialised, on ones, each freed in turn.
 
-    .venv/bin/python scripts/conventional.py [--bare] MODEL...
+    .venv/bin/python scripts/benchmarks/conventional.py [--bare] MODEL...
 
 With --bare it only converts. Its last line is JSON: the seconds inside the converter, and the models that raised.
 """
@@ -18,7 +18,7 @@ import litert_torch
 import numpy as np
 import torch
 import torchvision
-from benchmarking import cases_for
+from benchmarking import jobs_for
 
 from converter_tests.core.case import ModelRef
 from converter_tests.core.files import natural_key
@@ -59,12 +59,12 @@ def main() -> None:
     parser.add_argument("--bare", action="store_true")
     arguments = parser.parse_args()
     converting, raised = 0.0, []
-    for case in cases_for(arguments.models, ["litert"], Path("out")):
+    for job in jobs_for(arguments.models, ["litert"], Path("out")):
         try:
-            converting += check(case.model, arguments.bare)
+            converting += check(job.case.model, arguments.bare)
         except Exception as error:
-            print(case.model.name, repr(error))
-            raised.append(case.model.name)
+            print(job.case.model.name, repr(error))
+            raised.append(job.case.model.name)
         gc.collect()
     print(json.dumps({"converting": converting, "raised": raised}))
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from converter_tests import sources, targets
 from converter_tests.config.options import OPTIONS
 from converter_tests.core.case import Case, ModelRef, TargetSpec
+from converter_tests.core.job import Job
 from converter_tests.run import order
 from converter_tests.run.session import claim
 
@@ -105,15 +106,15 @@ def test_the_audit(cli, entry, how, finding):
 
 @given(st.lists(st.integers(0, 700_000_000), max_size=60), st.integers(1, 7))
 def test_shards_are_balanced_and_hold_each_case_once(sizes, count):
-    cases = [
-        Case(ModelRef(f"m{i}", sources.TORCHVISION, parameters=n), TargetSpec("onnx"), Path())
+    jobs = [
+        Job(Case(ModelRef(f"m{i}", sources.TORCHVISION, parameters=n), TargetSpec("onnx")), Path())
         for i, n in enumerate(sizes)
     ]
-    shards = [order.shard(cases, index + 1, count) for index in range(count)]
-    assert sorted(case.model.name for shard in shards for case in shard) == sorted(case.model.name for case in cases)
-    assert set(order.shard(cases[::-1], 1, count)) == set(shards[0])
+    shards = [order.shard(jobs, index + 1, count) for index in range(count)]
+    assert sorted(job.case.key for shard in shards for job in shard) == sorted(job.case.key for job in jobs)
+    assert set(order.shard(jobs[::-1], 1, count)) == set(shards[0])
     loads = [sum(map(order.estimate, shard)) for shard in shards]
-    assert max(loads) - min(loads) <= max(map(order.estimate, cases), default=0) + 1
+    assert max(loads) - min(loads) <= max(map(order.estimate, jobs), default=0) + 1
 
 
 def test_report_merges_shards_and_notices_a_missing_one(cli):

@@ -31,7 +31,6 @@ def subject(name):
         Case(
             ModelRef(name, {s.name: s for s in sources.CATALOGUES}[source or "torchvision"], attribute),
             TargetSpec(""),
-            Path(),
         ),
         Needs(),
     )

@@ -9,32 +9,32 @@ from pathlib import Path
 from typing import Any
 
 from converter_tests.config.settings import Settings
-from converter_tests.core.case import Case
 from converter_tests.core.files import clear
+from converter_tests.core.job import Job
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import resolve_targets, select
 
 
-def cases_for(models: Sequence[str], targets: Sequence[str], out: Path) -> list[Case]:
+def jobs_for(models: Sequence[str], targets: Sequence[str], out: Path) -> list[Job]:
     return select(Settings(out=out), Catalogue(out), models, resolve_targets(targets), blacklist=[])
 
 
 def in_workers(function: str, models: Sequence[str], targets: Sequence[str]) -> Iterator[Any]:
     """What `function`, written module:name, returns for each case."""
     with tempfile.TemporaryDirectory() as scratch:
-        cases = cases_for(models, targets, Path(scratch))
-        with Pool(preload_for(cases)) as pool:
-            for case in cases:
-                clear(case.folder)
-                pool.submit(task_for(case, 3600, function))
+        jobs = jobs_for(models, targets, Path(scratch))
+        with Pool(preload_for(jobs)) as pool:
+            for job in jobs:
+                clear(job.folder)
+                pool.submit(task_for(job, 3600, function))
             for outcome in pool:
-                case = outcome.task.argument
+                job = outcome.task.argument
                 if outcome.failure:
-                    sys.exit(f"{case.model.name}: {outcome.detail}\n{case.log.read_text()[-3000:]}")
-                print(f"{case.model.name} on {case.target.label}: {outcome.seconds:.0f} s", file=sys.stderr)
-                clear(case.folder)
+                    sys.exit(f"{job.case.model.name}: {outcome.detail}\n{job.log.read_text()[-3000:]}")
+                print(f"{job.case.model.name} on {job.case.target.label}: {outcome.seconds:.0f} s", file=sys.stderr)
+                clear(job.folder)
                 yield outcome.value
 
 

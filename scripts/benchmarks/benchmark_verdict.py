@@ -1,6 +1,6 @@
 """Counts false passes and false alarms, of the conventional check and of ours, on small labelled cases.
 
-    .venv/bin/python scripts/benchmark_verdict.py [--quick] [GROUP...]
+    .venv/bin/python scripts/benchmarks/benchmark_verdict.py [--quick] [GROUP...]
 
 The cases are in tests/verdict_cases, one module a group. The conventional check converts the model as initialised,
 feeds it ones, and uses allclose(rtol=1e-2, atol=1e-5). Ours is a plain `run`. With --quick, only the cases that need
@@ -21,14 +21,15 @@ from benchmarking import print_table
 
 from converter_tests import sources, targets
 from converter_tests.config.settings import Settings
-from converter_tests.core.case import Case, ModelRef, Recipe, Weights
+from converter_tests.core.case import ModelRef, Recipe, Weights
 from converter_tests.core.files import clear
+from converter_tests.core.job import Job
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
-from converter_tests.run.selection import make_case
+from converter_tests.run.selection import make_job
 
-CASES = Path(__file__).absolute().parent.parent / "tests" / "verdict_cases"
+CASES = Path(__file__).absolute().parents[2] / "tests" / "verdict_cases"
 GROUPS = sorted(path.stem for path in CASES.glob("*.py") if path.stem != "labels")
 MOST_FALSE_ALARMS = 0.02  # of the right files
 
@@ -46,15 +47,15 @@ class Trial:
         return self.result.stage in (Stage.RUN, Stage.COMPARE)
 
 
-def try_case(case: Case) -> tuple[bool, Result]:
+def try_case(job: Job) -> tuple[bool, Result]:
     from converter_tests.worker.pipeline import run_case
 
-    result = run_case(case)[0]
-    clear(case.folder)
-    return _conventional(case), result
+    result = run_case(job)[0]
+    clear(job.folder)
+    return _conventional(job), result
 
 
-def _conventional(case: Case) -> bool:
+def _conventional(job: Job) -> bool:
     import numpy as np
     import torch
 
@@ -67,15 +68,15 @@ def _conventional(case: Case) -> bool:
     from converter_tests.worker.subject import Subject, prepare
     from converter_tests.worker.toolchain import toolchain_for
 
-    prepared = prepare(replace(case, recipe=Recipe(Weights.UNTOUCHED)))
-    feed, tools = prepared.feed, toolchain_for(case)
+    prepared = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED)))
+    feed, tools = prepared.feed, toolchain_for(job.case)
     ones = tuple(map(torch.ones_like, feed.given[0] if feed.given else feed.draw(0)))
     feed.flat.initial = Snapshot(feed.flat.model)
     try:
         wanted = feed.flat.evaluate(ones)
         subject = Subject.of(feed.flat, Samples([ones], [wanted], [Origin("")]), prepared.rule)
-        subject.dynamic_axes = needs_of(case, tools).dynamic_axes(subject.inputs)
-        artifact = tools.converters[0].convert(subject.to_convert(), tools.options, Workspace(case.folder))
+        subject.dynamic_axes = needs_of(job.case, tools).dynamic_axes(subject.inputs)
+        artifact = tools.converters[0].convert(subject.to_convert(), tools.options, Workspace(job.folder))
         with tools.open(artifact) as file:
             got = connect(file, artifact).run([tensor.numpy() for tensor in ones])
         return all(np.allclose(b, a, rtol=1e-2, atol=1e-5) for a, b in zip(wanted, got, strict=True))
@@ -83,7 +84,7 @@ def _conventional(case: Case) -> bool:
         return False
 
 
-def _labelled(group: str, out: Path, quick: bool) -> Iterator[tuple[Case, bool]]:
+def _labelled(group: str, out: Path, quick: bool) -> Iterator[tuple[Job, bool]]:
     sys.path.insert(0, str(CASES))
     module = importlib.import_module(group)
     for name, kind in vars(module).items():
@@ -91,22 +92,22 @@ def _labelled(group: str, out: Path, quick: bool) -> Iterator[tuple[Case, bool]]
             spec = targets.resolve(target)
             if not quick or spec.file or ("exporter", "torchscript") in spec.options:
                 model = ModelRef(f"{group}:{name}", sources.FILE, name, str(module.__file__))
-                yield make_case(Settings(out=out), model, spec), is_right
+                yield make_job(Settings(out=out), model, spec), is_right
 
 
 def run(groups: Sequence[str], quick: bool) -> list[Trial]:
     trials = []
     with tempfile.TemporaryDirectory() as scratch:
-        labels = {case: is_right for group in groups for case, is_right in _labelled(group, Path(scratch), quick)}
+        labels = {job: is_right for group in groups for job, is_right in _labelled(group, Path(scratch), quick)}
         with Pool(preload_for(list(labels)), reuse=lambda outcome: not outcome.failure) as pool:
-            for case in labels:
-                clear(case.folder)
-                pool.submit(task_for(case, 900, "benchmark_verdict:try_case"))
+            for job in labels:
+                clear(job.folder)
+                pool.submit(task_for(job, 900, "benchmark_verdict:try_case"))
             for outcome in pool:
-                case = outcome.task.argument
+                job = outcome.task.argument
                 if outcome.failure:
-                    sys.exit(f"{case.model.name} on {case.target.label}: {outcome.detail}")
-                trials.append(Trial(case.model.name.partition(":")[0], labels[case], *outcome.value))
+                    sys.exit(f"{job.case.model.name} on {job.case.target.label}: {outcome.detail}")
+                trials.append(Trial(job.case.model.name.partition(":")[0], labels[job], *outcome.value))
     return trials
 
 

@@ -121,11 +121,11 @@ def change_pooling(graph: Graph, op: Any) -> bool:
 def swap_outputs(graph: Graph, op: Any) -> bool:
     """The output that `op` makes trades places with a later one of the same shape."""
     ends = graph.model.signatureDefs[0].outputs
-    ours = next((end for end in ends if end.tensorIndex in op.outputs), None)
+    made = next((end for end in ends if end.tensorIndex in op.outputs), None)
     shapes = {end.name: tuple(graph.main.tensors[end.tensorIndex].shape) for end in ends}
     for end in ends:
-        if ours and end.name > ours.name and shapes[end.name] == shapes[ours.name]:
-            ours.tensorIndex, end.tensorIndex = end.tensorIndex, ours.tensorIndex
+        if made and end.name > made.name and shapes[end.name] == shapes[made.name]:
+            made.tensorIndex, end.tensorIndex = end.tensorIndex, made.tensorIndex
             return True
     return False
 
@@ -173,8 +173,8 @@ def weight_scales(change: Callable[[np.ndarray], np.ndarray]) -> Fault:
         parameters.scale = change(old).astype(np.float32)
         position, bias = _operand(graph, op, 2)
         if bias is not None and is_quantized(graph.main.tensors[op.inputs[position]]):
-            theirs = _replace(graph, op, position, bias).quantization
-            theirs.scale = (theirs.scale * (parameters.scale / old)).astype(np.float32)
+            of_bias = _replace(graph, op, position, bias).quantization
+            of_bias.scale = (of_bias.scale * (parameters.scale / old)).astype(np.float32)
         return True
 
     return fault

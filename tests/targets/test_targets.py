@@ -149,6 +149,7 @@ def test_dynamic_axes_are_checked_at_another_size(cli):
     for exporter in ("dynamo", "torchscript"):
         result = cli("run", "net.py:Net", "--target", f"onnx:exporter={exporter},dynamic=[0]").result
         assert (result["status"], result["probes"][0]) == ("pass", "when axis 0 of `x` has size 2")
+        assert result["file_inputs"][0]["shape"] == [-1, 3, 6, 8]
     assert cli("run", "net.py:Frozen", "--target", QUICK).status == 0
     assert cli("run", "net.py:Frozen", "--target", f"{QUICK},dynamic=[x:0]").result["status"] == "mismatch"
 
@@ -174,7 +175,7 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 
 def convert(text):
     model = ModelRef("m", sources.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
-    case = Case(model, targets.resolve(text, must_be_installed=False), Path())
+    case = Case(model, targets.resolve(text, must_be_installed=False))
     tools, artifact = toolchain_for(case), build(case, Needs()).to_convert()
     for converter in tools.converters:
         artifact = converter.convert(artifact, tools.options, Workspace(Path()))

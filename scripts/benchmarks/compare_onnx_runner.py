@@ -1,6 +1,6 @@
 """Runs ONNX's own test cases through `onnx-data` and through ONNX's backend runner, and lists where they differ.
 
-.venv/bin/python scripts/compare_onnx_runner.py
+.venv/bin/python scripts/benchmarks/compare_onnx_runner.py
 """
 
 from __future__ import annotations
@@ -70,15 +70,17 @@ def main() -> None:
         subprocess.run(
             [sys.executable, "-m", "converter_tests", "onnx-data", "cases"], cwd=scratch, capture_output=True
         )
-        ours = {Path(r["model"]).name: r for r in json.loads(Path(scratch, "out/results.json").read_text())["results"]}
-    theirs = their_verdicts(set(ours))
-    pairs = {name: ("pass" if r["status"] == "pass" else "fail", theirs[name][0]) for name, r in ours.items()}
+        results = {
+            Path(r["model"]).name: r for r in json.loads(Path(scratch, "out/results.json").read_text())["results"]
+        }
+    by_runner = their_verdicts(set(results))
+    pairs = {name: ("pass" if r["status"] == "pass" else "fail", by_runner[name][0]) for name, r in results.items()}
     print_table(
         ("onnx-data", "ONNX's runner", "cases"), [(*pair, n) for pair, n in sorted(Counter(pairs.values()).items())]
     )
-    for name, (our, their) in pairs.items():
-        if our != their:
-            print(f"{name}: ours {our} {ours[name]['message'][:160]!r}; theirs {their} {theirs[name][1]!r}")
+    for name, (here, there) in pairs.items():
+        if here != there:
+            print(f"{name}: onnx-data {here} {results[name]['message'][:160]!r}; ONNX {there} {by_runner[name][1]!r}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,29 @@
+"""A case, and how one run handles it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .case import Case
+from .result import Result
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    folder: Path  # for its log, its record and its files
+    keep: bool = False
+    save_data: bool = False
+    low_memory: bool = False
+    skip: str = ""  # the blacklist's reason
+    resumable: bool = True
+    earlier_pass: Result | None = None  # it still holds if building the model gives the same fingerprint
+    shared_export: Path | None = None  # where this model's other targets leave and find their common export
+
+    @property
+    def keeps_files(self) -> bool:
+        """Even if it passes."""
+        return self.keep or self.save_data
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"

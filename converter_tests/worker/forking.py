@@ -1,0 +1,47 @@
+"""The inside of the fork server. It only ever imports and forks: a conversion or a threaded torch operation here would
+hang the children.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recvfds
+
+from . import process
+
+
+def serve() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    connection = Connection(os.dup(control.fileno()))
+    process.die_with_parent(int(sys.argv[2]))
+    del sys.argv[1:]
+    gc.disable()  # imports make next to no garbage, and collecting during them costs a fifth of their time
+    while True:
+        command, *arguments = connection.recv()
+        if command == "reap":
+            connection.send(os.waitstatus_to_exitcode(os.waitpid(arguments[0], 0)[1]))
+            continue
+        preload, sys.path[:], environ, directory = arguments
+        channel, lifeline = recvfds(control, 2)
+        for name in preload:
+            # A broken package fails again in the worker, where the error belongs to a case.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        gc.freeze()
+        if (pid := os.fork()) == 0:
+            try:
+                connection.close()
+                control.close()
+                os.chdir(directory)
+                os.environ.clear()
+                os.environ.update(environ)
+                process.serve(channel, lifeline)
+            finally:
+                os._exit(1)
+        os.close(channel)
+        os.close(lifeline)
+        connection.send(pid)
