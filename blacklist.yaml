@@ -132,6 +132,24 @@
   reason: wrong values; both exporters drop divisor_override
   stage: compare
 
+# ExecuTorch
+- pattern: custom/TanhGelu
+  targets: ['executorch:kernels=xnnpack']
+  reason: wrong values; the XNNPACK delegate computes the exact GELU, whatever approximate says
+  stage: compare
+- pattern: custom/IntegerDivision
+  targets: [executorch]
+  reason: wrong values; the remainder of integers takes the dividend's sign, so -3 % 4 is -3
+  stage: compare
+- pattern: custom/Pool3d
+  targets: [executorch]
+  reason: the runtime has no kernel for max_pool3d_with_indices
+  stage: load
+- pattern: custom/(Volume3d|ConstantPadAndCrop)
+  targets: [executorch]
+  reason: its kernels refuse a 3-D convolution, and a negative width of padding
+  stage: run
+
 # TVM
 - pattern: custom/(BidirectionalLstm|LstmExplicitState|StackedGru)
   targets: [tvm]

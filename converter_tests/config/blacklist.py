@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from .. import targets
 from ..core.case import ModelRef, TargetSpec
 from ..core.errors import PACKAGE, UsageError, suggest
 from ..core.files import read_text, shown
 from ..core.result import Stage
 from ..core.syntax import parse_bool
+from ..targets import Filter, parse_filter
 
 MAX_NESTING = 4
 _KEYS = ("pattern", "targets", "reason", "stage", "flaky")
@@ -23,7 +23,7 @@ _KEYS = ("pattern", "targets", "reason", "stage", "flaky")
 class Entry:
     pattern: re.Pattern[str]
     place: str
-    targets: tuple[targets.Filter, ...] = ()
+    targets: tuple[Filter, ...] = ()
     reason: str = "no reason given"
     stage: Stage | None = None
     flaky: bool = False
@@ -107,7 +107,7 @@ def _text(node: yaml.Node) -> str:
 def _field(key: str, node: yaml.Node) -> Any:
     if key == "targets":
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        return tuple(targets.parse_filter(_text(item)) for item in items)
+        return tuple(parse_filter(_text(item)) for item in items)
     text = _text(node)
     if key == "pattern":
         try:

@@ -29,9 +29,13 @@ def package_folder(name: str) -> Path | None:
     """Where an import of a top-level package would find it. A bare folder of that name does not count."""
     try:
         spec = importlib.util.find_spec(name)
+        if not (spec and spec.submodule_search_locations):
+            return None
+        if spec.origin:
+            return Path(spec.origin).parent
+        return Path(str(importlib.metadata.distribution(name).locate_file(name)))  # it has no __init__.py
     except (ImportError, ValueError):
         return None
-    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
 
 
 def missing_extra(extra: str, *packages: str) -> str:

@@ -109,6 +109,20 @@ FLOWS = (
         validate=rules.validate_onnx,
     ),
     Flow(
+        "executorch",
+        "torch.export, lowered to ExecuTorch and run in its runtime",
+        (
+            Converter(
+                "executorch_export",
+                ("executorch",),
+                {"kernels": choice("XNNPACK for all that it takes, or none of it", "xnnpack", "portable")},
+                preload=("executorch.exir", "executorch.backends.xnnpack.partition.xnnpack_partitioner"),
+            ),
+        ),
+        Runtime("executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte"),
+        cost=3,
+    ),
+    Flow(
         "tvm",
         "ONNX, then TVM's Relax importer, run in its virtual machine",
         (TORCH_ONNX, _RELAX),

@@ -133,7 +133,7 @@ def test_text_that_the_terminal_cannot_show_is_escaped(cli):
 
 
 def test_targets_lists_each_options_default_first():
-    options = [option for backend in targets.BUILTIN.values() for option in backend.OPTIONS.values() if option.choices]
+    options = [option for flow in targets.BUILTIN.values() for option in flow.options.values() if option.choices]
     assert [option.choices[0] for option in options] == [option.default for option in options]
 
 
@@ -151,5 +151,5 @@ def test_every_flag_setting_and_option_is_in_the_reference(cli):
     assert len(commands) == 8
     flags = {flag for name in commands for flag in re.findall(r"--(?!no-|help)[a-z-]+", cli(name, "--help").text)}
     flags |= {f"--{name.replace('_', '-')}" for name in OPTIONS if name != "models"}
-    options = {option for backend in targets.BUILTIN.values() for option in backend.OPTIONS}
+    options = {option for flow in targets.BUILTIN.values() for option in flow.options}
     assert [word for word in (*commands, *flags, *options, "models") if not re.search(f"`{word}[` =]", reference)] == []

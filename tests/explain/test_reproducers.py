@@ -59,6 +59,7 @@ def stands_alone(culprit, stage):
     [
         ("AvgPoolDivisor", QUICK, {"torch_onnx", "onnx_runtime"}),
         ("AvgPoolDivisor", "tvm:exporter=torchscript,freeze_params=false", {"tvm_relax", "tvm_machine"}),
+        ("IntegerDivision", "executorch", {"executorch_export", "executorch_program"}),
         pytest.param(
             "TanhGelu", "tinynn", {"tinynn", "tflite"}, marks=pytest.mark.skipif(bool(NO_TINYNN), reason=NO_TINYNN)
         ),

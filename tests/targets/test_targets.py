@@ -33,6 +33,7 @@ needs_gpu = pytest.mark.skipif(bool(NO_TENSORRT), reason=NO_TENSORRT)
         "litert",
         "onnx",
         QUICK,
+        "executorch",
         "tvm:layout=nhwc",
         pytest.param("tinynn", marks=needs_tinynn),
         pytest.param("tensorrt", marks=needs_gpu),

@@ -1,14 +1,25 @@
 import json
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from ai_edge_quantizer import recipe
-from conftest import NET, write
+from benchmarking import jobs_for
+from conftest import NET, QUICK, write
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from converter_tests.core.artifact import Artifact, Precision
+from converter_tests.core.case import Criteria
 from converter_tests.core.errors import CaseError
 from converter_tests.targets.formats import tflite
+from converter_tests.worker.needs import needs_of
+from converter_tests.worker.pipeline import run_stages
+from converter_tests.worker.reference import ModelReference
+from converter_tests.worker.stages import Stages
+from converter_tests.worker.subject import build
+from converter_tests.worker.toolchain import Toolchain, toolchain_for
 
 MODEL = "custom/FlattenAfterConv"
 
@@ -69,6 +80,26 @@ def test_a_users_weights_need_calibration_data_whose_order_and_saturation_are_re
     cost = cli(*command, "--calibration", "data").result["quantization"]
     assert cost["calibration"] == ["data/9.npy", "data/10.npy"]
     assert cost["saturated"]["input args_0"] == 8
+
+
+@pytest.mark.parametrize(("budget", "status"), [((), "pass"), ((("", 80.0),), "mismatch")])
+def test_a_quantizer_of_another_format_is_assessed_too(budget, status):
+    def quantize(artifact, model, options, workspace):
+        path = workspace.folder / "model.onnx"
+        quantize_dynamic(artifact.path, path, weight_type=QuantType.QUInt8)
+        return replace(artifact, path=path, precision=Precision.INT8_DYNAMIC, unquantized=artifact)
+
+    class Quantizing(Toolchain):
+        quantizes, quantizer = True, SimpleNamespace(quantize=quantize)
+
+    (job,) = jobs_for([MODEL], [QUICK], Path("out").absolute())
+    job = replace(job, case=replace(job.case, criteria=Criteria(min_snr=budget)))
+    job.folder.mkdir(parents=True)
+    plain, stage = toolchain_for(job.case), Stages(job.case)
+    tools = Quantizing(plain.flow, plain.options, Precision.INT8_DYNAMIC)
+    run_stages(job, tools, ModelReference(job, tools, build(job.case, needs_of(job.case, tools)), pytest.fail), stage)
+    assert (stage.result.status, stage.result.quantization.precision) == (status, "int8-dynamic")
+    assert "the layers of a .onnx file are not checked one by one" in stage.result.unchecked
 
 
 def test_the_small_quantized_fault_benchmark(capsys):

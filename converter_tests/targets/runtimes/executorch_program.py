@@ -1,0 +1,88 @@
+"""Runs a ``.pte`` file in ExecuTorch's runtime. Its tensors have no names, so they are numbered."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.tensor import get_scalar_type
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+from torch.utils._pytree import treespec_loads
+
+from ...core.artifact import Artifact, TensorInfo
+from ...core.errors import CaseError, Reworded, UsageError, some
+from ..interface import OpenFile, Options
+
+
+@contextlib.contextmanager
+def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
+    portable_lib._unsafe_reset_threadpool(threads)
+    plan = _plan(artifact, options.get("signature", ""))
+    taken, returned = ([plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs))
+    if not all(isinstance(value, schema.Tensor) for value in taken):
+        raise UsageError(f"{artifact.path.name} has an input that is not a tensor; export it with tensors only")
+    # An input that the model writes to comes back too, before the model's own outputs.
+    first = len(returned) - treespec_loads(plan.container_meta_type.encoded_out_str).num_leaves
+    places = [place for place in range(first, len(returned)) if isinstance(returned[place], schema.Tensor)]
+    inputs = tuple(_info(f"input_{number}", tensor) for number, tensor in enumerate(taken))
+    outputs = tuple(_info(f"output_{number}", returned[place]) for number, place in enumerate(places))
+    method: Any = None
+
+    def load() -> None:
+        nonlocal method
+        with _with_reason():
+            method = Runtime.get().load_program(artifact.path).load_method(plan.name)
+
+    def run(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        tensors = [_laid_out(arrays[info.name], held) for info, held in zip(inputs, taken, strict=True)]
+        with _with_reason():
+            results = method.execute(tensors)
+        return {info.name: results[place].contiguous().numpy() for info, place in zip(outputs, places, strict=True)}
+
+    load()
+    # The file gives only the upper bound of a dynamic shape, and not which of its axes may vary.
+    bounded = [info.name for info, held in zip(inputs, taken, strict=True) if held.shape_dynamism]
+    unchecked = (f"smaller sizes of {some(bounded)}, whose shape is dynamic in the file",) if bounded else ()
+    yield OpenFile(inputs, outputs, run, reset=load, unchecked=unchecked)
+
+
+@contextlib.contextmanager
+def _with_reason() -> Iterator[None]:
+    """The runtime raises a bare number, and prints the reason. Where that goes to a log, it joins the message."""
+    start, log = os.fstat(2).st_size, Path("/dev/fd/2")
+    try:
+        yield
+    except RuntimeError as error:
+        printed = log.read_bytes()[start:].decode(errors="replace") if log.is_file() else ""
+        reasons = re.findall(r"(?:Check failed|Missing operator|KernelCall failed).*[^:\s]", printed)
+        raise Reworded("\n".join([str(error), *reasons[:1], *reasons[1:][-1:]])) from error
+
+
+def _plan(artifact: Artifact, chosen: str) -> Any:
+    """The file's description of the chosen method."""
+    try:
+        Runtime.get().load_program(artifact.path)  # it verifies the file, which the reader below does not
+    except RuntimeError as error:
+        raise CaseError(f"{artifact.path.name} is truncated or damaged, or not an ExecuTorch file: {error}") from error
+    plans = {plan.name: plan for plan in deserialize_pte_binary(artifact.path.read_bytes()).program.execution_plan}
+    name = chosen or (next(iter(plans)) if len(plans) == 1 else "forward")
+    if name not in plans:
+        raise UsageError(f"choose one of the file's methods with --signature: {some(plans)}")
+    return plans[name]
+
+
+def _info(name: str, tensor: Any) -> TensorInfo:
+    return TensorInfo(name, tuple(tensor.sizes), str(get_scalar_type(tensor.scalar_type)).removeprefix("torch."))
+
+
+def _laid_out(array: np.ndarray, held: Any) -> torch.Tensor:
+    """A copy in the order in which the file reads its memory. The runtime does not check that."""
+    order = list(held.dim_order)
+    return torch.from_numpy(array.transpose(order).copy()).permute(np.argsort(order).tolist())
