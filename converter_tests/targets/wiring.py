@@ -112,8 +112,8 @@ def _as_held(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     if array.dtype.kind == "c" and tensor.dtype.startswith("float"):
         # A format without complex numbers holds them as pairs along one more axis.
         array = array[..., None].copy().view(array.real.dtype)
-    if not tensor.dtype or (tensor.scale is not None and array.dtype.kind == "f"):
-        return array  # the runtime applies a scale itself
+    if tensor.dtype in ("", "bfloat16") or (tensor.scale is not None and array.dtype.kind == "f"):
+        return array  # the runtime itself applies a scale, or a type that numpy lacks
     # Converters narrow 64-bit inputs. That is fine as long as the values survive.
     cast = array.astype(tensor.dtype, copy=False)
     if cast.dtype.kind not in "fc" and not np.array_equal(cast, array):

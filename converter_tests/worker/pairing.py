@@ -7,7 +7,6 @@ from dataclasses import replace
 from ..core.artifact import Port, TensorInfo
 from ..core.case import Existing
 from ..core.errors import UsageError, some
-from ..core.files import natural_key
 from ..targets.interface import OpenFile
 from ..targets.wiring import bare_name, fitting_layouts, kept_ports
 
@@ -44,7 +43,7 @@ def _pair(
         if not fitting and side == "input":
             raise UsageError(
                 f"input {port.name} has shape {port.shape}, but the file's {tensor.name} takes {tensor.shape}. "
-                "Give the size that it was converted at with --input-shape, in PyTorch's layout."
+                "Give that size with --input-shape, in PyTorch's layout."
             )
         paired.append(replace(port, name_in_file=tensor.name, layout=layout if len(fitting) > 1 else "".join(fitting)))
     return paired
@@ -65,10 +64,8 @@ def _positions(
     bare = list(map(bare_name, tensors))
     if sorted(bare) == sorted(port.name for port in ports):
         return [bare.index(port.name) for port in ports]
-    numbers = [re.fullmatch(r"(?:args|inputs?|outputs?)_?(\d+)", name) for name in bare]
-    first = min((int(number[1]) for number in numbers if number), default=0)
-    if first <= 1 and sorted(int(number[1]) - first for number in numbers if number) == declared:
-        return sorted(declared, key=lambda position: natural_key(bare[position]))
+    if (by_number := _by_number(ports, bare)) is not None:
+        return by_number
     possible = [[position for position in declared if fitting_layouts(port, tensors[position])] for port in ports]
     if all(len(one) == 1 for one in possible) and sorted(one[0] for one in possible) == declared:
         return [one[0] for one in possible]
@@ -79,3 +76,18 @@ def _positions(
         f"({', '.join(port.name for port in ports)}). List the file's in the model's order, by name or position: "
         f"--{side}-order {','.join(map(str, declared))} if that is {', '.join(names)}"
     )
+
+
+def _by_number(ports: Sequence[Port], names: Sequence[str]) -> list[int] | None:
+    """For a file that numbers its tensors from 0 or 1, apart from any that it calls as the model does."""
+    matches = [re.fullmatch(r"(?:args|inputs?|outputs?)_?(\d+)", name) for name in names]
+    numbered = sorted((int(match[1]), position) for position, match in enumerate(matches) if match)
+    named = {name: position for position, name in enumerate(names) if not matches[position]}
+    first, rest = min(numbered, default=(0, 0))[0], (position for _, position in numbered)
+    if first > 1 or [number - first for number, _ in numbered] != list(range(len(numbered))):
+        return None
+    # An output that is called like an input has an underscore added to its name.
+    wanted = [port.name if port.name in named else port.name.rstrip("_") for port in ports]
+    if sorted(name for name in wanted if name in named) != sorted(named) or len(named) + len(numbered) != len(ports):
+        return None
+    return [named[name] if name in named else next(rest) for name in wanted]

@@ -27,6 +27,18 @@ class Counter(nn.Module):
 
     def forward(self, x):
         return self.total.add_(x) * 2
+
+class Keyed(nn.Module):
+    def __init__(self, order="ab", dtype="float32"):
+        super().__init__()
+        self.order, self.dtype = order, getattr(torch, dtype)
+
+    def example_inputs(self):
+        return tuple(torch.randn(2, 3).to(self.dtype) for _ in range(3))
+
+    def forward(self, x, a, b):
+        outputs = {"a": torch.maximum(x, a), "b": -b}
+        return {key: outputs[key] for key in self.order}
 """
 
 
@@ -63,6 +75,18 @@ def test_verify_tells_a_right_file_from_a_wrong_one(cli, models, memory_format):
     result = cli("verify", "nets.py:Net", "made.pte").result
     assert (result["status"], result["target"]) == ("pass", "pte-file")
     assert cli("verify", "nets.py:Net(-1)", "made.pte").result["status"] == "mismatch"
+
+
+def test_verify_pairs_keywords_and_dict_keys_by_name(cli, models):
+    x, a, b = models["Keyed"]().example_inputs()
+    save(torch.export.export(models["Keyed"]("ba"), (x,), {"b": b, "a": a}))
+    result = cli("verify", "nets.py:Keyed", "made.pte").result
+    assert (result["status"], [tensor["name"] for tensor in result["file_inputs"]]) == ("pass", ["input_0", "a", "b"])
+
+
+def test_bfloat16_goes_in_and_comes_out(cli, models):
+    result = cli("run", "nets.py:Keyed(dtype='bfloat16')", "--target", "executorch:kernels=portable").result
+    assert (result["status"], result["file_outputs"][0]["dtype"]) == ("pass", "bfloat16")
 
 
 def test_verify_asks_which_method(cli, models):

@@ -1,6 +1,7 @@
-"""Runs a ``.pte`` file in ExecuTorch's runtime. Its tensors have no names, so they are numbered."""
+"""Runs a ``.pte`` file in ExecuTorch's runtime."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime
-from torch.utils._pytree import treespec_loads
+from torch.utils import _pytree as pytree
 
 from ...core.artifact import Artifact, TensorInfo
 from ...core.errors import CaseError, Reworded, UsageError, some
@@ -28,11 +29,13 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     taken, returned = ([plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs))
     if not all(isinstance(value, schema.Tensor) for value in taken):
         raise UsageError(f"{artifact.path.name} has an input that is not a tensor; export it with tensors only")
+    input_names = _names(plan.container_meta_type.encoded_inp_str, "input", skip=1)
+    output_names = _names(plan.container_meta_type.encoded_out_str, "output", skip=0)
     # An input that the model writes to comes back too, before the model's own outputs.
-    first = len(returned) - treespec_loads(plan.container_meta_type.encoded_out_str).num_leaves
+    first = len(returned) - len(output_names)
     places = [place for place in range(first, len(returned)) if isinstance(returned[place], schema.Tensor)]
-    inputs = tuple(_info(f"input_{number}", tensor) for number, tensor in enumerate(taken))
-    outputs = tuple(_info(f"output_{number}", returned[place]) for number, place in enumerate(places))
+    inputs = tuple(map(_info, input_names, taken))
+    outputs = tuple(_info(output_names[place - first], returned[place]) for place in places)
     method: Any = None
 
     def load() -> None:
@@ -44,7 +47,7 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
         tensors = [_laid_out(arrays[info.name], held) for info, held in zip(inputs, taken, strict=True)]
         with _with_reason():
             results = method.execute(tensors)
-        return {info.name: results[place].contiguous().numpy() for info, place in zip(outputs, places, strict=True)}
+        return {info.name: _to_numpy(results[place]) for info, place in zip(outputs, places, strict=True)}
 
     load()
     # The file gives only the upper bound of a dynamic shape, and not which of its axes may vary.
@@ -78,6 +81,18 @@ def _plan(artifact: Artifact, chosen: str) -> Any:
     return plans[name]
 
 
+def _names(encoded: str, word: str, skip: int) -> list[str]:
+    """The file names no tensor, but it has the keys of keyword arguments and of dicts. The rest are numbered."""
+    spec, numbers = pytree.treespec_loads(encoded), itertools.count()
+    paths = [path[skip:] for path, _ in pytree.tree_leaves_with_path(spec.unflatten([0] * spec.num_leaves))]
+    keys = [[getattr(key, "key", None) for key in path] for path in paths]
+    return [".".join(map(str, key)) if key and None not in key else f"{word}_{next(numbers)}" for key in keys]
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).contiguous().numpy()
+
+
 def _info(name: str, tensor: Any) -> TensorInfo:
     return TensorInfo(name, tuple(tensor.sizes), str(get_scalar_type(tensor.scalar_type)).removeprefix("torch."))
 
@@ -85,4 +100,5 @@ def _info(name: str, tensor: Any) -> TensorInfo:
 def _laid_out(array: np.ndarray, held: Any) -> torch.Tensor:
     """A copy in the order in which the file reads its memory. The runtime does not check that."""
     order = list(held.dim_order)
-    return torch.from_numpy(array.transpose(order).copy()).permute(np.argsort(order).tolist())
+    tensor = torch.from_numpy(array.transpose(order).copy()).to(get_scalar_type(held.scalar_type))
+    return tensor.permute(np.argsort(order).tolist())
