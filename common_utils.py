@@ -31,12 +31,12 @@ def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
 
 def collect_torchvision_models() -> list[Callable[[], torch.nn.Module]]:
     """One builder a model. Each returns it as the suite tests it: conditioned, in eval mode, with no download."""
-    return [_builder(reference) for reference in Catalogue(load_settings().out).models_of(TORCHVISION)]
+    return [_builder(reference) for reference in Catalogue(load_settings()).models_of(TORCHVISION)]
 
 
 def collect_custom_models() -> list[Callable[[], torch.nn.Module]]:
     """The package's own small models, and those of a `models` module in the working directory."""
-    return [_builder(reference) for reference in Catalogue(load_settings().out).models_of(CUSTOM)]
+    return [_builder(reference) for reference in Catalogue(load_settings()).models_of(CUSTOM)]
 
 
 def prepare_inputs(model: torch.nn.Module) -> list[torch.Tensor]:

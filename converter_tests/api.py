@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,8 @@ def check(
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     try:
         settings = load_settings({"rtol": rtol, "atol": atol})
+        for line in settings.warnings:
+            warnings.warn(line, stacklevel=2)
         (spec,) = resolve_targets([target])
         name = type(model).__name__
         with tempfile.TemporaryDirectory() as scratch:

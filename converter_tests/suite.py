@@ -1,6 +1,7 @@
 """The unittest front end: one real method a case, with the selected cases running in parallel behind them."""
 
 import contextlib
+import difflib
 import os
 import re
 import sys
@@ -11,13 +12,15 @@ from dataclasses import replace
 from typing import Any
 
 from .config.blacklist import load_blacklist
+from .config.idle import idle_settings
 from .config.settings import Settings, load_settings
+from .core import store
 from .core.case import Case, Weights
 from .core.errors import UsageError, some
 from .core.job import Job
 from .core.result import Result, Status
 from .reports.messages import failure_text, printable, unchecked_summary
-from .reports.progress import Lines, header
+from .reports.progress import Lines, header, say
 from .run.catalogue import Catalogue
 from .run.order import shard
 from .run.selection import resolve_targets, select
@@ -26,6 +29,7 @@ from .targets import DEFAULT
 
 # One session an output folder, so that results.json covers every suite of this process.
 _sessions: dict[object, Session] = {}
+_suites: "weakref.WeakSet[_Suite]" = weakref.WeakSet()
 
 
 def test_name(case: Case) -> str:
@@ -38,8 +42,12 @@ def test_name(case: Case) -> str:
 class _Suite:
     """The cases of one class, and the run of those that the test runner has selected."""
 
-    def __init__(self, settings: Settings, jobs: dict[str, Job], unsharded: Sequence[Job] = ()) -> None:
+    def __init__(self, cls: type, settings: Settings, jobs: dict[str, Job], unsharded: Sequence[Job] = ()) -> None:
+        self.name = f"{cls.__module__}.{cls.__qualname__}"
         self.settings, self.jobs, self._unsharded = settings, jobs, unsharded
+        self.upcoming = True  # until it starts, or is known to be marked for skipping
+        self._warnings: list[str] = []
+        _suites.add(self)
         # unittest makes one instance for each selected test before it runs any: that is how the selection is known.
         self.loaded: weakref.WeakValueDictionary[str, unittest.TestCase] = weakref.WeakValueDictionary()
         self.collected: list[str] | None = None  # by pytest
@@ -73,23 +81,40 @@ class _Suite:
     def _start(self, test: unittest.TestCase, name: str) -> None:
         self.close()
         test.addClassCleanup(self.close)
-        names = [name, *(self.loaded if self.collected is None else self.collected)]
-        self._started = {one for one in names if one in self.jobs}
-        jobs = [self.jobs[one] for one in dict.fromkeys(names) if one in self.jobs]
-        session = _sessions.setdefault(self.settings.out, Session(self.settings))
+        selected = {name: self.jobs[name], **self._selected()}
+        self._started, self.upcoming, jobs = set(selected), False, list(selected.values())
+        neighbours = [suite for suite in _suites if suite.settings.out == self.settings.out]
+        if self.settings.out not in _sessions:
+            _sessions[self.settings.out] = Session(self.settings)
+            cases = [job.case for suite in neighbours for job in suite._unsharded]
+            self._warnings = [*self.settings.warnings, *idle_settings(self.settings, cases)]
+        session = _sessions[self.settings.out]
         session.settings = self.settings
         session.share(self._unsharded)
         self._open.enter_context(session)
-        self._progress = Lines(len(jobs), sys.stderr, only_work=True)
-        print(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}", file=sys.stderr)
-        self._results = session.run(jobs, self._progress.running, in_order=self.fail_fast)
+        for suite in neighbours:  # the reports must not be green between two suites
+            if suite.upcoming:
+                session.ledger.expect((job.case.key for job in suite._selected().values()), suite.name)
+        self._progress = Lines(len(jobs), only_work=True)
+        say(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}")
+        self._results = session.run(jobs, self._progress.running, self.fail_fast, self.name)
+
+    def _selected(self) -> dict[str, Job]:
+        names = list(self.loaded) if self.collected is None else self.collected
+        return {name: self.jobs[name] for name in names if name in self.jobs}
+
+    @property
+    def is_green(self) -> bool:
+        """Whether all the selected cases that share its output folder have run and passed."""
+        session = _sessions.get(self.settings.out)
+        return not (session and any(result.failed for result in session.ledger.report.with_missing().results))
 
     def close(self) -> None:
         self._started, self._ready = set(), {}
         self._open.close()
         if self.collected is None:  # pytest would capture this, so it gets a section in its own summary
             for line in self.closing_lines():
-                print(line, file=sys.stderr)
+                say(line)
 
     def closing_lines(self) -> list[str]:
         """What the results since the last call say beyond pass or fail."""
@@ -105,6 +130,8 @@ class _Suite:
         lines = unchecked_summary(results)
         if conditioned:
             lines.insert(0, printable(f"compared with conditioned weights: {some(dict.fromkeys(conditioned))}"))
+        lines += [printable(f"warning: {line}") for line in self._warnings]
+        self._warnings = []
         return ["", *lines] if lines else []
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -139,7 +166,29 @@ def _words(value: str | Sequence[str]) -> Sequence[str]:
     return [value] if isinstance(value, str) else [str(item) for item in value]
 
 
+def _refuse_typos(cls: type) -> None:
+    """A misspelt `models` would select the whole zoo."""
+    for name in dir(cls):
+        for meant in difflib.get_close_matches(name.lower(), ("models", "targets"), cutoff=0.8):
+            value = getattr(cls, name)
+            texts = isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value)
+            if not hasattr(cls, meant) and (texts or isinstance(value, str)):
+                raise UsageError(f"{cls.__name__} has `{name}`, which selects nothing. Did you mean `{meant}`?")
+
+
+@contextlib.contextmanager
+def _while_selecting(settings: Settings) -> Iterator[None]:
+    """Listing models takes seconds. A run that is killed meanwhile must not leave the last run's reports."""
+    only_collecting = {"--collect-only", "--co"} & set(sys.argv)
+    with contextlib.ExitStack() as stack:
+        if (settings.out / store.NAME).is_file() and settings.out not in _sessions and not only_collecting:
+            with contextlib.suppress(UsageError):  # the first test meets it too, and reports it
+                stack.enter_context(Session(settings))
+        yield
+
+
 def _plan(cls: type) -> _Suite:
+    _refuse_typos(cls)
     settings = load_settings()
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
         settings = replace(settings, out=settings.out / worker)
@@ -148,7 +197,8 @@ def _plan(cls: type) -> _Suite:
     models, typed = _words(getattr(cls, "models", settings.models)), _words(getattr(cls, "targets", settings.target))
     if not typed or (not models and hasattr(cls, "models")):
         raise UsageError(f"{cls.__name__} selects nothing: its `models` or `targets` is empty")
-    jobs = select(settings, Catalogue(settings.out), models, resolve_targets(typed), load_blacklist(settings.blacklist))
+    with _while_selecting(settings):
+        jobs = select(settings, Catalogue(settings), models, resolve_targets(typed), load_blacklist(settings.blacklist))
     mine = {job.folder for job in (shard(jobs, *settings.shard) if settings.shard else jobs)}
     named: dict[str, Job] = {}
     for job in jobs:
@@ -157,7 +207,7 @@ def _plan(cls: type) -> _Suite:
             raise UsageError(
                 f"{other.case.model.name} and {job.case.model.name} would both be {test_name(job.case)}: rename one"
             )
-    return _Suite(settings, {name: job for name, job in named.items() if job.folder in mine}, jobs)
+    return _Suite(cls, settings, {name: job for name, job in named.items() if job.folder in mine}, jobs)
 
 
 class TestModelMeta(type):
@@ -179,7 +229,7 @@ class TestModelMeta(type):
                 raise UsageError(f"{name} defines {min(clash)}, which is also the name of a generated test")
             tests = {test: _make_test(suite, test) for test in suite.jobs}
         except UsageError as error:
-            suite, tests = _Suite(Settings(), {}), {"test_settings": _failing(str(error))}
+            suite, tests = _Suite(cls, Settings(), {}), {"test_settings": _failing(str(error))}
             cls._problem = str(error)
         else:
             cls._problem = ""
@@ -196,13 +246,19 @@ class TestModelMeta(type):
         test = super().__call__(*args, **kwargs)
         suite, name = cls._suite, test._testMethodName
         suite.loaded[name] = test
+        suite.upcoming &= not getattr(cls, "__unittest_skip__", False)
         plain_run = type(test).run
 
         def run(result: Any = None) -> Any:
             suite.fail_fast |= bool(getattr(result, "failfast", False))
             if name == "runTest" and name in cls._generated and not cls._problem:
                 return _unless_others_run(cls(name), plain_run, result)
-            return plain_run(reference(), result)
+            result = plain_run(reference(), result)
+            # After Ctrl-C under -c, unittest would call the tests that it came to a success.
+            if getattr(result, "shouldStop", False) and result.wasSuccessful() and not suite.is_green:
+                stopped = _failing("the run was stopped before all selected cases had passed")
+                type("Run", (unittest.TestCase,), {"test_stopped": stopped})("test_stopped").run(result)
+            return result
 
         reference = weakref.ref(test)  # a strong one would keep a discarded test in `loaded`
         test.run = run
@@ -227,7 +283,11 @@ def _pytest_fixture(suite: _Suite) -> Any:
     def selection(self: unittest.TestCase, request: Any) -> None:
         # pytest makes instances of deselected tests too, and xdist hands its workers a few tests at a time.
         items = [] if "PYTEST_XDIST_WORKER" in os.environ else request.session.items
-        suite.collected = [item.name for item in items if getattr(item, "cls", None) is type(self)]
+        for one in _suites:
+            if one.collected is None:
+                own = [item for item in items if getattr(getattr(item, "cls", None), "_suite", None) is one]
+                one.collected = [item.name for item in own]
+                one.upcoming &= not any(mark.name in ("skip", "skipif") for i in own for mark in i.iter_markers())
         suite.fail_fast = bool(request.config.getoption("maxfail"))
         if not request.config.pluginmanager.is_registered(suite):
             request.config.pluginmanager.register(suite)

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "scripts" / "benchmarks"))
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
 
 # The quickest real converter, for tests that are about something else.
 QUICK = "onnx:exporter=torchscript"
@@ -95,6 +97,14 @@ def write(name, *sources):
     return path
 
 
+def eventually(condition):
+    for _ in range(6000):
+        if condition():
+            return True
+        time.sleep(0.02)
+    return False
+
+
 def stored(folder="out"):
     return json.loads(Path(folder, "results.json").read_text())["results"]
 
@@ -123,7 +133,8 @@ def cli(monkeypatch, capfd):
         capfd.readouterr()
         with pytest.raises(SystemExit) as stop:
             main()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
         text = "".join(capfd.readouterr())
         print(text)
         assert "Traceback" not in text

@@ -1,11 +1,33 @@
 """An installed copy works outside the checkout."""
 
+import configparser
 import shutil
 import subprocess
 import zipfile
 from pathlib import Path
 
+import pytest
 from conftest import ROOT, python, stored
+from packaging.requirements import Requirement
+
+
+def requirements():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    lines = "\n".join([config["options"]["install_requires"], *config["options.extras_require"].values()])
+    return {one.name: one for one in map(Requirement, filter(None, lines.splitlines()))}
+
+
+@pytest.mark.parametrize("release", ["torch 2.9", "onnxscript 0.5", "typer 0.15", "timm 1.0.15", "pillow 11.2"])
+def test_releases_that_cannot_work_are_ruled_out(release):
+    name, version = release.split()
+    assert version not in requirements()[name].specifier
+
+
+@pytest.mark.parametrize(("machine", "wanted"), [("x86_64", True), ("aarch64", False)])
+def test_litert_torch_is_required_only_where_it_has_a_build(machine, wanted):
+    marker = requirements()["litert-torch"].marker
+    assert marker.evaluate({"platform_system": "Linux", "platform_machine": machine}) == wanted
 
 
 def test_the_wheel_runs_the_suite_from_an_empty_folder(monkeypatch, tmp_path):

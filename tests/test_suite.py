@@ -69,6 +69,20 @@ def test_a_pattern_that_matches_no_test_fails(tests):
     assert (done.status, "no test matches" in done.text) == (1, True)
 
 
+@pytest.mark.parametrize("runner", ["unittest mine", "pytest -p no:cacheprovider mine.py"])
+def test_a_settings_error_cannot_be_filtered_away(runner):
+    Path("mine.py").write_text(OWN_SUITES.replace("resnet18", "resnet19"))
+    done = python("-m", *runner.split(), "-k", "arithmetic")
+    assert (done.status, "Did you mean" in done.text) == (1, True)
+
+
+@pytest.mark.parametrize("typo", ["model", "Models", "target"])
+def test_a_misspelt_attribute_gets_a_suggestion_and_not_the_whole_zoo(typo):
+    cls = suite(**{typo: ["resnet18"]})
+    assert names(cls) == ["test_settings"]
+    assert f"Did you mean `{typo.lower().rstrip('s')}s`?" in run(cls).failures[0][1]
+
+
 def test_a_pattern_may_select_only_the_users_other_tests():
     Path("mine.py").write_text(OWN_SUITES)
     done = python("-m", "unittest", "mine", "-k", "arithmetic")

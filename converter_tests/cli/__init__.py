@@ -16,7 +16,11 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _interrupt)  # a cancelled CI job keeps its finished results too
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # a cancelled CI job, or a closed terminal
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, _interrupt)
+    # Python has None for a stream that the shell has closed.
+    sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:

@@ -54,6 +54,8 @@ def command(name: str, *flags: str) -> Callable[[Callable[..., int]], Callable[.
     def register(function: Callable[..., int]) -> Callable[..., int]:
         def call(**given: Any) -> None:
             settings = load_settings({flag: given.pop(flag) for flag in flags})
+            for line in settings.warnings:
+                typer.echo(f"warning: {line}", err=True)
             raise typer.Exit(function(settings, **given))
 
         own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]

@@ -7,13 +7,13 @@ import typer
 
 from ..config.settings import Settings
 from ..core import store
-from ..core.files import shown
+from ..core.files import shown, write_text
 from ..core.syntax import format_value
 from .app import command
 from .running import Models
 
 
-@command("list", "target", "blacklist", "shard", "out")
+@command("list", "target", "blacklist", "shard", "timeout", "out")
 def list_models(settings: Settings, models: Models = None) -> int:
     """List the models, and why any is skipped."""
     from ..config.blacklist import load_blacklist
@@ -23,7 +23,7 @@ def list_models(settings: Settings, models: Models = None) -> int:
     from ..run.selection import resolve_targets, select
 
     specs, entries = resolve_targets(settings.target, must_be_installed=False), load_blacklist(settings.blacklist)
-    jobs = select(settings, Catalogue(settings.out), models or settings.models, specs, entries)
+    jobs = select(settings, Catalogue(settings), models or settings.models, specs, entries)
     remarks: dict[str, list[str]] = {}
     for job in shard(jobs, *settings.shard) if settings.shard else jobs:
         remark = job.case.model.problem or (job.skip and f"on {job.case.target.label}, {job.skip}")
@@ -62,15 +62,17 @@ def report(
 ) -> int:
     """Render or merge results. Writes CSV, JUnit XML, Markdown and HTML."""
     from ..reports import write_reports
-    from ..reports.changes import merge
+    from ..reports.merging import merge
     from ..reports.summary import print_summary
+    from ..run import ledger
 
     merged, gaps = merge([store.load(path) for path in results])
     own = results[0] if results[0].is_dir() else results[0].parent
     folder = out or (own if len(results) == 1 else settings.out / "merged")
     folder.mkdir(parents=True, exist_ok=True)
     if len(results) > 1:
-        store.save(merged, folder)
+        ledger.set_aside(folder)
+        write_text(folder / store.NAME, store.dumps(merged))
     write_reports(merged, folder)
     print_summary(merged, settings.ci)
     print("\n".join([*gaps, f"report: {shown(folder / 'report.html')}"]))
@@ -83,7 +85,7 @@ def diff(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="A results.json file, or its folder.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The later one.")],
 ) -> int:
-    """Show what changed between two runs. Exits 1 on a new failure or an error that grew."""
+    """Show what changed between two runs. Exits 1 on a new failure, an error that grew, or an unfinished run."""
     from ..reports.changes import compare_runs
 
     changes = compare_runs(store.load(old), store.load(new), settings.factor, settings.snr_drop)

@@ -1,9 +1,9 @@
 """The commands that run cases."""
 
-import sys
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,9 +14,11 @@ from ..core.errors import UsageError, some
 from ..core.files import shown
 from ..core.job import Job
 from ..core.result import Result
-from ..core.store import Report
 from ..core.syntax import parse_options, split
 from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
+
+if TYPE_CHECKING:
+    from ..run.session import Session
 
 MODEL_HELP = "resnet18, timm/NAME, custom/NAME (globs allowed), file.py[:Name] or package.module:Name."
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
@@ -28,25 +30,44 @@ def _status(results: Sequence[Result]) -> int:
     return 2 if any(result.wrong_call for result in results) else int(any(result.failed for result in results))
 
 
-def _execute(settings: Settings, jobs: Sequence[Job]) -> Report:
-    from ..reports.progress import header
-    from ..reports.summary import print_summary
-    from ..reports.terminal import progress
+@contextlib.contextmanager
+def _session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
+    from ..reports.progress import say
     from ..run.session import Session
 
-    session = Session(settings)
-    jobs = session.share(jobs)
+    session = Session(settings, adding)
     try:
-        with session, progress(len(jobs), settings.ci) as display:
-            print(header([job.case for job in jobs], settings.out, settings.ci), file=sys.stderr)
-            for result in session.run(jobs, display.running):
-                display.finished(result)
+        with session:
+            yield session
     except KeyboardInterrupt:
-        print(f"stopped; {len(session.results)} finished results are kept in {shown(settings.out)}", file=sys.stderr)
+        say(f"stopped; {len(session.ledger.report.results)} finished results are kept in {shown(settings.out)}")
         raise typer.Exit(130) from None
-    print_summary(session.report, settings.ci)
+
+
+def _warn(settings: Settings, jobs: Sequence[Job]) -> None:
+    from ..config.idle import idle_settings
+    from ..reports.progress import say
+
+    for line in idle_settings(settings, [job.case for job in jobs]):
+        say(f"warning: {line}")
+
+
+def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
+    from ..reports.progress import header, say
+    from ..reports.summary import print_summary
+    from ..reports.terminal import progress
+
+    settings = session.settings
+    _warn(settings, jobs)
+    jobs = session.share(jobs)
+    with progress(len(jobs), settings.ci) as display:
+        say(header([job.case for job in jobs], settings.out, settings.ci))
+        for result in session.run(jobs, display.running):
+            display.finished(result)
+    report = session.ledger.report
+    print_summary(report, settings.ci)
     print(f"report: {shown(settings.out / 'report.html')}")
-    return session.report
+    return report.results
 
 
 @command(
@@ -65,6 +86,7 @@ def _execute(settings: Settings, jobs: Sequence[Job]) -> Report:
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
     from ..config.blacklist import load_blacklist
+    from ..run.audit import audit, unmatched
     from ..run.catalogue import Catalogue
     from ..run.selection import resolve_targets, select
 
@@ -72,16 +94,13 @@ def run(settings: Settings, models: Models = None) -> int:
         resolve_targets(settings.target, must_be_installed=not settings.ray),
         load_blacklist(settings.blacklist),
     )
-    catalogue = Catalogue(settings.out, settings.timeout)
-    spare_named = bool(models) and not settings.audit_blacklist
-    jobs = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
-    if not settings.audit_blacklist:
-        return _status(_execute(settings, jobs).results)
-
-    from ..run.audit import audit, unmatched
-
-    hidden = [replace(job, skip="", resumable=False) for job in jobs if job.skip]
-    results = _execute(settings, hidden).results if hidden else ()
+    catalogue, spare_named = Catalogue(settings), bool(models) and not settings.audit_blacklist
+    with _session(settings) as session:
+        jobs = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
+        if not settings.audit_blacklist:
+            return _status(_execute(session, jobs))
+        hidden = [replace(job, skip="", resumable=False) for job in jobs if job.skip]
+        results = _execute(session, hidden) if hidden else ()
     findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
     print("\n".join([f"\nblacklist audit: {len(results)} cases run, {len(findings)} findings", *findings]))
     return 2 if _status(results) == 2 else int(bool(findings))
@@ -90,7 +109,7 @@ def run(settings: Settings, models: Models = None) -> int:
 def _one_model(settings: Settings, text: str) -> ModelRef:
     from ..run.catalogue import Catalogue
 
-    models = Catalogue(settings.out, settings.timeout).resolve(text)
+    models = Catalogue(settings).resolve(text)
     if len(models) > 1:
         raise UsageError(f"{text} names {len(models)} models; choose one: {some(model.name for model in models)}")
     return models[0]
@@ -117,28 +136,30 @@ def verify(
     spec = spec_for_file(path, parse_options(runtime_options))
     existing = Existing(path, layouts, tuple(split(input_order, ",")), tuple(split(output_order, ",")), signature)
     settings = replace(settings, save_data=False, shard=None, ray="")
-    job = make_job(settings, _one_model(settings, model), spec)
-    job = replace(job, case=replace(job.case, existing=existing), resumable=False)
-    return _status(_execute(settings, [job]).results)
+    with _session(settings) as session:
+        job = make_job(settings, _one_model(settings, model), spec)
+        return _status(_execute(session, [replace(job, case=replace(job.case, existing=existing), resumable=False)]))
 
 
 @command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
 def explain(settings: Settings, model: OneModel) -> int:
     """Find the layer that fails, and write a reproducer."""
-    from ..explain.search import explain_case
+    from ..explain.search import explain_all
     from ..reports.messages import failure_text
+    from ..reports.progress import say
     from ..run.selection import make_job, resolve_targets
-    from ..run.session import Session
 
-    specs, reference = resolve_targets(settings.target), _one_model(settings, model)
-    settings = replace(settings, save_data=False)
-    with Session(settings) as session:
-        for spec in specs:
-            job = make_job(settings, reference, spec)
-            result = session.add(explain_case(job, settings, lambda line: print(line, file=sys.stderr, flush=True)))
+    specs, results = resolve_targets(settings.target), []
+    settings = replace(settings, save_data=False, ray="")
+    with _session(settings, adding=True) as session:
+        reference = _one_model(settings, model)
+        jobs = [make_job(settings, reference, spec) for spec in specs]
+        _warn(settings, jobs)
+        for result in explain_all(jobs, settings, session.ledger, say):
+            results.append(result)
             print(f"\n{failure_text(result)}")
     print(f"\nreport: {shown(settings.out / 'report.html')}")
-    return _status(session.report.results)
+    return _status(results)
 
 
 @command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE)
@@ -158,7 +179,8 @@ def onnx_data(
             raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
         if exporting := dict(spec.options).keys() & targets.flow_of(spec).converters[0].options.keys():
             raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
-    entries, models = load_blacklist(settings.blacklist), find_models([existing_path(folder) for folder in folders])
-    settings = replace(settings, save_data=False)
-    jobs = [make_job(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
-    return _status(_execute(settings, jobs).results)
+    settings, entries = replace(settings, save_data=False), load_blacklist(settings.blacklist)
+    with _session(settings) as session:
+        models = find_models([existing_path(folder) for folder in folders])
+        jobs = [make_job(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
+        return _status(_execute(session, jobs))

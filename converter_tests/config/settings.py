@@ -3,7 +3,10 @@
 import configparser
 import contextlib
 import dataclasses
+import difflib
 import fnmatch
+import glob
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +17,7 @@ from typing import Any, TypeVar
 from ..core import resources
 from ..core.case import Criteria, ModelRef, Recipe
 from ..core.errors import UsageError, suggest
-from ..core.files import read_text
+from ..core.files import read_text, shown
 from ..core.syntax import split, unquote
 from .options import OPTIONS
 
@@ -51,6 +54,7 @@ class Settings:
     factor: float = 10
     snr_drop: float = 3
     ci: bool = False
+    warnings: tuple[str, ...] = ()
     general: Mapping[str, Any] = field(default_factory=dict)
     sections: Sequence[tuple[str, Mapping[str, Any]]] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -62,16 +66,22 @@ class Settings:
     def for_model(self, kind: type[_Group], model: ModelRef) -> _Group:
         values = dict(self.general)
         for pattern, section in self.sections:
-            if _matches(pattern, model.name) or _matches(pattern, model.short_name):
+            if section_matches(pattern, model):
                 values.update(section)
         return kind(**_taken_by(kind, {**values, **self.overrides}))
 
 
-def _matches(pattern: str, name: str) -> bool:
-    with contextlib.suppress(re.error):
-        if re.fullmatch(pattern, name):
-            return True
-    return pattern == name or fnmatch.fnmatchcase(name, pattern)
+def section_matches(pattern: str, model: ModelRef) -> bool:
+    """A file stands for all its models, however its path is spelled."""
+    patterns = [pattern]
+    if file := re.fullmatch(r"(.+?\.py)(:.*)?", pattern, flags=re.IGNORECASE):
+        path = shown(os.path.abspath(os.path.expanduser(file[1])))
+        patterns += [one + (file[2] or ":*") for one in (path, glob.escape(path))] + [path]
+    for one, name in itertools.product(patterns, (model.name, model.short_name)):
+        with contextlib.suppress(re.error):
+            if one == name or fnmatch.fnmatchcase(name, one) or re.fullmatch(one, name):
+                return True
+    return False
 
 
 def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +90,7 @@ def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` holds text as typed: a list for a repeatable flag, and None for one not given."""
-    general, sections = _read_config(Path("setup.cfg"))
+    general, sections, warnings = _read_config(Path("setup.cfg"))
     overrides = {
         (name := key.removeprefix(PREFIX).lower()): _parse(name, value, key)
         for key, value in os.environ.items()
@@ -90,7 +100,9 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
         if value is not None and value != []:
             overrides[name] = _parse(name, value, "--" + name.replace("_", "-"))
     chosen = _taken_by(Settings, {**general, **overrides})
-    return Settings(**chosen, ci=is_ci(), general=general, sections=sections, overrides=overrides)
+    return Settings(
+        **chosen, ci=is_ci(), warnings=tuple(warnings), general=general, sections=sections, overrides=overrides
+    )
 
 
 def _parse(name: str, value: Any, origin: str) -> Any:
@@ -106,11 +118,13 @@ def _parse(name: str, value: Any, origin: str) -> Any:
         raise UsageError(f"{origin}: {error}") from None
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
+def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]], list[str]]:
+    """The general settings, the models' sections, and warnings."""
+    warnings: list[str] = []
     general: dict[str, Any] = {}
     sections: list[tuple[str, dict[str, Any]]] = []
     if not path.is_file():
-        return general, sections
+        return general, sections, warnings
     # No section is inherited: a [DEFAULT] in the file belongs to other tools.
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="\0")
     try:
@@ -120,6 +134,9 @@ def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, 
     for title in parser.sections():
         head, _, pattern = (part.strip() for part in title.partition(":"))
         if head.lower().replace("-", "_") != SECTION:
+            words = [*re.split(r"[:.]", title.lower()), *title.lower().split()]
+            if any(difflib.get_close_matches(word, [SECTION], cutoff=0.8) for word in words):
+                warnings.append(f"{path}: [{title}] is ignored. Did you mean [{SECTION}], or [{SECTION}:MODEL]?")
             continue
         values = {
             (name := key.replace("-", "_")): _parse(name, value, f"{path}, [{title}] {key}")
@@ -132,4 +149,4 @@ def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, 
             raise UsageError(f"{path}, [{title}]: {min(stray)} applies to a whole run; move it to [{SECTION}]")
         else:
             sections.append((pattern, values))
-    return general, sections
+    return general, sections, warnings

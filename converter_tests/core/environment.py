@@ -5,13 +5,14 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from . import resources
-from .files import GIB, digest
+from .files import GIB, digest, walk
 
 # For a package whose name is not that of its distribution, or whose work is partly done by others.
 _DISTRIBUTIONS = {
@@ -72,19 +73,28 @@ def stamp(paths: Iterable[Path | str]) -> str:
             seen.append(file)
 
     for path in map(str, paths):
-        if not os.path.isdir(path):
-            add(path)
-        for folder, folders, files in os.walk(path):
-            folders[:] = sorted(name for name in folders if name != "__pycache__" and not name.startswith("."))
-            # The blacklist decides what runs, not how it ends.
-            for name in sorted(set(files) - {"blacklist.yaml"}):
-                add(os.path.join(folder, name))
+        try:
+            for file in walk(path) if os.path.isdir(path) else [path]:
+                if not file.endswith("/blacklist.yaml"):  # it decides what runs, not how it ends
+                    add(file)
+        except OSError as error:
+            seen.append(str(error))  # the worker meets it too, and reports it
     return digest(seen)
 
 
 def package_stamp(name: str) -> str:
     folder = package_folder(name)
     return stamp([folder] if folder else [])
+
+
+def installed_stamp() -> str:
+    """Changes when any package is installed, upgraded or removed, or when imports would look elsewhere."""
+    # Without the working directory, which only some ways of starting Python put on the path.
+    folders = [folder for entry in sys.path if (folder := Path(entry).absolute()) != Path.cwd()]
+    kinds = ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.pth")
+    records = sorted({file for folder in folders for kind in kinds for file in folder.glob(kind)})
+    searched = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return digest(stamp(records), searched)
 
 
 def _cpu() -> str:
@@ -97,7 +107,7 @@ def _cpu() -> str:
 
 def describe_machine(packages: Iterable[str]) -> dict[str, Any]:
     return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "platform": platform.platform(),
         "python": platform.python_version(),
         "cpu": _cpu(),

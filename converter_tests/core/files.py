@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -15,7 +15,8 @@ from .errors import UsageError
 MIB = 1 << 20
 GIB = 1 << 30
 RECORD = "result.json"  # in a case's folder
-INPUT_SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")
+INPUT_SUFFIXES = (".npy", ".npz", *_JPEG, ".png", ".avif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
 
 def read_text(path: Path, limit: int = MIB) -> str:
@@ -37,16 +38,29 @@ def read_text(path: Path, limit: int = MIB) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", errors="replace"))
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file in one step. On failure, a full disk included, the old one stays."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        temporary.write_bytes(text.encode("utf-8", errors="replace"))
+        temporary.write_bytes(data)
         temporary.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def walk(folder: str, hidden: bool = False, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """All files under a folder, through links too. A broken link counts as a file."""
+    if (real := os.path.realpath(folder)) in above:
+        return  # a link back up, whose files are all found anyway
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if (hidden or not entry.name.startswith(".")) and entry.name not in ("__pycache__", "__MACOSX"):
+            yield from walk(entry.path, hidden, (*above, real)) if os.path.isdir(entry) else [entry.path]
 
 
 def sha256(path: Path) -> str:

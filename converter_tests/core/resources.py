@@ -1,6 +1,8 @@
 """Cores and memory, within a container's limits, and what a case is expected to need."""
 
 import contextlib
+import ctypes
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -47,6 +49,18 @@ def cores() -> int:
         if len(quota) == 2:
             count = min(count, math.ceil(quota[0] / quota[1]))
     return max(count, 1)
+
+
+@functools.cache
+def gpus() -> list[str]:
+    """The NVIDIA GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` names them."""
+    count = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[: count.value] if chosen else list(map(str, range(count.value)))
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:

@@ -28,6 +28,7 @@ class Stage(StrEnum):
 
 
 SUCCESS, FAIL = "success", "fail"
+Key = tuple[str, str]  # a model's name and a target's label
 
 
 @dataclass(frozen=True)
@@ -167,10 +168,16 @@ class Result:
     failing_input: FailingInput | None = None
     unchecked: tuple[str, ...] = ()  # those of the notes that say what the comparison could not check
     fault: Fault | None = None  # of an error or a crash
+    finished: str = ""  # when, in UTC
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.model, self.target
+
+    @property
+    def is_missing(self) -> bool:
+        """It stands in a report for a case that has no result."""
+        return self.status is Status.ERROR and self.stage is None
 
     @property
     def failed(self) -> bool:

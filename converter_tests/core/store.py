@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from .errors import UsageError
-from .files import MIB, read_text, write_text
-from .result import Result
+from .files import MIB, read_text
+from .result import Key, Result, Status
 
+NAME = "results.json"
 FORMAT = 1
 MAX_SIZE = 256 * MIB
 _Data = TypeVar("_Data")
@@ -22,23 +24,38 @@ class Report:
 
     environment: dict[str, Any]
     results: tuple[Result, ...]
+    unfinished: tuple[Key, ...] = ()
+
+    @property
+    def missing(self) -> list[Result]:
+        """A failure for each thing that keeps the results from being complete."""
+        keys, count = list(self.unfinished), self.environment.get("unfinished")
+        if isinstance(count, int) and count > len(keys):  # release 0.1.0 stored only their number
+            keys.append((f"{count - len(keys)} unnamed cases", ""))
+        if not (keys or self.results or self.environment.get("shard")):
+            return [Result("the selection of models", "", Status.ERROR, message="the results hold no case")]
+        return [Result(*key, Status.ERROR, message="no result: the run was stopped, or is still going") for key in keys]
+
+    def with_missing(self) -> "Report":
+        """As every report shows it. A pass from before does not stand in for a case that is unfinished now."""
+        by_key = {result.key: result for result in self.results}
+        absent = {one.key: one for one in self.missing if not (one.key in by_key and by_key[one.key].failed)}
+        return Report(self.environment, (*(r for r in self.results if r.key not in absent), *absent.values()))
 
 
 def to_json(data: object, indent: int | None = None) -> str:
-    return json.dumps(data, default=vars, indent=indent, allow_nan=False)
+    text = json.dumps(data, default=vars, indent=indent)
+    if "Infinity" in text or "NaN" in text:  # JSON has neither
+        finite = json.loads(text, parse_constant=lambda word: -1e300 if word.startswith("-") else 1e300)
+        return json.dumps(finite, indent=indent)
+    return text
 
 
-def dumps(report: Report) -> str:
-    """One result a line: easy to grep and to diff."""
-    rows = ",\n".join(map(to_json, report.results))
-    return f'{{"format": {FORMAT},\n"environment": {to_json(report.environment, 2)},\n"results": [\n{rows}\n]}}\n'
-
-
-def save(report: Report, folder: Path, keep_previous: bool = True) -> None:
-    path = folder / "results.json"
-    if keep_previous and path.is_file():
-        write_text(folder / "results.previous.json", path.read_text(encoding="utf-8", errors="replace"))
-    write_text(path, dumps(report))
+def dumps(report: Report, rows: Iterable[str] | None = None) -> str:
+    """One result a line: easy to grep and to diff. `rows` are the results, where they are already encoded."""
+    head = f'"format": {FORMAT},\n"environment": {to_json(report.environment, 2)}'
+    lines = ",\n".join(map(to_json, report.results) if rows is None else rows)
+    return f'{{{head},\n"unfinished": {to_json(report.unfinished)},\n"results": [\n{lines}\n]}}\n'
 
 
 def read_json(path: Path, limit: int = MAX_SIZE) -> Any:
@@ -52,7 +69,7 @@ def read_json(path: Path, limit: int = MAX_SIZE) -> Any:
 
 def load(path: Path) -> Report:
     """Read a results file, or the one in a folder."""
-    path = path / "results.json" if path.is_dir() else path
+    path = path / NAME if path.is_dir() else path
     data = read_json(path)
     if not isinstance(data, dict) or "format" not in data:
         raise UsageError(f"{path} is not a results file: it has no 'format'")

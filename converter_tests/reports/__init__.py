@@ -1,19 +1,16 @@
 """Results in, text out."""
 
+import importlib
 from pathlib import Path
 
 from ..core.files import write_text
 from ..core.store import Report
 
+FILES = {"junit.xml": "junit", "results.csv": "spreadsheet", "summary.md": "markdown", "report.html": "html"}
+
 
 def write_reports(report: Report, folder: Path) -> None:
     """Every format but ``results.json`` itself."""
-    from . import html, junit, markdown, spreadsheet
-
-    for name, module in (
-        ("results.csv", spreadsheet),
-        ("junit.xml", junit),
-        ("summary.md", markdown),
-        ("report.html", html),
-    ):
-        write_text(folder / name, module.render(report))
+    whole = report.with_missing()
+    for name, module in FILES.items():
+        write_text(folder / name, importlib.import_module(f".{module}", __name__).render(whole))

@@ -1,10 +1,8 @@
-"""Several runs: merging them, and what changed between two."""
+"""What changed between two runs."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..core.errors import some
 from ..core.result import Result, Status
 from ..core.store import Report
 from .messages import indented, outcome, printable
@@ -13,35 +11,11 @@ from .messages import indented, outcome, printable
 _ROUNDING = 1e-6
 
 
-def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
-    """One report, where a later result replaces an earlier one of the same case; and what is missing from it."""
-    results = {result.key: result for report in reports for result in report.results}
-    shards: dict[tuple[int, str], set[int]] = defaultdict(set)
-    for report in reports:
-        shard = report.environment.get("shard")
-        if isinstance(shard, dict) and all(type(shard.get(key)) is int for key in ("index", "count")):
-            shards[min(shard["count"], 9999), str(shard.get("selection"))].add(shard["index"])
-    gaps = [
-        f"missing shards: {some(f'{index}/{count}' for index in absent)}"
-        for (count, _), seen in shards.items()
-        if (absent := sorted(set(range(1, count + 1)) - seen))
-    ]
-    if gaps and len(shards) > 1:
-        gaps.append("the shards come from different selections of models and targets")
-    counts = [report.environment.get("unfinished") for report in reports]
-    if unfinished := sum(count for count in counts if isinstance(count, int)):
-        gaps.append(f"{unfinished} cases did not run, since a run was stopped")
-    environment = dict(reports[0].environment)
-    if len(reports) > 1:
-        machines = (f"{r.environment.get('cpu', 'unknown')} at {r.environment.get('started', '?')}" for r in reports)
-        environment |= {"merged_from": list(machines), "unfinished": unfinished, "seconds": None, "shard": None}
-    return Report(environment, tuple(results[key] for key in sorted(results))), gaps
-
-
 @dataclass(frozen=True)
 class Changes:
     new_failures: list[str] = field(default_factory=list)
     grown: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     vanished: list[str] = field(default_factory=list)
@@ -50,12 +24,13 @@ class Changes:
 
     @property
     def regressed(self) -> bool:
-        return bool(self.new_failures or self.grown)
+        return bool(self.new_failures or self.grown or self.unfinished)
 
     def text(self) -> str:
         titles = {
             "New failures": self.new_failures,
             "Errors that grew": self.grown,
+            "Without a result in the new run": self.unfinished,
             "Fixes": self.fixes,
             "Failing in another way": self.changed,
             "Vanished or newly skipped": self.vanished,
@@ -68,8 +43,9 @@ class Changes:
 
 def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Changes:
     before, after = ({r.key: r for r in run.results if r.status is not Status.SKIPPED} for run in (old, new))
-    changes = Changes()
-    for key in sorted(before.keys() | after.keys()):
+    missing = {one.key for one in new.missing}
+    changes = Changes(unfinished=[" on ".join(filter(None, key)) for key in sorted(missing)])
+    for key in sorted((before.keys() - missing) | after.keys()):
         was, now, name = before.get(key), after.get(key), " on ".join(key)
         if now is None:
             changes.vanished.append(f"{name}: was {outcome(before[key])}")

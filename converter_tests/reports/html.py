@@ -14,6 +14,9 @@ from . import messages
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _SIDE = 200
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,6 @@ def _shade(badness: float, peak: float) -> str:
 
 
 def render(report: Report) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
     matrix: dict[str, dict[str, Result]] = {}
     for result in report.results:
         matrix.setdefault(result.model, {})[result.target] = result
@@ -52,7 +52,7 @@ def render(report: Report) -> str:
     remarks = [result for result in report.results if result.status is Status.PASS and messages.facts(result)]
     remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
-    page = environment.get_template("report.html.jinja").render(
+    page = _TEMPLATES.get_template("report.html.jinja").render(
         messages=messages,
         tally=messages.tally(report.results),
         counts=[(status, counts[status]) for status in Status if counts[status]],
@@ -63,7 +63,6 @@ def render(report: Report) -> str:
         anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},
         plotted={r.key for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
         machine=messages.machine(report.environment),
-        unfinished=report.environment.get("unfinished"),
         scatter=_scatter,
         shade=_shade,
         side=_SIDE,

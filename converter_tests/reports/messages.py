@@ -21,17 +21,19 @@ def printable(text: str) -> str:
 
 def tally(results: Iterable[Result]) -> str:
     results = list(results)
-    counts = Counter(result.status for result in results)
+    counts = Counter("unfinished" if result.is_missing else result.status for result in results)
     resumed = sum(result.cached for result in results)
     parts = [
         f"{counts[status]} {status}" + (f" ({resumed} resumed)" if status is Status.PASS and resumed else "")
-        for status in Status
+        for status in (*Status, "unfinished")
         if counts[status]
     ]
     return ", ".join(parts) or "no results"
 
 
 def outcome(result: Result) -> str:
+    if result.is_missing:
+        return "unfinished"
     return (
         f"{result.status} at {result.stage}"
         if result.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT)
@@ -70,7 +72,8 @@ def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
     for result in results:
         if result.failed:
             detail = "" if result.status in (Status.MISMATCH, Status.BLIND) else f": {cause_of(result.message)}"
-            groups.setdefault(f"{outcome(result)} on {result.target}{detail}", []).append(result)
+            place = f" on {result.target}" if result.target else ""
+            groups.setdefault(f"{outcome(result)}{place}{detail}", []).append(result)
     return sorted(groups.items(), key=lambda group: -len(group[1]))
 
 

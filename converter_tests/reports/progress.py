@@ -1,9 +1,10 @@
 """Progress as plain lines, for logs and unittest."""
 
+import contextlib
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
 
 from ..core.case import Case
 from ..core.files import shown
@@ -11,6 +12,12 @@ from ..core.result import Result, Stage, Status
 from .messages import figure, outcome, printable
 
 _QUIET_SECONDS = 60
+
+
+def say(text: str) -> None:
+    """A run goes on when nobody is reading."""
+    with contextlib.suppress(OSError, ValueError):
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def header(cases: Sequence[Case], out: Path, ci: bool) -> str:
@@ -23,15 +30,15 @@ def header(cases: Sequence[Case], out: Path, ci: bool) -> str:
 class Lines:
     """One line as each case ends, and one a minute while none does."""
 
-    def __init__(self, total: int, stream: TextIO, only_work: bool = False) -> None:
-        self._total, self._stream, self._only_work = total, stream, only_work
+    def __init__(self, total: int, only_work: bool = False) -> None:
+        self._total, self._only_work = total, only_work
         self.mid_line = False  # unittest leaves a row of dots, or a test's name, unfinished
         self._done = 0
         self._last = time.monotonic()
 
     def _say(self, text: str) -> None:
         start, self.mid_line = "\n" * self.mid_line, False
-        print(printable(f"{start}[{self._done}/{self._total}] {text}"), file=self._stream, flush=True)
+        say(f"{start}[{self._done}/{self._total}] {text}")
         self._last = time.monotonic()
 
     def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:

@@ -32,7 +32,6 @@ def print_summary(report: Report, plain: bool = False) -> None:
         print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
     if not few and (lines := unchecked_summary(results)):
         print("\n" + "\n".join(lines))
-    unfinished = report.environment.get("unfinished")
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
     ending = f"; {partly} passed with something not checked" if partly else ""
-    print(f"\n{tally(results)}{ending}" + (f"; {unfinished} did not run" if unfinished else ""))
+    print(f"\n{tally(report.with_missing().results)}{ending}")

@@ -50,7 +50,7 @@ class _Display:
 @contextlib.contextmanager
 def progress(total: int, plain: bool) -> Iterator[Lines | _Display]:
     if plain or not sys.stderr.isatty():
-        yield Lines(total, sys.stderr)
+        yield Lines(total)
         return
     with Live(console=Console(stderr=True), transient=True, refresh_per_second=4) as live:
         yield _Display(total, live)

@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import platform
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import targets
 from ..core import store
 from ..core.case import Case, SourceKind
-from ..core.environment import package_stamp, stamp
+from ..core.environment import installed_stamp, package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError
 from ..core.files import MIB, RECORD, digest, sha256, write_text
 from ..core.job import Job
@@ -37,30 +35,21 @@ def read_record(job: Job) -> Record | None:
 class Cache:
     """Looks at each package and file once, so make one for each run, before its cases start."""
 
-    def __init__(self, packages: Mapping[str, str]) -> None:
-        """`packages` holds the versions of all that any source or target uses."""
+    def __init__(self) -> None:
         self._package = functools.cache(package_stamp)
         self._file = functools.cache(lambda path: stamp([path]))
-        self._everywhere = digest(stamp([PACKAGE]), packages, platform.python_version(), platform.machine())
-
-    @functools.cached_property
-    def _all_installed(self) -> list[str]:
-        return sorted(f"{package.name} {package.version}" for package in importlib.metadata.distributions())
+        self._everywhere = digest(stamp([PACKAGE]), installed_stamp(), platform.python_version(), platform.machine())
 
     def key(self, case: Case) -> str:
         flow = targets.flow_of(case.target)
         packages = [*flow.packages, *case.model.source.packages]
         files = [*case.recipe.paths(), *case.model.code_files, *flow.option_files(dict(case.target.options)).values()]
-        if case.target.file:
-            files.append(case.target.file)
         if case.model.source.kind is SourceKind.DATA:
             files.append(case.model.location)
         return digest(
             self._everywhere,
             [self._package(name) for name in packages],
             [self._file(path) for path in files],
-            # Users' code may import anything.
-            self._all_installed if case.target.file or not case.model.in_catalogue else None,
             (case.model.name, case.model.location, case.target.label, case.recipe, case.criteria, case.existing),
         )
 

@@ -1,18 +1,18 @@
-"""From MODEL as typed to model references. Listing needs imports, so a worker does it and the answer is cached."""
+"""From MODEL as typed to model references. Listing needs imports, so a worker does it."""
 
 import contextlib
 import fnmatch
 import os
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from .. import sources
+from ..config.settings import Settings
 from ..core import store
 from ..core.case import ModelRef, Source, SourceKind
-from ..core.environment import missing_extra, package_stamp, stamp
+from ..core.environment import installed_stamp, missing_extra, package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError, some, suggest
 from ..core.files import digest, shown, write_text
 from ..core.syntax import parse_arguments
@@ -23,8 +23,8 @@ USERS_MODULE = "models"
 
 
 class Catalogue:
-    def __init__(self, out: Path, timeout: float = 300) -> None:
-        self._folder, self._timeout = out / ".listings", timeout
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._listed: dict[tuple[Source, str], Listing] = {}
 
     def models_of(self, source: Source) -> list[ModelRef]:
@@ -119,31 +119,31 @@ class Catalogue:
 
     def _list(self, source: Source, location: str = "") -> Listing:
         if (source, location) not in self._listed:
-            self._listed[source, location] = self._list_anew(source, location)
+            self._listed[source, location] = (
+                self._cached(source) if source.kind is SourceKind.CATALOGUE else self._ask_worker(source, location)
+            )
         return self._listed[source, location]
 
-    def _list_anew(self, source: Source, location: str) -> Listing:
-        basis = [sys.prefix, stamp([PACKAGE / "sources"]), *map(package_stamp, source.packages)]
-        if source.kind is SourceKind.CODE:
-            basis += [os.getcwd(), stamp(sorted(Path(USERS_MODULE).glob("**/*.py")))]
-        file = self._folder / f"{source.name}-{digest(location)}.json"
+    def _cached(self, source: Source) -> Listing:
+        """Only for a catalogue: what a user's code defines may depend on anything."""
+        key = digest(installed_stamp(), stamp([PACKAGE / "sources"]), *map(package_stamp, source.packages))
+        file = self._settings.out / ".listings" / f"{source.name}.json"
         with contextlib.suppress(UsageError, ValueError):
-            cached = store.decode(Listing, store.read_json(file))
-            if cached.key == digest(basis, stamp(cached.code_files)):
+            if not self._settings.force and (cached := store.decode(Listing, store.read_json(file))).key == key:
                 return cached
-        with Pool(["torch", "torchvision"], jobs=1) as pool:
-            pool.submit(Task(f"{sources.__name__}.{source.module}:list_models", location, self._timeout))
-            outcome = next(iter(pool))
-        if outcome.failure:
-            place = shown(location.removesuffix(".*")) if location else source.name
-            return Listing(problem=f"importing {place} failed: {outcome.detail}")
-        listing: Listing = replace(outcome.value, key=digest(basis, stamp(outcome.value.code_files)))
-        # A failed import may be cured by an install, which no stamp shows.
-        if not any(model.problem for model in listing.models):
+        listing = replace(self._ask_worker(source, ""), key=key)
+        if not (listing.problem or any(model.problem for model in listing.models)):
             with contextlib.suppress(OSError, UsageError):
-                self._folder.mkdir(parents=True, exist_ok=True)
+                file.parent.mkdir(parents=True, exist_ok=True)
                 write_text(file, store.to_json(listing))
         return listing
+
+    def _ask_worker(self, source: Source, location: str) -> Listing:
+        with Pool(["torch", "torchvision"], jobs=1) as pool:
+            pool.submit(Task(f"{sources.__name__}.{source.module}:list_models", location, self._settings.timeout))
+            outcome = next(iter(pool))
+        place = shown(location.removesuffix(".*")) if location else source.name
+        return Listing(problem=f"importing {place} failed: {outcome.detail}") if outcome.failure else outcome.value
 
 
 def _references(source: Source, listed: Iterable[Listed]) -> list[ModelRef]:

@@ -1,7 +1,7 @@
 """Runs cases on a Ray cluster whose nodes share no disk with this machine.
 
 On its node each case goes through the same local workers as here, so crashes and timeouts are results like any
-other. Ray's retries are left for what they are meant for: a node that is lost.
+other. A case is tried again only when Ray loses it, with its node or to its memory monitor.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,10 @@ def run_on_ray(jobs: Sequence[Job], settings: Settings, on_tick: Callable[[Runni
     try:
         ray.init(settings.ray, runtime_env={"py_modules": [str(PACKAGE)]}, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise UsageError(f"cannot reach a Ray cluster at {settings.ray}: {describe(error)}") from None
+        hint = (
+            "" if "://" in settings.ray else "\nHOST:PORT works only on a node. From elsewhere, give ray://HOST:10001"
+        )
+        raise UsageError(f"cannot reach a Ray cluster at {settings.ray}: {describe(error)}{hint}") from None
     flying: dict[Any, Job] = {}
     try:
         yield from _drive(ray, deque(jobs), flying, settings, on_tick)
@@ -51,7 +54,9 @@ def run_on_ray(jobs: Sequence[Job], settings: Settings, on_tick: Callable[[Runni
 def _drive(
     ray: Any, waiting: deque[Job], flying: dict[Any, Job], settings: Settings, on_tick: Callable[[Running], None]
 ) -> Generator[Finished]:
-    remote = ray.remote(max_retries=_RETRIES)(_run_on_node)
+    # With any other max_retries, Ray retries without end what its memory monitor kills.
+    remote = ray.remote(max_retries=0)(_run_on_node)
+    losses: Counter[Path] = Counter()
     parcels: dict[tuple[Path, ...], Any] = {}
     essentials = Settings(timeout=settings.timeout, ci=settings.ci, jobs=1)
     nodes, surveyed = [], 0.0
@@ -63,7 +68,7 @@ def _drive(
         window = settings.jobs or max(2 * int(sum(node["CPU"] for node in workers)), 2)
         while waiting and len(flying) < window:
             job = waiting.popleft()
-            gpus = targets.flow_of(job.case.target).runtime.gpus
+            gpus = int(targets.needs_gpu(job.case.target))
             if gpus and not any(node.get("GPU") for node in nodes):
                 raise UsageError(f"{job.case.target.label} needs a GPU, and no node of the cluster has one")
             # A request that no node can meet would wait for ever; let it try on the largest.
@@ -76,21 +81,21 @@ def _drive(
             flying[request.remote(job, essentials, parcels[files], os.getcwd())] = job
         on_tick([(job.case, None) for job in flying.values()])
         for reference in ray.wait(list(flying), timeout=0.25)[0]:
-            yield _collect(ray, reference, flying.pop(reference))
+            job = flying.pop(reference)
+            try:
+                yield _collect(job, *ray.get(reference))
+            except ray.exceptions.RayTaskError as error:
+                yield _collect(job, Result(*job.case.key, Status.ERROR, Stage.BUILD, describe(error.cause)), (), {})
+            except ray.exceptions.RayError as error:
+                losses[job.folder] += 1
+                if losses[job.folder] <= _RETRIES:
+                    waiting.append(job)
+                else:
+                    message = f"Ray lost the case {losses[job.folder]} times: {describe(error)}"
+                    yield _collect(job, Result(*job.case.key, Status.CRASH, Stage.BUILD, message), (), {})
 
 
-def _collect(ray: Any, reference: Any, job: Job) -> Finished:
-    try:
-        result, code_files, parcel = ray.get(reference)
-    except ray.exceptions.RayError as error:
-        raised = isinstance(error, ray.exceptions.RayTaskError)
-        message = (
-            describe(error.cause)
-            if raised
-            else f"its Ray worker or node was lost {_RETRIES + 1} times: {describe(error)}"
-        )
-        result = Result(*job.case.key, Status.ERROR if raised else Status.CRASH, Stage.BUILD, message)
-        code_files, parcel = (), {}
+def _collect(job: Job, result: Result, code_files: tuple[str, ...], parcel: Parcel) -> Finished:
     if not result.cached:
         clear(job.folder)
         unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(job.folder)}, Path("/"))

@@ -62,9 +62,8 @@ def task_for(
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
     memory = resources.memory_for(4 * model.parameters)
-    return Task(
-        function, argument or job, timeout, job.log, memory, code + job.case.target.file, group=job.shared_export
-    )
+    code, gpu = code + job.case.target.file, targets.needs_gpu(job.case.target)
+    return Task(function, argument or job, timeout, job.log, memory, code, group=job.shared_export, gpu=gpu)
 
 
 def result_of(job: Job, outcome: Outcome) -> Result:
@@ -111,7 +110,8 @@ def run_locally(
 
     def reuse(outcome: Outcome) -> bool:
         # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
-        return not settings.ci and not outcome.value[0].failed
+        # Users' code can change anything in a process.
+        return not (settings.ci or outcome.value[0].failed or outcome.task.user_code)
 
     def tick(running: Sequence[tuple[Task, Any]]) -> None:
         on_tick([(task.argument.case, progress[0] if progress else None) for task, progress in running])
@@ -133,5 +133,7 @@ def run_locally(
 def _prepare(task: Task) -> None:
     job: Job = task.argument
     # Whether a kept file still holds is known only once the model is built; the pipeline clears it if not.
-    if not job.earlier_pass:
+    if job.earlier_pass:
+        job.folder.mkdir(parents=True, exist_ok=True)  # a Ray node has none
+    else:
         clear(job.folder)

@@ -20,6 +20,7 @@ from ..core.errors import UsageError
 from ..core.files import GIB
 from ..core.result import Status
 from . import server
+from .logs import cap_log
 
 _TICK = 0.25
 _BLOAT = GIB  # a worker that has grown by this much is replaced
@@ -38,6 +39,7 @@ class Task:
     # Tasks in one group share an export, so they do not run at the same time while there is other work.
     group: object = None
     unwanted: tuple[str, ...] = ()  # modules that its worker should start without
+    gpu: bool = False  # it gets one to itself, in a worker of its own
 
 
 @dataclass(frozen=True)
@@ -52,18 +54,19 @@ class Outcome:
 
 
 class _Worker:
-    def __init__(self, preload: Sequence[str], user_code: str) -> None:
-        self.user_code = user_code
+    def __init__(self, preload: Sequence[str], user_code: str, gpu: str | None) -> None:
+        self.user_code, self.gpu = user_code, gpu
+        environ = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self.connection, childs_end = Pipe()
         lifeline, self._lifeline = os.pipe()
         try:
             try:
                 self._server = server.shared()
-                self.pid = self._server.fork(preload, childs_end.fileno(), lifeline)
+                self.pid = self._server.fork(preload, environ, childs_end.fileno(), lifeline)
             except (OSError, EOFError):
                 # An import killed the server. Without preloading it kills a worker, whose log shows why.
                 self._server = server.shared()
-                self.pid = self._server.fork((), childs_end.fileno(), lifeline)
+                self.pid = self._server.fork((), environ, childs_end.fileno(), lifeline)
         except (OSError, EOFError) as error:
             raise UsageError(f"cannot start a worker process: {error!r}") from None
         finally:
@@ -171,22 +174,31 @@ class Pool:
             return None
         room = self._memory - self._reserved()
         busy = {state.task.group for state in self._running.values()} - {None}
-        first = next((index for index, task in enumerate(self._pending) if task.group not in busy), 0)
-        if (task := self._pending[first]).memory <= room:
-            del self._pending[first]
-            return task
+        gpus_taken = any(worker.gpu is not None for worker in self._running) and not self._free_gpus()
+        ready = (i for i, task in enumerate(self._pending) if task.group not in busy and not (task.gpu and gpus_taken))
         # Large tasks come first, so the last one is the likeliest to fit beside them.
-        return self._pending.pop() if self._pending[-1].memory <= room and not self._pending[-1].alone else None
+        for index in (next(ready, 0), -1):
+            task = self._pending[index]
+            if task.memory <= room and not task.alone and not (task.gpu and gpus_taken):
+                del self._pending[index]
+                return task
+        return None
+
+    def _free_gpus(self) -> list[str]:
+        """With no GPU at all, tasks take turns on a nameless one, and fail by themselves."""
+        taken = {worker.gpu for worker in self._running}
+        return [gpu for gpu in resources.gpus() or [""] if gpu not in taken]
 
     def _start(self, task: Task) -> None:
         self._on_start(task)
         worker = None
-        while self._idle and worker is None:
+        while self._idle and worker is None and not task.gpu:
             worker = self._idle.pop()
             if worker.user_code != task.user_code or not worker.size():
                 worker.stop()
                 worker = None
-        worker = worker or _Worker([name for name in self._preload if name not in task.unwanted], task.user_code)
+        preload = [name for name in self._preload if name not in task.unwanted]
+        worker = worker or _Worker(preload, task.user_code, self._free_gpus()[0] if task.gpu else None)
         self._running[worker] = _Running(task, time.monotonic(), task.memory)
         for state in self._running.values():
             state.had_company |= len(self._running) > 1
@@ -195,6 +207,7 @@ class Pool:
 
     def _look_at(self, worker: _Worker) -> Outcome | None:
         state = self._running[worker]
+        cap_log(state.task.log, worker.pid)
         alive = worker.size() > 0  # asked first, so that a last message is still read
         try:
             while worker.connection.poll():
@@ -217,11 +230,13 @@ class Pool:
         return None
 
     def _outcome(self, state: _Running, **fields: Any) -> Outcome:
+        cap_log(state.task.log)
         return Outcome(state.task, progress=state.progress, seconds=time.monotonic() - state.started, **fields)
 
     def _finish(self, worker: _Worker, **fields: Any) -> Outcome:
         outcome = self._outcome(self._running.pop(worker), **fields)
-        if outcome.failure is None and self._reuse(outcome) and worker.size() < worker.size_at_start + _BLOAT:
+        sound = outcome.failure is None and not outcome.task.gpu and self._reuse(outcome)
+        if sound and worker.size() < worker.size_at_start + _BLOAT:
             self._idle.append(worker)
         else:
             worker.stop()

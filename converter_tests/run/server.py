@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import sendfds
 from typing import Any
@@ -20,10 +20,18 @@ from typing import Any
 from ..core.errors import PACKAGE
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.worker.forking import serve; serve()"
-# Workers run side by side and set their own thread counts; a pool started at import would only compete.
-_QUIET = {"OPENBLAS_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
-# For whatever is imported later, each worker's environment is the caller's plus these.
-_KEEP = {**_QUIET, "TOKENIZERS_PARALLELISM": "false"}
+# The environment of the server and its workers is the caller's, plus these.
+_DEFAULTS = {
+    # Workers run side by side and set their own thread counts; a pool started at import would only compete.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    # CUDA does not survive a fork. torchao and TVM ask torch about it as they are imported, which would start it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "JAX_PLATFORMS": "cpu",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 def _search_path() -> list[str]:
@@ -35,6 +43,10 @@ class Server:
     """The caller's handle on a fork server."""
 
     def __init__(self) -> None:
+        # Where a standard stream is closed, a socket would get its number, and then be replaced in the child.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+            pass
+        os.close(spare)
         self._socket, childs_end = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._connection = Connection(os.dup(self._socket.fileno()))
@@ -46,7 +58,7 @@ class Server:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**_QUIET, **os.environ},
+            env={**_DEFAULTS, **os.environ},
             start_new_session=True,
         )
         childs_end.close()
@@ -69,9 +81,10 @@ class Server:
                 self.stop()  # its answer would otherwise reach the next question
                 raise
 
-    def fork(self, preload: Sequence[str], channel: int, lifeline: int) -> int:
+    def fork(self, preload: Sequence[str], environ: Mapping[str, str], channel: int, lifeline: int) -> int:
         """Start a worker on the two descriptors, and return its process id."""
-        return self._ask(("fork", preload, _search_path(), {**_KEEP, **os.environ}, os.getcwd()), (channel, lifeline))
+        request = "fork", preload, _search_path(), {**_DEFAULTS, **os.environ, **environ}, os.getcwd()
+        return self._ask(request, (channel, lifeline))
 
     def reap(self, pid: int) -> int | None:
         """Kill a worker and all that it started, and return its exit code: negative for a signal."""

@@ -7,22 +7,20 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from .. import targets
 from ..config.settings import Settings
-from ..core import store
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
-from ..core.files import digest, shown
+from ..core.files import digest, folder_name, shown
 from ..core.job import Job
 from ..core.result import Result, Status
-from ..reports import write_reports
 from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
+from .ledger import Ledger
 from .local import Finished, Running, run_locally
 from .next_step import with_next_step
 
@@ -47,34 +45,29 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 class Session:
-    """Enter it, then `run` cases. However it is left, finished results are in ``results.json``."""
+    """Enter it before selecting, then `run` cases. However it is left, the output folder says how far it came."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, adding: bool = False) -> None:
+        """With `adding`, the results that are already in the folder stay."""
         self.settings = settings
-        self.results: dict[tuple[str, str], Result] = {}
         packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
-        self.environment: dict[str, Any] = {**describe_machine(packages), "is_ci": settings.ci}
+        self.ledger = Ledger(settings.out, {**describe_machine(packages), "is_ci": settings.ci})
+        self._begin: Callable[[], None] | None = self.ledger.carry_on if adding else self.ledger.begin
         self._cleanup = contextlib.ExitStack()
-        self._started = time.time()
-        self._next_save = 0.0
-        self._saved = False
-        self._expected = 0
 
     def __enter__(self) -> Session:
-        self._cleanup.enter_context(claim(self.settings.out))
-        self._cleanup.callback(self._finish)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(claim(self.settings.out))
+            cleanup.callback(self.ledger.refresh, now=True)
+            if self._begin:
+                self._begin()
+            self._begin, self._cleanup = None, cleanup.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-    @property
-    def report(self) -> store.Report:
-        facts = {
-            "seconds": round(time.time() - self._started, 1),
-            "unfinished": max(self._expected - len(self.results), 0),
-        }
-        return store.Report({**self.environment, **facts}, tuple(self.results[key] for key in sorted(self.results)))
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._cleanup:
+            if kind is None or issubclass(kind, UsageError):
+                self.ledger.undo()
 
     def share(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """This run's shard of a selection, recorded so that a merge can tell which shards are missing."""
@@ -82,43 +75,61 @@ class Session:
             return jobs
         index, count = self.settings.shard
         selection = digest(sorted((*job.case.key, bool(job.skip)) for job in jobs))
-        self.environment["shard"] = {"index": index, "count": count, "selection": selection}
+        self.ledger.environment["shard"] = {"index": index, "count": count, "selection": selection}
         return order.shard(jobs, index, count)
 
     def run(
-        self, jobs: Sequence[Job], on_tick: Callable[[Running], None] = lambda running: None, in_order: bool = False
+        self,
+        jobs: Sequence[Job],
+        on_tick: Callable[[Running], None] = lambda running: None,
+        in_order: bool = False,
+        owner: str = "",
     ) -> Iterator[Result]:
         """Results as they come. Unless `in_order`, the longest cases start first, so that none ends the run alone."""
-        self._expected = len(self.results.keys() | {job.case.key for job in jobs})
-        return self._cleanup.enter_context(contextlib.closing(self._run(jobs, on_tick, in_order)))
 
-    def _run(self, jobs: Sequence[Job], on_tick: Callable[[Running], None], in_order: bool) -> Generator[Result]:
-        cache, began = Cache(self.environment["packages"]), time.time()
+        def tick(running: Running) -> None:
+            self.ledger.refresh()
+            on_tick(running)
+
+        self.ledger.expect((job.case.key for job in jobs), owner)
+        self.ledger.save()
+        return self._cleanup.enter_context(contextlib.closing(self._run(jobs, tick, in_order, owner)))
+
+    def _run(
+        self, jobs: Sequence[Job], on_tick: Callable[[Running], None], in_order: bool, owner: str
+    ) -> Generator[Result]:
+        cache, began = Cache(), time.time()
         waiting: list[tuple[float, Job]] = []
+        settled: list[Result] = []
         keys: dict[Path, str] = {}
         for job in jobs:
             if job.skip:
-                yield self.add(Result(*job.case.key, Status.SKIPPED, message=job.skip))
+                settled.append(self.ledger.add(Result(*job.case.key, Status.SKIPPED, message=job.skip), owner))
                 continue
+            if any(other.failed for other in self.ledger.of_others(job.case.key, owner)):
+                job = replace(job, folder=job.folder / folder_name(owner))  # the other suite's evidence stays
             record = read_record(job)
             passed = cache.earlier_pass(job, record)
             if passed and not passed.fingerprint:
-                yield self.add(passed)
+                settled.append(self.ledger.add(passed, owner))
                 continue
             if passed:  # the model is the user's, or downloaded: only building it shows whether it has changed
                 job = replace(job, earlier_pass=passed)
             keys[job.folder] = cache.key(job.case)
             waiting.append((record.result.seconds if record else order.estimate(job), job))
+        self.ledger.save()
+        self.ledger.refresh(now=True)
+        yield from settled
         if not in_order:
             waiting.sort(key=lambda pair: -pair[0])
         with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
-                result = self.add(with_next_step(done.job.case, done.result))
+                result = self.ledger.add(with_next_step(done.job.case, done.result), owner)
+                self.ledger.save()
                 if not result.cached:
                     write_record(done.job, result, keys[done.job.folder], done.code_files, began)
-                if time.monotonic() > self._next_save:
-                    self._save()
                 yield result
+        self.ledger.refresh(now=True)
 
     def _execute(self, jobs: Sequence[Job], on_tick: Callable[[Running], None]) -> Generator[Finished]:
         if jobs and self.settings.ray:
@@ -127,19 +138,3 @@ class Session:
             yield from run_on_ray(jobs, self.settings, on_tick)
         elif jobs:
             yield from run_locally(jobs, self.settings, on_tick)
-
-    def add(self, result: Result) -> Result:
-        self.results[result.key] = result
-        return result
-
-    def _save(self) -> None:
-        started = time.monotonic()
-        store.save(self.report, self.settings.out, keep_previous=not self._saved)
-        self._saved = True
-        # Saving takes longer as results pile up, so do it for at most a hundredth of the time.
-        self._next_save = time.monotonic() + 100 * (time.monotonic() - started)
-
-    def _finish(self) -> None:
-        if self.results or "shard" in self.environment:  # an empty shard must not look like a missing one
-            self._save()
-            write_reports(self.report, self.settings.out)

@@ -1,7 +1,7 @@
 """The user's files that a case needs on another machine."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from .. import targets
 from ..core.case import Case
 from ..core.errors import UsageError
-from ..core.files import GIB
+from ..core.files import GIB, walk
 from ..core.job import Job
 from ..sources import FILE
 
@@ -26,15 +26,8 @@ def files_of(case: Case, extra: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(sorted({*code, *neighbours, *named, *extra}))
 
 
-def _files_in(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    for folder, _, names in os.walk(path):
-        yield from (Path(folder, name) for name in names)
-
-
 def pack(paths: Sequence[Path]) -> Parcel:
-    files = [file for path in paths for file in _files_in(path)]
+    files = [Path(file) for path in paths for file in (walk(str(path), hidden=True) if path.is_dir() else [path])]
     if sum(file.stat().st_size for file in files) > MAX_BYTES:
         raise UsageError(f"the files to ship for one model are past the limit of {MAX_BYTES // GIB} GiB")
     return {os.path.abspath(file): file.read_bytes() for file in files}

@@ -12,7 +12,8 @@ from .timm_families import FAMILIES
 
 def list_models(location: str) -> Listing:
     names = timm.list_models()
-    families = tuple(Listed(name, parameters=FAMILIES[name]) for name in names if name in FAMILIES)
+    absent = f"timm {timm.__version__} does not have this model"
+    families = tuple(Listed(name, "", size, "" if name in names else absent) for name, size in FAMILIES.items())
     return Listing(tuple(map(Listed, names)), {"families": families}, tuple(timm.list_pretrained()))
 
 

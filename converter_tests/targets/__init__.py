@@ -27,6 +27,11 @@ def flow_of(spec: TargetSpec) -> Flow:
     return USERS if spec.file else _BY_NAME[spec.name]
 
 
+def needs_gpu(spec: TargetSpec) -> bool:
+    flow = flow_of(spec)
+    return flow.runtime.needs_gpu(flow.with_defaults(dict(spec.options)))
+
+
 def starts_as_onnx(spec: TargetSpec) -> bool:
     return [converter.module for converter in flow_of(spec).converters[:1]] == [TORCH_ONNX.module]
 

@@ -62,7 +62,7 @@ class Runtime(Tool):
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads
-    gpus: int = 0
+    needs_gpu: Callable[[Options], bool] = lambda options: False
 
 
 @dataclass(frozen=True)

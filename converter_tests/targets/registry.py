@@ -18,6 +18,7 @@ _LITERT_TORCH = Converter(
     ("litert_torch",),
     {**_LAYOUT, "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True)},
     preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
+    obstacle=rules.why_no_litert_torch,
 )
 _AI_EDGE_QUANTIZER = Converter(
     "ai_edge_quantizer",
@@ -81,6 +82,7 @@ _ONNX_RUNTIME = Runtime(
     checker="onnx",
     plain={"providers": ("cpu",), "optimization": "off"},
     plain_words="in ONNX Runtime without optimisations",
+    needs_gpu=rules.providers_need_gpu,
 )
 
 FLOWS = (
@@ -132,7 +134,13 @@ FLOWS = (
         "tensorrt",
         "ONNX, then TensorRT, run on an NVIDIA GPU",
         (TORCH_ONNX, _TENSORRT_BUILDER),
-        Runtime("tensorrt_engine", obstacle=rules.why_no_gpu, extra="tensorrt", checker="onnx", gpus=1),
+        Runtime(
+            "tensorrt_engine",
+            obstacle=rules.why_no_gpu,
+            extra="tensorrt",
+            checker="onnx",
+            needs_gpu=lambda options: True,
+        ),
     ),
 )
 

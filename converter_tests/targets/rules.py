@@ -1,9 +1,10 @@
 """When a built-in target is unavailable, and which combinations of its options cannot work."""
 
-import ctypes
+import platform
 
+from ..core import resources
 from ..core.artifact import Precision
-from ..core.environment import package_folder
+from ..core.environment import missing_extra, package_folder
 from ..core.errors import UsageError
 from .interface import Options
 
@@ -22,14 +23,18 @@ def why_no_tinynn() -> str:
     return ""
 
 
+def why_no_litert_torch() -> str:
+    if package_folder("litert_torch") is None and platform.system() == "Linux" and platform.machine() != "x86_64":
+        return f"litert-torch has no build for Linux on {platform.machine()}. Try --target onnx, or `verify` a file"
+    return missing_extra("", "litert_torch")
+
+
 def why_no_gpu() -> str:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "it needs an NVIDIA GPU, and there is no NVIDIA driver (libcuda.so.1) here"
-    count = ctypes.c_int(0)
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return "" if count.value else f"it needs an NVIDIA GPU, and the driver sees none (CUDA status {status})"
+    return "" if resources.gpus() else "it needs an NVIDIA GPU, and no driver (libcuda.so.1) sees one here"
+
+
+def providers_need_gpu(options: Options) -> bool:
+    return any(word in str(name).lower() for name in options["providers"] for word in ("cuda", "tensorrt"))
 
 
 def _validate_io(name: str, options: Options) -> None:

@@ -103,7 +103,7 @@ def _test_model(job: Job, stage: Stages) -> None:
     with stage(Stage.BUILD):
         tools = toolchain_for(job.case)
         subject = build(job.case, needs_of(job.case, tools))
-        if not job.case.self_contained:
+        if not (job.case.self_contained or job.case.existing or job.case.target.file):
             stage.record(fingerprint=subject.fingerprint())
     if job.earlier_pass:
         if job.earlier_pass.fingerprint == stage.result.fingerprint:

@@ -18,18 +18,31 @@ from ..core.errors import describe
 
 _parent: Connection | None = None
 _threads = 1
+_pid = 0
+
+
+def _send(kind: str, content: Any) -> None:
+    assert _parent
+    if os.getpid() != _pid:
+        os._exit(0)  # a child that a model forked has run on into our code. It must not answer for the case
+    # A model may have closed these.
+    if sys.stdout is None or getattr(sys.stdout, "closed", False):
+        sys.stdout = os.fdopen(1, "w", 1, errors="backslashreplace", closefd=False)
+    if sys.stderr is None or getattr(sys.stderr, "closed", False):
+        sys.stderr = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
+    _parent.send((kind, content))
 
 
 def report(progress: Any) -> None:
     """Tell the parent how far the task has come, in case it never returns."""
     if _parent:
-        _parent.send(("progress", progress))
+        _send("progress", progress)
 
 
 def reserve(memory: int) -> None:
     """Wait until the running tasks leave this one so many bytes."""
     if _parent:
-        _parent.send(("reserve", memory))
+        _send("reserve", memory)
         _parent.recv()
 
 
@@ -57,7 +70,7 @@ def die_with_parent(lifeline: int) -> None:
 def _send_output_to(log: Path | None) -> None:
     """At the level of descriptors, since much of the chatter comes from C++."""
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     descriptor = os.open(log or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(descriptor, 1)
@@ -66,7 +79,8 @@ def _send_output_to(log: Path | None) -> None:
 
 
 def serve(channel: int, lifeline: int) -> None:
-    global _parent, _threads
+    global _parent, _threads, _pid
+    _pid = os.getpid()
     os.setsid()
     die_with_parent(lifeline)
     os.set_inheritable(channel, False)
@@ -90,9 +104,9 @@ def serve(channel: int, lifeline: int) -> None:
             module, _, name = function.partition(":")
             answer = ("done", getattr(importlib.import_module(module), name)(argument))
         except BaseException as error:  # sys.exit() in a model included
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()
             answer = ("raised", describe(error))
         _send_output_to(None)
-        _parent.send(answer)
+        _send(*answer)
         gc.collect()

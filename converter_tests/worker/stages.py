@@ -60,7 +60,7 @@ class Stages:
         except BaseException as error:  # sys.exit() in a model or a converter included
             if isinstance(error, KeyboardInterrupt):
                 raise
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()
             self.fail(stage, Status.ERROR, describe(error), fault_of(error))
             disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

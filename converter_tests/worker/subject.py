@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from ..compare.tolerance import Rule, usual
@@ -23,6 +20,7 @@ from ..core.files import shown
 from ..core.result import Status, Visibility
 from ..targets.interface import Model
 from . import process
+from .fingerprint import digest_of, fingerprint, weights_of
 from .flat import Flat, Tensors, positional_names, to_numpy
 from .inputs import labels
 from .inputs.feed import Feed, make_feed
@@ -90,26 +88,13 @@ class Subject:
         return [to_numpy(tensor) for tensor in self.samples[sample]]
 
     def fingerprint(self) -> str:
-        """Of the weights, the inputs and PyTorch's outputs."""
-        inputs = (to_numpy(tensor) for sample in (*self.samples, *self.calibration) for tensor in sample)
-        arrays = itertools.chain(_weights_of(self.model), inputs, *self.expected)
-        return _digest(arrays, f"{self.rule}{self.replaced_weights}")
+        return fingerprint(
+            self.model, [*self.samples, *self.calibration], self.expected, (self.rule, self.replaced_weights)
+        )
 
 
 def _ports(names: Iterable[str], tensors: Iterable[Any]) -> tuple[Port, ...]:
     return tuple(Port(name, tuple(tensor.shape)) for name, tensor in zip(names, tensors, strict=True))
-
-
-def _weights_of(model: nn.Module) -> Iterator[np.ndarray]:
-    return (to_numpy(value) for value in model.state_dict().values() if isinstance(value, torch.Tensor))
-
-
-def _digest(arrays: Iterable[np.ndarray], text: str = "") -> str:
-    hasher = hashlib.sha256(text.encode())
-    for array in arrays:
-        hasher.update(f"{array.shape}{array.dtype}".encode())
-        hasher.update(array.tobytes())
-    return hasher.hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -154,7 +139,7 @@ def _condition_if_untrained(case: Case, prepared: Prepared) -> Prepared:
     modules = untrained.untrained_modules(model, untrained.try_building_again(case, model).random)
     if modules == []:
         return replace(prepared, weights=Weights.UNTOUCHED)
-    replaced = _digest(_weights_of(model))
+    replaced = digest_of(weights_of(model))
     if not untrained.condition_if_sound(feed, modules):
         note = (
             "its weights are untrained, but stay as they are: PyTorch gives no finite output once they are conditioned"
@@ -206,6 +191,10 @@ def build(case: Case, needs: Needs) -> Subject:
         subject.notes.append("generated inputs say little about quantized trained weights: give --input")
     if needs.calibration:
         _add_calibration(subject, case, feed, prepared.weights is Weights.CONDITIONED and not prepared.partly)
+    subject.notes += feed.reader.notes
+    subject.unchecked += feed.reader.passed_over
+    if case.existing and not needs.quantized and (case.criteria.min_snr or case.criteria.max_flips):
+        subject.unchecked.append("--min-snr and --max-flips, which do not apply: the file got the strict rule instead")
     if case.recipe.labels:
         subject.labels = labels.read_labels(case.recipe, feed.files, labels.class_count(subject.expected[0][0]))
     return subject
@@ -286,7 +275,7 @@ def _look(subject: Subject, samples: Samples, case: Case, needs: Needs, prepared
 
 def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: bool) -> None:
     if case.recipe.calibration:
-        read = feed.reader.read(case.recipe.calibration)
+        read = feed.reader.read(case.recipe.calibration, "--calibration")
         for file, (args, kwargs) in read:
             named = {**dict(zip(positional_names(feed.flat.model), args, strict=False)), **kwargs}
             by_name = named.keys() == set(feed.flat.input_names)

@@ -23,7 +23,8 @@ from converter_tests.config.settings import Settings
 from converter_tests.core import store
 from converter_tests.core.result import OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
-from converter_tests.reports.changes import compare_runs, merge
+from converter_tests.reports.changes import compare_runs
+from converter_tests.reports.merging import merge
 from converter_tests.run import order
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.pool import Pool, Task
@@ -40,7 +41,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def growth(count: int, out: Path) -> dict[str, float]:
-    catalogue, entries = Catalogue(out), load_blacklist()
+    catalogue, entries = Catalogue(Settings(out=out)), load_blacklist()
     specs = resolve_targets([f"onnx:opset={opset}" for opset in range(1, 1 + count // 100)])
     names = [model.name for model in catalogue.models_of(sources.TORCHVISION)[:100]]
     jobs = select(Settings(out=out), catalogue, names, specs, entries)
@@ -57,7 +58,7 @@ def growth(count: int, out: Path) -> dict[str, float]:
             assert sum(1 for _ in pool) == count
 
     def render() -> None:
-        store.save(report, out)
+        (out / store.NAME).write_text(store.dumps(report))
         write_reports(merge([store.load(out)])[0], out)
         compare_runs(report, report, 10, 3)
 
@@ -81,7 +82,7 @@ def main() -> None:
         )
         zoo = jobs_for([], ["litert"], Path(scratch, "out"))
         results = tuple(Result(job.case.model.name, job.case.target.label, Status.PASS, Stage.COMPARE) for job in zoo)
-        store.save(store.Report({}, results), Path("out"))
+        Path("out", store.NAME).write_text(store.dumps(store.Report({}, results)))
         commands = {
             "--help": ["-m", "converter_tests", "--help"],
             "list": ["-m", "converter_tests", "list"],

@@ -18,7 +18,7 @@ from converter_tests.run.selection import resolve_targets, select
 
 
 def jobs_for(models: Sequence[str], targets: Sequence[str], out: Path) -> list[Job]:
-    return select(Settings(out=out), Catalogue(out), models, resolve_targets(targets), blacklist=[])
+    return select(Settings(out=out), Catalogue(Settings(out=out)), models, resolve_targets(targets), blacklist=[])
 
 
 def in_workers(function: str, models: Sequence[str], targets: Sequence[str]) -> Iterator[Any]:

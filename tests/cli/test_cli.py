@@ -138,7 +138,8 @@ def test_targets_lists_each_options_default_first():
 
 
 def test_help_and_report_import_nothing_heavy():
-    Path("results.json").write_text('{"format": 1, "environment": {}, "results": []}')
+    result = '{"model": "a", "target": "onnx", "status": "pass"}'
+    Path("results.json").write_text(f'{{"format": 1, "environment": {{}}, "results": [{result}]}}')
     for arguments in (["--help"], ["report", "results.json"], ["targets"]):
         run = python("-X", "importtime", "-m", "converter_tests", *arguments)
         assert run.status == 0

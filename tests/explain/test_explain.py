@@ -104,7 +104,7 @@ def test_an_intermittent_fault(explain):
 
 
 def test_out_of_time_gives_the_best_so_far(explain):
-    culprit = explain("chains=[Elu]", "--budget", "0")
+    culprit = explain("chains=[Elu]", "--budget", "0", "--jobs", "1")  # a second worker would search ahead
     assert (culprit["module"], culprit["complete"], culprit["others_remain"]) == ("", False, None)
 
 

@@ -138,7 +138,8 @@ def test_the_page_in_a_browser(report):
         ([], [failing()], 1, "New failures (1)"),
         ([failing()], [passing()], 0, "Fixes (1)"),
         ([failing()], [failing()], 0, "No changes"),
-        ([passing()], [], 0, "Vanished"),
+        ([passing(), passing("b")], [passing()], 0, "Vanished"),
+        ([passing()], [], 1, "Without a result"),
         ([passing()], [replace(passing(), status=Status.SKIPPED)], 0, "newly skipped"),
         ([passing(relative_error=2e-6)], [passing(relative_error=5e-5)], 1, "2.0e-06 -> 5.0e-05"),
         ([passing(relative_error=0.0)], [passing(relative_error=2e-7)], 0, "No changes"),
@@ -150,4 +151,6 @@ def test_diff(cli, old, new, status, words):
         Path(name).write_text(store.dumps(store.Report({}, tuple(results))))
     run = cli("diff", "old", "new")
     assert (run.status, words in run.text) == (status, True)
-    assert cli("diff", "old", "new", "--factor", "100", "--snr-drop", "9").status == ("New failures" in words)
+    assert cli("diff", "old", "new", "--factor", "100", "--snr-drop", "9").status == words.startswith(
+        ("New", "Without")
+    )

@@ -1,30 +1,35 @@
 """A real Ray cluster of two nodes on loopback."""
 
+import socket
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MISBEHAVING, NET, write
+from conftest import MISBEHAVING, NET, QUICK, python, write
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, request):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray to loopback
+    monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # with it, Ray's client server sometimes dies as it forks
     from ray.cluster_utils import Cluster
 
     node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "num_cpus": 1}
-    made = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    head = {**node, "include_dashboard": False, "_system_config": getattr(request, "param", {})}
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    made = Cluster(initialize_head=True, head_node_args={**head, "ray_client_server_port": port})
     try:
-        yield made, made.add_node(**node)
+        yield made, made.add_node(**node), port
     finally:
         made.shutdown()
 
 
 def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, cluster, tmp_path):
-    made, second = cluster
+    made, second, _ = cluster
     marks = tmp_path / "marks"
     marks.mkdir()
     write("nets/parts.py", NET)
@@ -80,3 +85,18 @@ def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, c
     assert Path(run.results[0]["artifact"]).is_relative_to(tmp_path)
     assert Path(run.results[0]["artifact"]).is_file()
     assert "Segmentation fault" in Path(run.results[2]["log"]).read_text()
+
+
+def test_a_client_outside_the_cluster_runs_and_resumes_a_users_model(cluster):
+    write("net.py", NET)
+    address = f"ray://127.0.0.1:{cluster[2]}"
+    for cached in (False, True):
+        run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", address)
+        assert (run.status, run.result["cached"]) == (0, cached)
+
+
+@pytest.mark.parametrize("cluster", [{"memory_usage_threshold": 0.001}], indirect=True)
+def test_a_case_that_the_memory_monitor_kills_is_not_retried_for_ever(cluster):
+    write("net.py", NET)
+    run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", cluster[0].address)
+    assert (run.result["status"], "Ray lost the case 4 times" in run.result["message"]) == ("crash", True)

@@ -4,19 +4,19 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from benchmarking import jobs_for
-from conftest import MISBEHAVING, NET, stored, write
+from conftest import MISBEHAVING, NET, QUICK, eventually, stored, write
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage
 from converter_tests.run.pool import Pool, Task
+from converter_tests.run.server import Server
 from converter_tests.worker.needs import Needs
 from converter_tests.worker.pipeline import run_stages
 from converter_tests.worker.reference import ModelReference
@@ -29,14 +29,6 @@ from converter_tests.worker.toolchain import toolchain_for
 def files(workplace):
     write("net.py", NET)
     write("bad.py", MISBEHAVING)
-
-
-def eventually(condition):
-    for _ in range(1200):
-        if condition():
-            return True
-        time.sleep(0.1)
-    return False
 
 
 def hung_pids():
@@ -157,16 +149,67 @@ def test_container_limits_count(monkeypatch):
 
 
 def test_under_is_ci_each_case_has_a_fresh_process_and_nothing_resumes(cli, monkeypatch):
-    write("net.py", NET, "class Other(Net): pass")
+    forks = []
+    fork = Server.fork
+    monkeypatch.setattr(Server, "fork", lambda *arguments: forks.append(1) or fork(*arguments))
+    cli("list", "custom/*")
 
     def workers():
-        run = cli("run", "net.py", "--target", "bad.py:Bad", "--keep", "--jobs", "1")
-        assert not any(result["cached"] for result in run.results)
-        return {Path(result["artifact"]).read_text() for result in run.results}
+        forks.clear()
+        run = cli("run", "custom/Re*Pad", "--target", QUICK, "--jobs", "1")
+        assert [result["cached"] for result in run.results] == [False, False]
+        return len(forks)
 
-    assert len(workers()) == 1
+    assert workers() == 1
     monkeypatch.setenv("IS_CI", "1")
-    assert len(workers()) == 2
+    assert workers() == 2
+
+
+@pytest.mark.parametrize(
+    "mischief", ["torch.set_default_dtype(torch.float64)", "sys.stderr.close()", "nn.Linear.forward = None"]
+)
+def test_one_model_cannot_spoil_the_next(cli, mischief):
+    first = f"class First(Net):\n    def __init__(self):\n        super().__init__()\n        {mischief}"
+    write("net.py", NET, "import sys", first)
+    run = cli("run", "net.py:First", "net.py:Net", "--target", "bad.py:Bad", "--jobs", "1")
+    assert (run.results[1]["model"], run.results[1]["status"]) == ("net.py:Net", "pass")
+
+
+def test_a_forked_childs_reply_is_not_taken_for_a_cases(cli):
+    source = """
+        import os, time
+        class Forks(Net):
+            def __init__(self):
+                super().__init__()
+                if os.fork():
+                    os.wait()
+                    raise RuntimeError("the parent fails")
+    """
+    write("net.py", NET, source)
+    result = cli("run", "net.py:Forks", "--target", "bad.py:Bad", "--timeout", "60").result
+    assert (result["status"], "the parent fails" in result["message"]) == ("error", True)
+
+
+def test_a_log_is_capped_and_keeps_both_ends(cli):
+    source = """
+        class Loud(Net):
+            def __init__(self):
+                print("first words")
+                for _ in range(100):
+                    print("x" * 1_000_000)
+                print("last words")
+                raise RuntimeError("no")
+    """
+    write("net.py", NET, source)
+    log = Path(cli("run", "net.py:Loud", "--target", QUICK).result["log"]).read_text()
+    assert len(log) <= 8 << 20
+    assert log.index("first words") < log.index("left out") < log.index("last words")
+
+
+def test_list_obeys_the_timeout(cli):
+    write("slow.py", "import time; time.sleep(200)")
+    run = cli("list", "slow.py", "--timeout", "3")
+    assert (run.status, "3 s" in run.text) == (1, True)
 
 
 @pytest.mark.parametrize("target", ["litert", "onnx"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from benchmarking import jobs_for
-from conftest import MISBEHAVING, NET, QUICK, python, write
+from conftest import NET, QUICK, python, write
 
 from converter_tests.core.artifact import Artifact, Port
 from converter_tests.core.files import MIB
@@ -119,9 +119,6 @@ with Pool(["colorsys"], jobs=1, reuse=lambda outcome: False) as pool:
 
 
 def test_each_case_records_its_own_peak_memory_even_in_a_reused_worker(cli):
-    hungry = "class Hungry(Net):\n    def __init__(self):\n        super().__init__()\n        torch.ones(100 << 20)"
-    write("net.py", NET, hungry)
-    write("bad.py", MISBEHAVING)
-    run = cli("run", "net.py:Hungry", "net.py:Net", "--target", "bad.py:Bad", "--jobs", "1")
-    large, small = (result["peak_memory"] for result in run.results)
+    run = cli("run", "alexnet", "custom/CubeConv", "--target", QUICK, "--jobs", "1", "--no-probes")
+    small, large = (result["peak_memory"] for result in run.results)
     assert large - small > 300 * MIB

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from converter_tests import sources
+from converter_tests.config.settings import Settings
 from converter_tests.core.case import Case, ModelRef, Recipe, TargetSpec
 from converter_tests.core.errors import UsageError
 from converter_tests.run.catalogue import Catalogue
@@ -66,7 +67,7 @@ def test_a_varied_input_keeps_integers_marks_and_range():
 
 
 def test_the_catalogue():
-    catalogue = Catalogue(Path("out"))
+    catalogue = Catalogue(Settings())
     names = [model.attribute for model in catalogue.models_of(sources.TORCHVISION)]
     assert len(names) >= 121
     assert {"resnet18", "quantized_resnet18", "raft_small"} <= set(names)
@@ -74,6 +75,14 @@ def test_the_catalogue():
     assert [model.name for model in catalogue.select(["ResNet18", "torchvision/resnet1?"])] == ["torchvision/resnet18"]
     assert len(catalogue.resolve("timm/*")) > 1300
     assert len(catalogue.resolve("timm/families")) >= 40
+
+
+def test_a_family_that_this_timm_lacks_is_a_failure_and_not_left_out(monkeypatch):
+    from converter_tests.sources import timm
+
+    monkeypatch.setitem(timm.FAMILIES, "not_yet", 1)
+    (lacking,) = (model for model in timm.list_models("").groups["families"] if model.problem)
+    assert (lacking.attribute, "does not have this model" in lacking.problem) == ("not_yet", True)
 
 
 def test_every_form_of_model(cli):

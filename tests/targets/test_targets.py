@@ -1,6 +1,7 @@
 """Real converters and runtimes on tiny models."""
 
 import json
+import os
 import sys
 import types
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from conftest import NET, QUICK, ROOT, write
+from conftest import NET, QUICK, ROOT, python, write
 
 from converter_tests import sources, targets
 from converter_tests.core.case import Case, ModelRef
@@ -166,6 +167,7 @@ def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provid
         pytest.skip("this machine has a GPU")
     result = cli("run", "custom/CubeConv", "--target", f"{QUICK},providers=[{provider}]").result
     assert (result["status"], result["stage"]) == ("error", "load")
+    assert ("onnxruntime-gpu" in result["message"]) == (provider == "cuda")
 
 
 def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
@@ -267,9 +269,46 @@ def test_tensorrt_up_to_the_gpu(gpu_boundary):
     runner = trt.TrtRunner.return_value.__enter__.return_value
     runner.infer.side_effect = lambda feed: {"output": feed["input"] + 1}
     with tools.open(artifact) as file:
-        assert connect(file, artifact).run([np.zeros(2)])[0].tolist() == [1, 1]
+        assert [connect(file, artifact).run([np.full(1, x)])[0].item() for x in (0, 1)] == [1, 2]
+    trt.TrtRunner.assert_called_once()  # each runner allocates buffers on the GPU
     trt.TrtRunner.return_value.__exit__.assert_called_once()
     trt.engine_from_bytes.assert_called_once_with(b"engine")
+
+
+def test_tensorrts_plugins_are_registered_before_parsing(gpu_boundary):
+    convert("tensorrt:exporter=torchscript")
+    called = [call[0] for call in gpu_boundary[0].mock_calls]
+    assert called.index("init_libnvinfer_plugins") < called.index("OnnxParser")
+
+
+def test_polygraphy_is_shown_the_cuda_13_wheels_runtime(gpu_boundary, monkeypatch):
+    library = write("site/nvidia/cu13/lib/libcudart.so.13").absolute()
+    monkeypatch.syspath_prepend("site")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/somewhere")
+    tools, artifact = convert("tensorrt:exporter=torchscript")
+    with tools.open(artifact):
+        first, second, *_ = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)
+    assert (first, Path(second).absolute()) == ("/somewhere", library.parent)
+
+
+def test_onnx_runtime_keeps_no_telemetry(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    homes = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / ".cache")}
+    assert python("-m", "converter_tests", "run", "custom/CubeConv", "--target", QUICK, **homes).status == 0
+    assert not list(tmp_path.rglob("Microsoft"))
+
+
+@pytest.mark.parametrize("runtime", ["tensorflow", "litert"])
+def test_a_flex_operator_is_named_as_one_that_cannot_run(cli, runtime):
+    import tensorflow as tf
+
+    function = tf.function(tf.math.erf).get_concrete_function(tf.TensorSpec((2, 3)))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.SELECT_TF_OPS]
+    Path("flex.tflite").write_bytes(converter.convert())
+    write("net.py", "class Erf(nn.Module):\n    def forward(self, x): return x.erf()")
+    run = cli("verify", "net.py", "flex.tflite", "--input-shape", "2x3", "--runtime-options", f"runtime={runtime}")
+    assert (run.status, "has Flex operators (FlexErf" in run.result["message"]) == (1, True)
 
 
 def test_tensorrts_parser_errors_reach_the_message(gpu_boundary):

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ...config.settings import Settings
@@ -13,10 +13,11 @@ from ...core.errors import NoOutputs
 from ...core.files import clear
 from ...core.job import Job
 from ...core.result import Culprit, Result, Stage, Status
-from ...reports.messages import outcome, printable
+from ...reports.messages import outcome
 from ...run.cache import write_record
+from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
-from ...run.pool import Pool
+from ...run.pool import Outcome, Pool
 from ..part import CallTree, Part
 from .narrowing import candidates, narrow
 from .prober import OutOfTime, Prober
@@ -25,20 +26,47 @@ _WORKER = "converter_tests.explain.probes"
 _WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
 
 
+def explain_all(
+    jobs: Sequence[Job], settings: Settings, ledger: Ledger, say: Callable[[str], None]
+) -> Iterator[Result]:
+    """Each answer joins the results that the ledger holds. A known failure stays one, however its search ends."""
+    earlier = {job.case.key: ledger.of_others(job.case.key) for job in jobs}
+    waiting = {key for key, results in earlier.items() if not any(result.failed for result in results)}
+    ledger.expect(waiting)
+    ledger.save()
+    ledger.refresh(now=True)
+    for job in jobs:
+        result = explain_case(job, settings, say)
+        if not (result.wrong_call and earlier[result.key]):
+            ledger.add(result)
+        waiting.discard(result.key)
+        ledger.expect(waiting)
+        ledger.save()
+        yield result
+
+
 def explain_case(job: Job, settings: Settings, say: Callable[[str], None]) -> Result:
-    began = time.monotonic()
-    clear(job.folder)
+    """It works in a folder of its own, so that the files of the failure that led here stay."""
+    began, own = time.monotonic(), replace(job, folder=job.folder / "explain")
+    clear(own.folder)
     try:
-        with Pool([*preload_for([job]), f"{_WORKER}.probe"], settings.workers, settings.memory) as pool:
+        with Pool([*preload_for([own]), f"{_WORKER}.probe"], settings.workers, settings.memory, _is_sound) as pool:
             prober = Prober(
-                job, pool, settings.timeout, lambda line: say(printable(f"[{time.monotonic() - began:4.0f} s] {line}"))
+                own, pool, settings.timeout, lambda line: say(f"[{time.monotonic() - began:4.0f} s] {line}")
             )
             result = _explain(prober, settings, began + settings.budget)
     finally:
-        shutil.rmtree(job.folder / "search", ignore_errors=True)
+        shutil.rmtree(own.folder / "search", ignore_errors=True)
     result = replace(result, seconds=round(time.monotonic() - began, 2))
-    write_record(job, result, key="")
+    if result.failed and not result.wrong_call:
+        write_record(job, result, key="")  # so that no earlier pass is resumed
     return result
+
+
+def _is_sound(outcome: Outcome) -> bool:
+    """A worker in which something failed may be damaged, and would make the next part look guilty."""
+    answer = outcome.value[0] if isinstance(outcome.value, tuple) and outcome.value else outcome.value
+    return not (isinstance(answer, Result) and answer.failed)
 
 
 def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:

@@ -11,6 +11,7 @@ from ..interface import Options, Workspace
 
 
 def convert(artifact: Artifact, options: Options, workspace: Workspace) -> Artifact:
+    tensorrt.init_libnvinfer_plugins(trt.get_trt_logger(), "")  # the parser looks operators up among them
     builder, network = trt.create_network()
     # Polygraphy's own loader logs the parser's errors, and raises without them.
     parser = tensorrt.OnnxParser(network, trt.get_trt_logger())

@@ -1,9 +1,12 @@
 """Runs an ``.onnx`` file in ONNX Runtime."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
 
 import onnxruntime
 
@@ -43,7 +46,8 @@ def _providers(wanted: Sequence[str]) -> list[str]:
     by_word = {name.lower().removesuffix("executionprovider"): name for name in available}
     words = [str(name).lower().removesuffix("executionprovider") for name in wanted]
     if absent := [str(name) for name, word in zip(wanted, words, strict=True) if word not in by_word]:
-        raise UsageError(f"this ONNX Runtime has no provider {absent[0]}; it has {', '.join(available)}")
+        hint = ". For NVIDIA's, install onnxruntime-gpu in place of onnxruntime" if "cuda" not in by_word else ""
+        raise UsageError(f"this ONNX Runtime has no provider {absent[0]}; it has {', '.join(available)}{hint}")
     return [by_word[word] for word in words]
 
 

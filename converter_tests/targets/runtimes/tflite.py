@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...core.artifact import Artifact, TensorInfo
-from ...core.errors import CaseError, UsageError, some
+from ...core.errors import CaseError, Reworded, UsageError, some
 from ..interface import OpenFile, Options
 
 _RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
@@ -55,8 +55,10 @@ def make_interpreter(source: Path | bytes, options: Options, threads: int, keep_
 class TFLiteFile:
     def __init__(self, path: Path, options: Options, threads: int, keep_tensors: bool = False) -> None:
         self._make = lambda: make_interpreter(path, options, threads, keep_tensors)
+        self._path = path
         try:
-            self.interpreter = self._make()
+            with _naming_flex(path):
+                self.interpreter = self._make()
         except ValueError as error:
             raise CaseError(f"{path.name} is truncated or damaged, or too new for this runtime: {error}") from error
         chosen, signatures = options.get("signature", ""), list(self.interpreter.get_signature_list())
@@ -81,6 +83,10 @@ class TFLiteFile:
             self.interpreter, self._used = self._make(), False
 
     def _run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with _naming_flex(self._path):
+            return self._invoke(arrays)
+
+    def _invoke(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         self._used, interpreter = True, self.interpreter
         feed = {tensor.name: _encode(arrays[tensor.name], tensor) for tensor in self._inputs}
         if self._signature:
@@ -109,6 +115,22 @@ def _info(name: str, detail: Mapping[str, Any]) -> TensorInfo:
     if scale and dtype.kind in "iu":
         return TensorInfo(name, shape, dtype.name, scale=float(scale), zero_point=int(zero_point))
     return TensorInfo(name, shape, dtype.name)
+
+
+@contextlib.contextmanager
+def _naming_flex(path: Path) -> Iterator[None]:
+    """The interpreter's own advice for these is to link a delegate, which Python cannot."""
+    try:
+        yield
+    except RuntimeError as error:
+        model = schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
+        codes = (model.OperatorCodes(index).CustomCode() or b"" for index in range(model.OperatorCodesLength()))
+        if flex := [code.decode(errors="replace") for code in codes if code.startswith(b"Flex")]:
+            raise Reworded(
+                f"the file has Flex operators ({some(flex)}), which neither tf.lite.Interpreter nor ai_edge_litert "
+                "can run in Python. Convert it with built-in operators only"
+            ) from error
+        raise
 
 
 def _has_state(path: Path) -> bool:

@@ -124,7 +124,7 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
     files: list[Path] = []
     if recipe.input and hints.examples is None:
-        read = reader.read(recipe.input)
+        read = reader.read(recipe.input, "--input")
         files, origin = [file for file, _ in read], "--input"
         calls = [(args, {**hints.keywords, **kwargs}) for _, (args, kwargs) in read]
     elif not calls and not shapes:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from PIL import Image, ImageOps
 from ...core.arrays import read_npy, read_npz
 from ...core.case import Recipe
 from ...core.errors import UsageError, describe, some
-from ...core.files import GIB, INPUT_SUFFIXES, natural_key, shown
+from ...core.files import GIB, INPUT_SUFFIXES, natural_key, shown, walk
 from ...sources.built import Hints
 from ..flat import Call
 
 MAX_FILES = 5000
+MAX_OTHER_FILES = 100_000
 MAX_BYTES = 4 * GIB
 
 
@@ -29,9 +30,15 @@ class Reader:
     hints: Hints
     required: Sequence[str]  # the names of the arguments that the model needs
     example: Sequence[torch.Tensor]  # the inputs that it is known to take, if any
+    notes: list[str] = field(default_factory=list)  # on what it has read
+    passed_over: list[str] = field(default_factory=list)
 
-    def read(self, paths: Sequence[Path]) -> list[tuple[Path, Call]]:
-        files = expand(paths)
+    def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, Call]]:
+        files, others = expand(paths)
+        self.notes.append(f"{flag} gave {len(files)} file{'s' if len(files) > 1 else ''}")
+        if others := [file for file in others if file not in self.recipe.paths()]:
+            names = some(map(shown, others), 5)
+            self.passed_over.append(f"{len(others)} of the files in {flag}, as no array or known image: {names}")
         count = max(len(self.required), len(self.example))
         if count > 1 and not any(file.suffix.lower() == ".npz" for file in files):
             if len(files) != count:
@@ -69,6 +76,12 @@ class Reader:
             return from_numpy(read_npy(file), like)
         try:
             with Image.open(file) as opened:
+                # Pillow holds a 16-bit PGM in 32 bits too, but scales it to the full 16.
+                if opened.mode == "F" or (opened.mode == "I" and opened.format != "PPM"):
+                    raise UsageError(
+                        f"{shown(file)} has float, signed or 32-bit pixels, whose range nothing states. "
+                        "Save what the model should get as a .npy file"
+                    )
                 image = ImageOps.exif_transpose(opened)
                 image.load()
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -109,23 +122,25 @@ def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:
     return tensor
 
 
-def expand(paths: Sequence[Path]) -> list[Path]:
-    """The files in the order given, and each folder's by name."""
+def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The inputs in the order given, and each folder's by name; and the folders' other files."""
     files: list[Path] = []
+    others: list[Path] = []
     for path in paths:
-        if not path.is_dir():
-            if path.suffix.lower() not in INPUT_SUFFIXES:
-                raise UsageError(f"{shown(path)} is not a .npy, .npz or image file")
-            files.append(path)
-            continue
         inside = []
-        for file in path.rglob("*"):
-            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            if file.suffix.lower() in INPUT_SUFFIXES and not hidden and file.is_file():
+        for file in map(Path, walk(str(path))) if path.is_dir() else [path]:
+            if not file.exists():
+                raise UsageError(f"{shown(file)} is a link to something that does not exist")
+            if file.suffix.lower() in INPUT_SUFFIXES and file.is_file():
                 inside.append(file)
-                if len(files) + len(inside) > MAX_FILES:
-                    raise UsageError(f"{shown(path)} takes the inputs past the limit of {MAX_FILES} files")
+            elif file == path:
+                raise UsageError(f"{shown(path)} is not a .npy, .npz or image file")
+            else:
+                others.append(file)
+            if len(files) + len(inside) > MAX_FILES or len(others) > MAX_OTHER_FILES:
+                limit = f"{MAX_FILES} files, and {MAX_OTHER_FILES} of other kinds beside them"
+                raise UsageError(f"{shown(path)} takes the inputs past the limit of {limit}")
         if not inside:
             raise UsageError(f"{shown(path)} holds no .npy, .npz or image file")
         files += sorted(inside, key=lambda file: (natural_key(file), file))
-    return files
+    return files, others

@@ -1,0 +1,50 @@
+"""One report from several: shards, or runs of the same cases at different times."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.errors import some
+from ..core.result import Key, Result
+from ..core.store import Report
+
+
+def _started(report: Report) -> str:
+    return str(report.environment.get("started", ""))
+
+
+def _shards(reports: Sequence[Report]) -> tuple[set[str], list[str], bool]:
+    """Those that are there, those that are not, and whether they come from several selections."""
+    seen: dict[tuple[int, str], set[int]] = defaultdict(set)
+    for report in reports:
+        shard = report.environment.get("shard")
+        if isinstance(shard, dict) and all(type(shard.get(key)) is int for key in ("index", "count")):
+            seen[min(shard["count"], 9999), str(shard.get("selection"))].add(shard["index"])
+    present = {f"{index}/{count}" for (count, _), indices in seen.items() for index in indices}
+    absent = [f"{i}/{count}" for (count, _), indices in seen.items() for i in range(1, count + 1) if i not in indices]
+    return present, absent, len(seen) > 1
+
+
+def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
+    """Each case's newest result, or its failure where two are as new; and what is missing, in words."""
+    present, absent, mixed = _shards(reports)
+    gaps = [f"missing shards: {some(absent)}"] if absent else []
+    if gaps and mixed:
+        gaps.append("the shards come from different selections of models and targets")
+    merged = reports[0]
+    if len(reports) > 1:
+        dated = [replace(r, finished=r.finished or _started(report)) for report in reports for r in report.results]
+        results: dict[Key, Result] = {r.key: r for r in sorted(dated, key=lambda r: (r.finished, r.failed))}
+        unfinished = {(f"shard {name}", "") for name in absent}
+        for report in reports:
+            done = {(f"shard {name}", "") for name in present}
+            later = {r.key for r in dated if r.finished > _started(report)}
+            done |= later - {r.key for r in report.results}  # its own result for one suite is none for another
+            unfinished |= {one.key for one in report.missing} - done
+        machines = [f"{r.environment.get('cpu', 'unknown')} at {_started(r) or '?'}" for r in reports]
+        facts = {"merged_from": machines, "started": max(map(_started, reports)), "unfinished": len(unfinished)}
+        environment = {**merged.environment, **facts, "seconds": None, "shard": None}
+        merged = Report(environment, tuple(results[key] for key in sorted(results)), tuple(sorted(unfinished)))
+    if missing := merged.missing:
+        gaps.append(f"there is no result for {some(' on '.join(filter(None, one.key)) for one in missing)}")
+    return merged, gaps

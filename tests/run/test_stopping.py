@@ -1,0 +1,119 @@
+"""However and whenever a run is stopped, no report calls it green, and no finished result is lost."""
+
+import csv
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from conftest import MISBEHAVING, NET, eventually, python, stored, write
+
+from converter_tests.core import store
+from converter_tests.core.result import Result, Stage, Status
+from converter_tests.reports import write_reports
+
+FRONT_ENDS = {
+    "cli": ["converter_tests", "run"],
+    "unittest": ["unittest", "converter_tests"],
+    "pytest": ["pytest", "-p", "no:cacheprovider", "--pyargs", "converter_tests"],
+}
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
+MODELS = ["A", "B", "C", "D"]
+SETTINGS = {"CONVERTER_TESTS_MODELS": "net.py", "CONVERTER_TESTS_TARGET": "bad.py:Marks", "CONVERTER_TESTS_JOBS": "1"}
+
+# The last case to start hangs, so the run never ends by itself.
+MARKS = f"""
+class Marks(Bad):
+    def convert(self, model, inputs, folder):
+        with open("marks", "a") as file:
+            print(type(model.model).__name__, file=file)
+        if len(open("marks").readlines()) > {len(MODELS)}:
+            time.sleep(600)
+        return super().convert(model, inputs, folder)
+"""
+LISTING = """
+import os
+if not os.path.exists("marks"):
+    open("marks", "w").write("listing\\n")
+"""
+
+
+@pytest.fixture(autouse=True)
+def a_green_run(workplace):
+    write("net.py", LISTING, NET.replace("Net", "_Net"), *(f"class {name}(_Net): pass" for name in MODELS))
+    write("bad.py", MISBEHAVING, MARKS)
+    results = (Result(f"net.py:{name}", "bad.py:Marks", Status.PASS, Stage.COMPARE) for name in MODELS)
+    report = store.Report({}, tuple(results))
+    for folder in map(Path, ("before", "out")):
+        folder.mkdir()
+        (folder / "results.json").write_text(store.dumps(report))
+        write_reports(report, folder)
+
+
+def marks():
+    return Path("marks").read_text().split() if Path("marks").exists() else []
+
+
+def start(arguments):
+    return subprocess.Popen(
+        [sys.executable, "-m", *arguments],
+        env={**os.environ, **SETTINGS},
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in SIGNALS[:3]],  # a shell may ignore them
+    )
+
+
+def assert_not_green(cli):
+    suite = ElementTree.parse("out/junit.xml").find("testsuite")
+    assert int(suite.get("errors")) > 0
+    with open("out/results.csv", newline="") as file:
+        assert "error" in [row["status"] for row in csv.DictReader(file)]
+    assert all("no result" in Path("out", name).read_text() for name in ("summary.md", "report.html"))
+    assert [cli("report", "out").status, cli("diff", "before", "out").status] == [1, 1]
+
+
+@pytest.mark.parametrize("stop", SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_run_that_is_stopped_at_a_random_moment(cli, front_end, stop):
+    rng = random.Random(f"{front_end} {stop.name} {os.environ.get('STOPPING_SEED', '')}")
+    moment, delay = rng.randint(1, len(MODELS) + 1), rng.uniform(0, 0.3)
+    process = start(FRONT_ENDS[front_end])
+    assert eventually(lambda: len(marks()) >= moment)
+    time.sleep(delay)
+    begun = marks()[1:]
+    process.send_signal(stop)
+    assert process.wait(60) != 0
+    assert_not_green(cli)
+    passed = {result["model"] for result in stored() if result["status"] == "pass"}
+    assert {f"net.py:{name}" for name in begun[:-1]} <= passed <= {f"net.py:{name}" for name in marks()[1:]}
+    assert json.loads(Path("out/results.previous.json").read_text())["results"] == stored("before")
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_run_that_is_killed_while_it_lists_its_models(cli, front_end):
+    write("net.py", LISTING, "import time; time.sleep(600)")
+    process = start(FRONT_ENDS[front_end])
+    assert eventually(marks)
+    process.kill()
+    process.wait()
+    assert_not_green(cli)
+
+
+def test_unittest_does_not_call_a_run_that_it_ended_early_a_success(cli):
+    write("bad.py", MISBEHAVING, MARKS.replace("time.sleep(600)", "pass"))
+    process = start([*FRONT_ENDS["unittest"], "--catch"])
+    assert eventually(lambda: len(marks()) > 1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 1
+    assert_not_green(cli)
+
+
+def test_collecting_tests_leaves_the_last_runs_reports():
+    before = {file: file.read_bytes() for file in Path("out").iterdir()}
+    assert python("-c", "from converter_tests import TestModel", **SETTINGS).status == 0
+    assert {file: file.read_bytes() for file in Path("out").glob("[!.]*")} == before

@@ -1,0 +1,117 @@
+"""Inputs and labels are read rightly, or refused by name."""
+
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import NET, QUICK, write
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from converter_tests.core.case import Recipe
+from converter_tests.core.errors import UsageError
+from converter_tests.sources.built import Hints
+from converter_tests.worker.inputs import input_files
+from converter_tests.worker.inputs.labels import read_labels
+
+
+def image(name):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(len(name)).integers(0, 256, (6, 8, 3), np.uint8)).save(name)
+    return Path(name)
+
+
+def read(*paths):
+    return input_files.Reader(Recipe(image_size=(6, 8)), Hints(), ["x"], ()).read(list(map(Path, paths)), "--input")
+
+
+def test_a_run_says_which_files_it_used(cli):
+    for name in ("photos/a.jfif", "photos/b.avif", "elsewhere/c.png"):
+        image(name)
+    Path("photos/cats").symlink_to("../elsewhere")
+    Path("photos/loop").symlink_to(".")
+    Path("photos/d.heic").touch()
+    write("net.py", NET)
+    run = cli("run", "net.py", "--target", QUICK, "--input", "photos")
+    assert (run.status, "--input gave 3 files" in run.result["notes"]) == (0, True)
+    assert "1 of the files in --input, as no array or known image: photos/d.heic" in run.text
+
+
+def test_a_broken_link_is_refused():
+    image("photos/a.png")
+    Path("photos/dogs").symlink_to("gone")
+    with pytest.raises(UsageError, match="photos/dogs is a link to something that does not exist"):
+        read("photos")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_no_known_range_are_refused(dtype):
+    Image.fromarray(np.ones((6, 8), dtype)).save("a.tiff")
+    with pytest.raises(UsageError, match=r"a\.tiff has float, signed or 32-bit pixels"):
+        read("a.tiff")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.pgm"])
+def test_16_bit_pixels_keep_their_brightness(name):
+    Image.fromarray(np.full((6, 8), 32768, np.uint16)).save(name)
+    ((_, ((tensor,), _)),) = read(name)
+    assert tensor.mean().item() == pytest.approx(0.5, abs=0.01)
+
+
+def test_the_limit_counts_files_that_are_named_one_by_one(monkeypatch):
+    monkeypatch.setattr(input_files, "MAX_FILES", 2)
+    with pytest.raises(UsageError, match=r"c\.png takes the inputs past the limit"):
+        read(*map(image, ("a.png", "b.png", "c.png")))
+
+
+def labels(text, files=("a.png", "b.png")):
+    Path("labels.csv").write_text(text)
+    Path("classes.txt").write_text("cat\ndog\nfox")
+    return read_labels(Recipe(labels=Path("labels.csv"), classes=Path("classes.txt")), list(map(Path, files)), 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,fold,label\na.png,0,2\nb.png,0,1",
+        ",file,label\n0,a.png,2\n1,b.png,1",
+        ",label,file\n0,2,a.png\n1,1,b.png",
+        "file,cat,dog,fox\na.png,0,0,1\nb.png,0.0,1.0,0.0",
+        "file,source,class\na.png,,fox\nb.png,web,dog",
+    ],
+)
+def test_the_label_is_found_among_other_columns(text):
+    assert labels(text) == [{2}, {1}]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("file,label,fold\na.png,,1\nb.png,1,1", "line 2: a.png has no label"),
+        ("a.png,,1\nb.png,1,1", "line 1: a.png has no label"),
+        ("a.png,0,2\nb.png,0,1", "could be 0 or 2"),
+        ("file,fold,kind\na.png,0,2\nb.png,0,1", "any of the columns fold, kind"),
+        ("file,cat,dog,fox\na.png,1,0,1\nb.png,0,1,0", "a 1 under exactly one class"),
+    ],
+)
+def test_a_label_in_doubt_is_refused(text, words):
+    with pytest.raises(UsageError, match=words):
+        labels(text)
+
+
+def test_a_name_as_macos_stores_it_finds_its_label():
+    assert labels("caf\u00e9.png,fox", [unicodedata.normalize("NFD", "caf\u00e9.png")]) == [{2}]
+
+
+@given(
+    st.permutations(["file", "label", "fold", "width"]), st.sampled_from(",;\t"), st.tuples(*[st.integers(0, 2)] * 4)
+)
+def test_titled_columns_may_come_in_any_order(titles, separator, numbers):
+    rows = [
+        {"file": name, "label": label, "fold": fold, "width": 1}
+        for name, label, fold in zip(("a.png", "b.png"), numbers[:2], numbers[2:], strict=True)
+    ]
+    lines = [titles, *([str(row[title]) for title in titles] for row in rows)]
+    assert labels("\n".join(map(separator.join, lines))) == [{numbers[0]}, {numbers[1]}]
