@@ -13,6 +13,7 @@ from typing import Any
 
 from .config.blacklist import load_blacklist
 from .config.idle import idle_settings
+from .config.options import OPTIONS
 from .config.settings import Settings, load_settings
 from .core import store
 from .core.case import Case, Weights
@@ -39,6 +40,12 @@ def test_name(case: Case) -> str:
     return re.sub(r"\W", "_", f"test_{source}_model_{case.model.short_name}_{target}")
 
 
+def _idle_attributes(cls: type) -> Iterator[str]:
+    for name in OPTIONS.keys() - {"models"}:
+        if isinstance(getattr(cls, name, None), str | float | int | list | tuple | os.PathLike):
+            yield f"{cls.__name__}.{name} does not apply to the generated tests. Put that setting in setup.cfg"
+
+
 class _Suite:
     """The cases of one class, and the run of those that the test runner has selected."""
 
@@ -46,7 +53,9 @@ class _Suite:
         self.name = f"{cls.__module__}.{cls.__qualname__}"
         self.settings, self.jobs, self._unsharded = settings, jobs, unsharded
         self.upcoming = True  # until it starts, or is known to be marked for skipping
-        self._warnings: list[str] = []
+        self.problem = ""  # with its settings, which leaves it no cases
+        self.was_loaded = False
+        self._warnings = list(_idle_attributes(cls))
         _suites.add(self)
         # unittest makes one instance for each selected test before it runs any: that is how the selection is known.
         self.loaded: weakref.WeakValueDictionary[str, unittest.TestCase] = weakref.WeakValueDictionary()
@@ -87,13 +96,15 @@ class _Suite:
         if self.settings.out not in _sessions:
             _sessions[self.settings.out] = Session(self.settings)
             cases = [job.case for suite in neighbours for job in suite._unsharded]
-            self._warnings = [*self.settings.warnings, *idle_settings(self.settings, cases)]
+            self._warnings += [*self.settings.warnings, *idle_settings(self.settings, cases)]
         session = _sessions[self.settings.out]
         session.settings = self.settings
         session.share(self._unsharded)
         self._open.enter_context(session)
         for suite in neighbours:  # the reports must not be green between two suites
-            if suite.upcoming:
+            if suite.problem and suite.was_loaded and suite.upcoming:
+                session.ledger.expect([(f"the suite {suite.name}", "")], suite.name)
+            elif suite.upcoming:
                 session.ledger.expect((job.case.key for job in suite._selected().values()), suite.name)
         self._progress = Lines(len(jobs), only_work=True)
         say(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}")
@@ -187,11 +198,13 @@ def _while_selecting(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _plan(cls: type) -> _Suite:
+def _settings() -> Settings:
+    settings, worker = load_settings(), os.environ.get("PYTEST_XDIST_WORKER")
+    return replace(settings, out=settings.out / worker) if worker else settings
+
+
+def _plan(cls: type, settings: Settings) -> _Suite:
     _refuse_typos(cls)
-    settings = load_settings()
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        settings = replace(settings, out=settings.out / worker)
     if settings.audit_blacklist:
         raise UsageError("the audit has no unittest form; run `converter-tests run --audit-blacklist`")
     models, typed = _words(getattr(cls, "models", settings.models)), _words(getattr(cls, "targets", settings.target))
@@ -223,19 +236,18 @@ class TestModelMeta(type):
         cls.__test__ = namespace.get("__test__", True)
         for inherited in getattr(cls, "_generated", ()):  # a subclass has its own selection
             setattr(cls, inherited, namespace.get(inherited))
+        settings = Settings()
         try:
-            suite = _plan(cls)
+            suite = _plan(cls, settings := _settings())
             if clash := suite.jobs.keys() & namespace.keys():
                 raise UsageError(f"{name} defines {min(clash)}, which is also the name of a generated test")
             tests = {test: _make_test(suite, test) for test in suite.jobs}
         except UsageError as error:
-            suite, tests = _Suite(cls, Settings(), {}), {"test_settings": _failing(str(error))}
-            cls._problem = str(error)
-        else:
-            cls._problem = ""
+            suite, tests = _Suite(cls, settings, {}), {"test_settings": _failing(str(error))}
+            suite.problem = str(error)
         tests = tests or {"test_shard": lambda self: self.skipTest("this shard has no cases")}
         if "runTest" not in namespace:  # unittest loads this method when -k leaves the class no other
-            tests["runTest"] = _failing(cls._problem or "no test matches -k; `converter-tests list` shows the models")
+            tests["runTest"] = _failing(suite.problem or "no test matches -k; `converter-tests list` shows the models")
         for test, function in tests.items():
             setattr(cls, test, function)
         cls._generated, cls._suite = tuple(tests), suite
@@ -245,13 +257,13 @@ class TestModelMeta(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         test = super().__call__(*args, **kwargs)
         suite, name = cls._suite, test._testMethodName
-        suite.loaded[name] = test
+        suite.loaded[name], suite.was_loaded = test, True
         suite.upcoming &= not getattr(cls, "__unittest_skip__", False)
         plain_run = type(test).run
 
         def run(result: Any = None) -> Any:
             suite.fail_fast |= bool(getattr(result, "failfast", False))
-            if name == "runTest" and name in cls._generated and not cls._problem:
+            if name == "runTest" and name in cls._generated and not suite.problem:
                 return _unless_others_run(cls(name), plain_run, result)
             result = plain_run(reference(), result)
             # After Ctrl-C under -c, unittest would call the tests that it came to a success.

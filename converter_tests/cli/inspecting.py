@@ -70,7 +70,7 @@ def report(
     own = results[0] if results[0].is_dir() else results[0].parent
     folder = out or (own if len(results) == 1 else settings.out / "merged")
     folder.mkdir(parents=True, exist_ok=True)
-    if len(results) > 1:
+    if len(results) > 1 or folder.resolve() != own.resolve():
         ledger.set_aside(folder)
         write_text(folder / store.NAME, store.dumps(merged))
     write_reports(merged, folder)

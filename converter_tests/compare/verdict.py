@@ -196,7 +196,7 @@ def says_nothing(values: Sequence[np.ndarray]) -> bool:
 
 
 def is_blind(values: Sequence[np.ndarray], rule: Rule, leeways: Sequence[Leeway | None] = ()) -> bool:
-    """Whether one output's values for different inputs would pass as each other. For one input, whether zeros would."""
+    """Whether one output's values for different inputs would pass as each other, or zeros for them all."""
     if says_nothing(values):
         return True
     usually = usual(values)
@@ -206,10 +206,10 @@ def is_blind(values: Sequence[np.ndarray], rule: Rule, leeways: Sequence[Leeway 
         return not compare_output("", expected, constant, rule, usually, leeway=leeway, plots=False).problem
 
     pairs = list(itertools.zip_longest(values, leeways))
-    if len(values) == 1:
-        return passes(values[0], np.zeros_like(values[0]), pairs[0][1])
+    if all(passes(expected, np.zeros_like(expected), leeway) for expected, leeway in pairs):
+        return True
     # Some file returns a constant and passes as soon as one input's values pass for all the others.
-    return any(
+    return len(values) > 1 and any(
         all(passes(expected, constant, leeway) for expected, leeway in pairs if expected is not constant)
         for constant in values[:3]
     )
@@ -240,8 +240,9 @@ def conclude(outputs: Sequence[OutputResult], origins: Sequence[Origin]) -> Verd
         return Verdict(Status.MISMATCH, "\n".join(lines), tuple(outputs))
     if all(output.blind for output in outputs):
         message = (
-            "this comparison could not have failed: every output is empty, NaN, or the same for different inputs "
-            "within the tolerance. Use trained weights or --weights conditioned, real inputs, or a tighter tolerance."
+            "this comparison could not have failed: every output is empty, NaN, or within the tolerance of zero or "
+            "of its value for other inputs. Use trained weights or --weights conditioned, real inputs, or a tighter "
+            "tolerance."
         )
         return Verdict(Status.BLIND, message, tuple(outputs))
     blind = [output.name for output in outputs if output.blind]

@@ -31,8 +31,10 @@ def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     gaps = [f"missing shards: {some(absent)}"] if absent else []
     if gaps and mixed:
         gaps.append("the shards come from different selections of models and targets")
-    merged = reports[0]
-    if len(reports) > 1:
+    if len(reports) == 1:
+        keys = [*(one.key for one in reports[0].missing), *((f"shard {name}", "") for name in absent)]
+        merged = replace(reports[0], unfinished=tuple(dict.fromkeys(keys))) if absent else reports[0]
+    else:
         dated = [replace(r, finished=r.finished or _started(report)) for report in reports for r in report.results]
         results: dict[Key, Result] = {r.key: r for r in sorted(dated, key=lambda r: (r.finished, r.failed))}
         unfinished = {(f"shard {name}", "") for name in absent}
@@ -43,7 +45,7 @@ def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
             unfinished |= {one.key for one in report.missing} - done
         machines = [f"{r.environment.get('cpu', 'unknown')} at {_started(r) or '?'}" for r in reports]
         facts = {"merged_from": machines, "started": max(map(_started, reports)), "unfinished": len(unfinished)}
-        environment = {**merged.environment, **facts, "seconds": None, "shard": None}
+        environment = {**reports[0].environment, **facts, "seconds": None, "shard": None}
         merged = Report(environment, tuple(results[key] for key in sorted(results)), tuple(sorted(unfinished)))
     if missing := merged.missing:
         gaps.append(f"there is no result for {some(' on '.join(filter(None, one.key)) for one in missing)}")

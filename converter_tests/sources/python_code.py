@@ -26,7 +26,7 @@ def list_models(location: str) -> Listing:
     return Listing(
         tuple(models),
         names=tuple(name for name in dir(module) if not name.startswith("__")),
-        code_files=tuple({*user_code.loaded_files(), module.__file__ or location.removesuffix(".*")}),
+        code_files=tuple(sorted({*user_code.loaded_files(), module.__file__ or location.removesuffix(".*")})),
     )
 
 

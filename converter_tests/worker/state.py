@@ -42,7 +42,7 @@ class Snapshot:
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 self._visit(f"{name}.{index}", item, seen, depth + 1)
-        elif isinstance(value, dict | list | deque | set) or _is_plain_object(value):
+        elif isinstance(value, dict | list | deque | set) or is_plain_object(value):
             self._hold(name, value, seen, depth)
 
     def _hold(self, name: str, owner: Any, seen: set[int], depth: int) -> None:
@@ -84,7 +84,7 @@ class Snapshot:
                 tensor.detach_()  # a call with gradients has written to it
 
 
-def _is_plain_object(value: Any) -> bool:
+def is_plain_object(value: Any) -> bool:
     """Loggers and the like lead to all of the program, and are no part of what the model computes."""
     library = type(value).__module__.partition(".")[0]
     return isinstance(getattr(value, "__dict__", None), dict) and library not in ("logging", "threading", "torch")

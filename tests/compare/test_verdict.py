@@ -108,6 +108,11 @@ def test_blindness_is_judged_under_the_tolerance_in_force():
     assert verdict(pair(), pair(), Rule(atol=100)).status == "blind"
 
 
+def test_a_tolerance_under_which_zeros_would_pass_is_blind():
+    expected = [np.array([4.0, -4.0]), np.array([-4.0, 4.0])]
+    assert verdict(expected, [e * 0 for e in expected], Rule(atol=5)).status == "blind"
+
+
 def test_one_blind_output_among_others_is_flagged():
     expected = [[array, np.ones(2)] for array in pair()]
     result = judge(["live", "dead"], expected, expected, Rule())

@@ -228,7 +228,7 @@ def test_labels_from_a_file(text, save):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("285_a.png,285\n", "no label for espresso-02.JPG"),
+        ("285_a.png,285\n", "no label for /data/967/espresso-02.JPG"),
         ("285_a.png,expresso\n", "line 1.*Did you mean espresso"),
         ("285_a.png,1000", "below 1000"),
     ],

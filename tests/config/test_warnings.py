@@ -37,6 +37,14 @@ def test_a_setting_that_does_nothing_gets_a_warning(cli, config, words):
     assert (run.status, words in run.text, run.text.count("warning:")) == (0, True, 1)
 
 
+def test_a_setting_that_is_written_as_a_suites_attribute_gets_a_warning():
+    body = "models, targets, checkpoint = ['net.py'], ['bad.py:Bad'], 'best.pt'"
+    head = "import unittest\nfrom converter_tests import TestModelMeta\n"
+    Path("mine.py").write_text(f"{head}class TestMine(unittest.TestCase, metaclass=TestModelMeta):\n    {body}")
+    done = python("-m", "unittest", "mine")
+    assert (done.status, "warning: TestMine.checkpoint does not apply" in done.text) == (0, True)
+
+
 @pytest.mark.parametrize("runner", ["unittest converter_tests", "pytest -p no:cacheprovider --pyargs converter_tests"])
 def test_the_warnings_reach_the_test_runners_too(runner):
     Path("setup.cfg").write_text("[converter_tests]\nmodels = net.py\ntarget = bad.py:Bad\n[converter_tests:nett.py]")

@@ -166,13 +166,16 @@ def test_under_is_ci_each_case_has_a_fresh_process_and_nothing_resumes(cli, monk
 
 
 @pytest.mark.parametrize(
-    "mischief", ["torch.set_default_dtype(torch.float64)", "sys.stderr.close()", "nn.Linear.forward = None"]
+    "mischief", ["torch.set_default_dtype(torch.float64)", "sys.stderr.close()", "nn.ReLU.__init__ = None"]
 )
 def test_one_model_cannot_spoil_the_next(cli, mischief):
     first = f"class First(Net):\n    def __init__(self):\n        super().__init__()\n        {mischief}"
-    write("net.py", NET, "import sys", first)
-    run = cli("run", "net.py:First", "net.py:Net", "--target", "bad.py:Bad", "--jobs", "1")
-    assert (run.results[1]["model"], run.results[1]["status"]) == ("net.py:Net", "pass")
+    second = (
+        "class Second(Net):\n    def __init__(self):\n        super().__init__()\n        sys.stderr.write('hello')"
+    )
+    write("net.py", NET, "import sys", first, second)
+    run = cli("run", "net.py:First", "net.py:Second", "--target", "bad.py:Bad", "--jobs", "1")
+    assert (run.results[1]["model"], run.results[1]["status"]) == ("net.py:Second", "pass")
 
 
 def test_a_forked_childs_reply_is_not_taken_for_a_cases(cli):

@@ -34,9 +34,10 @@ def test_results_without_a_case_are_no_success_unless_they_are_an_empty_shards(c
     assert cli("report", save("1.json", PASS, shard=shards[0]), save("2.json", shard=shards[1])).status == 0
 
 
-def test_a_missing_shard_shows_in_the_merged_reports(cli):
-    shards = [{"index": index, "count": 3, "selection": "s"} for index in (1, 2)]
-    assert cli("report", save("1.json", PASS, shard=shards[0]), save("2.json", shard=shards[1])).status == 1
+@pytest.mark.parametrize("present", [1, 2])
+def test_a_missing_shard_shows_in_the_merged_reports(cli, present):
+    files = [save(f"{i}.json", PASS, shard={"index": i, "count": 3, "selection": "s"}) for i in (1, 2)]
+    assert cli("report", *files[:present], "--out", "out/merged").status == 1
     assert "shard 3/3" in Path("out/merged/junit.xml").read_text()
     assert cli("report", "out/merged").status == 1
 
@@ -74,6 +75,17 @@ def test_two_suites_that_share_a_case_both_count(cli):
     (result,) = stored()
     assert (result["status"], Path(result["artifact"]).is_file()) == ("mismatch", True)
     assert cli("report", "out").status == 1
+
+
+@pytest.mark.parametrize("runner", ["unittest mine", "pytest -p no:cacheprovider mine.py"])
+@pytest.mark.parametrize("broken", ["TestA", "TestZ"])
+def test_a_suite_with_a_wrong_setting_keeps_the_reports_from_being_green(cli, runner, broken):
+    suite = "class {}(unittest.TestCase, metaclass=TestModelMeta):\n    models, targets = [{!r}], ['bad.py:Bad']\n"
+    suites = sorted([suite.format("TestGood", "net.py"), suite.format(broken, "net.py:Nett")])
+    Path("mine.py").write_text("import unittest\nfrom converter_tests import TestModelMeta\n" + "".join(suites))
+    assert python("-m", *runner.split()).status == 1
+    run = cli("report", "out")
+    assert (run.status, run.result["status"], f"mine.{broken}" in run.text) == (1, "pass", True)
 
 
 def test_explain_adds_to_the_results_and_keeps_the_failing_file(cli):

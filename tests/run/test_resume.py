@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MISBEHAVING, NET, QUICK, write
+from conftest import MISBEHAVING, NET, QUICK, python, write
 from safetensors.numpy import save_file
 
 from converter_tests.core.files import sha256
@@ -21,8 +21,6 @@ def resumed(cli, monkeypatch):
     write("first/library.py", "GAIN = 1")
     write("second/library.py", "GAIN = 2")
     monkeypatch.syspath_prepend("first")
-    Path("site").mkdir()
-    monkeypatch.syspath_prepend("site")
     write(
         "net.py",
         NET,
@@ -54,7 +52,6 @@ def resumed(cli, monkeypatch):
         lambda: np.save("x.npy", np.random.rand(1, 3, 6, 8)),
         lambda: write("by_path.py", "def finish(x): return x.clone()"),
         lambda: sys.path.insert(0, os.path.abspath("second")),
-        lambda: write("site/anything-2.0.dist-info/METADATA"),
         lambda: next(Path("out").rglob("result.json")).write_text("{"),
     ],
     ids=[
@@ -63,7 +60,6 @@ def resumed(cli, monkeypatch):
         "inputs",
         "a file loaded by path",
         "another checkout",
-        "any package",
         "a damaged record",
     ],
 )
@@ -74,6 +70,45 @@ def test_a_change_runs_the_case_again(resumed, change):
 
 def test_options_and_force_run_the_case_again(resumed):
     assert [resumed("--rtol=1e-5"), resumed("--rtol=1e-5"), resumed("--rtol=1e-5", "--force")] == [False, True, False]
+
+
+def test_an_upgrade_of_any_package_runs_a_catalogues_model_again(cli, monkeypatch):
+    Path("site/anything-1.0.dist-info").mkdir(parents=True)
+    Path("site/anything-1.0.dist-info/METADATA").write_text("Name: anything\nVersion: 1.0")
+    monkeypatch.syspath_prepend("site")
+    command = ("run", "custom/CubeConv", "--target", QUICK)
+    assert [cli(*command).result["cached"] for _ in range(2)] == [False, True]
+    Path("site/anything-1.0.dist-info").rename("site/anything-2.0.dist-info")
+    assert not cli(*command).result["cached"]
+
+
+@pytest.mark.parametrize("flag", ["self.options['fast']", "FAST"])
+def test_an_option_that_only_the_export_reads_runs_the_case_again(cli, monkeypatch, flag):
+    read = "bool(os.environ.get('FAST'))"
+    source = f"""
+        import os
+        FAST = {read if flag == "FAST" else False}
+        class Switch(Net):
+            def __init__(self):
+                super().__init__()
+                self.options = {{"fast": {False if flag == "FAST" else read}}}
+
+            def forward(self, x):
+                return x.cos() if {flag} and torch.onnx.is_in_onnx_export() else x.sin()
+    """
+    write("net.py", NET, source)
+    command = ("run", "net.py:Switch", "--target", QUICK)
+    assert [cli(*command).result["cached"] for _ in range(2)] == [False, True]
+    monkeypatch.setenv("FAST", "1")
+    assert cli(*command).result["status"] == "mismatch"
+
+
+def test_a_model_of_several_files_resumes_in_another_process():
+    write("net.py", "import a, b, c", NET)
+    for name in "abc":
+        write(f"{name}.py")
+    command = ("-m", "converter_tests", "run", "net.py", "--target", QUICK)
+    assert [python(*command, PYTHONHASHSEED=seed).result["cached"] for seed in "12"] == [False, True]
 
 
 def test_a_users_converter_runs_every_time(cli):

@@ -81,7 +81,7 @@ def test_a_family_that_this_timm_lacks_is_a_failure_and_not_left_out(monkeypatch
     from converter_tests.sources import timm
 
     monkeypatch.setitem(timm.FAMILIES, "not_yet", 1)
-    (lacking,) = (model for model in timm.list_models("").groups["families"] if model.problem)
+    (lacking,) = (model for model in timm.list_models("").selections["families"] if model.problem)
     assert (lacking.attribute, "does not have this model" in lacking.problem) == ("not_yet", True)
 
 
@@ -181,7 +181,7 @@ def test_no_data_file_is_ever_unpickled():
         load_checkpoint(network(), Path("weights"))
     for name in ("a.npy", "a.npz", "b.npy"):
         with pytest.raises(UsageError, match=name):
-            Reader(Recipe(), Hints(), ["x"], []).read([Path(name)])
+            Reader(Recipe(), Hints(), ["x"], []).read([Path(name)], "--input")
     assert not Path("unpickled").exists()
 
 
@@ -190,7 +190,7 @@ def test_images_are_read_in_natural_order_with_the_given_size_mean_and_deviation
     Image.new("RGBA", (9, 9), (255, 0, 51, 255)).save("d/10.PNG")
     Image.fromarray(np.full((5, 5), 51 * 257, np.uint16)).save("d/9.png")
     Path("d/._9.png").write_text("what macOS leaves behind")
-    read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], []).read([Path("d")])
+    read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], []).read([Path("d")], "--input")
     (grey, colour) = (args[0] for _, (args, _) in read)
     assert colour.shape == (1, 3, 4, 6)
     assert colour[0, :, 0, 0].tolist() == pytest.approx([1.6, -0.4, 0], abs=1e-6)

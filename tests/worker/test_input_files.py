@@ -36,7 +36,7 @@ def test_a_run_says_which_files_it_used(cli):
     write("net.py", NET)
     run = cli("run", "net.py", "--target", QUICK, "--input", "photos")
     assert (run.status, "--input gave 3 files" in run.result["notes"]) == (0, True)
-    assert "1 of the files in --input, as no array or known image: photos/d.heic" in run.text
+    assert "1 of the files in --input, which are neither arrays nor images: photos/d.heic" in run.text
 
 
 def test_a_broken_link_is_refused():
@@ -99,6 +99,10 @@ def test_the_label_is_found_among_other_columns(text):
 def test_a_label_in_doubt_is_refused(text, words):
     with pytest.raises(UsageError, match=words):
         labels(text)
+
+
+def test_a_pandas_index_is_neither_a_name_nor_a_label():
+    assert labels(",id,label\n0,1,2\n1,0,1", ["0.png", "1.png"]) == [{1}, {2}]
 
 
 def test_a_name_as_macos_stores_it_finds_its_label():

@@ -38,7 +38,9 @@ class Reader:
         self.notes.append(f"{flag} gave {len(files)} file{'s' if len(files) > 1 else ''}")
         if others := [file for file in others if file not in self.recipe.paths()]:
             names = some(map(shown, others), 5)
-            self.passed_over.append(f"{len(others)} of the files in {flag}, as no array or known image: {names}")
+            self.passed_over.append(
+                f"{len(others)} of the files in {flag}, which are neither arrays nor images: {names}"
+            )
         count = max(len(self.required), len(self.example))
         if count > 1 and not any(file.suffix.lower() == ".npz" for file in files):
             if len(files) != count:

@@ -23,7 +23,7 @@ def read_labels(recipe: Recipe, files: Sequence[Path], count: int) -> list[set[i
     if recipe.labels == "filename":
         return [_from_name(file, classes) for file in files]
     table = read_table(Path(recipe.labels), classes, files)
-    if absent := [file.name for file in files if file not in table]:
+    if absent := [shown(file) for file in files if file not in table]:
         raise UsageError(f"{shown(recipe.labels)} has no label for {some(absent)}")
     return [table[file] for file in files]
 
