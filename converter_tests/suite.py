@@ -41,7 +41,7 @@ def test_name(case: Case) -> str:
 
 
 def _idle_attributes(cls: type) -> Iterator[str]:
-    for name in OPTIONS.keys() - {"models"}:
+    for name in sorted(OPTIONS.keys() - {"models"}):
         if isinstance(getattr(cls, name, None), str | float | int | list | tuple | os.PathLike):
             yield f"{cls.__name__}.{name} does not apply to the generated tests. Put that setting in setup.cfg"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.errors import some
-from ..core.result import Key, Result
+from ..core.result import Key
 from ..core.store import Report
 
 
@@ -25,28 +25,36 @@ def _shards(reports: Sequence[Report]) -> tuple[set[str], list[str], bool]:
     return present, absent, len(seen) > 1
 
 
+def _shard_key(name: str) -> Key:
+    return f"shard {name}", ""
+
+
+def _combine(reports: Sequence[Report], present: set[Key], absent: Sequence[Key]) -> Report:
+    dated = [replace(r, finished=r.finished or _started(report)) for report in reports for r in report.results]
+    results = {r.key: r for r in sorted(dated, key=lambda r: (r.finished, r.failed))}
+    unfinished = set(absent)
+    for report in reports:
+        later = {r.key for r in dated if r.finished > _started(report)}
+        later -= {r.key for r in report.results}  # its own result for one suite is none for another
+        unfinished |= {one.key for one in report.missing} - present - later
+    machines = [f"{r.environment.get('cpu', 'unknown')} at {_started(r) or '?'}" for r in reports]
+    facts = {"merged_from": machines, "started": max(map(_started, reports)), "unfinished": len(unfinished)}
+    environment = {**reports[0].environment, **facts, "seconds": None, "shard": None}
+    return Report(environment, tuple(results[key] for key in sorted(results)), tuple(sorted(unfinished)))
+
+
 def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     """Each case's newest result, or its failure where two are as new; and what is missing, in words."""
     present, absent, mixed = _shards(reports)
     gaps = [f"missing shards: {some(absent)}"] if absent else []
     if gaps and mixed:
         gaps.append("the shards come from different selections of models and targets")
-    if len(reports) == 1:
-        keys = [*(one.key for one in reports[0].missing), *((f"shard {name}", "") for name in absent)]
-        merged = replace(reports[0], unfinished=tuple(dict.fromkeys(keys))) if absent else reports[0]
-    else:
-        dated = [replace(r, finished=r.finished or _started(report)) for report in reports for r in report.results]
-        results: dict[Key, Result] = {r.key: r for r in sorted(dated, key=lambda r: (r.finished, r.failed))}
-        unfinished = {(f"shard {name}", "") for name in absent}
-        for report in reports:
-            done = {(f"shard {name}", "") for name in present}
-            later = {r.key for r in dated if r.finished > _started(report)}
-            done |= later - {r.key for r in report.results}  # its own result for one suite is none for another
-            unfinished |= {one.key for one in report.missing} - done
-        machines = [f"{r.environment.get('cpu', 'unknown')} at {_started(r) or '?'}" for r in reports]
-        facts = {"merged_from": machines, "started": max(map(_started, reports)), "unfinished": len(unfinished)}
-        environment = {**reports[0].environment, **facts, "seconds": None, "shard": None}
-        merged = Report(environment, tuple(results[key] for key in sorted(results)), tuple(sorted(unfinished)))
+    merged, absent_keys = reports[0], list(map(_shard_key, absent))
+    if len(reports) > 1:
+        merged = _combine(reports, set(map(_shard_key, present)), absent_keys)
+    elif absent:
+        keys = [*(one.key for one in merged.missing), *absent_keys]
+        merged = replace(merged, unfinished=tuple(dict.fromkeys(keys)))
     if missing := merged.missing:
         gaps.append(f"there is no result for {some(' on '.join(filter(None, one.key)) for one in missing)}")
     return merged, gaps
