@@ -124,7 +124,7 @@ def verify(
     input_order: Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")] = "",
     output_order: Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")] = "",
     signature: Annotated[str, typer.Option(metavar="NAME", help="For a file with several signatures.")] = "",
-    runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=reference.")] = "",
+    runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=gpu.")] = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
     from ..run.selection import make_job
@@ -177,7 +177,7 @@ def onnx_data(
     for spec in specs:
         if not targets.starts_as_onnx(spec):
             raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
-        if exporting := dict(spec.options).keys() & targets.flow_of(spec).converters[0].options.keys():
+        if exporting := dict(spec.options).keys() & {*targets.flow_of(spec).converters[0].options, "precision"}:
             raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
     settings, entries = replace(settings, save_data=False), load_blacklist(settings.blacklist)
     with _session(settings) as session:

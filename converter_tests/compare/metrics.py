@@ -1,7 +1,7 @@
 """Numbers about arrays. What is good enough is decided elsewhere."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -38,7 +38,7 @@ def finite(value: float) -> float:
     return min(float(value), _HUGE) if not math.isnan(value) else _HUGE
 
 
-def _ordinary(size: np.ndarray) -> np.ndarray:
+def ordinary(size: np.ndarray) -> np.ndarray:
     """Where magnitudes are finite, and not a mask such as -1e9 that stands far above all the rest."""
     usable = np.isfinite(size)
     large = np.unique(size[usable & (size >= _MASK * 0.99)])
@@ -59,7 +59,7 @@ def scale_of(expected: np.ndarray) -> np.ndarray:
     ones such as scores, the small slices get a scale of their own. An output of zeros has scale 1.
     """
     size = np.abs(wide(expected))
-    usable = _ordinary(size)
+    usable = ordinary(size)
     size = np.where(usable, size, 0.0)
     peak = size.max(initial=0.0)
     if peak == 0:
@@ -100,20 +100,42 @@ def decibels(signal: float, noise: float) -> float:
     return max(-MAX_DB, min(MAX_DB, 10 * (math.log10(signal) - math.log10(noise))))
 
 
-def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
-    """Noise against the part of the output that depends on the input, so that a constant scores about 0 dB.
+def unmasked(array: np.ndarray) -> np.ndarray:
+    """Wide, with zeros for masks and non-finite values."""
+    values = wide(array)
+    return np.where(ordinary(np.abs(values)), values, 0.0)
+
+
+def centred(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The part of each array that depends on the input.
 
     With one input, or shapes that differ, only the overall mean can be taken out.
     """
-    noise = sum(float(np.square(errors(e, a)).sum()) for e, a in zip(expected, actual, strict=True))
-    values = [wide(e) for e in expected]
-    values = [np.where(_ordinary(np.abs(value)), value, 0.0) for value in values]
-    if len(values) > 1 and len({value.shape for value in values}) == 1:
-        signal = float(np.var(np.stack(values), axis=0).sum()) * len(values)
+    if len(arrays) > 1 and len({array.shape for array in arrays}) == 1:
+        mean = sum(arrays) / len(arrays)
     else:
-        pooled = np.concatenate([value.ravel() for value in values])
-        signal = float(np.var(pooled)) * pooled.size if pooled.size else 0.0
-    return decibels(signal, noise)
+        mean = sum(array.sum() for array in arrays) / max(sum(array.size for array in arrays), 1)
+    return [np.asarray(array - mean) for array in arrays]
+
+
+def power(arrays: Iterable[np.ndarray]) -> float:
+    """The sum of all the squares."""
+    with np.errstate(over="ignore"):
+        return sum(float(np.square(np.abs(array), dtype=np.float64).sum()) for array in arrays)
+
+
+def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
+    """Noise against the part of the output that depends on the input, so that a constant scores about 0 dB."""
+    noise = power(errors(e, a) for e, a in zip(expected, actual, strict=True))
+    return decibels(power(centred([unmasked(e) for e in expected])), noise)
+
+
+def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
+    """The cosine of the angle between two arrays, without masks. It is 0 if only one of them is all zeros."""
+    usable = ordinary(np.abs(wide(expected)))
+    one, other = wide(expected)[usable], wide(actual)[usable]
+    lengths = math.sqrt(power([one])) * math.sqrt(power([other]))
+    return float(one @ other) / lengths if 0 < lengths < math.inf else float(np.array_equal(one, other))
 
 
 def scatter(expected: np.ndarray, actual: np.ndarray, badness: np.ndarray) -> tuple[tuple[float, ...], ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from .. import targets
 from ..core.artifact import Precision
 from ..core.case import Case, Criteria, Recipe
 from ..core.errors import suggest
@@ -13,12 +14,12 @@ def _precision(case: Case) -> str:
 
 
 def _may_be_quantized(case: Case) -> bool:
-    return bool(case.existing) or _precision(case) != Precision.FP32  # only a worker can look into a file
+    return bool(case.existing) or targets.is_reduced(case.target)  # only a worker can look into a file
 
 
 # Settings, the cases that they apply to, and those cases in words.
 _NEEDS: list[tuple[tuple[str, ...], Callable[[Case], object], str]] = [
-    (("min_snr", "max_flips"), _may_be_quantized, "a quantized target, such as tflite:precision=int8"),
+    (("min_snr", "max_flips"), _may_be_quantized, "reduced precision, as in tflite:precision=int8"),
     (("min_layer_snr",), lambda case: _precision(case) != Precision.FP32, "a quantized target"),
     (("calibration",), lambda case: _precision(case) == Precision.INT8, "a target with precision=int8"),
     (("image_size", "mean", "std"), lambda case: case.recipe.input or case.recipe.calibration, "images in --input"),

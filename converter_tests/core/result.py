@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from .artifact import TensorInfo
+from .artifact import GpuUse, TensorInfo
 from .errors import Fault
 
 
@@ -60,6 +60,7 @@ class OutputResult:
     in_tolerances: float | None = None  # the error there, in units of that
     excused: int = 0  # values that differ, but that rounding moves as far in PyTorch
     unstable: bool = False  # rounding moves most of it so far that this input shows nothing
+    cosine: float | None = None  # the lowest over the inputs
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class LayerNoise:
 
 @dataclass(frozen=True)
 class Quantization:
-    precision: str
+    precision: str  # of the file. It may be finer than the option: int4-dynamic, int4-blockwise, int16
     size: int = 0
     latency_ms: float | None = None
     float_size: int | None = None
@@ -106,6 +107,7 @@ class Quantization:
     saturated: dict[str, int] = field(default_factory=dict)  # on how many inputs, by tensor
     min_layer_snr_db: float | None = None
     layers: tuple[LayerNoise, ...] = ()  # noisiest first
+    arithmetic: str = "float32"  # of the runtime
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,7 @@ class Result:
     unchecked: tuple[str, ...] = ()  # those of the notes that say what the comparison could not check
     fault: Fault | None = None  # of an error or a crash
     finished: str = ""  # when, in UTC
+    gpu: GpuUse | None = None
 
     @property
     def key(self) -> Key:

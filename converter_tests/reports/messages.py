@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.artifact import TensorInfo
+from ..core.artifact import Arithmetic, GpuUse, TensorInfo
 from ..core.errors import cause_of
 from ..core.files import shown
-from ..core.result import Culprit, Result, Status
+from ..core.result import Culprit, Quantization, Result, Status
 
+_LAYERS, _REFUSALS = 5, 12  # lines of each
+_EXACT = 120  # dB
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -96,6 +98,26 @@ def culprit_lines(culprit: Culprit) -> list[str]:
     return [*lines, *(f"note: {note}" for note in culprit.notes)]
 
 
+def _cost_lines(cost: Quantization, failed: bool) -> list[str]:
+    line = cost.precision + ("" if cost.arithmetic == Arithmetic.FLOAT32 else ", computed in float16")
+    line += f": {cost.size / 1e6:.3g} MB" + ("" if cost.latency_ms is None else f", {cost.latency_ms} ms")
+    lines = [line + (f"; float: {cost.float_size / 1e6:.3g} MB, {cost.float_latency_ms} ms" if cost.float_size else "")]
+    noisy = [layer for layer in cost.layers[:_LAYERS] if layer.snr_db < _EXACT]
+    if noisy and not failed:  # a failure's message has them
+        lines.append("the noisiest layers, each by itself:")
+        lines += [f"  {layer.snr_db:5.1f} dB  {layer.name} ({layer.op})" for layer in noisy]
+    return lines
+
+
+def _gpu_lines(gpu: GpuUse) -> list[str]:
+    line = f"{'software ' * gpu.software}GPU: {gpu.adapter}; it ran {gpu.on_gpu} of {gpu.operators} operators"
+    if gpu.partitions > 1:
+        line += f", in {gpu.partitions_on_gpu} of the {gpu.partitions} partitions that its refusals leave"
+    lines = [f"  refused in {one.module}: {one.op} x{one.count} ({one.reason})" for one in gpu.refused]
+    rest = [f"  and {len(lines) - _REFUSALS} more, which are in results.json"] if len(lines) > _REFUSALS else []
+    return [line, *lines[:_REFUSALS], *rest]
+
+
 def facts(result: Result) -> list[str]:
     """What is worth saying about a result besides its message, pass or not."""
     lines = []
@@ -107,14 +129,15 @@ def facts(result: Result) -> list[str]:
     for output in result.outputs:
         if output.snr_db is not None and output.min_snr_db is not None:
             line = f"{output.name}: SNR {output.snr_db:.1f} dB (budget {output.min_snr_db:g})"
+            if output.cosine is not None:
+                line += f", cosine similarity {output.cosine:.4f}"
             if output.top1_agreement is not None and output.top5_agreement is not None:
                 line += f", top-1 agreement {output.top1_agreement:.0%}, top-5 {output.top5_agreement:.0%}"
             lines.append(line)
-    if cost := result.quantization:
-        line = f"{cost.precision}: {cost.size / 1e6:.3g} MB, {cost.latency_ms} ms"
-        lines.append(
-            line + (f"; float: {cost.float_size / 1e6:.3g} MB, {cost.float_latency_ms} ms" if cost.float_size else "")
-        )
+    if result.quantization:
+        lines += _cost_lines(result.quantization, result.failed)
+    if result.gpu:
+        lines += _gpu_lines(result.gpu)
     if result.status is Status.PASS and result.visibility:
         seen = result.visibility
         layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if seen.layers else ""

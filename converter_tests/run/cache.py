@@ -57,6 +57,8 @@ class Cache:
         """The recorded pass, if nothing that can be seen without building the model has changed since."""
         if not (job.resumable and record and record.result.status is Status.PASS and record.key == self.key(job.case)):
             return None
+        if record.result.gpu:  # the adapter or its driver may have changed, and nothing here would tell
+            return None
         if record.code_stamp != stamp(record.code_files) or (job.save_data and not record.has_data):
             return None
         artifact = record.result.artifact

@@ -24,6 +24,8 @@ def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> lis
 
 def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Entry | None = None) -> Job:
     """A job that `entry` skips, if there is one."""
+    if settings.save_data and targets.starts_as_onnx(target) and targets.is_reduced(target):
+        raise UsageError(f"--save-data stores tolerances for a float32 file, which {target.label} is not")
     if settings.save_data and not targets.starts_as_onnx(target):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
     source, _, rest = model.name.partition("/")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.artifact import Arithmetic, Precision
 from ..core.case import TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import shown
@@ -30,6 +31,14 @@ def flow_of(spec: TargetSpec) -> Flow:
 def needs_gpu(spec: TargetSpec) -> bool:
     flow = flow_of(spec)
     return flow.runtime.needs_gpu(flow.with_defaults(dict(spec.options)))
+
+
+def is_reduced(spec: TargetSpec) -> bool:
+    """Whether its options choose less precision than float32, for the file or for the arithmetic."""
+    flow = flow_of(spec)
+    options = flow.with_defaults(dict(spec.options))
+    precision = Precision(options["precision"]) if flow.quantizer else Precision.FP32
+    return precision is not Precision.FP32 or flow.runtime.arithmetic(options, precision) is not Arithmetic.FLOAT32
 
 
 def starts_as_onnx(spec: TargetSpec) -> bool:
@@ -68,7 +77,7 @@ def resolve(text: str, must_be_installed: bool = True) -> TargetSpec:
         return make_spec(name, options, text, file)
     flow = BUILTIN[default_converter() if name == DEFAULT else name]
     options = flow.normalise(options)
-    if must_be_installed and (problem := flow.missing()):
+    if must_be_installed and (problem := flow.missing(options)):
         raise UsageError(f"target {flow.name} is unavailable: {problem}")
     return make_spec(flow.name, options, text)
 
@@ -78,9 +87,10 @@ def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:
     flow = BY_SUFFIX.get(path.suffix.lower())
     if flow is None or not path.is_file():
         raise UsageError(f"{shown(path)} is not a file that `verify` can run: {', '.join(BY_SUFFIX)}")
-    if problem := flow.missing():
+    options = flow.normalise(options)
+    if problem := flow.missing(options):
         raise UsageError(problem)
-    return make_spec(flow.name, flow.normalise(options), flow.name)
+    return make_spec(flow.name, options, flow.name)
 
 
 @dataclass(frozen=True)

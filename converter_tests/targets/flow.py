@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..core.artifact import Arithmetic, Precision
 from ..core.environment import missing_extra
 from ..core.errors import UsageError, suggest
 from ..core.syntax import format_value
@@ -59,10 +60,15 @@ class Runtime(Tool):
     suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
     checker: str = ""  # a module in ``formats`` with ``check(artifact, options)``
     inspector: str = ""  # a module in ``formats`` that looks inside quantized files
+    keeps_tolerances: bool = False  # given --rtol or --atol, `verify` holds a quantized file to those, not to a budget
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads
     needs_gpu: Callable[[Options], bool] = lambda options: False
+    arithmetic: Callable[[Options, Precision], Arithmetic] = lambda options, precision: Arithmetic.FLOAT32
+    # Where the options or the file choose float16 or a GPU, the options that run it on the CPU in float32 instead.
+    baseline: Callable[[Options, Precision], Options] = lambda options, precision: {}
+    lacks: Callable[[Options], str] = lambda options: ""  # what these options need that the machine does not have
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,11 @@ class Flow:
     def preload(self) -> list[str]:
         return [name for tool in self.tools for name in (tool.packages if tool.preload is None else tool.preload)]
 
-    def missing(self) -> str:
+    def missing(self, options: Options | None = None) -> str:
         """Why the target cannot be used here, or nothing."""
         packages = dict.fromkeys(package for tool in self.tools if not tool.obstacle for package in tool.packages)
         obstacles = [tool.obstacle() for tool in self.tools if tool.obstacle]
+        obstacles.append(self.runtime.lacks(self.with_defaults(options or {})))
         return "; ".join(filter(None, [*obstacles, missing_extra(self.runtime.extra, *packages)]))
 
     def with_defaults(self, options: Options) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.artifact import Port, TensorInfo
+from ..core.artifact import GpuUse, Port, TensorInfo
 
 if TYPE_CHECKING:
     import torch
@@ -48,3 +48,4 @@ class OpenFile:
     in_order: bool = True  # False for a format whose converters are known to shuffle the tensors
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
     unchecked: tuple[str, ...] = ()  # what the file can do that this runtime does not try
+    gpu: GpuUse | None = None

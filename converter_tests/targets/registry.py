@@ -4,14 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.artifact import NCHW, NHWC, Precision
-from . import rules
+from . import kernels, rules
 from .flow import Converter, Flow, Option, Runtime, choice
 
 _LAYOUT = {"layout": choice("of 4-D inputs and outputs in the file", NHWC, NCHW)}
-_QUANTIZING = {
-    "precision": choice("what to quantize the file to", *(precision.value for precision in Precision)),
-    "io": choice("the type of an int8 file's inputs and outputs", "float", "int"),
-}
+_PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
+_QUANTIZING = {**_PRECISION, "io": choice("the type of an int8 file's inputs and outputs", "float", "int", "uint8")}
 
 _LITERT_TORCH = Converter(
     "litert_torch",
@@ -23,7 +21,11 @@ _LITERT_TORCH = Converter(
 _AI_EDGE_QUANTIZER = Converter(
     "ai_edge_quantizer",
     ("ai_edge_quantizer",),
-    {**_QUANTIZING, "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path)},
+    {
+        **_QUANTIZING,
+        "calibrator": choice("how int8 ranges are taken; auto averages over real data", "auto", "average", "minmax"),
+        "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path),
+    },
 )
 # It is mostly a checkout that somebody is editing, so every worker imports it afresh.
 _TINYNN = Converter("tinynn", ("tinynn",), _LAYOUT, preload=(), obstacle=rules.why_no_tinynn, takes_other_options=True)
@@ -61,7 +63,7 @@ _TFLITE = Runtime(
     ("ai_edge_litert",),
     {
         "runtime": choice("tf.lite.Interpreter or ai_edge_litert", "tensorflow", "litert"),
-        "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference"),
+        "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference", *kernels.COMPILED),
     },
     suffix=".tflite",
     checker="tflite",
@@ -69,6 +71,9 @@ _TFLITE = Runtime(
     plain={"kernels": "reference"},
     plain_words="on reference kernels",
     late_imports=lambda options: ("tensorflow",) if options["runtime"] == "tensorflow" else (),
+    arithmetic=rules.arithmetic_of_kernels,
+    baseline=lambda options, precision: {"kernels": "xnnpack"} if options["kernels"] in kernels.COMPILED else {},
+    lacks=rules.why_no_vulkan,
 )
 _ONNX_RUNTIME = Runtime(
     "onnx_runtime",
@@ -80,9 +85,13 @@ _ONNX_RUNTIME = Runtime(
     extra="onnx",
     suffix=".onnx",
     checker="onnx",
+    inspector="onnx_inspector",
+    keeps_tolerances=True,
     plain={"providers": ("cpu",), "optimization": "off"},
     plain_words="in ONNX Runtime without optimisations",
     needs_gpu=rules.providers_need_gpu,
+    arithmetic=rules.arithmetic_of_onnx,
+    baseline=rules.baseline_of_onnx,
 )
 
 FLOWS = (
@@ -108,7 +117,8 @@ FLOWS = (
         "torch.onnx.export, run in ONNX Runtime",
         (replace(TORCH_ONNX, options={**TORCH_ONNX.options, **_DYNAMIC}),),
         _ONNX_RUNTIME,
-        validate=rules.validate_onnx,
+        Converter("onnx_quantizer", options=_PRECISION),
+        rules.validate_onnx,
     ),
     Flow(
         "executorch",

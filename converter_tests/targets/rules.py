@@ -1,11 +1,13 @@
 """When a built-in target is unavailable, and which combinations of its options cannot work."""
 
+import ctypes
 import platform
 
 from ..core import resources
-from ..core.artifact import Precision
+from ..core.artifact import Arithmetic, Precision
 from ..core.environment import missing_extra, package_folder
 from ..core.errors import UsageError
+from . import kernels
 from .interface import Options
 
 _TINYNN_HOME = "https://github.com/alibaba/TinyNeuralNetwork"
@@ -37,17 +39,47 @@ def providers_need_gpu(options: Options) -> bool:
     return any(word in str(name).lower() for name in options["providers"] for word in ("cuda", "tensorrt"))
 
 
+def why_no_vulkan(options: Options) -> str:
+    """Only the loader is looked for. Whether a driver stands behind it shows when the first file loads."""
+    if options["kernels"] not in (kernels.GPU, kernels.GPU_FP32) or platform.system() != "Linux":
+        return ""
+    try:
+        ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return f"kernels={options['kernels']}: {kernels.NO_VULKAN}"
+    return ""
+
+
+def arithmetic_of_kernels(options: Options, precision: Precision) -> Arithmetic:
+    return Arithmetic.FLOAT16 if options["kernels"] in (kernels.XNNPACK_FP16, kernels.GPU) else Arithmetic.FLOAT32
+
+
+def arithmetic_of_onnx(options: Options, precision: Precision) -> Arithmetic:
+    narrow = precision is Precision.FP16 and not options.get("hide_float16")
+    return Arithmetic.FLOAT16_RESULTS if narrow else Arithmetic.FLOAT32
+
+
+def baseline_of_onnx(options: Options, precision: Precision) -> Options:
+    return {"providers": ("cpu",), "hide_float16": True} if precision is Precision.FP16 else {}
+
+
 def _validate_io(name: str, options: Options) -> None:
-    if options["io"] == "int" and options["precision"] != Precision.INT8:
-        raise UsageError(f"{name}: io=int needs precision=int8, not precision={options['precision']}")
+    if options["io"] != "float" and options["precision"] != Precision.INT8:
+        raise UsageError(f"{name}: io={options['io']} needs precision=int8, not precision={options['precision']}")
 
 
 def validate_litert(options: Options) -> None:
     _validate_io("litert", options)
     if options["recipe"] and options["precision"] == Precision.FP32:
         raise UsageError("litert: with a recipe, also give the precision that it produces: that sets the budget")
-    if options["recipe"] and options["io"] == "int":
-        raise UsageError("litert: a recipe decides the type of inputs and outputs itself; leave out io=int")
+    if options["recipe"] and options["io"] != "float":
+        raise UsageError(
+            f"litert: a recipe decides the type of inputs and outputs itself; leave out io={options['io']}"
+        )
+    if options["calibrator"] != "auto" and options["precision"] != Precision.INT8:
+        raise UsageError(
+            f"litert: only precision=int8 is calibrated, so calibrator={options['calibrator']} cannot apply"
+        )
 
 
 def validate_tinynn(options: Options) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.artifact import NCHW, NHWC, Artifact, Port, TensorInfo
+from ..core.artifact import NCHW, NHWC, Artifact, GpuUse, Port, TensorInfo
 from ..core.errors import CannotHold, CaseError, some
 from .interface import OpenFile
 
@@ -19,6 +19,8 @@ class Runner:
     outputs: tuple[TensorInfo, ...] = ()
     reset: Callable[[], None] = lambda: None
     lacks: tuple[int, ...] = ()  # the positions of the model's inputs that the file does not have
+    as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
+    gpu: GpuUse | None = None
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:
@@ -35,13 +37,15 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
             raise CaseError(f"the file's outputs have unexpected names: {some(tensor.name for tensor in outputs)}")
         outputs = tuple(filter(None, found))
 
+    def as_held(arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return {tensor.name: _as_held(array, tensor) for tensor, array in zip(inputs, arrays, strict=True) if tensor}
+
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        pairs = zip(inputs, arrays, strict=True)
-        results = file.run({tensor.name: _as_held(array, tensor) for tensor, array in pairs if tensor})
+        results = file.run(as_held(arrays))
         return [from_file(results[tensor.name], tensor.layout) for tensor in outputs]
 
     lacks = tuple(position for position, tensor in enumerate(inputs) if tensor is None)
-    return Runner(run, tuple(filter(None, inputs)), outputs, file.reset, lacks)
+    return Runner(run, tuple(filter(None, inputs)), outputs, file.reset, lacks, as_held, file.gpu)
 
 
 def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..compare.budget import MIN_SNR
+from ..compare.budget import default_budget
 from ..core.artifact import Artifact, Port, Precision
 from ..core.case import Case, Existing
 from ..core.errors import UsageError, suggest
@@ -17,18 +17,19 @@ Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their 
 
 @dataclass(frozen=True)
 class Needs:
-    quantized: bool = False
+    reduced: bool = False
     calibration: bool = False
     dynamic_axes: Callable[[Sequence[Port]], Axes] = lambda inputs: {}
     budget: float | None = None  # in dB, where there is no float file and a budget is all that the file is held to
 
 
 def needs_of(case: Case, tools: Toolchain) -> Needs:
-    quantized = tools.precision is not Precision.FP32
     if case.existing:
-        budget = dict(case.criteria.min_snr).get("", MIN_SNR[tools.precision]) if quantized else None
-        return Needs(quantized, dynamic_axes=partial(_declared_axes, tools, case.existing), budget=budget)
-    return Needs(quantized, tools.precision is Precision.INT8, partial(_requested_axes, tools))
+        budget = None
+        if tools.precision is not Precision.FP32:
+            budget = dict(case.criteria.min_snr).get("", default_budget(tools.precision, tools.arithmetic))
+        return Needs(tools.is_reduced, dynamic_axes=partial(_declared_axes, tools, case.existing), budget=budget)
+    return Needs(tools.is_reduced, tools.precision is Precision.INT8, partial(_requested_axes, tools))
 
 
 def axis_name(axis: int, size: int) -> str:
@@ -52,7 +53,7 @@ def _requested_axes(tools: Toolchain, inputs: Sequence[Port]) -> Axes:
 
 def _declared_axes(tools: Toolchain, existing: Existing, inputs: Sequence[Port]) -> Axes:
     try:
-        with tools.open(Artifact(existing.path)) as file:
+        with tools.baseline(Artifact(existing.path)).open(Artifact(existing.path)) as file:
             ports = pair_inputs(inputs, file, existing)
     except Exception:
         return {}  # the check or load stage meets the same error, and reports it as its own

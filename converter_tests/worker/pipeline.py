@@ -60,9 +60,10 @@ def run_stages(
         with stage(Stage.LOAD):
             before_load(artifact)
             file = open_files.enter_context(tools.open(artifact))
+            artifact = reference.paired(file, artifact)
             runner = reference.connect(file, artifact)
             stage.unchecked(*file.unchecked)
-            stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs)
+            stage.record(file_inputs=runner.inputs, file_outputs=runner.outputs, gpu=file.gpu)
 
         with stage(Stage.RUN):
             outputs = reference.run(runner)

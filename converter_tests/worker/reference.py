@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from ..core.artifact import Artifact, Precision
+from ..core.artifact import Artifact
 from ..core.job import Job
 from ..core.result import Stage, Status
 from ..targets.interface import Model, OpenFile
@@ -18,7 +18,8 @@ from .flat import Flat
 from .heap import fill_heap_gaps
 from .inputs import labels
 from .pairing import pair_inputs, pair_outputs
-from .quantized import assess
+from .reduced.arithmetic import with_gpu_use
+from .reduced.assessment import Assessment
 from .saving import save_data
 from .stages import Stages
 from .subject import Subject
@@ -31,6 +32,9 @@ class Reference(Protocol):
 
     def converted(self, artifact: Artifact) -> None:
         """The converters are done, so what only they needed can be freed."""
+
+    def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
+        """With each tensor's name and layout in the file, which are not known of somebody else's."""
 
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
         """How to call the file."""
@@ -72,23 +76,32 @@ class ModelReference:
         getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
         gc.collect()
 
+    def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
+        if not (told := self.job.case.existing):
+            return artifact
+        inputs, outputs = pair_inputs(artifact.inputs, file, told), pair_outputs(artifact.outputs, file, told)
+        return replace(artifact, inputs=inputs, outputs=outputs)
+
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
-        if told := self.job.case.existing:
-            inputs, outputs = pair_inputs(artifact.inputs, file, told), pair_outputs(artifact.outputs, file, told)
-            artifact = replace(artifact, inputs=inputs, outputs=outputs)
         return connect(file, artifact)
 
     def run(self, runner: Runner) -> FileOutputs:
-        # A probe lies outside the ranges that a quantized file was calibrated for.
-        return run_file(runner, self.subject, probes=self.tools.precision is Precision.FP32)
+        # A probe lies outside the ranges that a quantized file was calibrated for, and may overflow float16.
+        return run_file(runner, self.subject, probes=not self.tools.is_reduced)
 
     def compare(self, outputs: FileOutputs, artifact: Artifact, runner: Runner, stage: Stages) -> None:
         subject, criteria = self.subject, self.job.case.criteria
-        if artifact.precision is Precision.FP32:
-            verdict = judge_file(subject, outputs, self.rebuild)
-        else:
-            verdict, figures = assess(self.tools, criteria, subject, artifact, runner, outputs, self.rebuild)
+        if self.tools.is_reduced:
+            verdict, figures = Assessment(self.tools, criteria, subject, artifact, self.rebuild).assess(runner, outputs)
             stage.record(quantization=figures)
+        else:
+            verdict = judge_file(subject, outputs, self.rebuild)
+        if runner.gpu and verdict.status is Status.MISMATCH and not self.tools.is_reduced:
+            verdict = replace(
+                verdict, message=f"{verdict.message}\nthe same file is {self._on_the_cpu(artifact)} on the CPU"
+            )
+        if runner.gpu:
+            verdict = with_gpu_use(verdict, runner.gpu)
         if verdict.failing is not None:
             stage.record(failing_input=save_failing_input(subject, verdict.failing, self.job.folder))
         stage.judged(verdict)
@@ -102,3 +115,8 @@ class ModelReference:
                     f"{counts.images - counts.pytorch_correct}; --max-errors allows {counts.max_errors}"
                 )
                 stage.fail(Stage.COMPARE, Status.MISMATCH, message)
+
+    def _on_the_cpu(self, artifact: Artifact) -> str:
+        with self.tools.baseline(artifact).open(artifact) as file:
+            verdict = judge_file(self.subject, self.run(connect(file, artifact)), self.rebuild)
+        return "wrong too" if verdict.status in (Status.MISMATCH, Status.ERROR) else "right"

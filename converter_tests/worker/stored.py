@@ -45,6 +45,9 @@ class StoredReference:
     def converted(self, artifact: Artifact) -> None:
         """There is no model to free."""
 
+    def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
+        return artifact
+
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
         """The data already has the file's own names and layouts."""
         return Runner(file.run, file.inputs, file.outputs)

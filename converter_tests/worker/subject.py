@@ -32,7 +32,7 @@ from .needs import Axes, Needs
 from .state import Snapshot
 from .weights import untrained, visibility
 
-_QUANTIZED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
+_REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 _CALIBRATION_INPUTS = 16
 
 
@@ -163,7 +163,7 @@ def build(case: Case, needs: Needs) -> Subject:
     prepared = prepare(case)
     feed, rule, flat = prepared.feed, prepared.rule, prepared.feed.flat
     flat.initial = Snapshot(flat.model)
-    samples = choose_samples(feed, rule, _QUANTIZED_INPUTS if needs.quantized else 2, bool(case.recipe.labels))
+    samples = choose_samples(feed, rule, _REDUCED_INPUTS if needs.reduced else 2, bool(case.recipe.labels))
     if unknown := {name for name, _ in rule.row_axes} - {"", *flat.output_names}:
         hint = suggest(min(unknown), flat.output_names) or f" They are: {some(flat.output_names)}"
         raise UsageError(f"row_axis names no output: {min(unknown)}.{hint}")
@@ -187,14 +187,17 @@ def build(case: Case, needs: Needs) -> Subject:
         subject.unchecked.append(f"outputs that are not tensors: {some(flat.ignored)}")
     if not case.only_probe:
         _look(subject, samples, case, needs, prepared)
-    if needs.quantized and not feed.given and prepared.weights is not Weights.CONDITIONED:
-        subject.notes.append("generated inputs say little about quantized trained weights: give --input")
+    has_weights = next(flat.parameters(), None) is not None
+    if needs.reduced and has_weights and not feed.given and prepared.weights is not Weights.CONDITIONED:
+        subject.notes.append("generated inputs say little about trained weights in reduced precision: give --input")
     if needs.calibration:
         _add_calibration(subject, case, feed, prepared.weights is Weights.CONDITIONED and not prepared.partly)
     subject.notes += feed.reader.notes
     subject.unchecked += feed.reader.passed_over
-    if case.existing and not needs.quantized and (case.criteria.min_snr or case.criteria.max_flips):
+    if case.existing and not needs.reduced and (case.criteria.min_snr or case.criteria.max_flips):
         subject.unchecked.append("--min-snr and --max-flips, which do not apply: the file got the strict rule instead")
+    if needs.budget is not None and (rule.rtol, rule.atol) != (None, None):
+        subject.unchecked.append("--rtol and --atol, which do not apply: the file is quantized, so it got a budget")
     if case.recipe.labels:
         subject.labels = labels.read_labels(case.recipe, feed.files, labels.class_count(subject.expected[0][0]))
     return subject
@@ -268,7 +271,7 @@ def _look(subject: Subject, samples: Samples, case: Case, needs: Needs, prepared
     sight = visibility.measure(subject.model, samples, rules)
     subject.visibility = sight.visibility
     own_weights = prepared.weights is not Weights.CONDITIONED or prepared.partly
-    if case.weights is Weights.AUTO and own_weights and not needs.quantized:
+    if case.weights is Weights.AUTO and own_weights and not needs.reduced:
         subject.may_be_untrained = next(subject.model.parameters(), None) is not None
         subject.hides_layers = sight.faint or untrained.has_default_layers(subject.model)
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import targets
-from ..core.artifact import NCHW, NHWC, Artifact, Precision
+from ..core.artifact import NCHW, NHWC, Arithmetic, Artifact, Precision
 from ..core.case import Case, SourceKind, TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import MIB, refuse_lfs_pointer
@@ -45,6 +45,15 @@ class Toolchain:
         return bool(self.flow.quantizer) and self.precision is not Precision.FP32
 
     @property
+    def arithmetic(self) -> Arithmetic:
+        return self.flow.runtime.arithmetic(self.options, self.precision)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the file or the arithmetic has less precision than float32, so that budgets apply."""
+        return self.precision is not Precision.FP32 or self.arithmetic is not Arithmetic.FLOAT32
+
+    @property
     def quantizer(self) -> ModuleType:
         assert self.flow.quantizer
         return _module("converters", self.flow.quantizer.module)
@@ -73,6 +82,10 @@ class Toolchain:
         with self.runtime.open_file(artifact, self.options, process.threads()) as file:
             yield file
 
+    def baseline(self, artifact: Artifact) -> Toolchain:
+        """What runs that file on the CPU in float32. It equals this toolchain if this one does."""
+        return replace(self, options={**self.options, **self.flow.runtime.baseline(self.options, artifact.precision)})
+
     def without_optimisations(self, artifact: Artifact) -> Toolchain | None:
         """The usual runtime of the file's format, at its plainest. None if there is no such thing."""
         flow = targets.BY_SUFFIX.get(artifact.suffix)
@@ -94,10 +107,15 @@ def toolchain_for(case: Case) -> Toolchain:
         return Toolchain(flow, options, Precision(options.get("precision", Precision.FP32)))
     refuse_lfs_pointer(case.existing.path)
     tools = Toolchain(flow, {**options, "signature": case.existing.signature})
+    criteria = case.criteria
+    if flow.runtime.keeps_tolerances and (criteria.rtol, criteria.atol) != (None, None) and not criteria.min_snr:
+        return tools
     # A file that cannot be read counts as float, and the later stages say what is wrong with it.
     with contextlib.suppress(Exception):
         if tools.inspector:
-            return replace(tools, precision=tools.inspector.read_graph(case.existing.path).precision)
+            return replace(
+                tools, precision=tools.inspector.read_graph(case.existing.path, case.existing.signature).precision
+            )
     return tools
 
 

@@ -50,6 +50,12 @@ def record(stage: str, **facts: Any) -> str:
 def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequence[np.ndarray]]) -> str:
     if len(expected[0]) != len(actual[0]):
         return f"{len(actual[0])} outputs instead of {len(expected[0])}"
+    if case.BUDGET_RULE:
+        rule, names = importlib.import_module(case.BUDGET_RULE), [name for name, _ in case.OUTPUTS]
+        verdict = rule.judge_quantized(
+            names, expected, actual, dict.fromkeys(names, case.MIN_SNR), rule.Rule(unordered=case.UNORDERED)
+        )
+        return str(verdict.message if verdict.status == "mismatch" else "")
     for index, atol in enumerate(case.ATOLS):
         wanted, got = (np.stack([outputs[index] for outputs in side]) for side in (expected, actual))
         got = got[..., 0] + 1j * got[..., 1] if wanted.dtype.kind == "c" and got.ndim > wanted.ndim else got
@@ -58,10 +64,7 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
         if case.UNORDERED:
             wanted, got = np.sort(wanted, axis=None), np.sort(got, axis=None)
         error = np.abs(got * 1.0 - wanted)
-        if case.MIN_SNR is not None:
-            if (snr := 10 * np.log10(len(wanted) * wanted.var(0).sum() / np.square(error).sum())) < case.MIN_SNR:
-                return f"output {index} has an SNR of {snr:.1f} dB, under {case.MIN_SNR} dB"
-        elif (wrong := ~np.isclose(got, wanted, case.RTOL * (wanted.dtype.kind in "fc"), atol, equal_nan=True)).any():
+        if (wrong := ~np.isclose(got, wanted, case.RTOL * (wanted.dtype.kind in "fc"), atol, equal_nan=True)).any():
             at = np.unravel_index(np.argmax(np.where(wrong, error, 0)), wrong.shape)
             return f"output {index} differs in {wrong.sum()} of {wrong.size} values: {got[at]} instead of {wanted[at]}"
     return ""

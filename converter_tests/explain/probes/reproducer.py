@@ -13,8 +13,9 @@ import jinja2
 import torch
 
 from ... import targets
-from ...compare.budget import MIN_SNR
+from ...compare.budget import default_budget, judge_quantized
 from ...compare.tolerance import RTOL, tolerance, usual
+from ...core.artifact import Artifact
 from ...core.environment import describe_machine
 from ...core.errors import PACKAGE, CaseError, describe
 from ...core.files import write_text
@@ -58,6 +59,8 @@ def write(request: Request) -> tuple[str | None, str]:
                 subject_of(request.job.case, request.part, as_graph=as_code),
             )
             min_snr = _budget(request, tools, failure)
+            if tools.is_reduced and min_snr is None:
+                tools = tools.baseline(Artifact(folder))
             chosen = _choose_samples(subject, failure, min_snr is not None)
             code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
             _write_data(folder, subject, chosen, weights)
@@ -75,14 +78,14 @@ def write(request: Request) -> tuple[str | None, str]:
 
 
 def _budget(request: Request, tools: Toolchain, failure: Result) -> float | None:
-    """The SNR that the script asks of a quantized file. None if it need not quantize, since that would only blur."""
+    """The SNR that the script asks in reduced precision. None if it fails in float32, where that would only blur."""
     figures = failure.quantization
-    if not tools.quantizes or failure.stage is Stage.CONVERT or (figures and figures.float_failed):
+    if not tools.is_reduced or failure.stage is Stage.CONVERT or (figures and figures.float_failed):
         return None
     by_layer = figures and figures.min_layer_snr_db
     if figures and by_layer and any(layer.arithmetic_snr_db < by_layer for layer in figures.layers):
         return by_layer
-    return dict(request.job.case.criteria.min_snr).get("", MIN_SNR[tools.precision])
+    return dict(request.job.case.criteria.min_snr).get("", default_budget(tools.precision, tools.arithmetic))
 
 
 def _choose_samples(subject: Subject, failure: Result, quantized: bool) -> list[int]:
@@ -148,7 +151,7 @@ def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[st
     }
 
 
-def _copy_tools(folder: Path, request: Request, tools: Toolchain, quantizes: bool) -> dict[str, Any]:
+def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool) -> dict[str, Any]:
     """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
     assert request.failure is not None
     target = request.job.case.target
@@ -164,7 +167,8 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, quantizes: boo
         write_text(folder / f"{PACKAGE.name}.py", f"from {converters[0]} import Target  # converter.py needs it\n")
     return {
         "CONVERTERS": converters,
-        "QUANTIZER": _copy(tools.quantizer.__name__, folder) if quantizes else None,
+        "QUANTIZER": _copy(tools.quantizer.__name__, folder) if reduced and tools.quantizes else None,
+        "BUDGET_RULE": _copy(judge_quantized.__module__, folder) if reduced else None,
         "CHECKERS": [_copy(module.__name__, folder) for module in checkers],
         "RUNTIME": _copy(tools.runtime.__name__, folder),
         "USERS_CLASS": target.name.rpartition(":")[2] if target.file else None,

@@ -8,6 +8,8 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
+from ..formats.tflite import read_graph
+from ..formats.tflite_editing import with_uint8_ends
 from ..interface import Model, Options, Workspace
 from ..wiring import to_file
 
@@ -23,7 +25,9 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         rules.load_quantization_recipe(tool.get_quantization_recipe())
         # Users' data gets the quantizer's own moving average of ranges, as they would ship it. Generated inputs differ
         # so much that an average would clip them, so they get the union.
-        update = {"qsv_update_func": qsv_utils.min_max_update} if model.calibration_is_generated else {}
+        choice = options["calibrator"]
+        union = model.calibration_is_generated if choice == "auto" else choice == "minmax"
+        update = {"qsv_update_func": qsv_utils.min_max_update} if union else {}
         observer = calibrator.Calibrator(str(artifact.path), num_threads=workspace.threads, **update)
         data = [
             {port.name_in_file: to_file(x.numpy(), port.layout) for port, x in zip(artifact.inputs, one, strict=True)}
@@ -33,6 +37,8 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         ranges = observer.get_model_qsvs()
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
+    if options["io"] == "uint8":
+        path.write_bytes(with_uint8_ends(read_graph(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
 
 

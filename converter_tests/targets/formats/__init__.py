@@ -1,9 +1,12 @@
-"""Reads converted files without running them: to check them, and to look inside quantized ones.
+"""Reads converted files: to check them, and to look inside those of reduced precision.
 
-A runtime's `inspector` is optional. Without one, a quantized file is judged by its outputs alone. It defines:
+A runtime's `inspector` is optional. Without one, such a file is judged by its outputs alone. It defines what follows,
+with the types of ``core.trace``. A `feed` holds one call's inputs as the file takes them.
 
-- ``read_graph(path)``, which returns an object with the file's `precision`, the operators left in float as
-  ``float_ops()``, and what each input or output can represent as ``ranges("inputs")`` and ``ranges("outputs")``.
-- ``layer_noise(graph, artifact, inputs, options, threads)``, which returns a `LayerNoise` for each layer.
-- ``wrong_weights(graph, artifact)``, which returns a line for each layer whose weights were not simply rounded.
+- ``read_graph(path, signature)`` returns an object with the file's `precision`, a finer `label` for that, the operators
+  left in float as ``float_ops()``, and the `Grid` of each input or output as ``ranges("inputs")`` and so on.
+- ``trace(graph, artifact, feed, options, threads, narrow, only)`` returns a `Trace`: in float32, or with `narrow` in
+  the arithmetic that the options choose. Then `only` may list the tensors to show.
+- ``twins(graph, artifact, feeds, options, threads)`` yields `Twins` for each layer and each feed.
+- ``stored_weights(graph)`` yields each layer's `StoredWeights`.
 """

@@ -11,10 +11,12 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import CaseError, some
+from ...core.trace import OWN_FORWARD, Grid, Operator
 from ..interface import Options
 
 _LIMITS = {"INT8": "int8", "UINT8": "uint8", "INT16": "int16"}
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
+_SCOPE = re.compile(r"[\w.<>]*\w\._?[A-Z]\w*(/|$)")  # package.Class/package.Class_attribute/...
 # For each operator with weights, the positions of its activation, its weights and its bias.
 WEIGHTED = {
     "CONV_2D": (0, 1, 2),
@@ -35,27 +37,37 @@ def is_quantized(tensor: Any) -> bool:
     )
 
 
+def is_blockwise(tensor: Any) -> bool:
+    """Its scales are another tensor, with one for each block of a row."""
+    return isinstance(getattr(tensor.quantization, "details", None), schema.BlockwiseQuantizationT)
+
+
 def layer_name(output: Any, *weights: Any) -> str:
     """The PyTorch module that made a tensor, where names say so, as litert-torch's do.
 
     An output of the file is named after its signature, and then its weights may still tell.
     """
     names = [(tensor.name or b"").decode(errors="replace") for tensor in (output, *weights)]
-    name = next((name for name in names if "Flat_" in name), names[0])
     # A fused operator lists its parts last first: relu, batch norm, convolution. The first of them is the layer.
-    scopes = [scope for scope in name.split(";") if "Flat_" in scope]
+    scopes = next(filter(None, ([part for part in name.split(";") if _SCOPE.match(part)] for name in names)), None)
     if not scopes:
-        return name[:120]
-    steps = re.split(r"Flat_\w+/?", scopes[-1], maxsplit=1)[1].split("/")[1:]
+        return names[0][:120]
+    # The first step is the model itself. Ours is inside a wrapper, or inside two.
+    steps = re.split(r"\.Flat(?:_\w+)?/?", scopes[-1], maxsplit=1)[-1].split("/")[1:]
     # Each step reads package.Class_attribute. Class names start with a capital; attributes may hold underscores.
     attributes = [re.sub(r"^.*?\.?_?[A-Z][A-Za-z0-9]*(_[A-Z][A-Za-z0-9]*)*_", "", step, count=1) for step in steps]
-    return ".".join(attributes) or "(the model's own forward)"
+    return ".".join(attributes) or OWN_FORWARD
 
 
 class Graph:
-    def __init__(self, model: Any) -> None:
+    """One signature of a file, and the subgraphs that it calls. By default it is the first."""
+
+    def __init__(self, model: Any, signature: str = "") -> None:
         self.model = model
-        self.main = model.subgraphs[0]
+        entries = model.signatureDefs or ()
+        self.signature = next((entry for entry in entries if signature.encode() in (b"", entry.signatureKey)), None)
+        self.index = self.signature.subgraphIndex if self.signature else 0
+        self.main = model.subgraphs[self.index]
         self._op_names, self._type_names = _names(schema.BuiltinOperator), _names(schema.TensorType)
 
     def op_name(self, op: Any) -> str:
@@ -70,19 +82,56 @@ class Graph:
         data = self.model.buffers[tensor.buffer].data
         return data if data is not None and len(data) else None
 
+    def constants(self) -> set[int]:
+        """The tensors that do not depend on the input: stored ones, and what is computed from those alone."""
+        known = {index for index, tensor in enumerate(self.main.tensors) if self.data(tensor) is not None}
+        for op in self.main.operators or ():
+            if len(op.inputs) and known.issuperset(index for index in op.inputs if index >= 0):
+                known.update(op.outputs)
+        return known
+
+    def describe(self, op: Any) -> Operator:
+        inputs = tuple(int(index) for index in op.inputs if index >= 0)
+        stored = [self.main.tensors[index] for index in inputs if self.data(self.main.tensors[index]) is not None]
+        name = layer_name(self.main.tensors[op.outputs[0]], *stored) if len(op.outputs) else ""
+        return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)))
+
     def _ops(self) -> Iterator[tuple[str, list[Any], list[Any]]]:
-        for subgraph in self.model.subgraphs:
+        reached = [self.index]
+        for subgraph in (self.model.subgraphs[index] for index in reached):
             for op in subgraph.operators or ():
+                settings = (vars(options) for options in (op.builtinOptions, op.builtinOptions2) if options)
+                called = {value for one in settings for key, value in one.items() if key.endswith("SubgraphIndex")}
+                reached += called.difference(reached)
                 sides = ([subgraph.tensors[i] if i >= 0 else None for i in side] for side in (op.inputs, op.outputs))
                 yield self.op_name(op), next(sides), next(sides)
 
+    def _tensors(self) -> list[Any]:
+        return [tensor for _, inputs, outputs in self._ops() for tensor in (*inputs, *outputs) if tensor]
+
+    def _is_integer(self, tensor: Any) -> bool:
+        return (is_quantized(tensor) or is_blockwise(tensor)) and "INT" in self.type_name(tensor)
+
     @property
     def precision(self) -> Precision:
-        tensors = [tensor for subgraph in self.model.subgraphs for tensor in subgraph.tensors or ()]
-        quantized = [tensor for tensor in tensors if is_quantized(tensor) and "INT" in self.type_name(tensor)]
-        if quantized:
+        """Whose budget applies."""
+        tensors = self._tensors()
+        if quantized := list(filter(self._is_integer, tensors)):
             return Precision.INT8 if any(self.data(t) is None for t in quantized) else Precision.INT8_DYNAMIC
         return Precision.FP16 if any(self.type_name(tensor) == "FLOAT16" for tensor in tensors) else Precision.FP32
+
+    @property
+    def label(self) -> str:
+        """The precision, or a finer word for it."""
+        quantized = list(filter(self._is_integer, self._tensors()))
+        activations = {self.type_name(tensor) for tensor in quantized if self.data(tensor) is None}
+        weights = {self.type_name(tensor) for tensor in quantized if self.data(tensor) is not None}
+        bits = min((int(name.rpartition("INT")[2]) for name in weights), default=8)
+        if activations:
+            kind = "int16" if "INT16" in activations else "int8"
+            return f"{kind} with int{bits} weights" if bits < 8 else kind
+        kind = "blockwise" if any(map(is_blockwise, quantized)) else "dynamic"
+        return f"int{bits}-{kind}" if quantized else self.precision.value
 
     @property
     def quantized_ops(self) -> int:
@@ -90,7 +139,7 @@ class Graph:
         return sum(
             any(
                 t
-                and (is_quantized(t) or self.type_name(t) == "FLOAT16")
+                and (self._is_integer(t) or self.type_name(t) == "FLOAT16")
                 and (name not in _CASTS or self.data(t) is not None)
                 for t in inputs
             )
@@ -112,8 +161,10 @@ class Graph:
         return f"{self.quantized_ops} operators are quantized; left in float: {', '.join(self.float_ops()) or 'none'}"
 
     @property
-    def has_quantized_io(self) -> bool:
-        return any(is_quantized(self.main.tensors[index]) for index in (*self.main.inputs, *self.main.outputs))
+    def quantized_io(self) -> set[str]:
+        """The types of the quantized inputs and outputs."""
+        ends = (self.main.tensors[index] for index in (*self.main.inputs, *self.main.outputs))
+        return {self.type_name(tensor) for tensor in ends if is_quantized(tensor)}
 
     def inconsistencies(self) -> list[str]:
         """Kernels take a bias's scale to be its input's times its weights', whatever the file says."""
@@ -135,34 +186,41 @@ class Graph:
                 found.append(f"the bias scale of {layer_name(outputs[0])} ({name}) is off by {steps:.0f} output steps")
         return found
 
-    def ranges(self, side: str) -> dict[str, tuple[float, float]]:
+    def ends(self, side: str) -> dict[bytes, int]:
+        """The tensors of the "inputs" or the "outputs", by name."""
+        if self.signature:
+            return {end.name: end.tensorIndex for end in getattr(self.signature, side)}
+        return {self.main.tensors[index].name or b"": index for index in getattr(self.main, side)}
+
+    def ranges(self, side: str) -> dict[str, Grid]:
         """What each of the "inputs" or "outputs" can represent, by name. A float one has its cast's range."""
-        signatures = [entry for entry in self.model.signatureDefs or () if entry.subgraphIndex == 0]
-        named = {end.name: end.tensorIndex for entry in signatures for end in getattr(entry, side)} or {
-            self.main.tensors[index].name: index for index in getattr(self.main, side)
-        }
         casts = [op for op in self.main.operators or () if self.op_name(op) in _CASTS]
         pairs = [(int(op.inputs[0]), int(op.outputs[0])) for op in casts]
         behind = dict(pairs if side == "inputs" else (pair[::-1] for pair in pairs))
         ranges = {}
-        for name, index in named.items():
+        for name, index in self.ends(side).items():
             tensor = self.main.tensors[index if is_quantized(self.main.tensors[index]) else behind.get(index, index)]
-            if limits := self.range_of(tensor):
-                ranges[name.decode(errors="replace")] = limits
+            if grid := self.grid_of(tensor):
+                ranges[name.decode(errors="replace")] = grid
         return ranges
 
-    def range_of(self, tensor: Any) -> tuple[float, float] | None:
+    def grid_of(self, tensor: Any) -> Grid | None:
         if not is_quantized(tensor) or self.type_name(tensor) not in _LIMITS:
             return None
         limits, parameters = np.iinfo(_LIMITS[self.type_name(tensor)]), tensor.quantization
         scale, zero = float(parameters.scale[0]), 0 if parameters.zeroPoint is None else int(parameters.zeroPoint[0])
-        return (limits.min - zero) * scale, (limits.max - zero) * scale
+        return Grid(scale, (limits.min - zero) * scale, (limits.max - zero) * scale)
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path, signature: str = "") -> Graph:
     from ai_edge_litert.tools import flatbuffer_utils
 
-    return Graph(flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes())))
+    model = flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
+    for buffer in model.buffers:
+        # Those that lie outside the flatbuffer come as bytes, which would be written back one at a time.
+        if isinstance(buffer.data, bytearray):
+            buffer.data = np.frombuffer(buffer.data, np.uint8)
+    return Graph(model, signature)
 
 
 def serialise(graph: Graph) -> bytes:
@@ -177,10 +235,10 @@ def check(artifact: Artifact, options: Options) -> None:
             raise CaseError(f"{artifact.path.name} is not a TFLite file")
     if artifact.precision is Precision.FP32:
         return
-    graph = read_graph(artifact.path)
+    graph = read_graph(artifact.path, options.get("signature", ""))
     if graph.precision is not artifact.precision or (artifact.unquantized and not graph.quantized_ops):
-        raise CaseError(f"the file should be {artifact.precision}, but is {graph.precision}: {graph.summary()}")
+        raise CaseError(f"the file should be {artifact.precision}, but is {graph.label}: {graph.summary()}")
     if problems := graph.inconsistencies():
         raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")
-    if options.get("io") == "int" and not graph.has_quantized_io:
-        raise CaseError("io=int was asked for, but none of the file's inputs and outputs is quantized")
+    if (io := options.get("io", "float")) != "float" and not any(io.upper() in kind for kind in graph.quantized_io):
+        raise CaseError(f"io={io} was asked for, but none of the file's inputs and outputs is of that type")

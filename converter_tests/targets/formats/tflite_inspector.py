@@ -1,25 +1,98 @@
-"""The noise that each layer of a quantized file adds by itself.
-
-The float file is cut at every edge, and each of its operators is fed what its quantized twin was fed. Noise from
-earlier layers is then on both sides, and what remains is the layer's own.
-"""
+"""Looks inside a ``.tflite`` file of reduced precision, as the package's docstring describes."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...compare.metrics import decibels
 from ...core.artifact import Artifact
-from ...core.result import LayerNoise
+from ...core.trace import StoredWeights, Trace, Twins
 from ..interface import Options
 from ..runtimes.tflite import TFLiteFile, make_interpreter
-from ..wiring import connect
-from .tflite import WEIGHTED, Graph, is_quantized, layer_name, read_graph, serialise
+from .tflite import WEIGHTED, Graph, is_blockwise, is_quantized, read_graph, serialise
+from .tflite_editing import with_outputs
+
+__all__ = ["read_graph", "stored_weights", "trace", "twins"]
+
+Feed = Mapping[str, np.ndarray]
 
 
-def _twins(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
+def trace(
+    graph: Graph,
+    artifact: Artifact,
+    feed: Feed,
+    options: Options,
+    threads: int,
+    narrow: bool = False,
+    only: Sequence[Hashable] = (),
+) -> Trace:
+    # A delegate keeps its tensors to itself.
+    file = TFLiteFile(artifact.path, {**options, "kernels": "builtin"}, threads, keep_tensors=True)
+    operators = [graph.describe(op) for op in graph.main.operators or () if len(op.outputs)]
+    constants, tensors = graph.constants(), graph.main.tensors
+    readable = (
+        ("FLOAT32", "INT32", "BOOL") if narrow else ("FLOAT32", "FLOAT16", "INT32", "BOOL", "INT8", "UINT8", "INT16")
+    )
+    used = dict.fromkeys(
+        index for op in graph.main.operators or () for index in (*op.inputs, *op.outputs) if index >= 0
+    )
+    shown = [index for index in used if graph.type_name(tensors[index]) in readable]
+    values: dict[Hashable, np.ndarray] = {}
+    if narrow:
+        from ..runtimes.litert_compiler import compiler_for
+
+        shown = [index for index in shown if index not in constants and index not in graph.main.inputs]
+        shown = [index for index in shown if index in only or not only]
+        signature = graph.signature.signatureKey.decode() if graph.signature else ""
+        compiled = compiler_for(options["kernels"], threads).compile(with_outputs(graph, shown), signature)
+        values.update(zip(shown, compiled.run(file.encoded(feed)), strict=True))
+    else:
+        file.opened().run(feed)
+        for index in shown:
+            # Quantized constants have a scale for each channel, and nothing here needs them.
+            if not (index in constants and is_quantized(tensors[index])) and np.prod(tensors[index].shape or 1):
+                values[index] = _real(file.interpreter, graph, index)
+    grids = {index: grid for index in used if index not in constants and (grid := graph.grid_of(tensors[index]))}
+    return Trace(operators, values, constants, dict(grids.items()))
+
+
+def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
+    array, tensor = np.asarray(interpreter.get_tensor(index, graph.index)), graph.main.tensors[index]
+    if not is_quantized(tensor) or array.dtype.kind == "f":
+        return array
+    real = (array.astype(np.float32) - np.float32(tensor.quantization.zeroPoint[0])) * tensor.quantization.scale[0]
+    return np.asarray(real, np.float32)
+
+
+def twins(
+    quantized: Graph, artifact: Artifact, feeds: Sequence[Feed], options: Options, threads: int
+) -> Iterator[Twins]:
+    """The float file is cut at every edge, and each of its operators is fed what its quantized twin was fed.
+
+    Noise from earlier layers is then on both sides, and what remains is the layer's own.
+    """
+    assert artifact.unquantized
+    options = {**options, "kernels": "builtin"}
+    file, floats = TFLiteFile(artifact.path, options, threads, keep_tensors=True), read_graph(artifact.unquantized.path)
+    pairs = _paired(floats, quantized)
+    operators = [floats.describe(float_op) for float_op, _ in pairs]
+    sources = _cut(floats, quantized, pairs)
+    reference, opened = make_interpreter(serialise(floats), options, threads), file.opened()
+    for feed in feeds:
+        opened.reset()
+        opened.run(feed)
+        for index, source in sources.items():
+            reference.set_tensor(index, _real(file.interpreter, quantized, source))
+        reference.reset_all_variables()
+        reference.invoke()
+        for operator, (float_op, quantized_op) in zip(operators, pairs, strict=True):
+            expected, index = np.asarray(reference.get_tensor(int(float_op.outputs[0]))), int(quantized_op.outputs[0])
+            grid = quantized.grid_of(quantized.main.tensors[index])
+            yield Twins(operator, expected, _real(file.interpreter, quantized, index), grid)
+
+
+def _paired(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
     """Operators of one kind whose first outputs have one name. Both quantizers keep the names."""
 
     def key(graph: Graph, op: Any) -> tuple[Any, ...]:
@@ -36,39 +109,11 @@ def _twins(floats: Graph, quantized: Graph) -> list[tuple[Any, Any]]:
     ]
 
 
-def wrong_weights(quantized: Graph, artifact: Artifact) -> list[str]:
-    """The layers whose int8 weights are not the float ones rounded, which leaves each within half a step."""
-    assert artifact.unquantized
-    floats, found = read_graph(artifact.unquantized.path), []
-    for float_op, quantized_op in _twins(floats, quantized):
-        if floats.op_name(float_op) not in WEIGHTED:
-            continue
-        position = WEIGHTED[floats.op_name(float_op)][1]
-        real, stored = (
-            floats.main.tensors[float_op.inputs[position]],
-            quantized.main.tensors[quantized_op.inputs[position]],
-        )
-        if floats.data(real) is None or quantized.type_name(stored) != "INT8" or list(real.shape) != list(stored.shape):
-            continue
-        parameters = stored.quantization
-        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(len(real.shape))]
-        scale, zero = (np.reshape(values, along) for values in (parameters.scale, parameters.zeroPoint))
-        wanted = np.frombuffer(bytes(floats.data(real)), np.float32).reshape(real.shape)
-        got = np.frombuffer(bytes(quantized.data(stored)), np.int8).reshape(real.shape)
-        steps = float(np.abs(wanted / np.maximum(scale, 1e-30) + zero.astype(np.float32) - got).max())
-        if steps > 1:
-            name = layer_name(floats.main.tensors[float_op.outputs[0]], real)
-            found.append(
-                f"layer {name} ({floats.op_name(float_op)}) has weights {steps:.3g} steps from the float file's"
-            )
-    return found
-
-
-def _cut(floats: Graph, quantized: Graph, twins: Sequence[tuple[Any, Any]]) -> dict[int, int]:
+def _cut(floats: Graph, quantized: Graph, pairs: Sequence[tuple[Any, Any]]) -> dict[int, int]:
     """Make each twin's activations inputs of the graph. Returns, for each input, the quantized tensor that feeds it."""
     main = floats.main
     feeds = dict(zip(map(int, main.inputs), map(int, quantized.main.inputs), strict=True))
-    for float_op, quantized_op in twins:
+    for float_op, quantized_op in pairs:
         float_op.inputs = list(float_op.inputs)
         for position, index in enumerate(float_op.inputs):
             tensor = main.tensors[index]
@@ -77,61 +122,44 @@ def _cut(floats: Graph, quantized: Graph, twins: Sequence[tuple[Any, Any]]) -> d
                 float_op.inputs[position] = len(main.tensors)
                 feeds[len(main.tensors)] = int(quantized_op.inputs[position])
                 main.tensors.append(copy.copy(tensor))
-    main.inputs, main.outputs = list(feeds), [int(float_op.outputs[0]) for float_op, _ in twins]
+    main.inputs, main.outputs = list(feeds), [int(float_op.outputs[0]) for float_op, _ in pairs]
     floats.model.signatureDefs = []
     return feeds
 
 
-def _constants(graph: Graph, op: Any) -> list[Any]:
-    tensors = (graph.main.tensors[index] for index in op.inputs if index >= 0)
-    return [tensor for tensor in tensors if graph.data(tensor) is not None]
+def stored_weights(graph: Graph) -> Iterator[StoredWeights]:
+    ops = graph.main.operators or ()
+    behind = {op.outputs[0]: op.inputs[0] for op in ops if graph.op_name(op) == "DEQUANTIZE"}
+    for op in ops:
+        if (name := graph.op_name(op)) not in WEIGHTED:
+            continue
+        index = op.inputs[WEIGHTED[name][1]]
+        if found := _dequantized(graph, graph.main.tensors[behind.get(index, index)]):
+            axis = -1 if name in ("DEPTHWISE_CONV_2D", "CONV_3D") else 0
+            yield StoredWeights.along(axis, graph.describe(op), *found)
 
 
-def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
-    array, tensor = np.asarray(interpreter.get_tensor(index)), graph.main.tensors[index]
-    if not is_quantized(tensor) or array.dtype.kind == "f":
-        return array
-    real = (array.astype(np.float32) - np.float32(tensor.quantization.zeroPoint[0])) * tensor.quantization.scale[0]
-    return np.asarray(real, np.float32)
-
-
-def layer_noise(
-    quantized: Graph, artifact: Artifact, inputs: Sequence[Sequence[np.ndarray]], options: Options, threads: int
-) -> list[LayerNoise]:
-    """The layers, noisiest first. `quantized` is the artifact's graph."""
-    assert artifact.unquantized
-    options = {**options, "kernels": "builtin"}  # a delegate keeps its tensors to itself
-    file = TFLiteFile(artifact.path, options, threads, keep_tensors=True)
-    runner, floats = connect(file.opened(), artifact), read_graph(artifact.unquantized.path)
-    twins = _twins(floats, quantized)
-    feeds = _cut(floats, quantized, twins)
-    reference = make_interpreter(serialise(floats), options, threads)
-    powers = np.zeros((len(twins), 3))  # signal, all noise, arithmetic noise
-    for arrays in inputs:
-        runner.reset()
-        runner.run(arrays)
-        interpreter = file.interpreter
-        for index, source in feeds.items():
-            reference.set_tensor(index, _real(interpreter, quantized, source))
-        reference.reset_all_variables()
-        reference.invoke()
-        for row, (float_op, quantized_op) in zip(powers, twins, strict=True):
-            wanted = np.asarray(reference.get_tensor(int(float_op.outputs[0])))
-            got = _real(interpreter, quantized, int(quantized_op.outputs[0]))
-            usable = np.abs(wanted) < 1e30
-            wanted, got = wanted[usable], got[usable]
-            error = excess = got - wanted
-            tensor = quantized.main.tensors[quantized_op.outputs[0]]
-            if limits := quantized.range_of(tensor):
-                excess = np.maximum(np.abs(got - wanted.clip(*limits)) - tensor.quantization.scale[0], 0)
-            row += [np.square(values, dtype=np.float64).sum() for values in (wanted, error, excess)]
-    layers = [
-        LayerNoise(
-            layer_name(floats.main.tensors[float_op.outputs[0]], *_constants(floats, float_op)),
-            floats.op_name(float_op),
-            round(decibels(signal, noise), 1),
-            round(decibels(signal, excess), 1),
+def _dequantized(graph: Graph, tensor: Any) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """A constant's real values, and the step at each."""
+    kind, data, parameters = graph.type_name(tensor), graph.data(tensor), tensor.quantization
+    if data is None or tensor.sparsity or kind not in ("FLOAT32", "FLOAT16", "INT8", "UINT8", "INT4"):
+        return None
+    values = np.frombuffer(data, "int8" if kind == "INT4" else kind.lower())
+    if kind == "INT4" and values.size < np.prod(tensor.shape):  # two to a byte, the lower half first
+        values = np.stack([(values << 4) >> 4, values >> 4], axis=1).ravel()[: np.prod(tensor.shape)]
+    values = values.reshape(tensor.shape)
+    if values.dtype.kind == "f":
+        return values, None
+    if is_blockwise(tensor):
+        if not (scales := _dequantized(graph, graph.main.tensors[parameters.details.scales])):
+            return None
+        scale, zero = (
+            np.repeat(scales[0].astype(np.float32), parameters.details.blockSize).reshape(tensor.shape),
+            np.zeros((), np.float32),
         )
-        for (float_op, _), (signal, noise, excess) in zip(twins, powers, strict=True)
-    ]
-    return sorted(layers, key=lambda layer: layer.snr_db)
+    elif is_quantized(tensor):
+        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(values.ndim)]
+        scale, zero = (np.reshape(one, along).astype(np.float32) for one in (parameters.scale, parameters.zeroPoint))
+    else:
+        return None
+    return (values - zero) * scale, scale

@@ -19,11 +19,13 @@ _RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
-    file = TFLiteFile(artifact.path, options, threads)
-    try:
+    kind: type[TFLiteFile] = TFLiteFile
+    if options["kernels"] not in _RESOLVERS:
+        from .tflite_compiled import CompiledFile
+
+        kind = CompiledFile
+    with contextlib.closing(kind(artifact.path, options, threads)) as file:
         yield file.opened()
-    finally:
-        del file.interpreter
 
 
 def _runtime(name: str) -> tuple[Any, Any]:
@@ -77,30 +79,35 @@ class TFLiteFile:
     def opened(self) -> OpenFile:
         return OpenFile(tuple(self._inputs), tuple(self._outputs), self._run, self._reset, in_order=False)
 
+    def close(self) -> None:
+        del self.interpreter
+
     def _reset(self) -> None:
         # reset_all_variables() reaches neither resource variables nor any subgraph but the first.
         if self._used and self._has_state:
             self.interpreter, self._used = self._make(), False
 
     def _run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        self._used = True
         with _naming_flex(self._path):
-            return self._invoke(arrays)
-
-    def _invoke(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        self._used, interpreter = True, self.interpreter
-        feed = {tensor.name: _encode(arrays[tensor.name], tensor) for tensor in self._inputs}
-        if self._signature:
-            results = interpreter.get_signature_runner(self._signature)(**feed)
-        else:
-            for tensor, index in self._inputs.items():
-                if -1 in tensor.shape:
-                    interpreter.resize_tensor_input(index, feed[tensor.name].shape)
-            interpreter.allocate_tensors()
-            for tensor, index in self._inputs.items():
-                interpreter.set_tensor(index, feed[tensor.name])
-            interpreter.invoke()
-            results = {tensor.name: interpreter.get_tensor(index) for tensor, index in self._outputs.items()}
+            results = self._invoke(self.encoded(arrays))
         return {tensor.name: _decode(np.asarray(results[tensor.name]), tensor) for tensor in self._outputs}
+
+    def encoded(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {tensor.name: _encode(arrays[tensor.name], tensor) for tensor in self._inputs}
+
+    def _invoke(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        interpreter = self.interpreter
+        if self._signature:
+            return dict(interpreter.get_signature_runner(self._signature)(**feed))
+        for tensor, index in self._inputs.items():
+            if -1 in tensor.shape:
+                interpreter.resize_tensor_input(index, feed[tensor.name].shape)
+        interpreter.allocate_tensors()
+        for tensor, index in self._inputs.items():
+            interpreter.set_tensor(index, feed[tensor.name])
+        interpreter.invoke()
+        return {tensor.name: interpreter.get_tensor(index) for tensor, index in self._outputs.items()}
 
 
 def _by_name(details: Sequence[Any]) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""Outputs that look like class scores, and whether a file picks PyTorch's class."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import metrics
+
+_SAYS_CLASSES = re.compile(r"logit|class|score|prob", re.IGNORECASE)
+_SAYS_OTHERWISE = re.compile(r"embed|feat|hidden|pool|state|latent|box|coord|point|offset", re.IGNORECASE)
+_FLIP_MARGIN = 3.0  # in units of the noise that the budget allows
+_TIED_APART = 0.5  # in units of the scores' spread: classes so far apart in PyTorch do not tie by rounding
+
+
+@dataclass(frozen=True)
+class Ranking:
+    top1: float  # the share of rows with PyTorch's top class
+    top5: float  # the mean overlap of the top five
+    flipped: tuple[int, ...]  # for each row whose clear winner lost, its input
+    clipped: tuple[int, ...]  # for each row whose winner lost in a tie that PyTorch does not have, its input
+
+
+def are_rows(expected: Sequence[np.ndarray]) -> bool:
+    return all(one.ndim == 2 and one.size and one.shape[1] == expected[0].shape[1] > 1 for one in expected)
+
+
+def _are_probabilities(rows: np.ndarray) -> bool:
+    return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+
+
+def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
+    """Logits cannot be told from other rows for certain, so rows count unless their name or values say otherwise."""
+    if not are_rows(expected):
+        return False
+    rows = metrics.unmasked(np.concatenate(expected))
+    if _are_probabilities(rows) or _are_probabilities(np.exp(rows.clip(max=1))) or _SAYS_CLASSES.search(name):
+        return True
+    width, lengths = rows.shape[1], np.linalg.norm(rows, axis=1)
+    normalised = len(rows) > 1 and np.ptp(lengths) < 0.01 * lengths.max()
+    round_width = width % 64 == 0 or width in (16, 32)  # as features have, and sets of classes seldom do
+    return not (_SAYS_OTHERWISE.search(name) or normalised or round_width)
+
+
+def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> Ranking:
+    """What counts as a clear winner depends on PyTorch's scores and the budget, and never on the file's noise."""
+    inputs = np.repeat(np.arange(len(expected)), [len(one) for one in expected])
+    wanted, found = metrics.wide(np.concatenate(expected)), metrics.wide(np.concatenate(actual))
+    best, chosen = (np.argsort(-scores, axis=1, kind="stable")[:, :5] for scores in (wanted, found))
+    overlap = np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(best, chosen, strict=True)])
+    if _are_probabilities(wanted):
+        wanted = np.log(wanted.clip(1e-12))
+        wanted -= wanted.mean(axis=1, keepdims=True)
+    spread = math.sqrt(metrics.power(metrics.centred(list(metrics.unmasked(wanted)))) / wanted.size)
+    top, each = wanted.max(axis=1), np.arange(len(wanted))
+    lost = best[:, 0] != chosen[:, 0]
+    # A winner that still shares the top score has not lost to the other class: both were clipped.
+    tied = found[each, best[:, 0]] == found[each, chosen[:, 0]]
+    flipped = ~tied & (top - wanted[each, chosen[:, 0]] > _FLIP_MARGIN * spread * 10 ** (-budget / 20))
+    lowest_tied = np.where(found == found.max(axis=1, keepdims=True), wanted, np.inf).min(axis=1)
+    clipped = lost & tied & (top - lowest_tied > _TIED_APART * spread)
+    agreement = round(float(1 - lost.mean()), 4)
+    return Ranking(
+        agreement, round(float(overlap), 4), tuple(inputs[flipped].tolist()), tuple(inputs[clipped].tolist())
+    )

@@ -1,0 +1,154 @@
+"""Where a file leaves the range of float16, from its tensors in float32 and in float16 on one input."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from ..core.trace import Operator, Trace
+from . import metrics
+
+LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
+_GROSS = 0.1  # of a tensor's largest value
+_REACH = 12  # operators between the cause and its first gross effect; a decomposed normalisation has fewer
+# In TFLite's words and in ONNX's. These give the right answer for an infinity, as a mask relies on.
+_SATURATING = {"SOFTMAX", "LOG_SOFTMAX", "EXP", "LOGISTIC", "TANH", "Softmax", "LogSoftmax", "Exp", "Sigmoid", "Tanh"}
+# These turn a small last input into a large effect.
+_STEEP = {"RSQRT", "SQRT", "DIV", "LOG", "Sqrt", "Div", "Log", "Reciprocal"}
+
+
+def wrong_layers(wide: Trace, narrow: Trace) -> list[Operator]:
+    """Those whose result is grossly wrong, in the order in which they run."""
+    read = {key for operator in wide.operators for key in operator.inputs}
+    return [one for one in wide.operators if any(_is_gross(wide, narrow, key, key in read) for key in one.outputs)]
+
+
+def first_loss(wide: Trace, narrow: Trace) -> str:
+    """The first overflow or underflow that makes a layer grossly wrong, in words, or nothing."""
+    makers = {key: operator for operator in wide.operators for key in operator.outputs}
+    places, steep = {operator: place for place, operator in enumerate(wide.operators)}, _steep_inputs(wide)
+    seen: set[Operator] = set()
+    for operator in wrong_layers(wide, narrow):
+        for cause in sorted(set(_before(operator, makers)) - seen, key=places.__getitem__):
+            seen.add(cause)
+            if words := _overflow(cause, wide, narrow) or _underflow(cause, wide, narrow, steep):
+                return words
+    return ""
+
+
+def is_at_risk(wide: Trace) -> bool:
+    """Whether float16 could overflow or underflow on this input at all."""
+    steep = _steep_inputs(wide)
+    summed = {one.outputs[0]: one.inputs[0] for one in wide.operators if one.op == "MEAN"}
+    for key, values in wide.values.items():
+        if values.dtype.kind != "f" or not values.size:
+            continue
+        peak = max(float(values.max()), -float(values.min()))
+        terms = wide.values.get(summed.get(key), values).size / values.size
+        if not peak * terms <= LARGEST or (0 < peak < SMALLEST and key not in wide.constants):
+            return True
+        if key in steep and ((values != 0) & (np.abs(values) < SMALLEST)).any():
+            return True
+    return False
+
+
+def _steep_inputs(wide: Trace) -> set[Hashable]:
+    return {operator.inputs[-1] for operator in wide.operators if operator.op in _STEEP}
+
+
+def _before(operator: Operator, makers: dict[Hashable, Operator]) -> Iterator[Operator]:
+    """The operator, and those shortly before it whose trouble can reach it."""
+    level = {operator}
+    for _ in range(_REACH):
+        yield from level
+        open_to_it = (one for one in level if one is operator or one.op not in _SATURATING)
+        level = {makers[key] for one in open_to_it for key in one.inputs if key in makers}
+
+
+def _pair(wide: Trace, narrow: Trace, key: Hashable) -> tuple[np.ndarray, np.ndarray] | None:
+    expected, actual = wide.values.get(key), narrow.values.get(key)
+    if expected is None or actual is None or key in wide.constants or expected.shape != actual.shape:
+        return None
+    return (expected, actual) if expected.size and metrics.kind(expected) in ("float", "int", "bool") else None
+
+
+def _peak(values: np.ndarray) -> float:
+    """The finite value that is farthest from zero."""
+    finite = values[np.isfinite(values)]
+    return float(finite[np.argmax(np.abs(finite))]) if finite.size else 0.0
+
+
+def _is_gross(wide: Trace, narrow: Trace, key: Hashable, read: bool) -> bool:
+    if not (pair := _pair(wide, narrow, key)):
+        return False
+    expected, actual = pair
+    # An infinity is the right rounding of a huge value. Whether it does harm shows in the operators after it,
+    # unless there are none.
+    in_range = (np.abs(metrics.wide(expected)) <= LARGEST) | np.isnan(actual) | (not read)
+    errors = metrics.errors(expected[in_range], actual[in_range])
+    return bool(errors.max(initial=0) > _GROSS * max(abs(_peak(expected[in_range] * 1.0)), SMALLEST * read))
+
+
+def _overflow(operator: Operator, wide: Trace, narrow: Trace) -> str:
+    start, limit = f"float16 overflows in {operator}", f"and float16 ends at {LARGEST:.0f}"
+    for key in operator.inputs:
+        constant = wide.values.get(key) if key in wide.constants else None
+        if constant is not None and constant.dtype.kind == "f" and abs(_peak(constant)) > LARGEST:
+            return f"{start}: it has a constant of {_peak(constant):.3g}, {limit}. For a mask, -1e4 will do"
+    advice = "Scale its input down, or run that part in float32"
+    for expected, actual in filter(None, (_pair(wide, narrow, key) for key in operator.outputs)):
+        if expected.dtype.kind != "f":
+            continue
+        if abs(peak := _peak(expected)) > LARGEST:
+            return f"{start}: it reaches {peak:.3g}, {limit}. {advice}"
+        total = peak * wide.values.get(operator.inputs[0], expected).size / expected.size
+        if (
+            operator.op == "MEAN"
+            and abs(total) > LARGEST
+            and metrics.errors(expected, actual).max() > _GROSS * abs(peak)
+        ):
+            return f"{start}: the sum inside it reaches {total:.3g}, {limit}. {advice}"
+        given = (narrow.values[key] for key in operator.inputs if key in narrow.values)
+        if (np.isinf(actual) & np.isfinite(expected)).any() and all(np.isfinite(one).all() for one in given):
+            return f"{start}: its result reaches {peak:.3g}, and a value inside it passes {LARGEST:.0f}. {advice}"
+    return ""
+
+
+def _underflow(operator: Operator, wide: Trace, narrow: Trace, steep: set[Hashable]) -> str:
+    for key in operator.outputs:
+        if not (pair := _pair(wide, narrow, key)) or pair[0].dtype.kind != "f":
+            continue
+        size, errors = np.abs(pair[0]), metrics.errors(*pair)
+        lost = (size > 0) & (size < SMALLEST) & (errors > _GROSS * size)
+        if lost.any() and (key in steep or (size.max() < SMALLEST and 2 * lost.sum() > np.count_nonzero(size))):
+            return (
+                f"float16 underflows in {operator}: it falls to {float(np.median(size[lost])):.3g}, and float16 loses "
+                f"what is under {SMALLEST:.2g}. Scale its input up, or use a larger epsilon"
+            )
+    return ""
+
+
+def largest_value(wide: Trace) -> tuple[float, str]:
+    """The largest magnitude that any layer computes, masks aside, and that layer."""
+    found = (0.0, "")
+    for operator in wide.operators:
+        for values in (
+            wide.values[key] for key in operator.outputs if key in wide.values and key not in wide.constants
+        ):
+            if values.dtype.kind == "f" and values.size and not max(values.max(), -values.min()) <= found[0]:
+                peak = _peak(metrics.unmasked(values) if values.min() < -LARGEST / 8 else values)
+                found = max(found, (abs(peak), str(operator)))
+    return found
+
+
+def by_arithmetic(wide: Trace, narrow: Trace) -> tuple[int, Counter[str]]:
+    """How many operators show that they computed in float16, and the kinds of those that show that they did not."""
+    rounded, others = 0, Counter[str]()
+    for operator in wide.operators:
+        pair = _pair(wide, narrow, operator.outputs[0])
+        if pair and pair[0].dtype == np.float32 and operator.op not in ("QUANTIZE", "DEQUANTIZE"):
+            with np.errstate(over="ignore"):
+                was, now = (np.array_equal(one.astype(np.float16), one, equal_nan=True) for one in pair)
+            rounded += now and not was
+            others[operator.op] += not now
+    return rounded, +others

@@ -1,0 +1,95 @@
+"""What quantization did to each layer of a file."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+import numpy as np
+
+from ..core.result import LayerNoise
+from ..core.trace import Operator, StoredWeights, Trace, Twins
+from . import metrics
+
+# Operators that can put a mask among other values, in TFLite's words and in ONNX's.
+_MASKING = {"ADD", "SUB", "SELECT", "SELECT_V2", "PADV2", "Add", "Sub", "Where", "Pad"}
+_VARIED = 16  # distinct values, which a mask does not have
+
+
+def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
+    """The layers, noisiest first. One that comes several times, once for each input, is judged on them all."""
+    powers: dict[Operator, np.ndarray] = {}
+    for pair in pairs:
+        usable = np.abs(pair.expected) < 1e30
+        expected, actual = pair.expected[usable], pair.actual[usable]
+        error = excess = actual - expected
+        if pair.grid:
+            excess = np.maximum(np.abs(actual - expected.clip(pair.grid.low, pair.grid.high)) - pair.grid.step, 0)
+        plain = metrics.ordinary(np.abs(expected))  # a mask is no signal, and a quantizer may make it smaller
+        found = [metrics.power([values]) for values in (expected[plain], error[plain], expected, excess[plain])]
+        powers[pair.operator] = powers.get(pair.operator, 0) + np.array(found)
+    layers = [
+        LayerNoise(one.module, one.op, round(metrics.decibels(*row[:2]), 1), round(metrics.decibels(*row[2:]), 1))
+        for one, row in powers.items()
+    ]
+    return sorted(layers, key=lambda layer: layer.snr_db)
+
+
+def unrounded_weights(floats: Iterable[StoredWeights], quantized: Iterable[StoredWeights]) -> list[str]:
+    """A line for each layer whose weights are not the float file's, rounded. That leaves each within half a step.
+
+    Quantizers rename and reorder operators, so a layer's twin is the one of its shape whose weights are most alike.
+    """
+    by_shape, found = defaultdict(list), []
+    for weights in floats:
+        by_shape[weights.rows.shape].append(weights)
+
+    def steps(one: StoredWeights, twin: StoredWeights, rows: slice = slice(None)) -> float:
+        apart = np.abs(twin.rows[rows] - one.rows[rows]).max(axis=1)
+        return float((apart / np.maximum(one.step[rows], 1e-30)).max())
+
+    for one in quantized:
+        some_rows = slice(None, None, len(one.rows) // 16 + 1)
+        alike = [
+            twin for twin in by_shape[one.rows.shape] if metrics.cosine(twin.rows[some_rows], one.rows[some_rows]) > 0.5
+        ]
+        twin = min(alike, key=lambda twin: steps(one, twin, some_rows), default=None)
+        if twin and (distance := steps(one, twin)) > 1:
+            found.append(f"layer {twin.operator} has weights {distance:.3g} steps from the float file's")
+    return found
+
+
+def flattened_layers(trace: Trace) -> dict[Operator, str]:
+    """The layers in which all that depends on the input is smaller than a step, with what to say about each.
+
+    That happens where a mask or an outlier takes the whole range. The outputs may hardly show it: attention that is
+    flattened still returns a mean of its values.
+    """
+    makers, found = {key: one for one in trace.operators for key in one.outputs}, {}
+    for operator in trace.operators:
+        if operator.op not in _MASKING or not (grid := trace.grids.get(operator.outputs[0])):
+            continue
+        given = [key for key in operator.inputs if _carries_signal(key, grid.step, trace, makers)]
+        if given and all(trace.values[key].std() < grid.step / 2 for key in given):
+            found[operator] = (
+                f"layer {operator} is flattened: its values vary by less than their scale of {grid.step:.3g}, which "
+                f"they share with one of {max(grid.low, grid.high, key=abs):.3g}. If that is a mask, use a small one "
+                "such as -20, or leave this layer in float"
+            )
+    return found
+
+
+def _carries_signal(key: Hashable, step: float, trace: Trace, makers: Mapping[Hashable, Operator]) -> bool:
+    """Whether a tensor is varied, or would be if a quantizer had not given it this scale of a later operator's."""
+    waiting = [key]
+    for one in waiting:
+        if one in trace.constants or one not in trace.values:
+            continue
+        if _is_varied(trace.values[one]):
+            return True
+        if one in makers and one in trace.grids and math.isclose(trace.grids[one].step, step, rel_tol=1e-3):
+            waiting += set(makers[one].inputs).difference(waiting)
+    return False
+
+
+def _is_varied(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and len(np.unique(values.ravel()[:: values.size // 10_007 + 1])) >= _VARIED

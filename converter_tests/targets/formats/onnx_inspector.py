@@ -1,0 +1,144 @@
+"""Looks inside an ``.onnx`` file of reduced precision, as the package's docstring describes."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ...core.artifact import Artifact, Precision
+from ...core.trace import Grid, Operator, StoredWeights, Trace, Twins
+from ..interface import Options
+from ..runtimes.onnx_runtime import make_session
+from .onnx import read_graph, read_model
+from .onnx_editing import in_float32, round_every_result
+from .onnx_graph import DEQUANTIZE, QUANTIZE, WEIGHTED, Graph, attribute
+
+__all__ = ["read_graph", "stored_weights", "trace", "twins"]
+
+Feed = Mapping[str, np.ndarray]
+
+
+def _session(model: Any, names: Sequence[str], path: Path, threads: int) -> Any:
+    """One that returns these tensors, and fuses no operators."""
+    del model.graph.output[:]
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return make_session(model.SerializeToString(), path, ["CPUExecutionProvider"], "off", threads)
+
+
+def trace(
+    graph: Graph,
+    artifact: Artifact,
+    feed: Feed,
+    options: Options,
+    threads: int,
+    narrow: bool = False,
+    only: Sequence[Hashable] = (),
+) -> Trace:
+    """A tensor that is quantized and dequantized at once counts as one tensor, with the values that come back."""
+    nodes = graph.model.graph.node
+    names = [name for node in nodes for name in node.output if name and name not in graph.constants]
+    if narrow:
+        names = [name for name in names if name in only or not only]
+        model = round_every_result(read_model(artifact.path))
+    elif artifact.precision is Precision.FP16:
+        model = in_float32(onnx.load(str(artifact.path), format="protobuf"))
+        feed = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feed.items()}
+    else:
+        model = read_model(artifact.path)
+    results = zip(names, _session(model, names, artifact.path, threads).run(None, dict(feed)), strict=True)
+    found = {**feed, **{name: array for name, array in results if isinstance(array, np.ndarray)}}
+    values: dict[Hashable, np.ndarray] = dict(found.items())
+    same: dict[str, str] = {}
+    grids: dict[Hashable, Grid] = {}
+    for node in nodes:
+        if node.op_type == DEQUANTIZE and node.output[0] in found:
+            maker = graph.makers.get(node.input[0])
+            if maker is not None and maker.op_type == QUANTIZE and (grid := graph.grid_of(node)):
+                same[node.output[0]] = maker.input[0]
+                values[maker.input[0]] = found[node.output[0]]
+                grids[maker.input[0]] = grids[node.output[0]] = grid
+    operators = [
+        _describe(graph, node, same)
+        for node in nodes
+        if node.op_type not in (QUANTIZE, DEQUANTIZE) and not graph.constants.issuperset(node.output)
+    ]
+    return Trace(operators, values, graph.constants, grids)
+
+
+def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:
+    inputs = tuple(same.get(name, name) for name in node.input if name)
+    return Operator(graph.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)))
+
+
+def twins(
+    quantized: Graph, artifact: Artifact, feeds: Sequence[Feed], options: Options, threads: int
+) -> Iterator[Twins]:
+    """The float file is cut at each tensor that the quantized one has too, and fed the quantized one's values there.
+
+    Noise from earlier layers is then on both sides, and what remains is the layer's own.
+    """
+    assert artifact.unquantized
+    floats, session, cuts = read_graph(artifact.unquantized.path), None, dict[str, Operator]()
+    for feed in feeds:
+        seen = trace(quantized, artifact, feed, options, threads)
+        if session is None:
+            shared = {name for name, array in seen.values.items() if array.dtype.kind == "f"}
+            cuts = _cut(floats, shared, {str(name) for name in feed if name in shared})
+            session = _session(floats.model, list(cuts), artifact.unquantized.path, threads)
+        given = {one.name: seen.values.get(one.name.removesuffix("#fed")) for one in session.get_inputs()}
+        given = {name: np.asarray(array, np.float32) for name, array in given.items() if name.endswith("#fed")}
+        for (name, operator), expected in zip(cuts.items(), session.run(None, {**feed, **given}), strict=True):
+            yield Twins(operator, expected, seen.values[name].astype(np.float32), seen.grids.get(name))
+
+
+def _cut(floats: Graph, shared: set[Hashable], inputs: set[str]) -> dict[str, Operator]:
+    """Make the readers of shared tensors read new inputs. Returns the layer that ends in each of those tensors."""
+    graph, cuts = floats.model.graph, {}
+    types = {one.name: one.type.tensor_type.elem_type for one in (*graph.input, *graph.value_info, *graph.output)}
+    single = {name for name in shared if types.get(name, onnx.TensorProto.FLOAT) == onnx.TensorProto.FLOAT}
+    for node in graph.node:
+        if node.output[0] in single and node.output[0] not in floats.constants:
+            # A quantizer drops a ReLU whose range does its work, and the layer is the operator before that.
+            before = floats.makers.get(node.input[0]) if node.input else None
+            fused = before is not None and node.op_type in ("Relu", "Clip") and node.input[0] not in shared
+            cuts[node.output[0]] = _describe(floats, before if fused else node, {})
+    fed = cuts.keys() | (inputs & single)
+    for node in graph.node:
+        node.input[:] = [f"{name}#fed" if name in fed else name for name in node.input]
+    graph.input.extend(helper.make_tensor_value_info(f"{name}#fed", onnx.TensorProto.FLOAT, None) for name in fed)
+    return cuts
+
+
+def stored_weights(graph: Graph) -> Iterator[StoredWeights]:
+    for node in graph.model.graph.node:
+        kind = node.op_type.removeprefix("QLinear").removesuffix("Integer")
+        if kind not in WEIGHTED or not (found := _dequantized(graph, node)) or found[0].ndim < 2:
+            continue
+        axis = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - attribute(node, "transB", 0), "MatMul": -1}[kind]
+        yield StoredWeights.along(axis, _describe(graph, node, {}), *found)
+
+
+def _dequantized(graph: Graph, node: Any) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """The real values of a node's weights, and the step at each."""
+    name, axis = node.input[1], 0 if "Conv" in node.op_type else -1
+    maker = graph.makers.get(name)
+    if node.op_type.startswith("QLinear"):
+        names = node.input[3:6]
+    elif node.op_type.endswith("Integer"):  # the scale is applied some nodes later, and known by ONNX Runtime's name
+        names = [name, f"{name.removesuffix('_quantized')}_scale", *node.input[3:]]
+    elif maker is not None and maker.op_type == DEQUANTIZE and not attribute(maker, "block_size"):
+        names, axis = maker.input, attribute(maker, "axis", 1)
+    else:
+        values = graph.array(maker.input[0] if maker is not None and maker.op_type == "Cast" else name)
+        if values is None or values.dtype.kind != "f":
+            return None
+        return values, None
+    values, scale, zero = (graph.array(one) for one in [*names, ""][:3])
+    if values is None or scale is None:
+        return None
+    along = [-1 if place == axis % values.ndim else 1 for place in range(values.ndim)]
+    scale, zero = (np.reshape(0 if one is None else one, along).astype(np.float32) for one in (scale, zero))
+    return (values.astype(np.float32) - zero) * scale, scale

@@ -1,0 +1,1 @@
+"""The compare stage where the file or the arithmetic has less precision than float32."""

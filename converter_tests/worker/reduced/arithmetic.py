@@ -1,0 +1,75 @@
+"""What a phone's arithmetic did: where float16 went wrong, and whether it or the GPU was used at all."""
+
+from ...compare import float16
+from ...compare.verdict import Verdict
+from ...core.artifact import Arithmetic, GpuUse
+from ...core.result import Status
+from ...core.trace import Trace
+from .findings import Findings
+from .inside import Inside
+
+_INPUTS = 16  # on which the file's tensors are looked at
+_HEADROOM = 4  # times
+
+
+def examine(verdict: Verdict, inside: Inside, found: Findings) -> None:
+    """For a file that was run in float16, and that is sound in float32.
+
+    An overflow that ruins one layer of many can leave the outputs within their budget, so it is a fault by itself.
+    """
+    subject, failed = inside.subject, verdict.status is Status.MISMATCH
+    worst = next((output.sample for output in verdict.outputs if output.problem), 0)
+    with found.trying("whether a layer overflows or underflows in float16"):
+        loss, closest = "", (0.0, "")
+        for sample in dict.fromkeys([worst, *range(min(subject.ordinary, _INPUTS))]):
+            wide = inside.trace(sample)
+            closest = max(closest, float16.largest_value(wide))
+            if float16.is_at_risk(wide) and (loss := _confirmed_loss(wide, sample, inside)):
+                found.faults.append(f"{loss} [{subject.origins[sample].words}]")
+                break
+        if not loss and closest[0] * _HEADROOM > float16.LARGEST:
+            risk = "another device" if closest[0] > float16.LARGEST else "a louder input"
+            found.notes.append(f"{closest[1]} reaches {closest[0]:.3g}, so {risk} may overflow float16 there")
+        if not loss and subject.ordinary > _INPUTS:
+            found.unchecked.append(f"overflows inside the file, on all but the first {_INPUTS} inputs")
+        if not loss and failed:
+            wrong = float16.wrong_layers(inside.trace(worst), inside.trace(worst, narrow=True))
+            place = f"the first layer to go wrong is {wrong[0]}" if wrong else "rounding adds up over the model"
+            found.causes.append(f"no layer overflows or underflows; {place}")
+    if failed or found.faults:
+        found.causes.insert(0, "the same file is right in float32, in which a CPU computes it by default")
+        return
+    if inside.tools.arithmetic is Arithmetic.FLOAT16 and not inside.runner.gpu:
+        _require_float16(inside, found)
+    if subject.ordinary < len(subject.samples):
+        found.unchecked.append("probes in float16, which loud ones would overflow; they ran in float32")
+
+
+def _confirmed_loss(wide: Trace, sample: int, inside: Inside) -> str:
+    narrow = inside.trace(sample, narrow=True)
+    if not (words := float16.first_loss(wide, narrow)):
+        return ""
+    # Showing every tensor keeps a runtime from fusing operators, and a fused one may avoid the overflow.
+    last = float16.wrong_layers(wide, narrow)[-1]
+    return words if float16.wrong_layers(wide, inside.trace(sample, narrow=True, only=last.outputs)) else ""
+
+
+def _require_float16(inside: Inside, found: Findings) -> None:
+    """XNNPACK says nothing about the operators that it leaves to kernels in float32, but their values do."""
+    rounded, sample = 0, inside.subject.ordinary - 1  # the first may be a placeholder
+    with found.trying("which operators computed in float16"):
+        rounded, others = float16.by_arithmetic(inside.trace(sample), inside.trace(sample, narrow=True))
+        if others:
+            kinds = ", ".join(f"{kind} x{count}" for kind, count in others.most_common())
+            found.unchecked.append(f"float16 in the operators that XNNPACK left in float32: {kinds}")
+    if not rounded:
+        found.blind = "this shows nothing about float16: no operator of the file is known to have computed in it"
+
+
+def with_gpu_use(verdict: Verdict, gpu: GpuUse) -> Verdict:
+    found, left = Findings(), gpu.operators - gpu.on_gpu
+    if not gpu.on_gpu:
+        found.blind = f"this shows nothing about a GPU: all {gpu.operators} operators ran on the CPU"
+    elif left:
+        found.unchecked.append(f"the GPU for {left} of {gpu.operators} operators, which ran on the CPU in float32")
+    return found.added_to(verdict)

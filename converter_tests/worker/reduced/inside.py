@@ -1,0 +1,96 @@
+"""The checks that look inside a file, through its format's inspector."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...compare.layers import flattened_layers, layer_noise, unrounded_weights
+from ...core.artifact import Artifact
+from ...core.errors import CaseError
+from ...core.result import LayerNoise
+from ...core.trace import Trace
+from ...targets.wiring import Runner
+from .. import process
+from ..comparison import FileOutputs
+from ..flat import Flat
+from ..subject import Subject
+from ..toolchain import Toolchain
+from .findings import Findings
+from .weights import rescaled_weights
+
+_LAYER_INPUTS = 2
+_LAYERS_KEPT = 20
+_LINES = 3  # of one kind, in a message
+
+
+class Inside:
+    def __init__(self, tools: Toolchain, artifact: Artifact, subject: Subject, runner: Runner) -> None:
+        self.tools, self.subject, self.runner, self._artifact = tools, subject, runner, artifact
+        self.graph: Any = tools.inspector and tools.inspector.read_graph(
+            artifact.path, tools.options.get("signature", "")
+        )
+
+    @property
+    def _inspector(self) -> Any:
+        if not self.tools.inspector:
+            raise CaseError(f"nothing here looks inside a {self._artifact.suffix} file")
+        return self.tools.inspector
+
+    def _feeds(self, samples: Iterable[int]) -> list[dict[str, np.ndarray]]:
+        return [self.runner.as_held(self.subject.arrays(sample)) for sample in samples]
+
+    def trace(self, sample: int, narrow: bool = False, only: Sequence[Hashable] = ()) -> Trace:
+        (feed,), options = self._feeds([sample]), self.tools.options
+        trace: Trace = self._inspector.trace(self.graph, self._artifact, feed, options, process.threads(), narrow, only)
+        return trace
+
+    def saturated(self) -> dict[str, int]:
+        """On how many inputs a value lies outside what its tensor can represent, by more than a step of int8."""
+        if not self.graph:
+            return {}
+        count, counts = self.subject.ordinary, {}
+        inputs = [self.runner.as_held(self.subject.arrays(sample)) for sample in range(count)]
+        names = [tensor.name for tensor in self.runner.outputs]
+        outputs = [dict(zip(names, one, strict=False)) for one in self.subject.expected[:count]]
+        for side, calls in (("input", inputs), ("output", outputs)):
+            for name, grid in self.graph.ranges(f"{side}s").items():
+                step, arrays = (grid.high - grid.low) / 255, [call[name] for call in calls if name in call]
+                outside = (
+                    ((a < grid.low - step) | (a > grid.high + step)).any() for a in arrays if a.dtype.kind == "f"
+                )
+                counts[f"{side} {name}"] = sum(map(bool, outside))
+        return {name: count for name, count in counts.items() if count}
+
+    def find_flattened(self, found: Findings) -> None:
+        """A layer counts if it is flattened on the first input and on the last, since either may be a quiet one."""
+        with found.trying("whether a mask flattens a layer"):
+            first = flattened_layers(self.trace(0))
+            last = flattened_layers(self.trace(self.subject.ordinary - 1)) if first else {}
+            found.faults += [words for layer, words in last.items() if layer in first][:_LINES]
+
+    def judge_layers(self, budget: float | None, found: Findings) -> tuple[LayerNoise, ...]:
+        """Returns the noisiest, and those with the worst arithmetic."""
+        layers: list[LayerNoise] = []
+        with found.trying("each layer by itself"):
+            feeds = self._feeds(range(min(self.subject.ordinary, _LAYER_INPUTS)))
+            options = self.tools.options
+            layers = layer_noise(self._inspector.twins(self.graph, self._artifact, feeds, options, process.threads()))
+        worst = sorted(layers, key=lambda layer: layer.arithmetic_snr_db)[:_LINES]
+        found.faults += [
+            f"layer {one.name} ({one.op}) computes with an SNR of {one.arithmetic_snr_db} dB, "
+            f"under the {budget:g} dB of --min-layer-snr"
+            for one in worst
+            if budget is not None and one.arithmetic_snr_db < budget
+        ]
+        return tuple(dict.fromkeys([*layers[:_LAYERS_KEPT], *worst]))
+
+    def compare_weights_with_floats(self, found: Findings) -> None:
+        assert self._artifact.unquantized
+        with found.trying("whether the weights are the float file's"):
+            graphs = self._inspector.read_graph(self._artifact.unquantized.path), self.graph
+            found.faults += unrounded_weights(*map(self._inspector.stored_weights, graphs))[:_LINES]
+
+    def compare_weights_with_pytorch(self, model: Callable[[], Flat], ran: FileOutputs, found: Findings) -> None:
+        with found.trying("whether the weights are PyTorch's"):
+            rescaled_weights(self._inspector.stored_weights(self.graph), model, self.subject, ran.ran, found)
