@@ -19,6 +19,8 @@ jobs:
           python-version: "3.11"
       - name: Make room for the 9 GB environment
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
+      - name: Install a software GPU
+        run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers libvulkan1
       - run: bash .ci/run
       - if: always()
         run: cat out/summary.md >> "$GITHUB_STEP_SUMMARY" || true

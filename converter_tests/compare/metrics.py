@@ -106,16 +106,17 @@ def unmasked(array: np.ndarray) -> np.ndarray:
     return np.where(ordinary(np.abs(values)), values, 0.0)
 
 
-def centred(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The part of each array that depends on the input.
+def centred(arrays: Sequence[np.ndarray], usable: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+    """The part of each array that depends on the input. Where an array is not `usable`, it must hold zeros.
 
     With one input, or shapes that differ, only the overall mean can be taken out.
     """
+    usable = usable or [np.ones(array.shape, bool) for array in arrays]
     if len(arrays) > 1 and len({array.shape for array in arrays}) == 1:
-        mean = sum(arrays) / len(arrays)
+        mean = sum(arrays) / np.maximum(sum(usable), 1)
     else:
-        mean = sum(array.sum() for array in arrays) / max(sum(array.size for array in arrays), 1)
-    return [np.asarray(array - mean) for array in arrays]
+        mean = sum(array.sum() for array in arrays) / max(sum(int(where.sum()) for where in usable), 1)
+    return [np.where(where, array - mean, 0.0) for array, where in zip(arrays, usable, strict=True)]
 
 
 def power(arrays: Iterable[np.ndarray]) -> float:

@@ -35,8 +35,9 @@ class Noise:
         usable = [metrics.ordinary(np.abs(metrics.wide(e))) for e in expected]
         self.expected = [np.where(where, metrics.wide(e), 0.0) for where, e in zip(usable, expected, strict=True)]
         self.actual = [np.where(where, metrics.wide(a), 0.0) for where, a in zip(usable, actual, strict=True)]
-        self.signal = metrics.centred(self.expected)
-        self._count = sum(one.size for one in expected)
+        self.signal, self._varying = (metrics.centred(side, usable) for side in (self.expected, self.actual))
+        self._usable, self._sizes = usable, [int(where.sum()) for where in usable]
+        self._count = max(sum(self._sizes), 1)
         self._level = metrics.power(self.signal) / self._count  # the mean square of what depends on the input
 
     def on(self, samples: Sequence[int]) -> str:
@@ -46,7 +47,7 @@ class Noise:
         """The SNR of each part that has a range of its own, and what to say if that is too low."""
         found = []
         for part, beside in parts.narrow_parts(self.expected):
-            signal = metrics.power(metrics.centred(part.of(self.expected)))
+            signal = metrics.power(metrics.centred(part.of(self.expected), part.of(self._usable)))
             if signal < 1e-8 * metrics.power(part.of(self.expected)):
                 continue  # it does not depend on the input
             snr = metrics.decibels(signal, metrics.power(part.of(self.errors)))
@@ -65,20 +66,21 @@ class Noise:
         return found
 
     def gain_and_offset(self, meets_budget: bool) -> str:
-        """An output that is mostly noise has a low gain too, so there a gain is named only if it explains the noise."""
-        cross = sum(float((s * a).sum()) for s, a in zip(self.signal, metrics.centred(self.actual), strict=True))
+        """An output that is mostly noise has a low gain too, so there each is named only if it explains the noise."""
+        cross = sum(float((s * a).sum()) for s, a in zip(self.signal, self._varying, strict=True))
         gain, noise = cross / (self._level * self._count), metrics.power(self.errors) / self._count
         rest = max(noise - (gain - 1) ** 2 * self._level, 0.0)
         # With few values, noise alone can look like a gain.
         beyond_chance = abs(gain - 1) > 4 * math.sqrt(rest / self._level / max(self._count - 1, 1))
         clean = abs(gain - 1) > _CLEAN_GAIN and self._residual(gain) < noise / 10
-        if metrics.power(metrics.centred(self.actual)) < 1e-9 * self._level * self._count:
+        if metrics.power(self._varying) < 1e-9 * self._level * self._count:
             return "does not depend on the input"
         if beyond_chance and (clean or (meets_budget and not _GAINS[0] < gain < _GAINS[1])):
             return f"varies {gain:.2f} times as much as PyTorch's; look for a wrong scale, or a range that clips"
         offset = sum(float((a - e).sum()) for e, a in zip(self.expected, self.actual, strict=True)) / self._count
         size = self._count / len(self.expected)
-        if abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level):
+        large = abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level)
+        if large and (meets_budget or offset**2 > noise / 2):
             return (
                 f"is off by {offset:+.3g} on average, where it varies by {math.sqrt(self._level):.3g}; "
                 "look for a wrong zero point or bias"
@@ -86,14 +88,14 @@ class Noise:
         return ""
 
     def _residual(self, gain: float) -> float:
-        pairs = zip(self.signal, metrics.centred(self.actual), strict=True)
+        pairs = zip(self.signal, self._varying, strict=True)
         return metrics.power(actual - gain * signal for signal, actual in pairs) / self._count
 
     def by_input(self) -> list[float]:
         """Each input's SNR. A quiet one is judged at the level of the rest."""
         return [
-            metrics.decibels(max(metrics.power([signal]), self._level * signal.size), metrics.power([error]))
-            for signal, error in zip(self.signal, self.errors, strict=True)
+            metrics.decibels(max(metrics.power([signal]), self._level * size), metrics.power([error]))
+            for signal, error, size in zip(self.signal, self.errors, self._sizes, strict=True)
         ]
 
     def wrong_inputs(self, budget: float) -> str:

@@ -1,113 +1,130 @@
-"""The quantized part of the fault benchmark: what each precision's budgets notice, and what sound files score.
+"""The quantized part of the fault benchmark: what `run` and `verify` notice, and what sound files score.
 
-.venv/bin/python scripts/benchmarks/benchmark_quantized_faults.py [MODEL...]
+.venv/bin/python scripts/benchmarks/benchmark_quantized_faults.py [--target litert] [--target onnx] [MODEL...]
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
+import importlib
 import random
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from benchmarking import in_workers, print_table
 
 from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.job import Job
 
-if TYPE_CHECKING:
-    from faults import Fault
-
 MODELS = (
     "efficientnet_b0 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 mnasnet0_5 shufflenet_v2_x0_5 "
     "resnet18 squeezenet1_1 regnet_x_400mf"
 )
-SITES = 1  # for each kind of fault in each file
+PRECISIONS = (Precision.FP16, Precision.INT8_DYNAMIC, Precision.INT8)
 GROSS, SUBTLE = "gross", "subtle"
+_PLANTERS = {"litert": "faults", "onnx": "onnx_faults"}
+
+Spoiler = Callable[[list[Any]], list[Any]]  # from one output on every input to a wrong one
 
 
 @dataclass(frozen=True)
 class Trial:
     model: str
+    target: str
     precision: str
     kind: str  # empty for the untouched file
     fault: str
-    noticed: bool
-    by_outputs: bool  # by what `verify` has: the check stage and the outputs' budget, without the float file
+    by_run: str = "refused"  # the message, or nothing for a pass
+    by_verify: str = "refused"  # which has no float file
     snr: float | None = None
     layer_snr: float | None = None
 
 
-def _faults(precision: Precision) -> list[tuple[str, str, Fault]]:
+def _faults(target: str, precision: Precision) -> Iterator[tuple[str, str, Any]]:
     import numpy as np
-    from faults import activation_parameters, weight_scales
 
-    percents = (0.1, 0.5, 1) if precision is Precision.FP16 else (5, 10)
-    found = [(GROSS, "weight scale doubled", weight_scales(lambda scales: 2 * scales))]
-    found += [
-        (SUBTLE, f"weight scale off by {p}%", weight_scales(functools.partial(np.multiply, 1 + p / 100)))
-        for p in percents
-    ]
+    planter = importlib.import_module(_PLANTERS[target])
+    yield GROSS, "weight scale doubled", planter.weight_scales(lambda scales: 2 * scales)
+    for percent in (0.1, 0.5) if precision is Precision.FP16 else (5,):
+        change = functools.partial(np.multiply, 1 + percent / 100)
+        yield SUBTLE, f"weight scale off by {percent}%", planter.weight_scales(change)
     if precision is not Precision.FP16:
-        found.append((GROSS, "per-channel scales shifted by one", weight_scales(lambda scales: np.roll(scales, 1))))
+        yield GROSS, "per-channel scales shifted by one", planter.weight_scales(lambda scales: np.roll(scales, 1))
     if precision is Precision.INT8:
-        found.append((GROSS, "activation scale doubled", activation_parameters(factor=2)))
-        found.append((SUBTLE, "activation scale off by 10%", activation_parameters(factor=1.1)))
-        found.append((SUBTLE, "zero point off by 20", activation_parameters(shift=20)))
-    return found
+        yield GROSS, "activation scale doubled", planter.activation_parameters(factor=2)
+        yield SUBTLE, "activation scale off by 10%", planter.activation_parameters(factor=1.1)
+    if precision is Precision.INT8 and target == "litert":
+        yield SUBTLE, "zero point off by 20", planter.activation_parameters(shift=20)
+
+
+def _spoilers() -> dict[str, Spoiler]:
+    """Faults that are applied to a sound int8 file's outputs."""
+    import numpy as np
+
+    def clipped(outputs: list[Any]) -> list[Any]:
+        return [one.clip(max=min(np.quantile(each, 0.8) for each in outputs)) for one in outputs]
+
+    return {
+        "output at half its size": lambda outputs: [one / 2 for one in outputs],
+        "top fifth of the logits clipped": clipped,
+        "zeros for a quarter of the inputs": lambda outputs: [one * bool(i % 4) for i, one in enumerate(outputs)],
+    }
 
 
 def try_model(job: Job) -> list[Trial]:
-    import faults
-
     from converter_tests.core.errors import CaseError
-    from converter_tests.core.result import Status
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.comparison import run_file
+    from converter_tests.worker.comparison import FileOutputs, run_file
     from converter_tests.worker.needs import needs_of
-    from converter_tests.worker.quantized import assess
+    from converter_tests.worker.reduced.assessment import Assessment
     from converter_tests.worker.subject import build
     from converter_tests.worker.toolchain import toolchain_for
 
-    tools, workspace = toolchain_for(job.case), Workspace(job.folder)
-    subject = build(job.case, needs_of(job.case, tools))
-    unquantized = tools.converters[0].convert(subject.to_convert(), tools.options, workspace).set_aside()
+    case = replace(job.case, recipe=replace(job.case.recipe, probes=False))  # they run on the float file alone
+    int8, workspace, target = toolchain_for(case), Workspace(job.folder), case.target.name
+    subject, planter = build(case, needs_of(case, int8)), importlib.import_module(_PLANTERS[target])
+    unquantized = int8.converters[0].convert(subject.to_convert(), int8.options, workspace).set_aside()
 
     def quantize(precision: Precision) -> Artifact:
-        options = {**tools.options, "precision": precision}
-        return tools.quantizer.quantize(unquantized, subject.to_convert(), options, workspace)
+        options = {**int8.options, "precision": precision}
+        return int8.quantizer.quantize(unquantized, subject.to_convert(), options, workspace)
 
-    def trial(kind: str, fault: str, artifact: Artifact) -> Trial:
-        refused = Trial(job.case.model.name, artifact.precision, kind, fault, True, True)
+    def trial(kind: str, fault: str, artifact: Artifact, spoil: Spoiler = list) -> Trial:
+        refused = Trial(case.model.name, target, artifact.precision, kind, fault)
+        tools = replace(int8, precision=artifact.precision)
         with contextlib.ExitStack() as files:
             try:
                 tools.check(artifact)
                 runner = connect(files.enter_context(tools.open(artifact)), artifact)
-                ran = run_file(runner, subject, probes=False)
+                outputs = run_file(runner, subject, probes=False).ran
             except (CaseError, RuntimeError):
                 return refused
-            verdict, figures = assess(tools, job.case.criteria, subject, artifact, runner, ran, lambda: subject.model)
-        return replace(
-            refused,
-            noticed=verdict.status is not Status.PASS,
-            by_outputs=any(output.problem for output in verdict.outputs),
-            snr=verdict.outputs[0].snr_db,
-            layer_snr=min((layer.arithmetic_snr_db for layer in figures.layers), default=None),
-        )
+            first = spoil([one[0] for one in outputs])
+            ran = FileOutputs([[array, *one[1:]] for array, one in zip(first, outputs, strict=True)])
+            (verdict, figures), (verified, _) = (
+                Assessment(tools, case.criteria, subject, one, lambda: subject.model).assess(runner, ran)
+                for one in (artifact, replace(artifact, unquantized=None))
+            )
+        layer_snr = min((layer.arithmetic_snr_db for layer in figures.layers), default=None)
+        snr = verdict.outputs[0].snr_db
+        return replace(refused, by_run=verdict.message, by_verify=verified.message, snr=snr, layer_snr=layer_snr)
 
     trials = []
-    for precision in (Precision.FP16, Precision.INT8_DYNAMIC, Precision.INT8):
+    for precision in PRECISIONS:
         sound = quantize(precision)
         trials.append(trial("", "none", sound))
-        for kind, name, fault in _faults(precision):
-            places = faults.sites(sound.path, fault)
-            for site in random.Random(f"{job.case.model.name} {name}").sample(places, min(SITES, len(places))):
-                faulty = faults.plant(sound.path, fault, site, sound.path.with_suffix(".faulty"))
+        for kind, name, fault in _faults(target, precision):
+            if places := planter.sites(sound.path, fault):
+                site = random.Random(f"{case.model.name} {name}").sample(places, 1)[0]
+                faulty = planter.plant(sound.path, fault, site, sound.path.with_stem("faulty"))
                 trials.append(trial(kind, name, replace(sound, path=faulty)))
+    trials += [trial(GROSS, name, sound, spoil) for name, spoil in _spoilers().items()]
     # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.
     normalised = subject.calibration
     for top in (1, 255):
@@ -116,30 +133,44 @@ def try_model(job: Job) -> list[Trial]:
     return trials
 
 
-def main(models: list[str]) -> int:
-    found = in_workers("benchmark_quantized_faults:try_model", models or MODELS.split(), ["litert:precision=int8"])
-    trials = [trial for of_model in found for trial in of_model]
-    sound = [trial for trial in trials if not trial.kind]
-    by_model: dict[str, list[str]] = defaultdict(list)
-    for t in sound:
-        by_model[t.model].append(f"{t.snr} / {t.layer_snr}" + " FAILS" * t.noticed)
-    print("Untouched files: the output's SNR / the worst layer's arithmetic SNR, in dB\n")
-    print_table(
-        ("model", "fp16", "int8-dynamic", "int8"), [(model, *cells) for model, cells in sorted(by_model.items())]
-    )
-    groups: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
+def _print_tables(trials: list[Trial]) -> None:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    counts: dict[tuple[str, str], dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for t in trials:
-        groups[t.kind, t.precision, t.fault].append(t)
-    rows = [
-        (*key, len(ts), sum(t.noticed for t in ts), sum(t.by_outputs for t in ts)) for key, ts in sorted(groups.items())
+        if t.kind:
+            counts[t.kind, t.fault][f"{t.target} {t.precision}"].append(t)
+        else:
+            cells[t.model][f"{t.target} {t.precision}"] = f"{t.snr} / {t.layer_snr}"
+    columns = [f"{target} {precision}" for target in sorted({t.target for t in trials}) for precision in PRECISIONS]
+    print("Untouched files: the output's SNR / the worst layer's arithmetic SNR, in dB\n")
+    print_table(("model", *columns), [(model, *map(row.get, columns)) for model, row in sorted(cells.items())])
+
+    def cell(group: list[Trial]) -> str:
+        return f"{sum(bool(t.by_run) for t in group)} / {sum(bool(t.by_verify) for t in group)} of {len(group)}"
+
+    print("Faults noticed by run / by verify\n")
+    rows = [(*key, *(cell(row[one]) if row[one] else "" for one in columns)) for key, row in sorted(counts.items())]
+    print_table(("kind", "fault", *columns), rows)
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS.split())
+    parser.add_argument("--target", action="append", choices=list(_PLANTERS))
+    given = parser.parse_args(arguments)
+    targets = [f"{name}:precision=int8" for name in given.target or _PLANTERS]
+    trials = [
+        one for found in in_workers("benchmark_quantized_faults:try_model", given.models, targets) for one in found
     ]
-    print_table(("kind", "precision", "fault", "files", "noticed", "noticed without the float file"), rows)
-    gross = [trial for trial in trials if trial.kind == GROSS]
-    for trial in gross:
-        if not trial.noticed:
-            print(f"missed: {trial.model}, {trial.precision}, {trial.fault}: {trial.snr} / {trial.layer_snr} dB")
-    print(f"gross faults noticed: {sum(t.noticed for t in gross)} of {len(gross)}")
-    return int(sum(t.noticed for t in gross) < 0.95 * len(gross) or any(t.noticed for t in sound))
+    _print_tables(trials)
+    gross, sound = ([t for t in trials if t.kind == kind] for kind in (GROSS, ""))
+    missed = [t for t in gross if not (t.by_run and t.by_verify)]
+    alarms = [t for t in sound if t.by_run or t.by_verify]
+    for t in (*missed, *alarms):
+        print(f"{'missed' if t.kind else 'false alarm'}: {t}")
+    print(f"gross faults noticed by both: {len(gross) - len(missed)} of {len(gross)}")
+    print(f"false alarms: {len(alarms)} of {len(sound)}")
+    return int(bool(missed or alarms))
 
 
 if __name__ == "__main__":

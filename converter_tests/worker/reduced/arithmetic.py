@@ -8,7 +8,7 @@ from ...core.trace import Trace
 from .findings import Findings
 from .inside import Inside
 
-_INPUTS = 16  # on which the file's tensors are looked at
+_INPUTS = 64  # on which the file's tensors are looked at
 _HEADROOM = 4  # times
 
 

@@ -22,6 +22,7 @@ from ..toolchain import Toolchain
 from . import arithmetic
 from .findings import Findings
 from .inside import Inside
+from .padding import without_padding
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,11 @@ class Assessment:
             raise UsageError(f"--min-snr names no output: {min(unknown)}.{hint}")
         default = given.get("", default_budget(self.artifact.precision, tools.arithmetic))
         budgets = {name: given.get(name, default) for name in subject.names}
-        expected, origins = subject.expected[: subject.ordinary], subject.origins[: subject.ordinary]
+        (expected, actual, padded), origins = without_padding(subject, ran.ran), subject.origins[: subject.ordinary]
         flips, labelled = self.criteria.max_flips, bool(subject.labels)
-        return judge_quantized(subject.names, expected, ran.ran, budgets, subject.rule, flips, origins, labelled)
+        verdict = judge_quantized(subject.names, expected, actual, budgets, subject.rule, flips, origins, labelled)
+        notes = [f"the budget leaves out the padded positions of {some(padded)}"] if padded else []
+        return replace(verdict, unchecked=(*verdict.unchecked, *notes))
 
     def _strictly(self, floats: Artifact, figures: Quantization) -> tuple[Verdict, Quantization]:
         """The float file in float32, with its probes."""

@@ -27,8 +27,9 @@ from .findings import Findings
 
 _ROWS = 16  # enough to tell one layer from another
 _SLIGHT = 0.003  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
-_TRIED = 8  # layers, each for a few passes through the model
+_TRIED = 24  # layers, each for a few passes through the model
 _CERTAIN = 3.0  # standard errors
+_CLIPPED = 0.2  # of its effect is enough for a factor that enlarges, since the file's ranges clip most of that
 _PIECES = 32  # that the outputs are cut into, to estimate that error
 
 Batch = Sequence[Sequence[np.ndarray]]  # the outputs for each input
@@ -99,11 +100,8 @@ def rescaled_weights(
     for _, factors, layer in suspects[:_TRIED]:
         share, error = max(_shares(layer, factors, model, subject, actual), key=lambda one: one[0] / one[1])
         print(f"{layer.name}: {share:.2f} +- {error:.2f} of the effect of its weights' factors is in the outputs")
-        if share > max(0.5, _CERTAIN * error):
-            low, high = (f"{value:.3g}" for value in np.percentile(factors, (2, 98)))
-            times = (
-                f"{np.median(factors):.3g}" if np.ptp(np.percentile(factors, (2, 98))) < 0.03 else f"{low} to {high}"
-            )
+        if share > max(_CLIPPED if np.median(factors) > 1.1 else 0.5, _CERTAIN * error):
+            times = " to ".join(dict.fromkeys(f"{pick(factors[factors != 1]):.2f}" for pick in (np.min, np.max)))
             found.faults.append(f"layer {layer.name} has weights {times} times PyTorch's, and the outputs show it")
         elif 1 - share < _CERTAIN * error:
             undecided.append(layer.name)
