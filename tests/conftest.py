@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -141,6 +142,21 @@ def cli(monkeypatch, capfd):
         return Run(stop.value.code, text)
 
     return call
+
+
+FIXED = NET + "\ndef fixed():\n    torch.manual_seed(5)\n    return Net()\nready = Net()"
+
+
+@pytest.fixture
+def converted(cli):
+    """Converts a model and returns a copy of its file. `net.py:fixed` has the same weights in every build."""
+    write("net.py", FIXED)
+
+    def convert(model, target, *flags):
+        artifact = Path(cli("run", model, "--target", target, "--keep", *flags).result["artifact"])
+        return Path(shutil.copy(artifact, f"file{artifact.suffix}"))
+
+    return convert
 
 
 def python(*arguments, **environ):

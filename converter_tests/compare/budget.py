@@ -112,7 +112,8 @@ class _Output:
         if named or (not in_parts and class_scores.look_like_class_scores(self.name, expected)):
             ranking = class_scores.rank(expected, actual, budget)
             result = replace(result, top1_agreement=ranking.top1, top5_agreement=ranking.top5)
-            if not problems:
+            result = replace(result, top1_changed=tuple(dict.fromkeys(self.words[one] for one in ranking.changed)))
+            if snr >= budget:
                 problems += filter(None, [self._flips(ranking, max_flips, noise)])
         return replace(result, problem="; it ".join(problems))
 

@@ -19,6 +19,7 @@ _TIED_APART = 0.5  # in units of the scores' spread: classes so far apart in PyT
 class Ranking:
     top1: float  # the share of rows with PyTorch's top class
     top5: float  # the mean overlap of the top five
+    changed: tuple[int, ...]  # for each of the other rows, its input
     flipped: tuple[int, ...]  # for each row whose clear winner lost, its input
     clipped: tuple[int, ...]  # for each row whose winner lost in a tie that PyTorch does not have, its input
 
@@ -61,7 +62,5 @@ def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: f
     flipped = ~tied & (top - wanted[each, chosen[:, 0]] > _FLIP_MARGIN * spread * 10 ** (-budget / 20))
     lowest_tied = np.where(found == found.max(axis=1, keepdims=True), wanted, np.inf).min(axis=1)
     clipped = lost & tied & (top - lowest_tied > _TIED_APART * spread)
-    agreement = round(float(1 - lost.mean()), 4)
-    return Ranking(
-        agreement, round(float(overlap), 4), tuple(inputs[flipped].tolist()), tuple(inputs[clipped].tolist())
-    )
+    changed, flips, ties = (tuple(inputs[rows].tolist()) for rows in (lost, flipped, clipped))
+    return Ranking(round(float(1 - lost.mean()), 4), round(float(overlap), 4), changed, flips, ties)

@@ -106,7 +106,7 @@ class Noise:
             if actual.size >= 4 and not np.ptp(actual) and expected.var() > self._level / 10
         ]
         if flat:
-            value = self.actual[flat[0]].flat[0]
+            value = self.actual[flat[0]].flat[0] + 0.0  # not -0
             return f"is {value:.3g} throughout for {len(flat)} of {count} inputs: {self.on(flat)}"
         limits = [budget - (_slack(one.size, count) if one.size < _LARGE else _INPUT_SLACK) for one in self.expected]
         if low := sorted(

@@ -61,6 +61,7 @@ class OutputResult:
     excused: int = 0  # values that differ, but that rounding moves as far in PyTorch
     unstable: bool = False  # rounding moves most of it so far that this input shows nothing
     cosine: float | None = None  # the lowest over the inputs
+    top1_changed: tuple[str, ...] = ()  # the inputs on which the top class is another, in words
 
 
 @dataclass(frozen=True)

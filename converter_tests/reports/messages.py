@@ -11,7 +11,7 @@ from ..core.errors import cause_of
 from ..core.files import shown
 from ..core.result import Culprit, Quantization, Result, Status
 
-_LAYERS, _REFUSALS = 5, 12  # lines of each
+_LAYERS, _REFUSALS, _INPUTS = 5, 12, 5  # how many of each are named
 _EXACT = 120  # dB
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -134,6 +134,9 @@ def facts(result: Result) -> list[str]:
             if output.top1_agreement is not None and output.top5_agreement is not None:
                 line += f", top-1 agreement {output.top1_agreement:.0%}, top-5 {output.top5_agreement:.0%}"
             lines.append(line)
+        if changed := output.top1_changed:
+            rest = f"; and {len(changed) - _INPUTS} more" if len(changed) > _INPUTS else ""
+            lines.append(f"  another top class: {'; '.join(changed[:_INPUTS])}{rest}")
     if result.quantization:
         lines += _cost_lines(result.quantization, result.failed)
     if result.gpu:

@@ -40,7 +40,7 @@ class SmallMask(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         queries, keys, values = self.project(x).chunk(3, dim=-1)
-        scores = self.hide(queries @ keys.mT / 4, torch.ones(12, 12).triu(1))
+        scores = self.hide(queries @ keys.transpose(1, 2) / 4, torch.ones(12, 12).triu(1))
         return x + self.mix(scores.softmax(-1) @ values)
 
 

@@ -3,8 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.compare import metrics
-from converter_tests.compare.budget import judge_quantized
 from converter_tests.compare.leeway import Rerun
 from converter_tests.compare.tolerance import Rule
 from converter_tests.compare.verdict import Origin, judge
@@ -205,38 +203,6 @@ def test_the_users_atol_grows_with_a_loud_probe():
 def test_a_probe_does_not_cure_blindness():
     expected = [np.array([3]), np.array([3]), np.array([0])]
     assert probed(expected, expected).status == "blind"
-
-
-def logits(seed=0):
-    return list(np.random.default_rng(seed).standard_normal((8, 1, 200)) - 10.8)
-
-
-def quantized(expected, actual, budget=10.0):
-    return judge_quantized(["y"], [[e] for e in expected], [[a] for a in actual], {"y": budget})
-
-
-@given(seeds, st.floats(-100, 100))
-def test_snr_ignores_what_does_not_depend_on_the_input(seed, offset):
-    expected = [e + offset for e in logits(seed)]
-    assert metrics.snr(expected, [np.mean(expected, axis=0)] * 8) == pytest.approx(0, abs=1e-6)
-    assert metrics.snr(expected, [e + 0.1 for e in expected]) == pytest.approx(19.4, abs=0.7)
-
-
-def test_a_budget_fails_the_wrong_input_and_is_blind_when_a_constant_would_meet_it():
-    expected = logits()
-    assert quantized(expected, expected[::-1]).status == "mismatch"
-    assert quantized(expected, expected, budget=0).status == "blind"
-
-
-@pytest.mark.parametrize(("margin", "status"), [(0.01, "pass"), (2.0, "mismatch")])
-def test_a_top1_flip_counts_only_beyond_the_noise(margin, status):
-    expected = logits()
-    expected[0][0, :2] = [0, -margin]
-    actual = [e + 0.02 * (n + 10.8) for e, n in zip(expected, logits(1), strict=True)]
-    actual[0][0, :2] = [-margin, 0]
-    result = quantized(expected, actual)
-    assert result.status == status
-    assert result.outputs[0].top1_agreement < 1
 
 
 def test_the_quick_verdict_benchmark(capsys):

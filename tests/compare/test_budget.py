@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from converter_tests.compare import metrics
+from converter_tests.compare.budget import judge_quantized
+
+seeds = st.integers(0, 10_000)
+INT8 = 4.0
+
+
+def logits(seed=0):
+    return list(np.random.default_rng(seed).standard_normal((8, 1, 200)) - 10.8)
+
+
+def quantized(expected, actual, budget=10.0, name="y"):
+    return judge_quantized([name], [[e] for e in expected], [[a] for a in actual], {name: budget})
+
+
+@given(seeds, st.floats(-100, 100))
+def test_snr_ignores_what_does_not_depend_on_the_input(seed, offset):
+    expected = [e + offset for e in logits(seed)]
+    assert metrics.snr(expected, [np.mean(expected, axis=0)] * 8) == pytest.approx(0, abs=1e-6)
+    assert metrics.snr(expected, [e + 0.1 for e in expected]) == pytest.approx(19.4, abs=0.7)
+
+
+def test_a_budget_fails_the_wrong_input_and_is_blind_when_a_constant_would_meet_it():
+    expected = logits()
+    assert quantized(expected, expected[::-1]).status == "mismatch"
+    assert quantized(expected, expected, budget=0).status == "blind"
+
+
+@pytest.mark.parametrize(("margin", "status"), [(0.01, "pass"), (2.0, "mismatch")])
+def test_a_top1_flip_counts_only_for_a_clear_winner(margin, status):
+    expected = logits()
+    expected[0][0, :2] = [0, -margin]
+    actual = [e + 0.02 * (n + 10.8) for e, n in zip(expected, logits(1), strict=True)]
+    actual[0][0, :2] = [-margin, 0]
+    result = quantized(expected, actual)
+    assert result.status == status
+    assert result.outputs[0].top1_agreement < 1
+
+
+def draws(seed, shape, count=8):
+    return list(np.random.default_rng(seed).standard_normal((count, *shape)))
+
+
+def to_int8(arrays):
+    """With one scale for all, as a quantized tensor has."""
+    step = (np.max(arrays) - min(np.min(arrays), 0)) / 255
+    return [np.round(array / step) * step for array in arrays]
+
+
+@given(seeds, st.sampled_from([(1,), (1, 3), (1, 10), (2, 200), (1, 6, 5, 5), (1, 40, 3)]), st.integers(2, 30))
+def test_plain_noise_well_within_the_budget_passes(seed, shape, count):
+    expected = draws(seed, shape, count + 6)
+    noise = 0.1 * np.std(expected, axis=0).mean()
+    actual = [e + noise * n for e, n in zip(expected, draws(seed + 1, shape, count + 6), strict=True)]
+    assert quantized(expected, actual, INT8).message == ""
+
+
+@given(seeds, st.sampled_from([1, 2]), st.sampled_from([1, 20, 80]), st.sampled_from([1, 1e-3]))
+def test_scores_packed_beside_boxes_are_judged_by_themselves(seed, axis, classes, confidence):
+    rows = [1 / (1 + np.exp(-one)) for one in draws(seed, (1, 4 + classes, 50))]
+    expected = [np.moveaxis(np.concatenate([640 * r[:, :4], confidence * r[:, 4:]], 1), 1, axis) for r in rows]
+    assert quantized(expected, [e.astype(np.float16) for e in expected], INT8).status == "pass"
+    result = quantized(expected, to_int8(expected), INT8)
+    assert (f"channels 4 to {3 + classes}" if classes > 1 else "channel 4") in result.message
+    assert "one value left" in result.message
+    assert "separate output" in result.message
+    assert result.outputs[0].snr_db < 1
+
+
+@given(seeds)
+def test_rare_classes_and_dead_channels_are_not_parts(seed):
+    probabilities = [np.exp(4 * one) / np.exp(4 * one).sum() for one in draws(seed, (1, 20))]
+    features = [np.maximum(one - np.array([0, 0, 0, 3.2])[:, None, None], 0) for one in draws(seed, (1, 4, 9, 9))]
+    for expected in (probabilities, features):
+        assert quantized(expected, to_int8(expected), INT8).message == ""
+
+
+def with_columns(array, count, change):
+    return np.concatenate([change(array[:, :count]), array[:, count:]], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda i, e: e * 0.5, "varies 0.50 times"),
+        (lambda i, e: e * 1.15, "varies 1.15 times"),
+        (lambda i, e: e + 0.4, "off by +0.4"),
+        (lambda i, e: e.clip(max=1.8), "is clipped"),
+        (lambda i, e: e * (i != 7), "is 0 throughout for 1 of 50 inputs: on input 8"),
+        (lambda i, e: np.roll(e, i == 3), "for 1 of 50 inputs, far under its budget of 4 dB: on input 4"),
+        (lambda i, e: with_columns(e, 30, np.zeros_like), "one value left in channels 0 to 29"),
+        (lambda i, e: with_columns(e, 30, lambda part: -part), "more noise than signal in channels 0 to 29"),
+        (lambda i, e: np.where((i == 2) & (e > 3), np.nan, e), "has nan"),
+    ],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_faults_that_an_overall_snr_passes(seed, spoil, words):
+    expected = draws(seed, (1, 1000), 50)
+    expected[2][0, 0] = 3.5
+    assert words in quantized(expected, [spoil(i, e) for i, e in enumerate(expected)], INT8).message
+
+
+@given(seeds, st.floats(0, 0.5))
+def test_more_noise_never_excuses_a_flip(seed, noise):
+    expected = draws(seed, (1, 200), 20)
+    expected[5][0, :2] = [6, 3.5]
+    actual = [e + noise * n for e, n in zip(expected, draws(seed + 1, (1, 200), 20), strict=True)]
+    actual[5][0, :2] = [3.5, 9]
+    message = quantized(expected, actual, INT8).message
+    assert "loses a clear top class" in message
+    assert "on input 6" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "change", "ranked"),
+    [
+        ("output", 10, lambda x: x, True),
+        ("logits", 128, lambda x: x, True),
+        ("output", 128, lambda x: np.exp(x) / np.exp(x).sum(), True),
+        ("output", 384, lambda x: x, False),
+        ("embedding", 10, lambda x: x, False),
+        ("output", 10, lambda x: x / np.linalg.norm(x), False),
+    ],
+)
+def test_top1_is_given_for_class_scores_alone_and_cosine_for_all(name, width, change, ranked):
+    expected = list(map(change, draws(0, (1, width))))
+    (output,) = quantized(expected, [*expected[:7], -expected[7]], name=name).outputs
+    assert (output.top1_agreement, output.cosine) == (0.875 if ranked else None, -1)
+    assert output.top1_changed == (("on input 8",) if ranked else ())
+
+
+def masks(seed, shares):
+    return list(np.random.default_rng(seed).choice(len(shares), (8, 1, 32, 32), p=shares))
+
+
+@given(seeds, st.floats(0.05, 0.35))
+def test_a_mask_must_beat_the_best_constant(seed, foreground):
+    expected = masks(seed, [1 - foreground, foreground])
+    assert "ignores its input" in quantized(expected, [0 * e for e in expected], INT8).message
+    rough = [e ^ flips for e, flips in zip(expected, masks(seed + 1, [0.99, 0.01]), strict=True)]
+    assert quantized(expected, rough, INT8).status == "pass"
+
+
+def test_a_mask_may_lose_neither_a_class_nor_an_input():
+    expected = masks(0, [0.5, 0.45, 0.05])
+    assert "lost the value 2" in quantized(expected, [e * (e < 2) for e in expected], INT8).message
+    assert "1 of 8 inputs: on input 1" in quantized(expected, [0 * expected[0], *expected[1:]], INT8).message
+
+
+def test_pixels_may_be_off_by_one():
+    expected = list(np.random.default_rng(0).integers(0, 255, (8, 1, 3, 9, 9), np.uint8))
+    assert quantized(expected, [e + 1 for e in expected], INT8).status == "pass"
+    assert quantized(expected, [e // 2 for e in expected], INT8).status == "mismatch"

@@ -1,0 +1,125 @@
+"""`verify` on files of reduced precision, which come without their float files."""
+
+import json
+from pathlib import Path
+
+import faults
+import numpy as np
+import onnx_faults
+import pytest
+import torch
+from ai_edge_quantizer import qtyping, quantizer, recipe
+from conftest import QUICK, python, stored, write
+
+from converter_tests.targets.formats.tflite import read_graph, serialise
+from converter_tests.targets.formats.tflite_inspector import stored_weights
+
+WIDE = """
+class Wide(nn.Sequential):
+    custom_input_shape = (1, 64)
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 40))
+
+class Folded(Wide):
+    def forward(self, x):
+        return self[2](self[1](self[0](x) * 3)) * 0.25
+"""
+
+TWO_SIGNATURES = """
+import litert_torch
+from a import Folded, Wide
+x = (torch.randn(1, 64),)
+litert_torch.signature("plain", Wide().eval(), x).signature("folded", Folded().eval(), x).convert().export("two.tflite")
+"""
+
+
+def test_a_quantized_file_is_recognised_and_its_scales_applied(cli, converted):
+    model = ("custom/FlattenAfterConv", "--weights=conditioned")
+    file = converted(model[0], "litert:precision=int8,io=int")
+    result = cli("verify", *model, file).result
+    assert (result["status"], result["quantization"]["precision"], result["file_inputs"][0]["dtype"]) == (
+        "pass",
+        "int8",
+        "int8",
+    )
+    faults.plant(file, faults.weight_scales(lambda scales: 3 * scales), ("FULLY_CONNECTED", 0), file)
+    assert "under its budget" in cli("verify", *model, file).text
+
+
+def test_int16_inputs_and_outputs(cli, converted):
+    Path("recipe.json").write_text(json.dumps(recipe.static_wi8_ai16()))
+    file = converted("custom/FlattenAfterConv", "litert:precision=int8,recipe=recipe.json")
+    result = cli("verify", "custom/FlattenAfterConv", file, "--weights=conditioned").result
+    assert (result["status"], result["file_outputs"][0]["dtype"]) == ("pass", "int16")
+    assert result["quantization"]["precision"] == "int16"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8-dynamic", "int8"])
+def test_an_onnx_file_is_recognised_and_gets_its_budget(cli, converted, precision):
+    model = ("custom/FlattenAfterConv", "--weights=conditioned")
+    file = converted(model[0], f"{QUICK},precision={precision}")
+    result = cli("verify", *model, file).result
+    assert (result["status"], result["quantization"]["precision"]) == ("pass", precision)
+    assert "under its budget of 95 dB" in cli("verify", *model, file, "--min-snr=95").text
+
+
+def test_tolerances_given_for_a_quantized_onnx_file_still_hold_it(cli, converted):
+    file = converted("net.py:fixed", f"{QUICK},precision=int8-dynamic")
+    command = ("verify", "net.py:fixed", file, "--no-probes")
+    assert [cli(*command, "--atol", atol).status for atol in (1e-7, 0.003)] == [1, 0]
+    assert "--rtol and --atol, which do not apply" in cli(*command, "--atol=1e-7", "--min-snr=5").text
+
+
+@pytest.mark.parametrize(
+    ("rules", "label"),
+    [(recipe.dynamic_wi4b32_afp32, "int4-blockwise"), (recipe.dynamic_wi4_afp32, "int4-dynamic")],
+)
+def test_four_bit_weights(cli, converted, rules, label):
+    write("a.py", WIDE)
+    Path("recipe.json").write_text(json.dumps(rules()))
+    file = converted("a.py:Wide", "litert:precision=int8-dynamic,recipe=recipe.json")
+    assert cli("verify", "a.py:Wide", file).result["status"] == "pass"
+    assert stored()[0]["quantization"]["precision"] == label
+    weights = next(stored_weights(read_graph(file)))
+    torch.manual_seed(0)
+    assert np.abs(weights.rows - torch.nn.Linear(64, 64).weight.detach().numpy()).max() <= weights.step.max()
+
+
+def test_precision_is_that_of_the_signature_that_runs(cli):
+    write("a.py", WIDE)
+    assert python(write("make.py", TWO_SIGNATURES)).status == 0
+    tool = quantizer.Quantizer("two.tflite")
+    tool.add_dynamic_config(".*(Folded|folded).*", qtyping.TFLOperationName.FULLY_CONNECTED, 8)
+    tool.quantize().export_model("mixed.tflite")
+    plain, folded = (
+        cli("verify", f"a.py:{n}", "mixed.tflite", "--signature", s).result
+        for n, s in (("Wide", "plain"), ("Folded", "folded"))
+    )
+    assert (plain["status"], plain["quantization"]) == ("pass", None)
+    assert (folded["status"], folded["quantization"]["precision"]) == ("pass", "int8-dynamic")
+    # Its weights hold the factors 3 and 0.25, which the converter was right to fold in.
+    assert not [line for line in folded["unchecked"] if "weights" in line]
+
+
+@pytest.mark.parametrize(("target", "planter"), [("litert:", faults), (f"{QUICK},", onnx_faults)])
+def test_a_wrong_scale_that_the_budget_passes_is_found_by_its_weights(cli, converted, target, planter):
+    write("a.py", WIDE)
+    file, fault = converted("a.py:Wide", f"{target}precision=int8-dynamic"), planter.weight_scales(lambda s: 1.06 * s)
+    planter.plant(file, fault, planter.sites(file, fault)[0], file)
+    result = cli("verify", "a.py:Wide", file).result
+    assert result["message"] == "layer 0 has weights 1.06 times PyTorch's, and the outputs show it"
+
+
+def test_buffers_outside_the_flatbuffer_are_written_back_as_arrays(converted):
+    write("a.py", WIDE)
+    graph = read_graph(converted("a.py:Wide", "litert"))
+    weights = next(stored_weights(graph)).rows.copy()
+    buffer = max((one for one in graph.model.buffers if one.data is not None), key=lambda one: len(one.data))
+    data, buffer.data, buffer.offset, buffer.size = bytes(buffer.data), None, 65536, len(buffer.data)
+    Path("outside.tflite").write_bytes(serialise(graph).ljust(65536, b"\0") + data)
+    graph = read_graph(Path("outside.tflite"))
+    assert {type(one.data) for one in graph.model.buffers} == {np.ndarray, type(None)}  # bytes take a second a MiB
+    Path("inside.tflite").write_bytes(serialise(graph))
+    assert np.array_equal(next(stored_weights(read_graph(Path("inside.tflite")))).rows, weights)

@@ -1,0 +1,178 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ai_edge_quantizer import recipe
+from benchmarking import jobs_for
+from conftest import NET, QUICK, ROOT, write
+
+from converter_tests.core.artifact import Artifact, Precision
+from converter_tests.core.errors import CaseError
+from converter_tests.targets.formats import tflite
+from converter_tests.worker.needs import needs_of
+from converter_tests.worker.pipeline import run_stages
+from converter_tests.worker.reference import ModelReference
+from converter_tests.worker.stages import Stages
+from converter_tests.worker.subject import build
+from converter_tests.worker.toolchain import toolchain_for
+
+MODEL = "custom/FlattenAfterConv"
+CASES = ROOT / "scripts" / "benchmarks" / "precision_cases.py"
+PRECISIONS = ("fp16", "int8-dynamic", "int8")
+
+CLASSIFIER = """
+class Net(nn.Sequential):
+    custom_input_shape = (1, 3, 8, 8)
+
+    def __init__(self):
+        first = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+        super().__init__(*first, nn.Conv2d(8, 50, 6), nn.BatchNorm2d(50), nn.Flatten())
+"""
+
+CHAOTIC_PADDING = """
+class Named(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+
+    def example_inputs(self):
+        return torch.randn(1, 6, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([[1, 1, 1, 0, 0, 0]])
+
+    def forward(self, x, mask):
+        y = super().forward(x)
+        return torch.where(mask[..., None] > 0, y, 3 * (200 * y).sin())
+
+class Unnamed(Named):
+    def forward(self, x, kind):
+        return super().forward(x, kind)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        *((f"{name}precision={kind}", "float32") for name in ("litert:", f"{QUICK},") for kind in PRECISIONS),
+        ("onnx:precision=int8", "float32"),
+        ("litert:precision=int8,io=int", "int8"),
+        ("litert:precision=int8,io=uint8", "uint8"),
+    ],
+)
+def test_each_precision_passes_and_reports_its_cost(cli, target, dtype):
+    run = cli("run", MODEL, "--target", target)
+    result = run.result
+    cost, (output,) = result["quantization"], result["outputs"]
+    assert (result["status"], result["stages"]["quantize"]) == ("pass", "success")
+    assert output["min_snr_db"] < output["snr_db"] < 90
+    assert cost["float_outputs"][0]["relative_error"] < 1e-5
+    assert cost["size"] < cost["float_size"] or target.startswith("onnx")  # whose new nodes outweigh so few weights
+    assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}
+    assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype)
+    assert " dB  conv (" in run.text
+    assert 'class="layers"' in Path("out/report.html").read_text()
+
+
+def test_a_missed_budget_ranks_the_layers(cli):
+    run = cli("run", MODEL, "--target", "litert:precision=int8", "--min-snr", "output=70")
+    assert run.status == 1
+    assert "under its budget of 70 dB" in run.text
+    assert "the noisiest layers: " in run.text
+    assert 'class="layers"' in Path("out/report.html").read_text()
+
+
+def test_a_wrong_conversion_is_not_put_down_to_quantization(cli):
+    write("a.py", NET, "class Resized(Net):\n    def forward(self, x): return F.interpolate(self.body(x), (7, 5))")
+    result = cli("run", "a.py:Resized", "--target", "litert:precision=fp16").result
+    assert (result["message"].startswith("before quantization"), result["quantization"]["float_failed"]) == (True, True)
+
+
+def test_a_file_that_is_not_quantized_fails_the_check_but_is_still_compared(cli):
+    result = cli("run", "custom/ExactGelu", "--target", "litert:precision=fp16").result
+    assert (result["status"], result["stage"], result["stages"]["compare"]) == ("error", "check", "success")
+
+
+def test_float_inputs_and_outputs_fail_the_check_when_integers_were_asked_for(cli):
+    file = Path(cli("run", MODEL, "--target", "litert:precision=int8", "--keep").result["artifact"])
+    tflite.check(Artifact(file, precision=Precision.INT8), {"io": "float"})
+    with pytest.raises(CaseError, match="io=int was asked for"):
+        tflite.check(Artifact(file, precision=Precision.INT8), {"io": "int"})
+
+
+def test_operators_left_in_float_are_listed(cli):
+    rules = [*recipe.dynamic_wi8_afp32(), {"regex": ".*", "operation": "CONV_2D", "algorithm_key": "no_quantize"}]
+    Path("recipe.json").write_text(json.dumps(rules))
+    result = cli("run", MODEL, "--target", "litert:precision=int8-dynamic,recipe=recipe.json").result
+    assert (result["status"], result["quantization"]["float_ops"]) == ("pass", ["CONV_2D x1"])
+
+
+def test_a_users_weights_need_calibration_data_whose_order_and_saturation_are_recorded(cli):
+    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
+    command = ("run", "net.py:trained", "--target", "litert:precision=int8")
+    run = cli(*command)
+    assert (run.status, "--calibration" in run.text) == (2, True)
+    Path("data").mkdir()
+    for number in (10, 9):
+        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-1, 1, (1, 3, 6, 8)))
+    cost = cli(*command, "--calibration", "data").result["quantization"]
+    assert cost["calibration"] == ["data/9.npy", "data/10.npy"]
+    assert cost["saturated"]["input args_0"] == 8
+
+
+def test_minmax_calibration_covers_every_file_where_the_average_clips(cli):
+    Path("data").mkdir()
+    for number, size in enumerate((0.2, 1, 1, 1)):
+        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-size, size, (1, 3, 6, 8)))
+    write("net.py", NET)
+    targets = [f"--target=litert:precision=int8,calibrator={kind}" for kind in ("average", "minmax")]
+    average, minmax = cli("run", "net.py", *targets, "--calibration=data", "--input=data").results
+    assert (average["quantization"]["saturated"]["input args_0"], minmax["quantization"]["saturated"]) == (3, {})
+
+
+@pytest.mark.parametrize("target", ["litert:precision=int8", f"{QUICK},precision=int8"])
+def test_useless_int8_files_fail_with_their_cause_and_their_twins_pass(cli, target):
+    causes = {"PackedScores": "channels 4 to 13: they have one value left", "SeparateScores": "", "SmallMask": ""}
+    causes |= {"AddedMask": "is flattened", "FilledMask": "is flattened"}
+    models = [f"{CASES}:{name}" for name in causes]
+    for result in cli("run", *models, "--target", target, "--no-probes").results:
+        cause = causes[result["model"].rpartition(":")[2]]
+        assert (result["status"], cause in result["message"]) == ("mismatch" if cause else "pass", True)
+
+
+def test_padding_is_left_out_of_the_budget_but_not_out_of_the_strict_rule(cli):
+    write("a.py", CHAOTIC_PADDING)
+    results = cli("run", "a.py", "--target", f"{QUICK},precision=int8-dynamic", "--no-probes").results
+    named, unnamed = results
+    assert (named["status"], unnamed["status"]) == ("pass", "mismatch")
+    assert "the budget leaves out the padded positions of output" in named["unchecked"]
+
+
+def test_a_format_without_an_inspector_is_judged_by_its_outputs_and_says_so():
+    (job,) = jobs_for([MODEL], [f"{QUICK},precision=int8-dynamic"], Path("out").absolute())
+    job.folder.mkdir(parents=True)
+    tools, stage = toolchain_for(job.case), Stages(job.case)
+    tools = replace(tools, flow=replace(tools.flow, runtime=replace(tools.flow.runtime, inspector="")))
+    run_stages(job, tools, ModelReference(job, tools, build(job.case, needs_of(job.case, tools)), pytest.fail), stage)
+    assert (stage.result.status, stage.result.quantization.precision) == ("pass", "int8-dynamic")
+    assert any(line.startswith("each layer by itself") for line in stage.result.unchecked)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("run", MODEL, "--target=litert:precision=fp16,io=uint8"), "io=uint8 needs precision=int8"),
+        (("run", MODEL, "--target=litert:calibrator=minmax"), "only precision=int8 is calibrated"),
+        (("run", MODEL, "--target=onnx:precision=fp16", "--save-data"), "float32 file"),
+        (("onnx-data", ".", "--target=onnx:precision=int8"), "precision does not apply"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(cli, arguments, words):
+    run = cli(*arguments)
+    assert (run.status, words in run.text) == (2, True)
+
+
+def test_the_small_quantized_fault_benchmark(capsys):
+    import benchmark_quantized_faults
+
+    write("a.py", CLASSIFIER)
+    assert benchmark_quantized_faults.main(["a.py"]) == 0
+    assert "gross faults noticed by both: 21 of 21" in capsys.readouterr().out
