@@ -66,7 +66,7 @@ class Runtime(Tool):
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads
     needs_gpu: Callable[[Options], bool] = lambda options: False
     arithmetic: Callable[[Options, Precision], Arithmetic] = lambda options, precision: Arithmetic.FLOAT32
-    # Where the options or the file choose float16 or a GPU, the options that run it on the CPU in float32 instead.
+    # Where the options or the file choose float16 or a GPU, those of the run that it is checked against.
     baseline: Callable[[Options, Precision], Options] = lambda options, precision: {}
     lacks: Callable[[Options], str] = lambda options: ""  # what these options need that the machine does not have
 

@@ -72,7 +72,7 @@ _TFLITE = Runtime(
     plain_words="on reference kernels",
     late_imports=lambda options: ("tensorflow",) if options["runtime"] == "tensorflow" else (),
     arithmetic=rules.arithmetic_of_kernels,
-    baseline=lambda options, precision: {"kernels": "xnnpack"} if options["kernels"] in kernels.COMPILED else {},
+    baseline=rules.baseline_of_kernels,
     lacks=rules.why_no_vulkan,
 )
 _ONNX_RUNTIME = Runtime(

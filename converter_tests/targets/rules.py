@@ -54,6 +54,13 @@ def arithmetic_of_kernels(options: Options, precision: Precision) -> Arithmetic:
     return Arithmetic.FLOAT16 if options["kernels"] in (kernels.XNNPACK_FP16, kernels.GPU) else Arithmetic.FLOAT32
 
 
+def baseline_of_kernels(options: Options, precision: Precision) -> Options:
+    """A fault in a GPU's kernel can be smaller than float16's noise, so a float file runs there in float32 too."""
+    if options["kernels"] == kernels.GPU and precision is Precision.FP32:
+        return {"kernels": kernels.GPU_FP32}
+    return {"kernels": "xnnpack"} if options["kernels"] in kernels.COMPILED else {}
+
+
 def arithmetic_of_onnx(options: Options, precision: Precision) -> Arithmetic:
     narrow = precision is Precision.FP16 and not options.get("hide_float16")
     return Arithmetic.FLOAT16_RESULTS if narrow else Arithmetic.FLOAT32

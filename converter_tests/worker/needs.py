@@ -53,7 +53,7 @@ def _requested_axes(tools: Toolchain, inputs: Sequence[Port]) -> Axes:
 
 def _declared_axes(tools: Toolchain, existing: Existing, inputs: Sequence[Port]) -> Axes:
     try:
-        with tools.baseline(Artifact(existing.path)).open(Artifact(existing.path)) as file:
+        with tools.on_cpu.open(Artifact(existing.path)) as file:
             ports = pair_inputs(inputs, file, existing)
     except Exception:
         return {}  # the check or load stage meets the same error, and reports it as its own

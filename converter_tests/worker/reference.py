@@ -18,7 +18,7 @@ from .flat import Flat
 from .heap import fill_heap_gaps
 from .inputs import labels
 from .pairing import pair_inputs, pair_outputs
-from .reduced.arithmetic import with_gpu_use
+from .reduced.arithmetic import with_cpus_answer, with_gpu_use
 from .reduced.assessment import Assessment
 from .saving import save_data
 from .stages import Stages
@@ -96,10 +96,7 @@ class ModelReference:
             stage.record(quantization=figures)
         else:
             verdict = judge_file(subject, outputs, self.rebuild)
-        if runner.gpu and verdict.status is Status.MISMATCH and not self.tools.is_reduced:
-            verdict = replace(
-                verdict, message=f"{verdict.message}\nthe same file is {self._on_the_cpu(artifact)} on the CPU"
-            )
+            verdict = with_cpus_answer(verdict, self.tools, artifact, subject, self.rebuild)
         if runner.gpu:
             verdict = with_gpu_use(verdict, runner.gpu)
         if verdict.failing is not None:
@@ -115,8 +112,3 @@ class ModelReference:
                     f"{counts.images - counts.pytorch_correct}; --max-errors allows {counts.max_errors}"
                 )
                 stage.fail(Stage.COMPARE, Status.MISMATCH, message)
-
-    def _on_the_cpu(self, artifact: Artifact) -> str:
-        with self.tools.baseline(artifact).open(artifact) as file:
-            verdict = judge_file(self.subject, self.run(connect(file, artifact)), self.rebuild)
-        return "wrong too" if verdict.status in (Status.MISMATCH, Status.ERROR) else "right"

@@ -82,9 +82,14 @@ class Toolchain:
         with self.runtime.open_file(artifact, self.options, process.threads()) as file:
             yield file
 
-    def baseline(self, artifact: Artifact) -> Toolchain:
-        """What runs that file on the CPU in float32. It equals this toolchain if this one does."""
-        return replace(self, options={**self.options, **self.flow.runtime.baseline(self.options, artifact.precision)})
+    @property
+    def baseline(self) -> Toolchain:
+        """A step nearer to the CPU in float32. It equals this toolchain if this one is there."""
+        return replace(self, options={**self.options, **self.flow.runtime.baseline(self.options, self.precision)})
+
+    @property
+    def on_cpu(self) -> Toolchain:
+        return self if self.baseline == self else self.baseline.on_cpu
 
     def without_optimisations(self, artifact: Artifact) -> Toolchain | None:
         """The usual runtime of the file's format, at its plainest. None if there is no such thing."""

@@ -15,7 +15,6 @@ import torch
 from ... import targets
 from ...compare.budget import default_budget, judge_quantized
 from ...compare.tolerance import RTOL, tolerance, usual
-from ...core.artifact import Artifact
 from ...core.environment import describe_machine
 from ...core.errors import PACKAGE, CaseError, describe
 from ...core.files import write_text
@@ -60,7 +59,7 @@ def write(request: Request) -> tuple[str | None, str]:
             )
             min_snr = _budget(request, tools, failure)
             if tools.is_reduced and min_snr is None:
-                tools = tools.baseline(Artifact(folder))
+                tools = tools.baseline
             chosen = _choose_samples(subject, failure, min_snr is not None)
             code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
             _write_data(folder, subject, chosen, weights)

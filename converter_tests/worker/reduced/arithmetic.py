@@ -1,10 +1,18 @@
 """What a phone's arithmetic did: where float16 went wrong, and whether it or the GPU was used at all."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from ...compare import float16
 from ...compare.verdict import Verdict
-from ...core.artifact import Arithmetic, GpuUse
+from ...core.artifact import Arithmetic, Artifact, GpuUse
 from ...core.result import Status
 from ...core.trace import Trace
+from ...targets.wiring import connect
+from ..comparison import judge_file, run_file
+from ..flat import Flat
+from ..subject import Subject
+from ..toolchain import Toolchain
 from .findings import Findings
 from .inside import Inside
 
@@ -34,7 +42,11 @@ def examine(verdict: Verdict, inside: Inside, found: Findings) -> None:
             found.unchecked.append(f"overflows inside the file, on all but the first {_INPUTS} inputs")
         if not loss and failed:
             wrong = float16.wrong_layers(inside.trace(worst), inside.trace(worst, narrow=True))
-            place = f"the first layer to go wrong is {wrong[0]}" if wrong else "rounding adds up over the model"
+            place = (
+                f"the first layer to go wrong is {wrong[0]}"
+                if wrong
+                else "none goes wrong when run apart from the others"
+            )
             found.causes.append(f"no layer overflows or underflows; {place}")
     if failed or found.faults:
         found.causes.insert(0, "the same file is right in float32, in which a CPU computes it by default")
@@ -66,10 +78,22 @@ def _require_float16(inside: Inside, found: Findings) -> None:
         found.blind = "this shows nothing about float16: no operator of the file is known to have computed in it"
 
 
+def with_cpus_answer(
+    verdict: Verdict, tools: Toolchain, artifact: Artifact, subject: Subject, rebuild: Callable[[], Flat]
+) -> Verdict:
+    """Where a float file fails the strict rule on a GPU, say whether the file or the GPU is at fault."""
+    if verdict.status is not Status.MISMATCH or tools.on_cpu == tools:
+        return verdict
+    with tools.on_cpu.open(artifact) as file:
+        status = judge_file(subject, run_file(connect(file, artifact), subject), rebuild).status
+    line = "is wrong on the CPU too" if status in (Status.MISMATCH, Status.ERROR) else "is right on the CPU"
+    return replace(verdict, message=f"{verdict.message}\nthe same file {line}")
+
+
 def with_gpu_use(verdict: Verdict, gpu: GpuUse) -> Verdict:
     found, left = Findings(), gpu.operators - gpu.on_gpu
     if not gpu.on_gpu:
-        found.blind = f"this shows nothing about a GPU: all {gpu.operators} operators ran on the CPU"
+        found.blind = "this shows nothing about a GPU: all of the file ran on the CPU"
     elif left:
         found.unchecked.append(f"the GPU for {left} of {gpu.operators} operators, which ran on the CPU in float32")
     return found.added_to(verdict)

@@ -88,12 +88,13 @@ class Assessment:
 
     def _strictly(self, floats: Artifact, figures: Quantization) -> tuple[Verdict, Quantization]:
         """The float file in float32, with its probes."""
-        with self.tools.baseline(floats).open(floats) as file:
+        with self.tools.baseline.open(floats) as file:
             runner = connect(file, floats)
             strict = judge_file(self.subject, run_file(runner, self.subject), self.rebuild)
             if floats is not self.artifact:
                 latency = _latency(runner, self.subject.arrays(0))
                 figures = replace(figures, float_size=floats.path.stat().st_size, float_latency_ms=latency)
+        strict = arithmetic.with_cpus_answer(strict, self.tools.baseline, floats, self.subject, self.rebuild)
         return strict, replace(figures, float_outputs=strict.outputs, float_failed=strict.status is not Status.PASS)
 
     def _quantization(
@@ -102,7 +103,7 @@ class Assessment:
         """The checks of the quantized file itself, apart from the arithmetic that runs it."""
         artifact, baseline, failed = (
             self.artifact,
-            self.tools.baseline(self.artifact),
+            self.tools.baseline,
             verdict.status is Status.MISMATCH,
         )
         if baseline != self.tools:
