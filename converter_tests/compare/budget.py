@@ -85,6 +85,7 @@ class _Output:
 
     def _floats(self, result: OutputResult, max_flips: int, labelled: bool) -> OutputResult:
         expected, actual = ([_real(one) for one in side] for side in (self.expected, self.actual))
+        actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
         noise, budget = Noise(expected, actual, self.words), self.budget
         # Where no part depends on the input, the noise is set against all of it.
         scales = (float(metrics.scale_of(one).max()) ** 2 * one.size for one in expected)
@@ -139,7 +140,9 @@ class _Output:
         numbers = len(values) > _MANY and metrics.kind(pooled) == "int"
         if not errors or (numbers and metrics.snr(self.expected, self.actual) >= max(self.budget, _MEASURED)):
             return ""
-        start, allowed = f"differs in {errors} of {count} values", 10 ** (-self.budget / 10)
+        # Faint noise flips the values that lie near a step, and their share goes with its amplitude, not its power.
+        allowed = max(10 ** (-self.budget / 10), 10 ** (-self.budget / 20) / 3)
+        start = f"differs in {errors} of {count} values"
         if errors > allowed * count:
             return f"{start}; a budget of {self.budget:g} dB allows {allowed:.2%}"
         if self.constant or self.budget <= 0:

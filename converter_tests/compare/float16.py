@@ -85,6 +85,8 @@ def _is_gross(wide: Trace, narrow: Trace, key: Hashable, read: bool) -> bool:
     # An infinity is the right rounding of a huge value. Whether it does harm shows in the operators after it,
     # unless there are none.
     in_range = (np.abs(metrics.wide(expected)) <= LARGEST) | np.isnan(actual) | (not read)
+    if not read and expected.dtype.kind == "f":
+        in_range &= ~metrics.still_masked(expected, actual)
     errors = metrics.errors(expected[in_range], actual[in_range])
     return bool(errors.max(initial=0) > _GROSS * max(abs(_peak(expected[in_range] * 1.0)), SMALLEST * read))
 

@@ -52,6 +52,11 @@ def ordinary(size: np.ndarray) -> np.ndarray:
     return usable & (size <= ladder[gaps[0]]) if gaps.size else usable
 
 
+def still_masked(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Where a mask such as -1e9 has become another, as it must in float16."""
+    return np.asarray((expected < 0) & (actual <= -0.99 * _MASK) & ~ordinary(np.abs(wide(expected))))
+
+
 def scale_of(expected: np.ndarray) -> np.ndarray:
     """The RMS of an output, made robust. It broadcasts against the output.
 

@@ -156,3 +156,12 @@ def test_pixels_may_be_off_by_one():
     expected = list(np.random.default_rng(0).integers(0, 255, (8, 1, 3, 9, 9), np.uint8))
     assert quantized(expected, [e + 1 for e in expected], INT8).status == "pass"
     assert quantized(expected, [e // 2 for e in expected], INT8).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("mask", "status"), [(-np.inf, "pass"), (-65504, "pass"), (0, "mismatch"), (np.nan, "mismatch")]
+)
+def test_a_mask_in_an_output_only_has_to_stay_one(mask, status):
+    scores, masked = draws(0, (1, 6, 6)), np.triu(np.ones((6, 6), bool), 1)
+    expected, actual = ([np.where(masked, value, one) for one in scores] for value in (-1e9, mask))
+    assert quantized(expected, actual, 35).status == status

@@ -87,6 +87,8 @@ def twins(
         if session is None:
             shared = {name for name, array in seen.values.items() if array.dtype.kind == "f"}
             cuts = _cut(floats, shared, {str(name) for name in feed if name in shared})
+            if not cuts:
+                return
             session = _session(floats.model, list(cuts), artifact.unquantized.path, threads)
         given = {one.name: seen.values.get(one.name.removesuffix("#fed")) for one in session.get_inputs()}
         given = {name: np.asarray(array, np.float32) for name, array in given.items() if name.endswith("#fed")}
