@@ -132,6 +132,28 @@
   reason: wrong values; both exporters drop divisor_override
   stage: compare
 
+# LiteRT's GPU
+- pattern: custom/AvgPoolOverhang
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: wrong values; the GPU leaves the zeros of a PAD out of the average pooling that follows it
+  stage: compare
+- pattern: custom/GroupedConv
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: wrong values; a grouped convolution with two output channels to a group returns zeros
+  stage: compare
+- pattern: custom/StackedGru
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: wrong values; the GPU gets a GRU wrong on a batch of two, and right on a batch of one
+  stage: compare
+- pattern: custom/TopAndArgmax
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: wrong values; the GPU's TOPK_V2 is wrong on rows of 17, and right on rows of 16
+  stage: compare
+- pattern: custom/(DecoderDeconv|MaxPoolDilated|Pool3d|Volume3d)
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: the GPU refuses every operator, so nothing is shown about it
+  stage: compare
+
 # ExecuTorch
 - pattern: custom/TanhGelu
   targets: ['executorch:kernels=xnnpack']

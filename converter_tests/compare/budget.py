@@ -17,7 +17,7 @@ from .tolerance import Rule
 from .verdict import Origin, Outputs, Verdict, conclude, is_blind, wrong_count
 
 MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 6.0, Precision.INT8: 4.0}
-MIN_ARITHMETIC_SNR = {Arithmetic.FLOAT16_RESULTS: 30.0, Arithmetic.FLOAT16: 12.0}
+MIN_ARITHMETIC_SNR = {Arithmetic.FLOAT16_RESULTS: 30.0, Arithmetic.FLOAT16: 20.0}
 MIN_LAYER_SNR = {Precision.FP16: 60.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
 _OF_A_CONSTANT = 0.5  # an integer output may have this share of the errors that the best constant has
 _MANY = 32  # integers. With more distinct ones they may be measurements, and so many of one are no accident

@@ -10,6 +10,7 @@ from . import metrics
 
 LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
 _GROSS = 0.1  # of a tensor's largest value
+_INSIDE = 16  # times its result, at most, is a partial sum inside an operator
 _REACH = 12  # operators between the cause and its first gross effect; a decomposed normalisation has fewer
 # In TFLite's words and in ONNX's. These give the right answer for an infinity, as a mask relies on.
 _SATURATING = {"SOFTMAX", "LOG_SOFTMAX", "EXP", "LOGISTIC", "TANH", "Softmax", "LogSoftmax", "Exp", "Sigmoid", "Tanh"}
@@ -18,9 +19,17 @@ _STEEP = {"RSQRT", "SQRT", "DIV", "LOG", "Sqrt", "Div", "Log", "Reciprocal"}
 
 
 def wrong_layers(wide: Trace, narrow: Trace) -> list[Operator]:
-    """Those whose result is grossly wrong, in the order in which they run."""
-    read = {key for operator in wide.operators for key in operator.inputs}
-    return [one for one in wide.operators if any(_is_gross(wide, narrow, key, key in read) for key in one.outputs)]
+    """Those whose result is grossly wrong, in the order in which they run.
+
+    One that is wrong alone, between right ones, does not count: a GPU never writes a tensor that it has fused away.
+    """
+    wrong = [one for one in wide.operators if is_wrong(wide, narrow, one)]
+    given, made = ({key for one in wrong for key in getattr(one, side)} for side in ("inputs", "outputs"))
+    return [one for one in wrong if (set(one.outputs) - (wide.read - given)) or made.intersection(one.inputs)]
+
+
+def is_wrong(wide: Trace, narrow: Trace, operator: Operator) -> bool:
+    return any(_is_gross(wide, narrow, key, key in wide.read) for key in operator.outputs)
 
 
 def first_loss(wide: Trace, narrow: Trace) -> str:
@@ -111,7 +120,8 @@ def _overflow(operator: Operator, wide: Trace, narrow: Trace) -> str:
         ):
             return f"{start}: the sum inside it reaches {total:.3g}, {limit}. {advice}"
         given = (narrow.values[key] for key in operator.inputs if key in narrow.values)
-        if (np.isinf(actual) & np.isfinite(expected)).any() and all(np.isfinite(one).all() for one in given):
+        appears = (np.isinf(actual) & np.isfinite(expected)).any() and all(np.isfinite(one).all() for one in given)
+        if appears and abs(peak) * _INSIDE > LARGEST:
             return f"{start}: its result reaches {peak:.3g}, and a value inside it passes {LARGEST:.0f}. {advice}"
     return ""
 

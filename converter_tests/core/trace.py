@@ -1,5 +1,6 @@
 """The inside of a converted file, in the same terms for every format."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -36,6 +37,11 @@ class Trace:
     values: Mapping[Hashable, np.ndarray]  # as real numbers. It lacks what the runtime does not show
     constants: Set[Hashable]
     grids: Mapping[Hashable, Grid] = field(default_factory=dict)
+
+    @functools.cached_property
+    def read(self) -> set[Hashable]:
+        """The tensors that some operator reads."""
+        return {key for operator in self.operators for key in operator.inputs}
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.artifact import Arithmetic, GpuUse, TensorInfo
-from ..core.errors import cause_of
+from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
+from ..core.errors import cause_of, some
 from ..core.files import shown
 from ..core.result import Culprit, Quantization, Result, Status
 
-_LAYERS, _REFUSALS, _INPUTS = 5, 12, 5  # how many of each are named
+_LAYERS, _INPUTS = 5, 5  # how many of each are named
 _EXACT = 120  # dB
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -113,9 +113,13 @@ def _gpu_lines(gpu: GpuUse) -> list[str]:
     line = f"{'software ' * gpu.software}GPU: {gpu.adapter}; it ran {gpu.on_gpu} of {gpu.operators} operators"
     if gpu.partitions > 1:
         line += f", in {gpu.partitions_on_gpu} of the {gpu.partitions} partitions that its refusals leave"
-    lines = [f"  refused in {one.module}: {one.op} x{one.count} ({one.reason})" for one in gpu.refused]
-    rest = [f"  and {len(lines) - _REFUSALS} more, which are in results.json"] if len(lines) > _REFUSALS else []
-    return [line, *lines[:_REFUSALS], *rest]
+    kinds: dict[tuple[str, str], list[Refusal]] = {}
+    for refusal in gpu.refused:
+        kinds.setdefault((refusal.op, refusal.reason), []).append(refusal)
+    return [line] + [
+        f"  refused: {op} x{sum(one.count for one in group)} in {some((one.module for one in group), 4)} ({reason})"
+        for (op, reason), group in kinds.items()
+    ]
 
 
 def facts(result: Result) -> list[str]:

@@ -63,7 +63,7 @@ def _confirmed_loss(wide: Trace, sample: int, inside: Inside) -> str:
         return ""
     # Showing every tensor keeps a runtime from fusing operators, and a fused one may avoid the overflow.
     last = float16.wrong_layers(wide, narrow)[-1]
-    return words if float16.wrong_layers(wide, inside.trace(sample, narrow=True, only=last.outputs)) else ""
+    return words if float16.is_wrong(wide, inside.trace(sample, narrow=True, only=last.outputs), last) else ""
 
 
 def _require_float16(inside: Inside, found: Findings) -> None:
