@@ -1,7 +1,7 @@
 """Where a file leaves the range of float16, from its tensors in float32 and in float16 on one input."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,12 +32,28 @@ def is_wrong(wide: Trace, narrow: Trace, operator: Operator) -> bool:
     return any(_is_gross(wide, narrow, key, key in wide.read) for key in operator.outputs)
 
 
-def first_loss(wide: Trace, narrow: Trace) -> str:
-    """The first overflow or underflow that makes a layer grossly wrong, in words, or nothing."""
+def last_of(wrong: Sequence[Operator]) -> list[Operator]:
+    """Those that no other of them reads."""
+    given = {key for operator in wrong for key in operator.inputs}
+    return [operator for operator in wrong if given.isdisjoint(operator.outputs)]
+
+
+def leading_to(ends: Sequence[Operator], wrong: Sequence[Operator]) -> list[Operator]:
+    """Those of the wrong layers that reach one of the ends through others that are wrong, and the ends."""
+    found, needed = [], set[Hashable]()
+    for operator in reversed(wrong):
+        if operator in ends or not needed.isdisjoint(operator.outputs):
+            found.append(operator)
+            needed.update(operator.inputs)
+    return found[::-1]
+
+
+def first_loss(wide: Trace, narrow: Trace, wrong: Sequence[Operator]) -> str:
+    """The first overflow or underflow that makes one of those layers wrong, in words, or nothing."""
     makers = {key: operator for operator in wide.operators for key in operator.outputs}
     places, steep = {operator: place for place, operator in enumerate(wide.operators)}, _steep_inputs(wide)
     seen: set[Operator] = set()
-    for operator in wrong_layers(wide, narrow):
+    for operator in wrong:
         for cause in sorted(set(_before(operator, makers)) - seen, key=places.__getitem__):
             seen.add(cause)
             if words := _overflow(cause, wide, narrow) or _underflow(cause, wide, narrow, steep):

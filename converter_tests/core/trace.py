@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OWN_FORWARD = "(the model's own forward)"
+Feed = Mapping[str, np.ndarray]  # one call's inputs, as the file takes them
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,16 @@ class Trace:
     def read(self) -> set[Hashable]:
         """The tensors that some operator reads."""
         return {key for operator in self.operators for key in operator.inputs}
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to trace."""
+
+    feeds: Sequence[Feed]  # consecutive calls
+    threads: int = 1
+    narrow: bool = False  # in the arithmetic that the options choose, rather than in float32
+    only: Sequence[Hashable] = ()  # with `narrow`, show just these tensors, so that the rest may be fused
 
 
 @dataclass(frozen=True)

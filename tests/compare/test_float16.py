@@ -24,5 +24,6 @@ def traces(ops, wide, narrow):
     ],
 )
 def test_only_an_overflow_that_does_harm_is_named(ops, wide, narrow, words):
-    found = float16.first_loss(*traces(ops, wide, narrow))
+    wide, narrow = traces(ops, wide, narrow)
+    found = float16.first_loss(wide, narrow, float16.wrong_layers(wide, narrow))
     assert (words in found, bool(found)) == (True, bool(words))

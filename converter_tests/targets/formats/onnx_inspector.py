@@ -9,16 +9,14 @@ import onnx
 from onnx import helper
 
 from ...core.artifact import Artifact, Precision
-from ...core.trace import Grid, Operator, StoredWeights, Trace, Twins
+from ...core.trace import Grid, Operator, StoredWeights, Trace, Twins, Watch
 from ..interface import Options
 from ..runtimes.onnx_runtime import make_session
 from .onnx import read_graph, read_model
 from .onnx_editing import in_float32, round_every_result
 from .onnx_graph import DEQUANTIZE, QUANTIZE, WEIGHTED, Graph, attribute
 
-__all__ = ["read_graph", "stored_weights", "trace", "twins"]
-
-Feed = Mapping[str, np.ndarray]
+__all__ = ["read_graph", "stored_weights", "traces", "twins"]
 
 
 def _session(model: Any, names: Sequence[str], path: Path, threads: int) -> Any:
@@ -28,44 +26,30 @@ def _session(model: Any, names: Sequence[str], path: Path, threads: int) -> Any:
     return make_session(model.SerializeToString(), path, ["CPUExecutionProvider"], "off", threads)
 
 
-def trace(
-    graph: Graph,
-    artifact: Artifact,
-    feed: Feed,
-    options: Options,
-    threads: int,
-    narrow: bool = False,
-    only: Sequence[Hashable] = (),
-) -> Trace:
+def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Trace]:
     """A tensor that is quantized and dequantized at once counts as one tensor, with the values that come back."""
-    nodes = graph.model.graph.node
-    names = [name for node in nodes for name in node.output if name and name not in graph.constants]
-    if narrow:
-        names = [name for name in names if name in only or not only]
-        model = round_every_result(read_model(artifact.path))
-    elif artifact.precision is Precision.FP16:
-        model = in_float32(onnx.load(str(artifact.path), format="protobuf"))
-        feed = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feed.items()}
-    else:
-        model = read_model(artifact.path)
-    results = zip(names, _session(model, names, artifact.path, threads).run(None, dict(feed)), strict=True)
-    found = {**feed, **{name: array for name, array in results if isinstance(array, np.ndarray)}}
-    values: dict[Hashable, np.ndarray] = dict(found.items())
+    nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
+    names = [name for node in nodes for name in node.output if name and (name in watch.only or not watch.only)]
+    widened = artifact.precision is Precision.FP16 and not watch.narrow
+    model = in_float32(onnx.load(str(artifact.path), format="protobuf")) if widened else read_model(artifact.path)
+    session = _session(round_every_result(model) if watch.narrow else model, names, artifact.path, watch.threads)
+    del model
     same: dict[str, str] = {}
     grids: dict[Hashable, Grid] = {}
     for node in nodes:
-        if node.op_type == DEQUANTIZE and node.output[0] in found:
-            maker = graph.makers.get(node.input[0])
-            if maker is not None and maker.op_type == QUANTIZE and (grid := graph.grid_of(node)):
-                same[node.output[0]] = maker.input[0]
-                values[maker.input[0]] = found[node.output[0]]
-                grids[maker.input[0]] = grids[node.output[0]] = grid
-    operators = [
-        _describe(graph, node, same)
-        for node in nodes
-        if node.op_type not in (QUANTIZE, DEQUANTIZE) and not graph.constants.issuperset(node.output)
-    ]
-    return Trace(operators, values, graph.constants, grids)
+        maker = graph.makers.get(node.input[0]) if node.op_type == DEQUANTIZE else None
+        if maker is not None and maker.op_type == QUANTIZE and (grid := graph.grid_of(node)):
+            same[node.output[0]] = maker.input[0]
+            grids[maker.input[0]] = grids[node.output[0]] = grid
+    operators = [_describe(graph, node, same) for node in nodes if node.op_type not in (QUANTIZE, DEQUANTIZE)]
+    for feed in watch.feeds:
+        given = {
+            name: one.astype(np.float32) if widened and one.dtype == np.float16 else one for name, one in feed.items()
+        }
+        results = (*given.items(), *zip(names, session.run(None, given), strict=True))
+        values: dict[Hashable, np.ndarray] = {name: one for name, one in results if isinstance(one, np.ndarray)}
+        values.update({before: values[after] for after, before in same.items() if after in values})
+        yield Trace(operators, values, graph.constants, grids)
 
 
 def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:
@@ -73,23 +57,20 @@ def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:
     return Operator(graph.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)))
 
 
-def twins(
-    quantized: Graph, artifact: Artifact, feeds: Sequence[Feed], options: Options, threads: int
-) -> Iterator[Twins]:
+def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Twins]:
     """The float file is cut at each tensor that the quantized one has too, and fed the quantized one's values there.
 
     Noise from earlier layers is then on both sides, and what remains is the layer's own.
     """
     assert artifact.unquantized
     floats, session, cuts = read_graph(artifact.unquantized.path), None, dict[str, Operator]()
-    for feed in feeds:
-        seen = trace(quantized, artifact, feed, options, threads)
+    for feed, seen in zip(watch.feeds, traces(quantized, artifact, options, watch), strict=True):
         if session is None:
             shared = {name for name, array in seen.values.items() if array.dtype.kind == "f"}
             cuts = _cut(floats, shared, {str(name) for name in feed if name in shared})
             if not cuts:
                 return
-            session = _session(floats.model, list(cuts), artifact.unquantized.path, threads)
+            session = _session(floats.model, list(cuts), artifact.unquantized.path, watch.threads)
         given = {one.name: seen.values.get(one.name.removesuffix("#fed")) for one in session.get_inputs()}
         given = {name: np.asarray(array, np.float32) for name, array in given.items() if name.endswith("#fed")}
         for (name, operator), expected in zip(cuts.items(), session.run(None, {**feed, **given}), strict=True):

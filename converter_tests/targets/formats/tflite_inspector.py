@@ -1,60 +1,51 @@
 """Looks inside a ``.tflite`` file of reduced precision, as the package's docstring describes."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.artifact import Artifact
-from ...core.trace import StoredWeights, Trace, Twins
+from ...core.trace import StoredWeights, Trace, Twins, Watch
 from ..interface import Options
 from ..runtimes.tflite import TFLiteFile, make_interpreter
 from .tflite import WEIGHTED, Graph, is_blockwise, is_quantized, read_graph, serialise
 from .tflite_editing import with_outputs
 
-__all__ = ["read_graph", "stored_weights", "trace", "twins"]
+__all__ = ["read_graph", "stored_weights", "traces", "twins"]
 
-Feed = Mapping[str, np.ndarray]
+_COMPILED_TYPES = ("FLOAT32", "INT32", "BOOL")
+_TYPES = (*_COMPILED_TYPES, "FLOAT16", "INT8", "UINT8", "INT16")
 
 
-def trace(
-    graph: Graph,
-    artifact: Artifact,
-    feed: Feed,
-    options: Options,
-    threads: int,
-    narrow: bool = False,
-    only: Sequence[Hashable] = (),
-) -> Trace:
+def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Trace]:
     # A delegate keeps its tensors to itself.
-    file = TFLiteFile(artifact.path, {**options, "kernels": "builtin"}, threads, keep_tensors=True)
+    file = TFLiteFile(artifact.path, {**options, "kernels": "builtin"}, watch.threads, keep_tensors=not watch.narrow)
     operators = [graph.describe(op) for op in graph.main.operators or () if len(op.outputs)]
     constants, tensors = graph.constants(), graph.main.tensors
-    readable = (
-        ("FLOAT32", "INT32", "BOOL") if narrow else ("FLOAT32", "FLOAT16", "INT32", "BOOL", "INT8", "UINT8", "INT16")
-    )
-    used = dict.fromkeys(
-        index for op in graph.main.operators or () for index in (*op.inputs, *op.outputs) if index >= 0
-    )
-    shown = [index for index in used if graph.type_name(tensors[index]) in readable]
-    values: dict[Hashable, np.ndarray] = {}
-    if narrow:
+    used: list[Any] = list(dict.fromkeys(key for one in operators for key in (*one.inputs, *one.outputs)))
+    grids = {index: grid for index in used if index not in constants and (grid := graph.grid_of(tensors[index]))}
+    if watch.narrow:
         from ..runtimes.litert_compiler import compiler_for
 
-        shown = [index for index in shown if index not in constants and index not in graph.main.inputs]
-        shown = [index for index in shown if index in only or not only]
+        computed: list[Any] = [
+            index for index in watch.only or used if index not in constants and index not in graph.main.inputs
+        ]
+        shown = [index for index in computed if graph.type_name(tensors[index]) in _COMPILED_TYPES]
         signature = graph.signature.signatureKey.decode() if graph.signature else ""
-        compiled = compiler_for(options["kernels"], threads).compile(with_outputs(graph, shown), signature)
-        values.update(zip(shown, compiled.run(file.encoded(feed)), strict=True))
-    else:
+        compiled = compiler_for(options["kernels"], watch.threads).compile(with_outputs(graph, shown), signature)
+        for feed in watch.feeds:
+            yield Trace(operators, dict(zip(shown, compiled.run(file.encoded(feed)), strict=True)), constants)
+        return
+    # Quantized constants have a scale for each channel, and nothing here needs them.
+    shown = [index for index in used if not (index in constants and is_quantized(tensors[index]))]
+    shown = [
+        index for index in shown if graph.type_name(tensors[index]) in _TYPES and np.prod(tensors[index].shape or 1)
+    ]
+    for feed in watch.feeds:
         file.opened().run(feed)
-        for index in shown:
-            # Quantized constants have a scale for each channel, and nothing here needs them.
-            if not (index in constants and is_quantized(tensors[index])) and np.prod(tensors[index].shape or 1):
-                values[index] = _real(file.interpreter, graph, index)
-    grids = {index: grid for index in used if index not in constants and (grid := graph.grid_of(tensors[index]))}
-    return Trace(operators, values, constants, dict(grids.items()))
+        yield Trace(operators, {index: _real(file.interpreter, graph, index) for index in shown}, constants, grids)
 
 
 def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
@@ -65,21 +56,19 @@ def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
     return np.asarray(real, np.float32)
 
 
-def twins(
-    quantized: Graph, artifact: Artifact, feeds: Sequence[Feed], options: Options, threads: int
-) -> Iterator[Twins]:
+def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Twins]:
     """The float file is cut at every edge, and each of its operators is fed what its quantized twin was fed.
 
     Noise from earlier layers is then on both sides, and what remains is the layer's own.
     """
     assert artifact.unquantized
-    options = {**options, "kernels": "builtin"}
+    options, threads = {**options, "kernels": "builtin"}, watch.threads
     file, floats = TFLiteFile(artifact.path, options, threads, keep_tensors=True), read_graph(artifact.unquantized.path)
     pairs = _paired(floats, quantized)
     operators = [floats.describe(float_op) for float_op, _ in pairs]
     sources = _cut(floats, quantized, pairs)
     reference, opened = make_interpreter(serialise(floats), options, threads), file.opened()
-    for feed in feeds:
+    for feed in watch.feeds:
         opened.reset()
         opened.run(feed)
         for index, source in sources.items():

@@ -1,5 +1,6 @@
 """What a phone's arithmetic did: where float16 went wrong, and whether it or the GPU was used at all."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,7 +8,6 @@ from ...compare import float16
 from ...compare.verdict import Verdict
 from ...core.artifact import Arithmetic, Artifact, GpuUse
 from ...core.result import Status
-from ...core.trace import Trace
 from ...targets.wiring import connect
 from ..comparison import judge_file, run_file
 from ..flat import Flat
@@ -26,27 +26,12 @@ def examine(verdict: Verdict, inside: Inside, found: Findings) -> None:
     An overflow that ruins one layer of many can leave the outputs within their budget, so it is a fault by itself.
     """
     subject, failed = inside.subject, verdict.status is Status.MISMATCH
-    worst = next((output.sample for output in verdict.outputs if output.problem), 0)
     with found.trying("whether a layer overflows or underflows in float16"):
-        loss, closest = "", (0.0, "")
-        for sample in dict.fromkeys([worst, *range(min(subject.ordinary, _INPUTS))]):
-            wide = inside.trace(sample)
-            closest = max(closest, float16.largest_value(wide))
-            if float16.is_at_risk(wide) and (loss := _confirmed_loss(wide, sample, inside)):
-                found.faults.append(f"{loss} [{subject.origins[sample].words}]")
-                break
-        if not loss and closest[0] * _HEADROOM > float16.LARGEST:
-            risk = "another device" if closest[0] > float16.LARGEST else "a louder input"
-            found.notes.append(f"{closest[1]} reaches {closest[0]:.3g}, so {risk} may overflow float16 there")
-        if not loss and subject.ordinary > _INPUTS:
-            found.unchecked.append(f"overflows inside the file, on all but the first {_INPUTS} inputs")
-        if not loss and failed:
-            wrong = float16.wrong_layers(inside.trace(worst), inside.trace(worst, narrow=True))
-            place = (
-                f"the first layer to go wrong is {wrong[0]}"
-                if wrong
-                else "none goes wrong when run apart from the others"
-            )
+        _find_loss(inside, found)
+        if failed and not found.faults:
+            worst = [next((output.sample for output in verdict.outputs if output.problem), 0)]
+            wrong = float16.wrong_layers(*inside.traces(worst), *inside.traces(worst, narrow=True))
+            place = f"the first to go wrong is {wrong[0]}" if wrong else "none goes wrong when they are run apart"
             found.causes.append(f"no layer overflows or underflows; {place}")
     if failed or found.faults:
         found.causes.insert(0, "the same file is right in float32, in which a CPU computes it by default")
@@ -57,20 +42,39 @@ def examine(verdict: Verdict, inside: Inside, found: Findings) -> None:
         found.unchecked.append("probes in float16, which loud ones would overflow; they ran in float32")
 
 
-def _confirmed_loss(wide: Trace, sample: int, inside: Inside) -> str:
-    narrow = inside.trace(sample, narrow=True)
-    if not (words := float16.first_loss(wide, narrow)):
-        return ""
-    # Showing every tensor keeps a runtime from fusing operators, and a fused one may avoid the overflow.
-    last = float16.wrong_layers(wide, narrow)[-1]
-    return words if float16.is_wrong(wide, inside.trace(sample, narrow=True, only=last.outputs), last) else ""
+def _find_loss(inside: Inside, found: Findings) -> None:
+    subject, largest, at_risk = inside.subject, (0.0, ""), []
+    for sample, wide in enumerate(inside.traces(range(min(subject.ordinary, _INPUTS)))):
+        largest = max(largest, float16.largest_value(wide))
+        if float16.is_at_risk(wide):
+            at_risk.append(sample)
+    if at_risk and subject.state:  # each call depends on those before it
+        at_risk = list(range(at_risk[-1] + 1))
+    for count, sample, wide, narrow in zip(
+        itertools.count(1), at_risk, inside.traces(at_risk), inside.traces(at_risk, narrow=True)
+    ):
+        if not float16.first_loss(wide, narrow, wrong := float16.wrong_layers(wide, narrow)):
+            continue
+        # Showing every tensor keeps a runtime from fusing operators, and a fused one may avoid the overflow.
+        ends = float16.last_of(wrong)
+        calls = at_risk[:count] if subject.state else [sample]
+        *_, fused = inside.traces(calls, narrow=True, only=[key for end in ends for key in end.outputs])
+        real = float16.leading_to([end for end in ends if float16.is_wrong(wide, fused, end)], wrong)
+        if words := float16.first_loss(wide, narrow, real):
+            found.faults.append(f"{words} [{subject.origins[sample].words}]")
+            return
+    if largest[0] * _HEADROOM > float16.LARGEST:
+        risk = "another device" if largest[0] > float16.LARGEST else "a louder input"
+        found.notes.append(f"{largest[1]} reaches {largest[0]:.3g}, so {risk} may overflow float16 there")
+    if subject.ordinary > _INPUTS:
+        found.unchecked.append(f"overflows inside the file, on all but the first {_INPUTS} inputs")
 
 
 def _require_float16(inside: Inside, found: Findings) -> None:
     """XNNPACK says nothing about the operators that it leaves to kernels in float32, but their values do."""
-    rounded, sample = 0, inside.subject.ordinary - 1  # the first may be a placeholder
+    rounded, last = 0, [inside.subject.ordinary - 1]  # the first may be a placeholder
     with found.trying("which operators computed in float16"):
-        rounded, others = float16.by_arithmetic(inside.trace(sample), inside.trace(sample, narrow=True))
+        rounded, others = float16.by_arithmetic(*inside.traces(last), *inside.traces(last, narrow=True))
         if others:
             kinds = ", ".join(f"{kind} x{count}" for kind, count in others.most_common())
             found.unchecked.append(f"float16 in the operators that XNNPACK left in float32: {kinds}")

@@ -101,11 +101,7 @@ class Assessment:
         self, verdict: Verdict, figures: Quantization, inside: Inside, ran: FileOutputs, found: Findings
     ) -> tuple[Verdict, Quantization]:
         """The checks of the quantized file itself, apart from the arithmetic that runs it."""
-        artifact, baseline, failed = (
-            self.artifact,
-            self.tools.baseline,
-            verdict.status is Status.MISMATCH,
-        )
+        artifact, baseline, failed = self.artifact, self.tools.baseline, verdict.status is Status.MISMATCH
         if baseline != self.tools:
             with baseline.open(artifact) as file:
                 ran = run_file(connect(file, artifact), self.subject, probes=False)

@@ -1,15 +1,13 @@
 """The checks that look inside a file, through its format's inspector."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from ...compare.layers import flattened_layers, layer_noise, unrounded_weights
 from ...core.artifact import Artifact
 from ...core.errors import CaseError
 from ...core.result import LayerNoise
-from ...core.trace import Trace
+from ...core.trace import Trace, Watch
 from ...targets.wiring import Runner
 from .. import process
 from ..comparison import FileOutputs
@@ -37,13 +35,13 @@ class Inside:
             raise CaseError(f"nothing here looks inside a {self._artifact.suffix} file")
         return self.tools.inspector
 
-    def _feeds(self, samples: Iterable[int]) -> list[dict[str, np.ndarray]]:
-        return [self.runner.as_held(self.subject.arrays(sample)) for sample in samples]
+    def _watch(self, samples: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Watch:
+        feeds = [self.runner.as_held(self.subject.arrays(sample)) for sample in samples]
+        return Watch(feeds, process.threads(), narrow, only)
 
-    def trace(self, sample: int, narrow: bool = False, only: Sequence[Hashable] = ()) -> Trace:
-        (feed,), options = self._feeds([sample]), self.tools.options
-        trace: Trace = self._inspector.trace(self.graph, self._artifact, feed, options, process.threads(), narrow, only)
-        return trace
+    def traces(self, samples: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Iterator[Trace]:
+        watch = self._watch(samples, narrow, only)
+        yield from self._inspector.traces(self.graph, self._artifact, self.tools.options, watch)
 
     def saturated(self) -> dict[str, int]:
         """On how many inputs a value lies outside what its tensor can represent, by more than a step of int8."""
@@ -65,17 +63,17 @@ class Inside:
     def find_flattened(self, found: Findings) -> None:
         """A layer counts if it is flattened on the first input and on the last, since either may be a quiet one."""
         with found.trying("whether a mask flattens a layer"):
-            first = flattened_layers(self.trace(0))
-            last = flattened_layers(self.trace(self.subject.ordinary - 1)) if first else {}
+            flattened = map(flattened_layers, self.traces([0, self.subject.ordinary - 1]))
+            first = next(flattened)
+            last = next(flattened) if first else {}
             found.faults += [words for layer, words in last.items() if layer in first][:_LINES]
 
     def judge_layers(self, budget: float | None, found: Findings) -> tuple[LayerNoise, ...]:
         """Returns the noisiest, and those with the worst arithmetic."""
         layers: list[LayerNoise] = []
         with found.trying("each layer by itself"):
-            feeds = self._feeds(range(min(self.subject.ordinary, _LAYER_INPUTS)))
-            options = self.tools.options
-            layers = layer_noise(self._inspector.twins(self.graph, self._artifact, feeds, options, process.threads()))
+            watch = self._watch(range(min(self.subject.ordinary, _LAYER_INPUTS)))
+            layers = layer_noise(self._inspector.twins(self.graph, self._artifact, self.tools.options, watch))
         worst = sorted(layers, key=lambda layer: layer.arithmetic_snr_db)[:_LINES]
         found.faults += [
             f"layer {one.name} ({one.op}) computes with an SNR of {one.arithmetic_snr_db} dB, "
