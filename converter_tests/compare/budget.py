@@ -54,7 +54,9 @@ def judge_quantized(
         output = _Output(name, wanted, found, budgets[name], words)
         outputs.append(output.judge(max_flips, labelled and not index))
     # A budget is judged over all the inputs together. A problem that lies with some of them names them itself.
-    return conclude(outputs, [Origin("")] * len(expected))
+    verdict = conclude(outputs, [Origin("")] * len(expected))
+    coarse = (f"the small values of {output.name}: {output.coarse}" for output in outputs if output.coarse)
+    return replace(verdict, unchecked=(*verdict.unchecked, *coarse))
 
 
 class _Output:
@@ -79,7 +81,8 @@ class _Output:
         if not any(one.size for one in self.expected):
             return result
         if not metrics.is_float(self.expected[0]):
-            return replace(result, problem=self._integers())
+            equal = np.concatenate([np.ravel(e == a) for e, a in zip(self.expected, self.actual, strict=True)])
+            return replace(result, problem=self._integers(), agreement=round(float(equal.mean()), 6))
         result = self._floats(result, max_flips, labelled)
         return self._with_plots(result) if result.problem else result
 
@@ -91,7 +94,9 @@ class _Output:
         scales = (float(metrics.scale_of(one).max()) ** 2 * one.size for one in expected)
         signal = sum(scales) if self.constant else metrics.power(noise.signal)
         snr = metrics.decibels(signal, metrics.power(noise.errors))
-        result = replace(result, snr_db=round(snr, 2), cosine=round(min(map(metrics.cosine, expected, actual)), 6))
+        snr = round(snr, 2)
+        cosine = round(min(map(metrics.cosine, expected, actual)), 6) if expected[0].size > 1 else None
+        result = replace(result, snr_db=snr, cosine=cosine)
         if odd := [sample for sample, error in enumerate(noise.errors) if np.isinf(error).any()]:
             at = np.unravel_index(np.argmax(noise.errors[odd[0]]), expected[odd[0]].shape)
             where = f"{actual[odd[0]][at]!s} where {expected[odd[0]][at]!s} is expected"
@@ -106,7 +111,7 @@ class _Output:
             *(text for ratio, text in in_parts if ratio < budget),
             "" if problems else noise.wrong_inputs(budget),
             noise.gain_and_offset(meets_budget=not problems),
-            "" if problems else noise.wrong_channels(budget),
+            "" if problems else noise.wrong_channels(budget) or noise.small_boxes(),
         )
         problems += list(filter(None, reasons))[:1]
         named = labelled and class_scores.are_rows(expected)
@@ -116,7 +121,7 @@ class _Output:
             result = replace(result, top1_changed=tuple(dict.fromkeys(self.words[one] for one in ranking.changed)))
             if snr >= budget:
                 problems += filter(None, [self._flips(ranking, max_flips, noise)])
-        return replace(result, problem="; it ".join(problems))
+        return replace(result, problem="; it ".join(problems), coarse="" if problems else noise.under_a_step())
 
     def _flips(self, ranking: class_scores.Ranking, max_flips: int, noise: Noise) -> str:
         count = sum(map(len, self.expected))

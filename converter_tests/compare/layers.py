@@ -11,8 +11,8 @@ from ..core.trace import Operator, StoredWeights, Trace, Twins
 from . import metrics
 
 # Operators that can put a mask among other values, in TFLite's words and in ONNX's.
-_MASKING = {"ADD", "SUB", "SELECT", "SELECT_V2", "PADV2", "Add", "Sub", "Where", "Pad"}
-_VARIED = 16  # distinct values, which a mask does not have
+_MASKING = {"ADD", "SUB", "SELECT", "SELECT_V2", "PADV2", "Add", "Sub", "Where", "Pad", "QLinearAdd", "QLinearWhere"}
+_VARIED = 8  # distinct values, which a mask does not have
 
 
 def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
@@ -70,10 +70,14 @@ def flattened_layers(trace: Trace) -> dict[Operator, str]:
             continue
         given = [key for key in operator.inputs if _carries_signal(key, grid.step, trace, makers)]
         if given and all(trace.values[key].std() < grid.step / 2 for key in given):
+            share = (
+                f"its values vary by less than their scale of {grid.step:.3g}, which they share with one of "
+                f"{max(grid.low, grid.high, key=abs):.3g}"
+            )
+            why = share if math.isfinite(grid.step) else "an infinity takes its range"
             found[operator] = (
-                f"layer {operator} is flattened: its values vary by less than their scale of {grid.step:.3g}, which "
-                f"they share with one of {max(grid.low, grid.high, key=abs):.3g}. If that is a mask, use a small one "
-                "such as -20, or leave this layer in float"
+                f"layer {operator} is flattened: {why}. "
+                "If that is a mask, use a small one such as -20, or leave this layer in float"
             )
     return found
 

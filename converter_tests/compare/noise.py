@@ -16,6 +16,9 @@ _OFFSET = 0.25  # in units of the part that depends on the input
 _INDEPENDENT = 16  # neighbouring values err together, so a slice counts as no more independent ones than this
 _DESTROYED = 4.0  # dB. Channels differ in size, so a single one is only asked to meet this much of the budget
 _LARGE, _INPUT_SLACK = 100, 3.0  # with so many values, one input may fall only so many dB short of the budget
+_FIELDS = 100  # of a detection, at most
+_IOU = 0.5  # under which a box counts as missed
+_ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
 _NAMED = 5  # inputs, in a message
 _CHANCE = 1e-3  # of blaming one input or one channel of a file that only just meets its budget
 
@@ -64,6 +67,37 @@ class Noise:
                 )
             found.append((snr, text))
         return found
+
+    def small_boxes(self) -> str:
+        """The corners of a box can each be close while its size is lost."""
+        for axis in parts.shared_axes(self.expected):
+            if not (4 <= self.expected[0].shape[axis] <= _FIELDS and self._count >= 32):
+                continue
+            expected, actual = (parts.by_slice(side, axis)[:4] for side in (self.expected, self.actual))
+            used = expected.any(axis=0)  # the rest is padding
+            expected, actual = expected[:, used], actual[:, used]
+            sizes = expected[2:] - expected[:2]
+            if used.sum() < 8 or not (sizes > 0).all() or np.median(sizes) > expected[:2].std() / 2:
+                continue
+            shared = (np.minimum(expected, actual)[2:] - np.maximum(expected, actual)[:2]).clip(0).prod(axis=0)
+            areas = sizes.prod(axis=0) + (actual[2:] - actual[:2]).clip(0).prod(axis=0)
+            if (overlap := float(np.median(shared / (areas - shared)))) < _IOU:
+                return (
+                    f"holds the corners of boxes with sides of about {np.median(sizes):.3g}, whose median IoU with "
+                    f"PyTorch's is {overlap:.2f}; decode the boxes outside the file"
+                )
+        return ""
+
+    def under_a_step(self) -> str:
+        """Many values that a coarse scale turns into zeros. Only the model's owner knows whether they matter."""
+        step = parts.grid_step(self.actual)
+        if not step or all(one.min(initial=0) >= 0 and one.max(initial=0) <= 1 for one in self.expected):
+            return ""
+        pairs = zip(self.expected, self.actual, strict=True)
+        share = sum(int(((e != 0) & (a == 0) & (np.abs(e) < step / 4)).sum()) for e, a in pairs) / self._count
+        return (
+            f"{share:.0%} of its values are far under its scale of {step:.3g}, and become 0" if share > _ZEROED else ""
+        )
 
     def gain_and_offset(self, meets_budget: bool) -> str:
         """An output that is mostly noise has a low gain too, so there each is named only if it explains the noise."""

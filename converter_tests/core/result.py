@@ -62,6 +62,8 @@ class OutputResult:
     unstable: bool = False  # rounding moves most of it so far that this input shows nothing
     cosine: float | None = None  # the lowest over the inputs
     top1_changed: tuple[str, ...] = ()  # the inputs on which the top class is another, in words
+    agreement: float | None = None  # the share of equal values, for integers in reduced precision
+    coarse: str = ""  # what a pass lost to the output's scale
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Quantization:
     min_layer_snr_db: float | None = None
     layers: tuple[LayerNoise, ...] = ()  # noisiest first
     arithmetic: str = "float32"  # of the runtime
+    out_of_range: bool = False  # a layer overflows or underflows float16
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ class Culprit:
     error: str = ""
     failures: int = 0
     attempts: int = 0
-    blame: str = "unknown"  # converter, runtime or unknown
+    blame: str = "unknown"  # converter, runtime, model or unknown
     others_remain: bool | None = None
     complete: bool = True  # false when the time budget ended the search
     notes: tuple[str, ...] = ()

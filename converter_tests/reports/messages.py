@@ -138,6 +138,8 @@ def facts(result: Result) -> list[str]:
             if output.top1_agreement is not None and output.top5_agreement is not None:
                 line += f", top-1 agreement {output.top1_agreement:.0%}, top-5 {output.top5_agreement:.0%}"
             lines.append(line)
+        if output.agreement is not None:
+            lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
         if changed := output.top1_changed:
             rest = f"; and {len(changed) - _INPUTS} more" if len(changed) > _INPUTS else ""
             lines.append(f"  another top class: {'; '.join(changed[:_INPUTS])}{rest}")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core import resources
-from ..core.artifact import Artifact
+from ..core.artifact import Artifact, Precision
 from ..core.case import SourceKind, Weights
 from ..core.errors import some
 from ..core.files import RECORD, clear, sha256
@@ -123,7 +123,9 @@ def _test_model(job: Job, stage: Stages) -> None:
     if (sight := stage.result.visibility) and stage.result.status in (Status.PASS, Status.BLIND):
         if sight.hidden:
             count = f"{len(sight.hidden)} of {sight.layers} layers"
-            stage.unchecked(f"{count} are hidden, so even a gross fault there would pass: {some(sight.hidden, 5)}")
+            # Without its float file, a quantized one is held to a budget, and other checks may still see the fault.
+            effect = "may pass" if job.case.existing and tools.precision is not Precision.FP32 else "would pass"
+            stage.unchecked(f"{count} are hidden, so even a gross fault there {effect}: {some(sight.hidden, 5)}")
         if sight.unmeasured:
             count = f"{len(sight.unmeasured)} of {sight.layers} layers"
             stage.unchecked(f"whether a fault would show in {count} is unmeasured: {some(sight.unmeasured, 3)}")

@@ -165,3 +165,18 @@ def test_a_mask_in_an_output_only_has_to_stay_one(mask, status):
     scores, masked = draws(0, (1, 6, 6)), np.triu(np.ones((6, 6), bool), 1)
     expected, actual = ([np.where(masked, value, one) for one in scores] for value in (-1e9, mask))
     assert quantized(expected, actual, 35).status == status
+
+
+@pytest.mark.parametrize(("side", "status"), [(4, "mismatch"), (150, "pass")])
+def test_boxes_must_keep_their_size(side, status):
+    corners = np.random.default_rng(0).uniform(0, 1280, (8, 1, 30, 2))
+    expected = list(np.concatenate([corners, corners + side], axis=-1))
+    result = quantized(expected, to_int8(expected), INT8)
+    assert (result.status, "corners of boxes" in result.message) == (status, status == "mismatch")
+
+
+def test_a_pass_says_when_many_small_values_became_zero():
+    depths = [np.where(one > 1, 0.7, 1000 + 100 * one) for one in draws(0, (1, 20, 20))]
+    assert "of its values are far under its scale" in quantized(depths, to_int8(depths), INT8).unchecked[0]
+    smooth = draws(0, (1, 20, 20))
+    assert quantized(smooth, to_int8(smooth), INT8).unchecked == ()

@@ -154,6 +154,9 @@ def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culpr
     failures = prober.failures(part)
     blamed = next((result.culprit for result in failures if result.culprit), Culprit(""))
     blame = "converter" if whole.stage in (Stage.CONVERT, Stage.QUANTIZE, Stage.CHECK) else blamed.blame
+    if any(result.quantization and result.quantization.out_of_range for result in failures):
+        blamed = Culprit("", notes=("its values leave the range of float16, which no runtime can help",))
+        blame = "model"
     notes += blamed.notes
     return replace(culprit, failures=len(failures), attempts=len(prober.history[part]), blame=blame, notes=tuple(notes))
 

@@ -126,11 +126,18 @@ class Graph:
         counts = Counter(one.op_type for one in self.nodes if one.op_type in kinds and one.input[1] in floats - cast)
         return tuple(f"{name} x{count}" for name, count in counts.most_common())
 
-    def grid_of(self, cast: Any) -> Grid | None:
-        """Of a QuantizeLinear or a DequantizeLinear with one stored scale."""
-        scale = self.array(cast.input[1])
-        zero = self.array(cast.input[2]) if cast.input[2:] and cast.input[2] else np.zeros((), np.uint8)
-        if scale is None or zero is None or scale.size != 1 or zero.dtype.kind not in "iu":
+    def grid_of(self, node: Any, position: int = 0) -> Grid | None:
+        """Of a node's input whose one stored scale and zero point follow it, as those of a cast do."""
+        scale, name = self.array(node.input[position + 1]), "".join(node.input[position + 2 : position + 3])
+        zero = self.array(name) if name else np.zeros((), np.uint8)
+        if (
+            scale is None
+            or zero is None
+            or scale.size != 1
+            or scale.dtype.kind != "f"
+            or zero.size != 1
+            or zero.dtype.kind not in "iu"
+        ):
             return None
         limits, step = np.iinfo(zero.dtype), float(scale.item())
         return Grid(step, (limits.min - zero.item()) * step, (limits.max - zero.item()) * step)

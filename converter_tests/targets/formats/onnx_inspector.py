@@ -41,6 +41,15 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
         if maker is not None and maker.op_type == QUANTIZE and (grid := graph.grid_of(node)):
             same[node.output[0]] = maker.input[0]
             grids[maker.input[0]] = grids[node.output[0]] = grid
+    # In the older format, operators read and write integers, each followed by its scale and zero point.
+    integers = {
+        name: grid
+        for node in nodes
+        if node.op_type.startswith("QLinear")
+        for position, name in enumerate(node.input[:-2])
+        if name not in graph.constants and (grid := graph.grid_of(node, position))
+    }
+    grids.update(integers.items())
     operators = [_describe(graph, node, same) for node in nodes if node.op_type not in (QUANTIZE, DEQUANTIZE)]
     for feed in watch.feeds:
         given = {
@@ -49,6 +58,9 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
         results = (*given.items(), *zip(names, session.run(None, given), strict=True))
         values: dict[Hashable, np.ndarray] = {name: one for name, one in results if isinstance(one, np.ndarray)}
         values.update({before: values[after] for after, before in same.items() if after in values})
+        for name in (name for name in integers if name in values and values[name].dtype.kind in "iu"):
+            steps = values[name].astype(np.float32) - np.iinfo(values[name].dtype).min
+            values[name] = integers[name].low + integers[name].step * steps
         yield Trace(operators, values, graph.constants, grids)
 
 

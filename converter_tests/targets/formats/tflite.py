@@ -42,7 +42,7 @@ def is_blockwise(tensor: Any) -> bool:
     return isinstance(getattr(tensor.quantization, "details", None), schema.BlockwiseQuantizationT)
 
 
-def layer_name(output: Any, *weights: Any) -> str:
+def layer_name(output: Any, *weights: Any, of_two_activations: bool = False) -> str:
     """The PyTorch module that made a tensor, where names say so, as litert-torch's do.
 
     An output of the file is named after its signature, and then its weights may still tell.
@@ -54,6 +54,8 @@ def layer_name(output: Any, *weights: Any) -> str:
         return names[0][:120]
     # The first step is the model itself. Ours is inside a wrapper, or inside two.
     steps = re.split(r"\.Flat(?:_\w+)?/?", scopes[-1], maxsplit=1)[-1].split("/")[1:]
+    if of_two_activations and steps and re.match(r"torch\.nn\.modules\.(linear|conv)\.", steps[-1]):
+        steps.pop()  # it was moved across that layer's reshape, and got the reshape's name
     # Each step reads package.Class_attribute. Class names start with a capital; attributes may hold underscores.
     attributes = [re.sub(r"^.*?\.?_?[A-Z][A-Za-z0-9]*(_[A-Z][A-Za-z0-9]*)*_", "", step, count=1) for step in steps]
     return ".".join(attributes) or OWN_FORWARD
@@ -93,7 +95,8 @@ class Graph:
     def describe(self, op: Any) -> Operator:
         inputs = tuple(int(index) for index in op.inputs if index >= 0)
         stored = [self.main.tensors[index] for index in inputs if self.data(self.main.tensors[index]) is not None]
-        name = layer_name(self.main.tensors[op.outputs[0]], *stored) if len(op.outputs) else ""
+        two = len(inputs) == 2 and not stored and self.op_name(op) in ("ADD", "SUB", "MUL", "DIV")
+        name = layer_name(self.main.tensors[op.outputs[0]], *stored, of_two_activations=two) if len(op.outputs) else ""
         return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)))
 
     def _ops(self) -> Iterator[tuple[str, list[Any], list[Any]]]:

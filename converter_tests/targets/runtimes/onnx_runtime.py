@@ -27,7 +27,7 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
         from ..formats.onnx_editing import round_every_result
 
         source, level = round_every_result(read_model(artifact.path)).SerializeToString(), "off"
-    session = make_session(source, artifact.path, providers, level, threads)
+    session = make_session(source, artifact.path, providers, level, threads, exact=artifact.unquantized is not None)
     outputs = tuple(map(_info, session.get_outputs()))
 
     def run(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,16 +42,21 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     yield OpenFile(tuple(map(_info, session.get_inputs())), outputs, run, axis_names=axis_names)
 
 
-def make_session(source: str | bytes, path: Path, providers: Sequence[str], level: str, threads: int) -> Any:
-    """`source` is the file at `path`, or a changed copy of it whose large weights still lie beside that."""
+def make_session(
+    source: str | bytes, path: Path, providers: Sequence[str], level: str, threads: int, exact: bool = False
+) -> Any:
+    """`source` is the file at `path`, or a changed copy of it whose large weights still lie beside that.
+
+    Unless `exact`, int8 products saturate on x86 processors that lack VNNI. With it, some files of others do not load.
+    """
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     level = "ORT_DISABLE_ALL" if level == "off" else f"ORT_ENABLE_{level.upper()}"
     settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     if isinstance(source, bytes):
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    # Without this, int8 products saturate on x86 processors that lack VNNI, and on no others.
-    settings.add_session_config_entry("session.x64quantprecision", "1")
+    if exact:
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     if _CPU not in providers:
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=False)

@@ -62,6 +62,7 @@ def _find_loss(inside: Inside, found: Findings) -> None:
         real = float16.leading_to([end for end in ends if float16.is_wrong(wide, fused, end)], wrong)
         if words := float16.first_loss(wide, narrow, real):
             found.faults.append(f"{words} [{subject.origins[sample].words}]")
+            found.out_of_range = True
             return
     if largest[0] * _HEADROOM > float16.LARGEST:
         risk = "another device" if largest[0] > float16.LARGEST else "a louder input"

@@ -71,7 +71,14 @@ class Assessment:
             arithmetic.examine(verdict, inside, found)
         if found.blind or (runner.gpu and not runner.gpu.on_gpu):
             figures = replace(figures, arithmetic=Arithmetic.FLOAT32.value)
-        return found.added_to(verdict), figures
+        if verdict.status is Status.MISMATCH and artifact.precision is Precision.INT8 and self._averages_ranges:
+            found.causes.append("ranges were calibrated by a moving average, which clips; try calibrator=minmax")
+        return found.added_to(verdict), replace(figures, out_of_range=found.out_of_range)
+
+    @property
+    def _averages_ranges(self) -> bool:
+        choice = self.tools.options.get("calibrator")
+        return choice == "average" or (choice == "auto" and not self.subject.calibration_is_generated)
 
     def _by_budget(self, ran: FileOutputs, tools: Toolchain) -> Verdict:
         subject, given = self.subject, dict(self.criteria.min_snr)

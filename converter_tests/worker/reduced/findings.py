@@ -15,6 +15,7 @@ class Findings:
     faults: list[str] = field(default_factory=list)  # each makes the case a mismatch
     causes: list[str] = field(default_factory=list)  # they only explain one
     blind: str = ""  # why a pass would prove nothing
+    out_of_range: bool = False  # of float16
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 

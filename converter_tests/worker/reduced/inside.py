@@ -1,5 +1,6 @@
 """The checks that look inside a file, through its format's inspector."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from .findings import Findings
 from .weights import rescaled_weights
 
 _LAYER_INPUTS = 2
+_FLAT_INPUTS = 6
 _LAYERS_KEPT = 20
 _LINES = 3  # of one kind, in a message
 
@@ -61,12 +63,15 @@ class Inside:
         return {name: count for name, count in counts.items() if count}
 
     def find_flattened(self, found: Findings) -> None:
-        """A layer counts if it is flattened on the first input and on the last, since either may be a quiet one."""
+        """A layer counts if it is flattened on half of some inputs, since one may be quiet or mostly padding."""
+        samples, seen = range(min(self.subject.ordinary, _FLAT_INPUTS)), defaultdict(list)
         with found.trying("whether a mask flattens a layer"):
-            flattened = map(flattened_layers, self.traces([0, self.subject.ordinary - 1]))
-            first = next(flattened)
-            last = next(flattened) if first else {}
-            found.faults += [words for layer, words in last.items() if layer in first][:_LINES]
+            for number, trace in enumerate(self.traces(samples)):
+                for layer, words in flattened_layers(trace).items():
+                    seen[layer].append(words)
+                if not seen and 2 * number >= len(samples):
+                    break
+        found.faults += [lines[0] for lines in seen.values() if 2 * len(lines) >= len(samples)][:_LINES]
 
     def judge_layers(self, budget: float | None, found: Findings) -> tuple[LayerNoise, ...]:
         """Returns the noisiest, and those with the worst arithmetic."""

@@ -3,7 +3,7 @@
 Such a fault can be smaller than the noise of a sound file, so the outputs' budget does not show it. Each of the file's
 weights is found among PyTorch's, channel by channel and up to a factor. A factor that no batch normalisation explains
 may still be one that a converter rightly folded in. So PyTorch is given that factor too. If it then agrees better with
-the file, the factor is the file's fault.
+the file, the factor is the file's fault. So is one too small to show, if it varies by channel and has no source.
 """
 
 import contextlib
@@ -21,16 +21,17 @@ from torch.overrides import TorchFunctionMode
 from ...compare import metrics
 from ...core.errors import some
 from ...core.trace import StoredWeights
-from ..flat import Flat, to_numpy
+from ..flat import Flat, Mode, Tensors, to_numpy
 from ..subject import Subject
 from .findings import Findings
 
 _ROWS = 16  # enough to tell one layer from another
-_SLIGHT = 0.003  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
+_SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
 _TRIED = 24  # layers, each for a few passes through the model
 _CERTAIN = 3.0  # standard errors
-_CLIPPED = 0.2  # of its effect is enough for a factor that enlarges, since the file's ranges clip most of that
+_ENLARGED = 0.25  # of its effect is enough for a factor that enlarges, since later layers clip it too
 _PIECES = 32  # that the outputs are cut into, to estimate that error
+_PATTERN = 8  # channels, whose factors do not resemble another tensor by chance
 
 Batch = Sequence[Sequence[np.ndarray]]  # the outputs for each input
 
@@ -42,6 +43,7 @@ class _Layer:
     axis: int  # of its output channels
     folded: np.ndarray | None = None  # the factors of the batch normalisation that follows it
     last: tuple[torch.Tensor, ...] = ()  # the parameters that together scale its output, after that normalisation
+    limits: tuple[float, float] = (-math.inf, math.inf)  # of that output
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -52,7 +54,7 @@ class _Layer:
 
 
 class _Watcher(TorchFunctionMode):
-    """Finds each weight's bias, and the batch normalisation that reads its layer's output."""
+    """Finds each weight's bias, the batch normalisation that follows its layer, and the range of their result."""
 
     def __init__(self, layers: Iterable[_Layer]) -> None:
         super().__init__()
@@ -60,61 +62,105 @@ class _Watcher(TorchFunctionMode):
         for layer in layers:
             self._by_weight[id(layer.weight)].append(layer)
         self._last: tuple[Any, list[_Layer]] = None, []
+        self.multipliers: list[torch.Tensor] = []  # whatever has one value for each channel, and so might be folded
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        given = (one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
+        self.multipliers += [one for one in given if one.ndim and one.numel() == max(one.shape) >= _PATTERN]
         if func is functional.batch_norm and args[0] is self._last[0] and args[2] is not None:
-            gain, shift = kwargs.get("weight"), kwargs.get("bias")
-            for layer in self._last[1]:
+            gain, shift, layers = kwargs.get("weight"), kwargs.get("bias"), self._last[1]
+            for layer in layers:
                 layer.folded = to_numpy(((1 if gain is None else gain) / (args[2] + kwargs["eps"]).sqrt()).abs())
                 layer.last = () if gain is None or shift is None else (gain, shift)
-        elif len(args) > 1 and (layers := self._by_weight.get(id(args[1]))):
+        elif len(args) > 1 and (layers := self._by_weight.get(id(args[1]), [])) and isinstance(result, torch.Tensor):
             self._last = result, layers
             for layer in layers:
-                layer.last = (layer.weight, args[2]) if args[2:] and isinstance(args[2], torch.Tensor) else ()
+                layer.last = (layer.weight, *(one for one in args[2:3] if isinstance(one, torch.Tensor)))
+        else:
+            return result
+        for layer in layers:
+            layer.limits = float(result.min()), float(result.max())
         return result
 
 
+class _Clipping(TorchFunctionMode):
+    """Keeps a layer's output within its usual range, as a file with quantized activations does."""
+
+    def __init__(self, layer: _Layer) -> None:
+        super().__init__()
+        self._layer = layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        uses = any(one is self._layer.last[0] for one in (*args[1:], *(kwargs or {}).values()))
+        return result.clamp(*self._layer.limits) if uses and isinstance(result, torch.Tensor) else result
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    size: float  # of the difference, against the weights
+    factors: np.ndarray
+    layer: _Layer
+
+    def __str__(self) -> str:
+        odd = self.factors[self.factors != 1]
+        times = " to ".join(dict.fromkeys(f"{pick(odd):.{2 if self.size > 0.02 else 3}f}" for pick in (np.min, np.max)))
+        return f"layer {self.layer.name} has weights {times} times PyTorch's"
+
+    def is_unlike(self, multipliers: Iterable[torch.Tensor]) -> bool:
+        """Whether its factors differ from channel to channel, in a way that nothing in the model does."""
+        if len(self.factors) < _PATTERN or min((self.factors > 1).sum(), (self.factors < 1).sum()) < 2:
+            return False
+        rows = (
+            np.log(np.abs(to_numpy(one).ravel()) + 1e-30) for one in multipliers if one.numel() == len(self.factors)
+        )
+        own = np.log(self.factors + 1e-30)
+        return not any(abs(metrics.cosine(own - own.mean(), row - row.mean())) > 0.8 for row in rows)
+
+
 def rescaled_weights(
-    stored: Iterable[StoredWeights],
-    rebuild: Callable[[], Flat],
-    subject: Subject,
-    actual: Batch,
-    found: Findings,
+    stored: Iterable[StoredWeights], rebuild: Callable[[], Flat], subject: Subject, actual: Batch, found: Findings
 ) -> None:
     model, by_shape = rebuild(), defaultdict(list)
-    for layer in _layers_of(model, subject):
+    # Each weight is listed twice, since its output channels may lie along its first axis or its second.
+    named = [(name, one) for name, one in model.model.named_parameters() if one.ndim > 1 and one.numel()]
+    layers = [_Layer(name.removesuffix(".weight"), weight, axis) for name, weight in named for axis in (0, 1)]
+    watcher = _Watcher(layers)
+    model.evaluate(subject.samples[0], mode=lambda: watcher)
+    for layer in layers:
         by_shape[layer.shape].append(layer)
-    suspects, unmatched, count = [], 0, 0
+    suspects, unmatched, count = [], [], 0
     for weights in stored:
-        answers = [(*_unexplained(weights, one), one) for one in by_shape[weights.rows.shape] if _is_same(weights, one)]
-        best = min(answers, key=lambda answer: answer[0], default=None)
-        count, unmatched = count + 1, unmatched + (best is None)
-        if best and best[0]:
+        answers = [_unexplained(weights, one) for one in by_shape[weights.rows.shape] if _is_same(weights, one)]
+        best = min(answers, key=lambda answer: answer.size, default=None)
+        count += 1
+        if best is None:
+            unmatched.append(weights.operator.module)
+        elif best.size:
             suspects.append(best)
     if unmatched:
-        found.unchecked.append(f"the weights of {unmatched} of {count} layers, which are not like any of PyTorch's")
+        names = some(unmatched, 3)
+        found.unchecked.append(
+            f"the weights of {len(unmatched)} of {count} layers, which are not like any of PyTorch's: {names}"
+        )
 
-    suspects.sort(key=lambda suspect: -suspect[0])
-    undecided = [layer.name for _, _, layer in suspects[_TRIED:]]
-    for _, factors, layer in suspects[:_TRIED]:
-        share, error = max(_shares(layer, factors, model, subject, actual), key=lambda one: one[0] / one[1])
-        print(f"{layer.name}: {share:.2f} +- {error:.2f} of the effect of its weights' factors is in the outputs")
-        if share > max(_CLIPPED if np.median(factors) > 1.1 else 0.5, _CERTAIN * error):
-            times = " to ".join(dict.fromkeys(f"{pick(factors[factors != 1]):.2f}" for pick in (np.min, np.max)))
-            found.faults.append(f"layer {layer.name} has weights {times} times PyTorch's, and the outputs show it")
-        elif 1 - share < _CERTAIN * error:
-            undecided.append(layer.name)
+    suspects.sort(key=lambda suspect: -suspect.size)
+    undecided = [suspect.layer.name for suspect in suspects[_TRIED:]]
+    for suspect in suspects[:_TRIED]:
+        shares = list(_shares(suspect, model, subject, actual))
+        print(f"{suspect}; the share of that in the outputs, with its error: {shares}")
+        enough = _ENLARGED if np.median(suspect.factors) > 1.1 else 0.5
+        if any(share > max(enough, _CERTAIN * error) for share, error in shares):
+            found.faults.append(f"{suspect}, and the outputs show it")
+        elif all(1 - share > _CERTAIN * error for share, error in shares):
+            continue  # the converter folded it in
+        elif len(suspects) == 1 and not unmatched and suspect.is_unlike(watcher.multipliers):
+            found.faults.append(f"{suspect}, which nothing in the model or in the file's other weights explains")
+        else:
+            undecided.append(suspect.layer.name)
     if undecided:
         found.unchecked.append(f"why the weights of {some(undecided, 3)} are PyTorch's times a factor")
-
-
-def _layers_of(model: Flat, subject: Subject) -> list[_Layer]:
-    """Each weight twice, since its output channels may lie along its first axis or its second."""
-    weights = [(name, one) for name, one in model.model.named_parameters() if one.ndim > 1 and one.numel()]
-    layers = [_Layer(name.removesuffix(".weight"), weight, axis) for name, weight in weights for axis in (0, 1)]
-    model.evaluate(subject.samples[0], mode=lambda: _Watcher(layers))
-    return layers
 
 
 def _lengths(rows: np.ndarray) -> np.ndarray:
@@ -129,8 +175,8 @@ def _is_same(weights: StoredWeights, layer: _Layer) -> bool:
     return bool((np.abs(held - factors[:, None] * own).max(axis=1) <= allowed).all())
 
 
-def _unexplained(weights: StoredWeights, layer: _Layer) -> tuple[float, np.ndarray]:
-    """How far the file's rows are from the length that they should have, or 0, and each row's factor."""
+def _unexplained(weights: StoredWeights, layer: _Layer) -> _Suspect:
+    """How far the file's rows are from the length that they should have. Its size is 0 if they have it."""
     held, own = _lengths(weights.rows), _lengths(layer.rows())
     step, width = weights.step.astype(np.float64), weights.rows.shape[1]
     # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
@@ -140,8 +186,9 @@ def _unexplained(weights: StoredWeights, layer: _Layer) -> tuple[float, np.ndarr
         wanted = own * folded
         off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (wanted > 0)
         size = math.sqrt(metrics.power([(held - wanted)[off]]) / (metrics.power([wanted]) or 1))
-        answers.append((size if size > _SLIGHT else 0.0, np.where(off, held / np.where(off, wanted, 1), 1.0)))
-    return min(answers, key=lambda answer: answer[0])
+        factors = np.where(off, held / np.where(off, wanted, 1), 1.0)
+        answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
+    return min(answers, key=lambda answer: answer.size)
 
 
 @contextlib.contextmanager
@@ -157,24 +204,33 @@ def _scaled(tensors: Sequence[torch.Tensor], axis: int, factors: np.ndarray) -> 
             tensor.data = data
 
 
-def _shares(
-    layer: _Layer, factors: np.ndarray, model: Flat, subject: Subject, actual: Batch
-) -> Iterator[tuple[float, float]]:
+def _shares(suspect: _Suspect, model: Flat, subject: Subject, actual: Batch) -> Iterator[tuple[float, float]]:
     """How much of the factors' effect on PyTorch's outputs the file has too, and the standard error of that.
 
-    A wrong scale may apply to the layer's bias or not, so both are tried.
+    A wrong scale applies to the weights alone where activations are floats. Where they are quantized it applies to the
+    bias too, and the result may be clipped. Each of those is tried.
     """
-    samples, expected = subject.samples[: subject.ordinary], subject.expected[: subject.ordinary]
-    for tensors in filter(None, ((layer.weight,), layer.last)):
-        with _scaled(tensors, layer.axis, factors):
-            changed = model.evaluate_calls(samples) if model.state else [model.evaluate(one) for one in samples]
-        effect, noise = (_deviations(expected, outputs, actual) for outputs in (changed, actual))
+    samples, expected, layer = subject.samples[: subject.ordinary], subject.expected[: subject.ordinary], suspect.layer
+    ways: list[tuple[Sequence[torch.Tensor], Mode]] = [((layer.weight,), contextlib.nullcontext)]
+    if layer.last:
+        ways += [(layer.last, contextlib.nullcontext), (layer.last, lambda: _Clipping(layer))]
+    for tensors, mode in ways:
+        # Clipping has a little effect of its own, which is not the factors'.
+        before = expected if mode is contextlib.nullcontext else _outputs(model, samples, mode)
+        with _scaled(tensors, layer.axis, suspect.factors):
+            changed = _outputs(model, samples, mode)
+        after, start, noise = (_deviations(expected, outputs, actual) for outputs in (changed, before, actual))
+        effect = after - start
         if not (total := float(effect @ effect)):
             yield 0.0, math.inf
             continue
         share = float(effect @ noise) / total
         pieces = [piece.sum() for piece in np.array_split(effect * (noise - share * effect), _PIECES)]
         yield share, max(math.sqrt(np.square(pieces).sum()) / total, 1e-9)
+
+
+def _outputs(model: Flat, samples: Sequence[Tensors], mode: Mode) -> Batch:
+    return model.evaluate_calls(samples, mode) if model.state else [model.evaluate(one, mode=mode) for one in samples]
 
 
 def _deviations(expected: Batch, outputs: Batch, actual: Batch) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import faults
 import numpy as np
@@ -9,10 +10,12 @@ import onnx_faults
 import pytest
 import torch
 from ai_edge_quantizer import qtyping, quantizer, recipe
-from conftest import QUICK, python, stored, write
+from conftest import QUICK, ROOT, python, stored, write
+from onnxruntime.quantization import QuantFormat, quantize_static
 
 from converter_tests.targets.formats.tflite import read_graph, serialise
 from converter_tests.targets.formats.tflite_inspector import stored_weights
+from converter_tests.worker.reduced.weights import _Suspect
 
 WIDE = """
 class Wide(nn.Sequential):
@@ -123,3 +126,18 @@ def test_buffers_outside_the_flatbuffer_are_written_back_as_arrays(converted):
     assert {type(one.data) for one in graph.model.buffers} == {np.ndarray, type(None)}  # bytes take a second a MiB
     Path("inside.tflite").write_bytes(serialise(graph))
     assert np.array_equal(next(stored_weights(read_graph(Path("inside.tflite")))).rows, weights)
+
+
+def test_a_flattened_layer_in_onnxs_older_format(cli, converted):
+    model = (f"{ROOT}/scripts/benchmarks/precision_cases.py:AddedMask", "--weights=conditioned")
+    feeds = iter([{"x": one} for one in np.random.default_rng(0).normal(0, 1.5, (8, 1, 12, 16)).astype("f")])
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantize_static(converted(model[0], QUICK), "old.onnx", reader, QuantFormat.QOperator)
+    assert "(QLinearAdd) is flattened" in cli("verify", *model, "old.onnx").text
+
+
+def test_factors_too_small_to_show_are_a_fault_only_if_nothing_in_the_model_has_them():
+    factors = np.random.default_rng(0).uniform(0.99, 1.01, 40)
+    suspect = _Suspect(0.005, factors, None)
+    assert suspect.is_unlike([torch.rand(40, generator=torch.Generator().manual_seed(1))])
+    assert not suspect.is_unlike([torch.tensor(3 / factors)])

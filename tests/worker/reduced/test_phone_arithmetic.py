@@ -147,7 +147,7 @@ def test_verify_takes_the_kernels_too(cli, converted, kernels):
 def test_explain_cuts_out_the_norm_and_its_reproducer_runs_in_float16(cli):
     write("a.py", RANGES)
     culprit = cli("explain", "a.py:Tiny", "--target", f"{FLOAT16},runtime=litert", "--repeats=1").result["culprit"]
-    assert (culprit["module"], culprit["blame"]) == ("1", "runtime")
+    assert (culprit["module"], culprit["blame"]) == ("1", "model")
     assert "FAILED at compare" in python(Path(culprit["reproducer"], "reproduce.py")).text
 
 
