@@ -132,7 +132,17 @@
   reason: wrong values; both exporters drop divisor_override
   stage: compare
 
-# LiteRT's GPU
+# LiteRT's float16 kernels, which depend on the processor, and its GPU
+- pattern: custom/Moments
+  targets: ['litert:kernels=xnnpack-fp16']
+  reason: wrong values; on an x86 processor without AVX512-FP16, a variance comes out as zeros
+  stage: compare
+  flaky: true
+- pattern: custom/(Bilinear(AlignCorners|HalfPixel)|DecoderDeconv|IntegerInputs|MaxPoolDilated|Pool3d|ReflectPad|RunningSum|TopAndArgmax)
+  targets: ['litert:kernels=xnnpack-fp16']
+  reason: on such a processor no operator computes in float16, so nothing is shown about it
+  stage: compare
+  flaky: true
 - pattern: custom/AvgPoolOverhang
   targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
   reason: wrong values; the GPU leaves the zeros of a PAD out of the average pooling that follows it
