@@ -26,6 +26,7 @@ from .run.catalogue import Catalogue
 from .run.order import shard
 from .run.selection import resolve_targets, select
 from .run.session import Session
+from .sources import OPS
 from .targets import DEFAULT
 
 # One session an output folder, so that results.json covers every suite of this process.
@@ -37,7 +38,8 @@ def test_name(case: Case) -> str:
     source = case.model.source.name if case.model.in_catalogue else "custom"
     typed = case.target.typed.strip()
     target = "simple" if typed.lower() == DEFAULT else typed
-    return re.sub(r"\W", "_", f"test_{source}_model_{case.model.short_name}_{target}")
+    kind = "operator" if case.model.source == OPS else f"{source}_model"
+    return re.sub(r"\W", "_", f"test_{kind}_{case.model.short_name}_{target}")
 
 
 def _idle_attributes(cls: type) -> Iterator[str]:

@@ -26,6 +26,7 @@ MODEL = (
     "input",
     "input_shape",
     "probes",
+    "all_samples",
     "image_size",
     "mean",
     "std",

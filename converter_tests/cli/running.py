@@ -18,9 +18,12 @@ from ..core.syntax import parse_options, split
 from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
 
 if TYPE_CHECKING:
+    from ..run.catalogue import Catalogue
     from ..run.session import Session
 
-MODEL_HELP = "resnet18, timm/NAME, custom/NAME (globs allowed), file.py[:Name] or package.module:Name."
+MODEL_HELP = (
+    "resnet18, timm/NAME, custom/NAME, ops/NAME (globs allowed), random/0..199, file.py[:Name] or package.module:Name."
+)
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
 OneModel = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 _SELECTING = ("target", "force", "keep", "shard", "blacklist")
@@ -141,25 +144,54 @@ def verify(
         return _status(_execute(session, [replace(job, case=replace(job.case, existing=existing), resumable=False)]))
 
 
-@command("explain", "target", "budget", "repeats", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
-def explain(settings: Settings, model: OneModel) -> int:
-    """Find the layer that fails, and write a reproducer."""
+@command("explain", "target", "budget", "repeats", "blacklist", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
+def explain(
+    settings: Settings, models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)]
+) -> int:
+    """Find the layer that fails, and write a reproducer. For several models, end with their distinct faults."""
     from ..explain.search import explain_all
     from ..reports.messages import failure_text
     from ..reports.progress import say
+    from ..run.catalogue import Catalogue
     from ..run.selection import make_job, resolve_targets
 
     specs, results = resolve_targets(settings.target), []
     settings = replace(settings, save_data=False, ray="")
     with _session(settings, adding=True) as session:
-        reference = _one_model(settings, model)
-        jobs = [make_job(settings, reference, spec) for spec in specs]
-        _warn(settings, jobs)
-        for result in explain_all(jobs, settings, session.ledger, say):
-            results.append(result)
-            print(f"\n{failure_text(result)}")
+        catalogue = Catalogue(settings)
+        first, *others = catalogue.select(models)
+        if others or first.is_operator:
+            results = _explain_selection(session, catalogue, models)
+        else:
+            jobs = [make_job(settings, first, spec) for spec in specs]
+            _warn(settings, jobs)
+            for result in explain_all(jobs, settings, session.ledger, say):
+                results.append(result)
+                print(f"\n{failure_text(result)}")
     print(f"\nreport: {shown(settings.out / 'report.html')}")
     return _status(results)
+
+
+def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[str]) -> list[Result]:
+    from ..config.blacklist import load_blacklist
+    from ..explain.search.causes import distinct
+    from ..explain.search.hunt import explain_failures
+    from ..reports.messages import fault_lines, tally
+    from ..reports.progress import Lines, say
+    from ..run.selection import resolve_targets, select
+
+    settings = session.settings
+    jobs = select(
+        settings, catalogue, models, resolve_targets(settings.target), load_blacklist(settings.blacklist), True
+    )
+    _warn(settings, jobs)
+    lines, results = Lines(len(jobs), only_work=True), []
+    for result in session.run(jobs, lines.running):
+        lines.finished(result)
+        results.append(result)
+    failures = explain_failures(jobs, results, settings, session.ledger, say)
+    print("\n".join([f"\n{tally(results)}", *fault_lines(distinct(failures), [one for one in results if one.failed])]))
+    return results
 
 
 @command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE)

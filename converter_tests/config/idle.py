@@ -23,6 +23,7 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Case], object], str]] = [
     (("min_layer_snr",), lambda case: _precision(case) != Precision.FP32, "a quantized target"),
     (("calibration",), lambda case: _precision(case) == Precision.INT8, "a target with precision=int8"),
     (("image_size", "mean", "std"), lambda case: case.recipe.input or case.recipe.calibration, "images in --input"),
+    (("all_samples",), lambda case: case.model.is_operator, "an operator, such as ops/add"),
     (("classes", "max_errors"), lambda case: case.recipe.labels, "--labels"),
 ]
 

@@ -112,6 +112,7 @@ OPTIONS = {
     "labels": Option(_labels, "SOURCE", "Where images' labels are: filename, folder or a labels file."),
     "classes": Option(existing_path, "FILE", "Class names, one a line. Default: ImageNet's, for 1000 classes."),
     "probes": Option(parse_bool, "", "Also compare on louder, padded, longer and other unusual inputs. Default: on."),
+    "all_samples": Option(parse_bool, "", "Try every sample of an operator, not only a few that cover its arguments."),
     "max_errors": Option(_number(int, 0), "N", "Recognition errors allowed. Default: as many as PyTorch makes."),
     "rtol": Option(_number(float, 0), "X", "Relative tolerance. Default: 1e-4."),
     "atol": Option(_number(float, 0), "X", "Absolute tolerance. Default: 1e-4 of each output's scale."),

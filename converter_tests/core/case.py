@@ -24,6 +24,8 @@ class Source:
     extra: str = ""  # the extra that installs them
     has_trained_weights: bool = False  # it can download them
     tiny: bool = False  # its cases take about a second each
+    hunts: bool = False  # it generates hundreds of models, which a converter may refuse without failing
+    numbered: bool = False  # its models are whole numbers, and need no listing
 
 
 class Weights(StrEnum):
@@ -56,6 +58,11 @@ class ModelRef:
     @property
     def in_catalogue(self) -> bool:
         return self.source.kind is SourceKind.CATALOGUE
+
+    @property
+    def is_operator(self) -> bool:
+        """Whether it stands for several samples, rather than for one model."""
+        return self.source.hunts and not self.source.numbered and not self.arguments
 
     @property
     def short_name(self) -> str:
@@ -96,6 +103,7 @@ class Recipe:
     labels: str | Path = ""
     classes: Path | None = None
     probes: bool = True
+    all_samples: bool = False
 
     def paths(self) -> list[Path]:
         named = (self.checkpoint, self.labels, self.classes, *self.input, *self.calibration)
@@ -142,7 +150,7 @@ class Case:
         """The weights in force. AUTO is left only for a user's model, where it takes building it to tell."""
         if self.recipe.weights is not Weights.AUTO:
             return self.recipe.weights
-        if self.recipe.checkpoint:
+        if self.recipe.checkpoint or (self.model.source.hunts and not self.model.source.numbered):
             return Weights.UNTOUCHED
         if not self.model.in_catalogue:
             return Weights.UNTOUCHED if self.existing else Weights.AUTO

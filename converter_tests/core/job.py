@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .case import Case
+from .files import RECORD
 from .result import Result
 
 
@@ -23,6 +24,12 @@ class Job:
     def keeps_files(self) -> bool:
         """Even if it passes."""
         return self.keep or self.save_data
+
+    @property
+    def record(self) -> Path:
+        """Its result, for resuming. A hunt's cases are so many that one that passes keeps no folder."""
+        hunts = self.case.model.source.hunts
+        return self.folder.with_name(f"{self.folder.name}.json") if hunts else self.folder / RECORD
 
     @property
     def log(self) -> Path:

@@ -27,6 +27,13 @@ class Stage(StrEnum):
     COMPARE = "compare"
 
 
+class Support(StrEnum):
+    RIGHT = "right"
+    WRONG = "wrong"
+    REFUSED = "refused"  # the converter raised an error
+    BROKEN = "broken"  # a crash, or a file that does not load or run
+
+
 SUCCESS, FAIL = "success", "fail"
 Key = tuple[str, str]  # a model's name and a target's label
 
@@ -143,6 +150,16 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One sample of an operator, or one random graph."""
+
+    number: int
+    call: str  # a line of Python
+    support: Support
+    message: str = ""
+
+
+@dataclass(frozen=True)
 class Result:
     model: str
     target: str
@@ -176,6 +193,7 @@ class Result:
     fault: Fault | None = None  # of an error or a crash
     finished: str = ""  # when, in UTC
     gpu: GpuUse | None = None
+    trials: tuple[Trial, ...] = ()
 
     @property
     def key(self) -> Key:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..core.result import Result, Status
+from ..core.result import Result, Status, Support
 from ..core.store import Report
 from .messages import indented, outcome, printable
 
@@ -14,6 +14,7 @@ _ROUNDING = 1e-6
 @dataclass(frozen=True)
 class Changes:
     new_failures: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # samples and graphs that were right
     grown: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
@@ -24,11 +25,12 @@ class Changes:
 
     @property
     def regressed(self) -> bool:
-        return bool(self.new_failures or self.grown or self.unfinished)
+        return bool(self.new_failures or self.lost or self.grown or self.unfinished)
 
     def text(self) -> str:
         titles = {
             "New failures": self.new_failures,
+            "Lost support": self.lost,
             "Errors that grew": self.grown,
             "Without a result in the new run": self.unfinished,
             "Fixes": self.fixes,
@@ -59,11 +61,21 @@ def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Ch
             changes.changed.append(f"{name}: {outcome(was)} -> {outcome(now)}")
         else:
             changes.grown.extend(f"{name}: {line}" for line in _growth(was, now, factor, snr_drop))
+    changes.lost.extend(_lost_support(old, new))
     then, today = old.environment.get("packages"), new.environment.get("packages")
     if isinstance(then, dict) and isinstance(today, dict):
         differing = sorted(name for name in then.keys() | today.keys() if then.get(name) != today.get(name))
         changes.packages.extend(f"{name}: {then.get(name, 'none')} -> {today.get(name, 'none')}" for name in differing)
     return changes
+
+
+def _lost_support(old: Report, new: Report) -> Iterator[str]:
+    """A refusal fails no test, so without this a converter could drop an operator unnoticed."""
+    right = {(r.key, one.number, one.call) for r in old.results for one in r.trials if one.support is Support.RIGHT}
+    for result in new.results:
+        for trial in result.trials:
+            if trial.support is not Support.RIGHT and (result.key, trial.number, trial.call) in right:
+                yield f"{' on '.join(result.key)}: {trial.call} is now {trial.support}: {trial.message}"
 
 
 def _growth(was: Result, now: Result, factor: float, snr_drop: float) -> Iterator[str]:

@@ -10,7 +10,7 @@ import jinja2
 
 from ..core.result import Result, Status
 from ..core.store import Report
-from . import messages
+from . import messages, support
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _SIDE = 200
@@ -45,11 +45,14 @@ def _shade(badness: float, peak: float) -> str:
 
 def render(report: Report) -> str:
     matrix: dict[str, dict[str, Result]] = {}
+    operators = support.matrix(report.results)
     for result in report.results:
-        matrix.setdefault(result.model, {})[result.target] = result
+        if not (support.is_operator(result) and result.model.partition("/")[2] in operators):
+            matrix.setdefault(result.model, {})[result.target] = result
     causes = messages.by_cause(report.results)
     failures = [result for _, group in causes for result in group]
     remarks = [result for result in report.results if result.status is Status.PASS and messages.facts(result)]
+    remarks = [result for result in remarks if not result.trials]  # the matrices say it all
     remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
     page = _TEMPLATES.get_template("report.html.jinja").render(
@@ -58,6 +61,8 @@ def render(report: Report) -> str:
         counts=[(status, counts[status]) for status in Status if counts[status]],
         targets=sorted({result.target for result in report.results}),
         matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
+        operators=operators,
+        support=support,
         causes=causes,
         remarks=remarks,
         anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 
-from ..core.result import Status
+from ..core.result import Result, Status, Support
 from ..core.store import Report
+from . import support
 from .messages import by_cause, figure, machine, printable, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
+_CALL = 160  # characters
 
 
 def escape(text: str) -> str:
@@ -37,5 +39,26 @@ def render(report: Report) -> str:
         lines += [f"| {escape(r.model)} | {escape(r.target)} | {escape(note[:400])} |" for r, note in remarks[:_ROWS]]
         if len(remarks) > _ROWS:
             lines += ["", f"{len(remarks) - _ROWS} more are in report.html."]
+    lines += _support(report)
     lines += ["", "## Environment", "", *(f"- {name}: {escape(value)}" for name, value in machine(report.environment))]
     return "\n".join(lines) + "\n"
+
+
+def _support(report: Report) -> list[str]:
+    if not (rows := support.matrix(report.results)):
+        return []
+    targets = sorted({target for row in rows.values() for target in row})
+    lines = ["", "## Operator support", "", "Where only some samples work, one that does not is shown.", ""]
+    lines += [f"| operator | {' | '.join(map(escape, targets))} |", "|---" * (len(targets) + 1) + "|"]
+    return lines + [
+        f"| {escape(name)} | {' | '.join(_cell(row.get(t)) for t in targets)} |" for name, row in rows.items()
+    ]
+
+
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    others = [trial for trial in result.trials if trial.support is not Support.RIGHT]
+    worst = min(others, key=lambda trial: trial.support is Support.REFUSED, default=None)
+    shown = f": {escape(worst.call[:_CALL])}" if worst and result.status is not Status.SKIPPED else ""
+    return support.counts([result]) + shown

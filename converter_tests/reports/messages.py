@@ -9,7 +9,8 @@ from typing import Any
 from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
 from ..core.errors import cause_of, some
 from ..core.files import shown
-from ..core.result import Culprit, Quantization, Result, Status
+from ..core.result import Culprit, Quantization, Result, Status, Support
+from . import support
 
 _LAYERS, _INPUTS = 5, 5  # how many of each are named
 _EXACT = 120  # dB
@@ -98,6 +99,19 @@ def culprit_lines(culprit: Culprit) -> list[str]:
     return [*lines, *(f"note: {note}" for note in culprit.notes)]
 
 
+def fault_lines(groups: Sequence[Sequence[Result]], failures: Sequence[Result]) -> list[str]:
+    """How a hunt ends. Each group holds the explained failures that have one cause."""
+    lines = [f"{len(groups)} distinct fault{'s' * (len(groups) != 1)}"] if failures else []
+    for number, group in enumerate(groups, 1):
+        assert group[0].culprit
+        head = f"\nfault {number}, {outcome(group[0])} on {group[0].target}, in {some(one.model for one in group)}"
+        lines.append(indented(head, [printable(line) for line in culprit_lines(group[0].culprit)]))
+    explained = {one.key for group in groups for one in group}
+    if rest := [one.model for one in failures if one.key not in explained]:
+        lines.append(printable(f"\nnot explained, for lack of --budget or of a layer to find: {some(rest)}"))
+    return lines
+
+
 def _cost_lines(cost: Quantization, failed: bool) -> list[str]:
     line = cost.precision + ("" if cost.arithmetic == Arithmetic.FLOAT32 else ", computed in float16")
     line += f": {cost.size / 1e6:.3g} MB" + ("" if cost.latency_ms is None else f", {cost.latency_ms} ms")
@@ -143,6 +157,11 @@ def facts(result: Result) -> list[str]:
         if changed := output.top1_changed:
             rest = f"; and {len(changed) - _INPUTS} more" if len(changed) > _INPUTS else ""
             lines.append(f"  another top class: {'; '.join(changed[:_INPUTS])}{rest}")
+    if len(result.trials) > 1:
+        lines.append(f"samples: {support.counts([result])}")
+        refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
+        if result.status is not Status.SKIPPED:
+            lines += [f"  refused: {trial.call}" for trial in refused[:_INPUTS]]
     if result.quantization:
         lines += _cost_lines(result.quantization, result.failed)
     if result.gpu:

@@ -4,6 +4,7 @@ import sys
 
 from ..core.result import Status
 from ..core.store import Report
+from . import support
 from .messages import details, figure, indented, outcome, tally, unchecked_summary
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
@@ -34,4 +35,6 @@ def print_summary(report: Report, plain: bool = False) -> None:
         print("\n" + "\n".join(lines))
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
     ending = f"; {partly} passed with something not checked" if partly else ""
+    if samples := support.counts(results):
+        print(f"\nsamples and graphs: {samples}", end="")
     print(f"\n{tally(report.with_missing().results)}{ending}")

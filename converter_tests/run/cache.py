@@ -12,7 +12,7 @@ from ..core import store
 from ..core.case import Case, SourceKind
 from ..core.environment import installed_stamp, package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError
-from ..core.files import MIB, RECORD, digest, sha256, write_text
+from ..core.files import MIB, digest, sha256, write_text
 from ..core.job import Job
 from ..core.result import Result, Status
 
@@ -28,7 +28,7 @@ class Record:
 
 def read_record(job: Job) -> Record | None:
     with contextlib.suppress(UsageError, ValueError):
-        return store.decode(Record, store.read_json(job.folder / RECORD, 16 * MIB))
+        return store.decode(Record, store.read_json(job.record, 16 * MIB))
     return None
 
 
@@ -73,4 +73,4 @@ def write_record(job: Job, result: Result, key: str, code_files: tuple[str, ...]
     if any(not os.path.exists(path) or os.stat(path).st_ctime > since for path in code_files):
         key = ""
     record = Record(result, key, code_files, stamp(code_files), job.save_data)
-    write_text(job.folder / RECORD, store.to_json(record, indent=1))
+    write_text(job.record, store.to_json(record, indent=1))

@@ -20,6 +20,8 @@ from ..sources import CATALOGUES, CUSTOM, FILE, MODULE, TORCHVISION, Listed, Lis
 from .pool import Pool, Task
 
 USERS_MODULE = "models"
+MAX_NUMBERS = 10_000
+_USUAL_NUMBERS = "0..199"
 
 
 class Catalogue:
@@ -31,6 +33,8 @@ class Catalogue:
         """All of a catalogue's. The custom ones include those of a `models` module in the working directory."""
         if problem := missing_extra(source.extra, *source.packages):
             raise UsageError(problem)
+        if source.numbered:
+            return _numbered(source, "*")
         listing = self._list(source)
         if listing.problem:
             raise UsageError(f"cannot list the {source.name} models: {listing.problem}")
@@ -74,6 +78,8 @@ class Catalogue:
                 f"{text!r} is not a model. Write NAME, {forms}, file.py[:Name] or package.module:Name; "
                 f"weights go in --checkpoint.{suggest(prefix, by_name)}"
             )
+        if source.numbered:
+            return _numbered(source, pattern)
         models, listing = self.models_of(source), self._list(source)
         if pattern in listing.selections:
             return _references(source, listing.selections[pattern])
@@ -150,6 +156,17 @@ def _references(source: Source, listed: Iterable[Listed]) -> list[ModelRef]:
     return [ModelRef(f"{source.name}/{model.attribute}", source, **vars(model)) for model in listed]
 
 
+def _numbered(source: Source, pattern: str) -> list[ModelRef]:
+    match = re.fullmatch(r"([0-9]{1,9})(?:\.\.([0-9]{1,9}))?", _USUAL_NUMBERS if pattern == "*" else pattern)
+    numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+    if not 0 < len(numbers) <= MAX_NUMBERS:
+        raise UsageError(
+            f"{source.name}/{pattern} is not a seed of up to 9 digits or a range of at most {MAX_NUMBERS:,} of them, "
+            f"such as {source.name}/7 or {source.name}/{_USUAL_NUMBERS}"
+        )
+    return _references(source, (Listed(str(number)) for number in numbers))
+
+
 def _with_tag(model: ModelRef, tag: str, listing: Listing) -> ModelRef:
     """The model with the published weights that the tag names."""
     name = f"{model.attribute}.{tag}"
@@ -168,4 +185,4 @@ def split_arguments(text: str) -> tuple[str, str]:
 def is_pattern(text: str) -> bool:
     """Whether MODEL is a glob or a whole file, however many models that names."""
     head = split_arguments(text.strip())[0]
-    return head.lower().endswith(".py") or (":" not in head and bool(set(head) & set("*?[")))
+    return head.lower().endswith(".py") or (":" not in head and (".." in head or bool(set(head) & set("*?["))))

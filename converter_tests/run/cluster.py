@@ -99,6 +99,8 @@ def _collect(job: Job, result: Result, code_files: tuple[str, ...], parcel: Parc
     if not result.cached:
         clear(job.folder)
         unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(job.folder)}, Path("/"))
+        if job.case.model.source.hunts and not parcel:
+            shutil.rmtree(job.folder)
     return Finished(job, result, code_files)
 
 

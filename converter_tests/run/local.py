@@ -21,6 +21,7 @@ from .pool import Outcome, Pool, Task
 
 Running = Sequence[tuple[Case, Stage | None]]
 _NO_ROOM = MIB
+_HUNTER = 600 * MIB  # beyond what the workers share
 _RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`
 
 
@@ -61,7 +62,9 @@ def task_for(
 ) -> Task:
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
-    memory = resources.memory_for(4 * model.parameters)
+    memory = _HUNTER if model.source.hunts else resources.memory_for(4 * model.parameters)
+    if model.is_operator:  # its worker must be one that has never converted
+        function, code = "converter_tests.worker.hunting.operator:run_operator", model.source.name
     code, gpu = code + job.case.target.file, targets.needs_gpu(job.case.target)
     return Task(function, argument or job, timeout, job.log, memory, code, group=job.shared_export, gpu=gpu)
 
@@ -93,6 +96,9 @@ def finish(job: Job, outcome: Outcome) -> Finished:
         clear(job.folder)  # half a file is no evidence, and the results need the room
         message = f"the disk that holds {job.folder} is full; free some space, or choose another with --out"
         result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
+    elif job.case.model.source.hunts and not (result.failed or job.keeps_files):
+        shutil.rmtree(job.folder)
+        result = replace(result, artifact=None, log=None)
     elif not (result.failed or job.keeps_files):
         clear(job.folder, (RECORD, job.log.name))
         if result.artifact and not os.path.exists(result.artifact):
@@ -109,9 +115,12 @@ def run_locally(
     """Starts the cases in about the order given. Closing the iterator kills what is running."""
 
     def reuse(outcome: Outcome) -> bool:
+        if outcome.task.argument.case.model.is_operator:  # it only waits for a child of its own
+            return not outcome.task.argument.case.target.file
         # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
         # Users' code can change anything in a process.
-        return not (settings.ci or outcome.value[0].failed or outcome.task.user_code)
+        fresh = settings.ci and not outcome.task.argument.case.model.source.hunts
+        return not (fresh or outcome.value[0].status is not Status.PASS or outcome.task.user_code)
 
     def tick(running: Sequence[tuple[Task, Any]]) -> None:
         on_tick([(task.argument.case, progress[0] if progress else None) for task, progress in running])

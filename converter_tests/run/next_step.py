@@ -7,14 +7,25 @@ from pathlib import Path
 
 from ..core.case import Case, Criteria, Recipe, SourceKind
 from ..core.files import shown
-from ..core.result import Result, Stage
+from ..core.result import Result, Stage, Support
 
 
 def with_next_step(case: Case, result: Result) -> Result:
     """With the `explain` command, if there is a layer to find."""
     has_name = case.model.source.kind in (SourceKind.CATALOGUE, SourceKind.CODE) and not case.existing
     converter_failed = result.failed and not result.wrong_call and result.stage is not Stage.BUILD
-    return replace(result, explain_command=_explain_command(case)) if has_name and converter_failed else result
+    command = _explain_command(failing_sample(case, result))
+    return replace(result, explain_command=command) if has_name and converter_failed else result
+
+
+def failing_sample(case: Case, result: Result) -> Case:
+    """For an operator, the case of the sample that the result is about. Any other case stays as it is."""
+    failing = [one.number for kind in (Support.WRONG, Support.BROKEN) for one in result.trials if one.support is kind]
+    if not (case.model.is_operator and failing):
+        return case
+    return replace(
+        case, model=replace(case.model, name=f"{case.model.name}({failing[0]})", arguments=f"({failing[0]})")
+    )
 
 
 def _explain_command(case: Case) -> str:

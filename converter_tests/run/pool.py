@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from ..core import resources
-from ..core.errors import UsageError
+from ..core.errors import UsageError, cause_of_death
 from ..core.files import GIB
 from ..core.result import Status
 from . import server
@@ -249,15 +249,4 @@ class Pool:
             # A neighbour may have taken the memory: the verdict comes from a second try, alone.
             self._pending.appendleft(replace(state.task, alone=True))
             return None
-        return self._outcome(state, failure=Status.CRASH, detail=_cause_of_death(code), exit_code=code)
-
-
-def _cause_of_death(code: int | None) -> str:
-    if code is None:
-        return "the worker died"
-    if code >= 0:
-        return f"the worker exited with status {code} before it had a result"
-    if code == -signal.SIGKILL:
-        return "the worker was killed (SIGKILL), most likely because memory ran out"
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return f"the worker died of {name} ({signal.strsignal(-code)})"
+        return self._outcome(state, failure=Status.CRASH, detail=cause_of_death(code), exit_code=code)

@@ -28,6 +28,8 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         raise UsageError(f"--save-data stores tolerances for a float32 file, which {target.label} is not")
     if settings.save_data and not targets.starts_as_onnx(target):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
+    if model.is_operator and (targets.is_reduced(target) or settings.save_data):
+        raise UsageError(f"{model.name} is several samples, which are compared in float32 and whose data is not saved")
     source, _, rest = model.name.partition("/")
     parts = [source, rest] if model.in_catalogue else [model.source.name, model.name]
     return Job(

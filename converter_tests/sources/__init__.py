@@ -2,7 +2,7 @@
 
 A source's module is imported only in workers. It defines:
 
-- ``list_models(location) -> Listing``, where `location` is empty for a catalogue.
+- ``list_models(location) -> Listing``, where `location` is empty for a catalogue. A numbered source has none.
 - ``load(model, seed, trained) -> Built``, which builds the `ModelRef` afresh. The random generators are already seeded
   with `seed`, and `trained` asks for published weights.
 """
@@ -13,10 +13,14 @@ from ..core.case import Source, SourceKind
 
 TORCHVISION = Source("torchvision", "torchvision", packages=("torchvision",), has_trained_weights=True)
 CUSTOM = Source("custom", "custom", tiny=True)
+OPS = Source("ops", "ops", packages=("expecttest",), extra="ops", tiny=True, hunts=True)
+RANDOM = Source("random", "random_graphs", tiny=True, hunts=True, numbered=True)
 CATALOGUES = (
     TORCHVISION,
     Source("timm", "timm", packages=("timm",), extra="timm", has_trained_weights=True),
     CUSTOM,
+    OPS,
+    RANDOM,
 )
 
 FILE = Source("file", "python_code", SourceKind.CODE)

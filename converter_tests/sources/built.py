@@ -21,6 +21,7 @@ class Hints:
     examples: Any = None  # in any form that ``example_inputs()`` may return. They win over all other inputs
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False  # its outputs are rows in no fixed order
+    exact: bool = False  # it is defined only on its examples, and may rightly ignore them. It gets no other inputs
     preprocess: Callable[[Any], torch.Tensor] | None = None  # from a PIL image
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
@@ -30,6 +31,7 @@ class Hints:
 class Built:
     module: nn.Module
     hints: Hints = field(default_factory=Hints)
+    source: str = ""  # of a generated model, as Python
 
 
 def seed_everything(seed: int) -> None:

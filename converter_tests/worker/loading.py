@@ -1,6 +1,7 @@
 """Builds the module that a case names, with the weights that it asks for. Conditioning comes later."""
 
 import importlib
+from dataclasses import replace
 from types import ModuleType
 
 from torch import nn
@@ -33,4 +34,4 @@ def load_model(case: Case, seed: int = 0) -> Built:
     if case.recipe.checkpoint:
         load_checkpoint(module, case.recipe.checkpoint)
     module.cpu().eval()
-    return Built(module, built.hints)
+    return replace(built, module=module)

@@ -12,13 +12,14 @@ from ..core import resources
 from ..core.artifact import Artifact, Precision
 from ..core.case import SourceKind, Weights
 from ..core.errors import some
-from ..core.files import RECORD, clear, sha256
+from ..core.files import RECORD, clear, sha256, write_text
 from ..core.job import Job
-from ..core.result import Result, Stage, Status
+from ..core.result import Result, Stage, Status, Support, Trial
 from ..sources import user_code
 from ..targets.interface import Workspace
 from . import conditioned_copy, process
 from .heap import return_free_memory
+from .hunting.support import as_one_trial
 from .needs import needs_of
 from .reference import ModelReference, Reference
 from .sharing import convert_once
@@ -33,6 +34,8 @@ def run_case(job: Job) -> tuple[Result, tuple[str, ...]]:
     steps = _test_stored_data if job.case.model.source.kind is SourceKind.DATA else _test_model
     resources.forget_peak()
     result = stage.run(lambda: steps(job, stage))
+    if result.trials and not result.cached:
+        result = as_one_trial(result, result.trials[0].call)
     if not result.cached:
         result = replace(result, peak_memory=resources.peak_memory())
     return result, user_code.loaded_files()
@@ -111,6 +114,10 @@ def _test_model(job: Job, stage: Stages) -> None:
             stage.result = job.earlier_pass
             return
         clear(job.folder, (RECORD, job.log.name))
+    if subject.source:
+        write_text(job.folder / "model.py", subject.source)
+        call = "the whole graph" if job.case.model.source.numbered else subject.source
+        stage.record(trials=(Trial(0, call, Support.BROKEN),))  # until it is known to be something else
     stage.record(weights=subject.weights.value, visibility=subject.visibility)
     stage.note(*subject.notes)
     stage.unchecked(*subject.unchecked)

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,6 +20,8 @@ from ..core.errors import describe
 _parent: Connection | None = None
 _threads = 1
 _pid = 0
+_log: Path | None = None
+_COLLECT_AFTER = 5  # seconds of work
 
 
 def _send(kind: str, content: Any) -> None:
@@ -37,6 +40,17 @@ def report(progress: Any) -> None:
     """Tell the parent how far the task has come, in case it never returns."""
     if _parent:
         _send("progress", progress)
+
+
+def report_to(connection: Connection) -> None:
+    """In a worker's own child, whose reports are for that worker."""
+    global _parent, _pid, _threads
+    _parent, _pid, _threads = connection, os.getpid(), 1
+
+
+def log() -> Path | None:
+    """Where this process's output goes."""
+    return _log
 
 
 def reserve(memory: int) -> None:
@@ -67,8 +81,10 @@ def die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _send_output_to(log: Path | None) -> None:
+def send_output_to(log: Path | None) -> None:
     """At the level of descriptors, since much of the chatter comes from C++."""
+    global _log
+    _log = log
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
@@ -93,12 +109,12 @@ def serve(channel: int, lifeline: int) -> None:
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
     _parent = Connection(channel)
-    directory = os.getcwd()
+    directory, collected = os.getcwd(), 0.0
     while True:
         function, argument, log, _threads = _parent.recv()
         try:
             os.chdir(directory)
-            _send_output_to(log)
+            send_output_to(log)
             if "torch" in sys.modules:
                 sys.modules["torch"].set_num_threads(_threads)
             module, _, name = function.partition(":")
@@ -107,6 +123,8 @@ def serve(channel: int, lifeline: int) -> None:
             with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()
             answer = ("raised", describe(error))
-        _send_output_to(None)
+        send_output_to(None)
         _send(*answer)
-        gc.collect()
+        if time.process_time() - collected > _COLLECT_AFTER:  # a collection costs a tiny case a tenth of its time
+            gc.collect()
+            collected = time.process_time()

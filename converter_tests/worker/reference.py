@@ -74,7 +74,8 @@ class ModelReference:
         # torch.export leaves the weights of what it traced in this table.
         tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
         getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
-        gc.collect()
+        if not self.job.case.model.source.hunts:
+            gc.collect()
 
     def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
         if not (told := self.job.case.existing):

@@ -58,6 +58,7 @@ class Subject:
     labels: list[set[int]] = field(default_factory=list)  # the right classes of the first samples
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    source: str = ""  # of a generated model, as Python
 
     @classmethod
     def of(cls, flat: Flat, samples: Samples, rule: Rule, **more: Any) -> Subject:
@@ -105,25 +106,30 @@ class Prepared:
     replaced: str = ""  # a digest of the user's weights that conditioning replaced
     note: str = ""  # on what was done to a user's weights
     partly: bool = False  # only some layers were conditioned
+    source: str = ""
 
 
 def prepare(case: Case) -> Prepared:
     """The model with its final weights. Every call gives the same."""
     built = load_model(case)
     model, hints = built.module, built.hints
-    process.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
+    if not case.model.source.hunts:
+        process.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
     feed = make_feed(model, hints, case.recipe)
     if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
         untrained.require_fixed(case, model)
-    if not hints.shapes or feed.given:
+    if hints.exact:
+        feed.styles = [lambda seed: feed.given[0]]
+    elif not hints.shapes or feed.given:
         choose_style(feed)
     criteria = case.criteria
     declared = hints.unordered or bool(getattr(model, "unordered_outputs", False))
     unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
     prepared = Prepared(
         feed,
-        Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model) if unordered else ()),
+        Rule(criteria.rtol, criteria.atol, unordered, hints.exact, _row_axes(model) if unordered else ()),
         case.weights,
+        source=built.source,
     )
     if case.weights is Weights.AUTO:
         return _condition_if_untrained(case, prepared)
@@ -172,6 +178,7 @@ def build(case: Case, needs: Needs) -> Subject:
     samples = find_state(flat, samples, rule)
     subject = Subject.of(flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced)
     subject.notes += filter(None, [prepared.note])
+    subject.source = prepared.source
     if flat.state:
         subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
     elif flat.changed:
@@ -180,12 +187,12 @@ def build(case: Case, needs: Needs) -> Subject:
     _require_fixed_sizes(samples, axes)
     if case.recipe.probes and needs.budget is not None:
         subject.unchecked.append("probes, since without its float file a quantized one is sound only within its ranges")
-    elif case.recipe.probes:
+    elif case.recipe.probes and not rule.stored:
         _probe(subject, samples, axes, case)
     subject.unchecked += _never_varied(subject, axes)
     if flat.ignored:
         subject.unchecked.append(f"outputs that are not tensors: {some(flat.ignored)}")
-    if not case.only_probe:
+    if not case.only_probe and not case.model.source.hunts:
         _look(subject, samples, case, needs, prepared)
     has_weights = next(flat.parameters(), None) is not None
     if needs.reduced and has_weights and not feed.given and prepared.weights is not Weights.CONDITIONED:

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 from ...config.settings import Settings
@@ -19,6 +19,7 @@ from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
 from ...run.pool import Outcome, Pool
 from ..part import CallTree, Part
+from .causes import cause_of
 from .narrowing import candidates, narrow
 from .prober import OutOfTime, Prober
 
@@ -45,8 +46,11 @@ def explain_all(
         yield result
 
 
-def explain_case(job: Job, settings: Settings, say: Callable[[str], None]) -> Result:
-    """It works in a folder of its own, so that the files of the failure that led here stay."""
+def explain_case(job: Job, settings: Settings, say: Callable[[str], None], known: Container[object] = ()) -> Result:
+    """It works in a folder of its own, so that the files of the failure that led here stay.
+
+    A culprit whose cause is `known` is only named.
+    """
     began, own = time.monotonic(), replace(job, folder=job.folder / "explain")
     clear(own.folder)
     try:
@@ -54,7 +58,7 @@ def explain_case(job: Job, settings: Settings, say: Callable[[str], None]) -> Re
             prober = Prober(
                 own, pool, settings.timeout, lambda line: say(f"[{time.monotonic() - began:4.0f} s] {line}")
             )
-            result = _explain(prober, settings, began + settings.budget)
+            result = _explain(prober, settings, began + settings.budget, known)
     finally:
         shutil.rmtree(own.folder / "search", ignore_errors=True)
     result = replace(result, seconds=round(time.monotonic() - began, 2))
@@ -69,7 +73,7 @@ def _is_sound(outcome: Outcome) -> bool:
     return not (isinstance(answer, Result) and answer.failed)
 
 
-def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
+def _explain(prober: Prober, settings: Settings, deadline: float, known: Container[object]) -> Result:
     job = prober.job
     prober.say(f"converting {job.case.model.name} on {job.case.target.label}")
     running = prober.submit(task_for(job, settings.timeout))
@@ -106,7 +110,7 @@ def _explain(prober: Prober, settings: Settings, deadline: float) -> Result:
         prober.abandon()
         complete = False
     prober.deadline = max(deadline, time.monotonic()) + _WRAP_UP
-    return replace(whole, culprit=_describe(prober, best, complete, settings.repeats))
+    return replace(whole, culprit=_describe(prober, best, complete, settings.repeats, known))
 
 
 def _replaying(case: Case, failure: Result) -> Case:
@@ -118,7 +122,7 @@ def _replaying(case: Case, failure: Result) -> Case:
     return case
 
 
-def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culprit:
+def _describe(prober: Prober, part: Part, complete: bool, repeats: int, known: Container[object]) -> Culprit:
     """Each finding is added as it comes, so that running out of time loses only the rest."""
     whole = prober.whole
     assert whole is not None
@@ -132,6 +136,9 @@ def _describe(prober: Prober, part: Part, complete: bool, repeats: int) -> Culpr
         located = prober.wait(prober.start(f"{_WORKER}.probe:locate", part)).value or culprit
         culprit = replace(culprit, module=located.module, ops=located.ops, source=located.source)
         notes += located.notes
+        if (cause := cause_of(whole, culprit)) and cause in known:
+            culprit = replace(culprit, failures=len(prober.failures(part)), attempts=len(prober.history[part]))
+            return replace(culprit, notes=(*notes, "another failure with these operators has the reproducer"))
         writing = prober.start(f"{_WORKER}.reproducer:write", part, failure=replace(failure, culprit=culprit))
         rests = _rests(prober, part) if complete else []
         for rest in rests:

@@ -1,0 +1,176 @@
+"""One call of an operator: whether it has one right answer, its model, and its line of Python."""
+
+import itertools
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, resolve_name
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .opinfo import Arguments
+
+MAX_VALUES = 50_000  # in one tensor
+_WRITTEN_OUT = 12  # values, up to which a line shows an integer tensor itself
+
+
+class LeftOut(Exception):
+    """Why a sample can show nothing about a converter. The text follows "it"."""
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(arguments: Arguments, tensors: Sequence[Any]) -> Arguments:
+    rest = iter(tensors)
+    # torch.Size would come back from a pytree as a plain tuple, and a slice is no container.
+    leaves, spec = pytree.tree_flatten(arguments, is_leaf=lambda one: isinstance(one, torch.Size))
+    found: Arguments = pytree.tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], spec)
+    return found
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    arguments: Arguments
+    constant: tuple[bool, ...]  # for each tensor, whether the model holds it, as it would a weight
+    other_values: tuple[torch.Tensor, ...] = ()  # for the tensors that are inputs
+
+    @property
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        return tuple(x for x, held in zip(tensors_of(self.arguments), self.constant, strict=True) if not held)
+
+    def __str__(self) -> str:
+        shown = [_Text(_show(x)) for x in tensors_of(self.arguments)]
+        args, kwargs = pytree.tree_map_only(float, lambda x: _Text(_number(x)), with_tensors(self.arguments, shown))
+        words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+        held = [str(place + 1) for place, constant in enumerate(self.constant) if constant]
+        return f"{_name_of(self.function)}({', '.join(words)})" + (
+            f"  # constant tensors: {', '.join(held)}" if held else ""
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class _Text:
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """A public name, where it has one."""
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return f"torch.ops.{function}"
+    home = getattr(function, "__module__", None) or "torch"
+    public = ".".join(itertools.takewhile(lambda part: not part.startswith("_"), home.split(".")))
+    if getattr(sys.modules.get(public), function.__name__, None) is function:
+        return f"{public}.{function.__name__}"
+    return resolve_name(function) or f"{home}.{function.__name__}"
+
+
+def _number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f"float('{value}')"
+
+
+def _show(tensor: torch.Tensor) -> str:
+    """Code for a tensor like it. The failing values themselves are saved with a failure."""
+    shape, kind = tuple(tensor.shape), "" if tensor.dtype in (torch.float32, torch.int64) else f", dtype={tensor.dtype}"
+    if tensor.is_complex():
+        return f"torch.randn({shape}{kind})"
+    if tensor.numel() <= (1 if tensor.is_floating_point() else _WRITTEN_OUT) and tensor.isfinite().all():
+        values = pytree.tree_map_only(float, lambda x: float(f"{x:.3g}"), tensor.tolist())
+        return f"torch.tensor({values}{kind})"
+    if not tensor.is_floating_point():
+        return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{kind})"
+    low, high = (float(pick(tensor.nan_to_num(0, 0, 0))) for pick in (torch.min, torch.max))
+    return f"torch.empty({shape}{kind}).uniform_({low:.3g}, {high:.3g})"
+
+
+class OneCall(nn.Module):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._function, self._constant = call.function, call.constant
+        self._arguments = call.arguments
+        for place, tensor in enumerate(tensors_of(call.arguments)):
+            if call.constant[place]:
+                self.register_buffer(f"constant_{place}", tensor.clone())
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        given = iter(inputs)
+        tensors = [getattr(self, f"constant_{i}") if held else next(given) for i, held in enumerate(self._constant)]
+        args, kwargs = with_tensors(self._arguments, tensors)
+        return tuple(tensors_of(self._function(*args, **kwargs)))
+
+
+class _Outermost(TorchFunctionMode):
+    """Records the calls that take the sample's tensors."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._own, self.calls = set(map(id, tensors)), list[tuple[Callable[..., Any], Arguments]]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._own.intersection(map(id, tensors_of((args, kwargs)))):
+            self.calls.append((func, (tuple(args), dict(kwargs or {}))))
+        return func(*args, **(kwargs or {}))
+
+
+class _NoChance(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+        result = func(*args, **(kwargs or {}))
+        if before is not None and not torch.equal(before, torch.get_rng_state()):
+            raise LeftOut("is random")
+        return result
+
+
+def real_call(function: Callable[..., Any], arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """The operator and its arguments, without the wrapper that the table may have around it."""
+    tensors = tensors_of(arguments)
+    if not tensors:
+        raise LeftOut("takes no tensor")
+    if any(x.layout is not torch.strided or not 0 < x.numel() <= MAX_VALUES for x in tensors):
+        raise LeftOut("takes a sparse, empty or large tensor")
+    tensors = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+    args, kwargs = with_tensors(arguments, tensors)
+    if not getattr(function, "__module__", "").startswith("torch.testing") and function.__name__ != "<lambda>":
+        return function, (args, kwargs)
+    saved = [x.clone() for x in tensors]
+    with _Outermost(tensors) as outermost:
+        _run(function, (args, kwargs))
+    if len(outermost.calls) != 1:
+        raise LeftOut("is not one call of an operator")
+    for tensor, values in zip(tensors, saved, strict=True):
+        if tensor.shape == values.shape:
+            tensor.copy_(values)
+    return outermost.calls[0]
+
+
+def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _NoChance():
+            return function(*arguments[0], **arguments[1])
+    except LeftOut:
+        raise
+    except Exception as error:
+        raise LeftOut("fails in PyTorch") from error
+
+
+def require_answer(function: Callable[..., Any], arguments: Arguments, constant: Sequence[bool]) -> None:
+    tensors = [x.clone() for x in tensors_of(arguments)]
+    outputs = tensors_of(_run(function, with_tensors(arguments, tensors)))
+    if not outputs or any(y.layout is not torch.strided or not 0 < y.numel() <= 20 * MAX_VALUES for y in outputs):
+        raise LeftOut("returns no dense tensor with values in it")
+    if any(y.dtype is torch.complex32 or not y.isfinite().all() for y in outputs):
+        raise LeftOut("returns NaN, infinity or a type that numpy lacks")
+    for before, after, held in zip(tensors_of(arguments), tensors, constant, strict=True):
+        if before.shape != after.shape or (held and not torch.equal(before, after)):
+            raise LeftOut("changes its constants or its input's shape")

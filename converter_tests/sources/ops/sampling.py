@@ -1,0 +1,106 @@
+"""Which of an operator's samples are tried: by default, a few that cover its distinct arguments."""
+
+import contextlib
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch.utils import _pytree as pytree
+
+from . import opinfo
+from .calls import Call, LeftOut, real_call, require_answer, tensors_of, with_tensors
+
+# The most samples of each kind. A layer's weights are constants in a model, so those get most.
+_AS_INPUTS, _AS_WEIGHTS, _AS_CONSTANTS = 8, 6, 2
+_OF_TYPE = {torch.int64: 2, torch.bool: 1}
+# Operators whose answer is not unique: a factorisation's signs, a cast out of range, or the order among equal integers.
+_AMBIGUOUS = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "linalg.eigvals", "linalg.qr", "qr", "geqrf", "byte"}
+_TIED = {"argsort", "kthvalue", "median", "mode", "nanmedian", "sort", "topk"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    number: int  # among all of the operator's, whichever are chosen
+    dtype: torch.dtype
+    has_constants: bool
+    arguments: opinfo.Arguments
+    again: opinfo.Arguments | None  # with other values
+
+
+@functools.lru_cache(maxsize=1)
+def _candidates(name: str) -> list[Candidate]:
+    found: list[Candidate] = []
+    for dtype in opinfo.DTYPES:
+        first, second = (list(opinfo.arguments(name, dtype, seed)) for seed in (0, 1))
+        for has_constants in (False, True) if dtype is torch.float32 else (False,):
+            for arguments, again in zip(first, [*second, *[None] * len(first)], strict=False):
+                if not has_constants or len(tensors_of(arguments)) > 1:
+                    found.append(Candidate(len(found), dtype, has_constants, arguments, again))
+    return found
+
+
+def count(name: str) -> int:
+    return len(_candidates(name))
+
+
+def call_of(name: str, number: int) -> Call:
+    """Raises LeftOut for a sample that has no one right answer."""
+    one = _candidates(name)[number]
+    args, kwargs = one.arguments
+    unsorted = name == "topk" and not kwargs.get("sorted", [*args[4:], True][0])
+    if name in _AMBIGUOUS or unsorted or (name in _TIED and one.dtype is not torch.float32):
+        raise LeftOut("has several right answers")
+    function, arguments = real_call(opinfo.function(name), one.arguments)
+    tensors = tensors_of(arguments)
+    call = Call(function, arguments, tuple(one.has_constants and place > 0 for place in range(len(tensors))))
+    require_answer(function, arguments, call.constant)
+    # A second input shows a converter that took the first for a constant.
+    with contextlib.suppress(LeftOut):
+        others = tensors_of(real_call(opinfo.function(name), one.again)[1]) if one.again else []
+        if [(x.shape, x.dtype) for x in others] == [(x.shape, x.dtype) for x in tensors]:
+            mixed = [old if held else new for old, new, held in zip(tensors, others, call.constant, strict=True)]
+            require_answer(function, with_tensors(arguments, mixed), call.constant)
+            return replace(call, other_values=replace(call, arguments=with_tensors(arguments, mixed)).inputs)
+    return call
+
+
+def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
+    """The calls by number, and why samples that would have been taken were left out."""
+    groups, left_out, chosen = defaultdict(list), Counter[str](), {}
+    for one in _candidates(name):
+        groups[one.dtype, one.has_constants].append(one)
+    for (dtype, has_constants), waiting in groups.items():
+        most = _OF_TYPE.get(dtype, _AS_INPUTS)
+        if has_constants:
+            most = _AS_WEIGHTS if name.startswith("nn.") else _AS_CONSTANTS
+        features, covered, taken = {one.number: set(_features(one.arguments)) for one in waiting}, set[object](), 0
+        on_scalars = {one.number for one in waiting if not any(x.ndim for x in tensors_of(one.arguments))}
+        while features and (everything or taken < most):
+            # A call on scalars alone comes last, since models seldom make one.
+            gains = {one: len(own - covered) for one, own in features.items()}
+            number = max(gains, key=lambda one: (gains[one] > 0, one not in on_scalars, gains[one]))
+            new = features.pop(number) - covered
+            if taken and not new and not everything:
+                break
+            try:
+                chosen[number] = call_of(name, number)
+            except LeftOut as reason:
+                left_out[str(reason)] += 1
+            else:
+                covered, taken = covered | new, taken + 1
+    return dict(sorted(chosen.items())), left_out
+
+
+def _features(arguments: opinfo.Arguments) -> Iterator[object]:
+    """What makes a sample distinct: each tensor's rank and type, and the plain arguments, singly and in pairs."""
+    args, kwargs = arguments
+    yield len(args), tuple(kwargs), len({x.shape for x in tensors_of(arguments)}) > 1
+    plain = []
+    for place, value in (*enumerate(args), *kwargs.items()):
+        yield (feature := (place, repr(pytree.tree_map_only(torch.Tensor, lambda x: (x.ndim, x.dtype), value))))
+        if not tensors_of(value):
+            plain.append(feature)
+    yield from itertools.combinations(plain, 2)
