@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.artifact import Arithmetic, Precision
+from ..core.arithmetic import Arithmetic
+from ..core.artifact import Precision
 from ..core.errors import some
 from ..core.result import OutputResult
 from . import class_scores, metrics, rows

@@ -19,7 +19,7 @@ def _may_be_quantized(case: Case) -> bool:
 
 # Settings, the cases that they apply to, and those cases in words.
 _NEEDS: list[tuple[tuple[str, ...], Callable[[Case], object], str]] = [
-    (("min_snr", "max_flips"), _may_be_quantized, "reduced precision, as in tflite:precision=int8"),
+    (("min_snr", "max_flips"), _may_be_quantized, "a quantized target, such as tflite:precision=int8, or float16"),
     (("min_layer_snr",), lambda case: _precision(case) != Precision.FP32, "a quantized target"),
     (("calibration",), lambda case: _precision(case) == Precision.INT8, "a target with precision=int8"),
     (("image_size", "mean", "std"), lambda case: case.recipe.input or case.recipe.calibration, "images in --input"),

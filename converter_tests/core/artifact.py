@@ -18,37 +18,6 @@ class Precision(StrEnum):
     INT8 = "int8"
 
 
-class Arithmetic(StrEnum):
-    """How a runtime computes with a file's floats."""
-
-    FLOAT32 = "float32"
-    FLOAT16_RESULTS = "float16-results"  # each operator's result is rounded to float16, but it sums in float32
-    FLOAT16 = "float16"
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Operators of one kind in one module, which a GPU leaves to the CPU."""
-
-    module: str
-    op: str
-    reason: str
-    count: int = 1
-
-
-@dataclass(frozen=True)
-class GpuUse:
-    """How much of a file runs on a GPU."""
-
-    adapter: str
-    software: bool  # the adapter is a program on the CPU
-    operators: int
-    on_gpu: int
-    partitions: int  # stretches of operators that it accepts, between those that it refuses
-    partitions_on_gpu: int
-    refused: tuple[Refusal, ...] = ()
-
-
 @dataclass(frozen=True)
 class TensorInfo:
     """What an app needs to know about one input or output of a converted file."""

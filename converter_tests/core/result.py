@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from .artifact import GpuUse, TensorInfo
+from .arithmetic import GpuUse
+from .artifact import TensorInfo
 from .errors import Fault
 
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
+from ..core.arithmetic import Arithmetic, GpuUse, Refusal
+from ..core.artifact import TensorInfo
 from ..core.errors import cause_of, some
 from ..core.files import shown
 from ..core.result import Culprit, Quantization, Result, Status, Support

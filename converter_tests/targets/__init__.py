@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.artifact import Arithmetic, Precision
+from ..core.arithmetic import Arithmetic
+from ..core.artifact import Precision
 from ..core.case import TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import shown

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..core.artifact import Arithmetic, Precision
+from ..core.arithmetic import Arithmetic
+from ..core.artifact import Precision
 from ..core.environment import missing_extra
 from ..core.errors import UsageError, suggest
 from ..core.syntax import format_value

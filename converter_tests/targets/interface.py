@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.artifact import GpuUse, Port, TensorInfo
+from ..core.artifact import Port, TensorInfo
 
 if TYPE_CHECKING:
     import torch
+
+    from ..core.arithmetic import GpuUse
 
 Options = Mapping[str, Any]  # all of a target's, with their defaults
 

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.artifact import NCHW, NHWC, Artifact, GpuUse, Port, TensorInfo
+from ..core.artifact import NCHW, NHWC, Artifact, Port, TensorInfo
 from ..core.errors import CannotHold, CaseError, some
 from .interface import OpenFile
+
+if TYPE_CHECKING:
+    from ..core.arithmetic import GpuUse
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Runner:
     reset: Callable[[], None] = lambda: None
     lacks: tuple[int, ...] = ()  # the positions of the model's inputs that the file does not have
     as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
-    gpu: GpuUse | None = None
+    gpu: "GpuUse | None" = None
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import targets
-from ..core.artifact import NCHW, NHWC, Arithmetic, Artifact, Precision
+from ..core.arithmetic import Arithmetic
+from ..core.artifact import NCHW, NHWC, Artifact, Precision
 from ..core.case import Case, SourceKind, TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import MIB, refuse_lfs_pointer

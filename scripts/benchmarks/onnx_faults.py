@@ -10,8 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from converter_tests.targets.formats.onnx import read_graph
-from converter_tests.targets.formats.onnx_graph import DEQUANTIZE, WEIGHTED, Graph
+from converter_tests.targets.formats.onnx_graph import DEQUANTIZE, WEIGHTED, Graph, read_graph
 
 Fault = Callable[[Graph, Any], bool]
 

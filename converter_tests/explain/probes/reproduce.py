@@ -64,7 +64,10 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
         if case.UNORDERED:
             wanted, got = np.sort(wanted, axis=None), np.sort(got, axis=None)
         error = np.abs(got * 1.0 - wanted)
-        if (wrong := ~np.isclose(got, wanted, case.RTOL * (wanted.dtype.kind in "fc"), atol, equal_nan=True)).any():
+        if case.MIN_SNR is not None:
+            if not (snr := 10 * np.log10(len(wanted) * wanted.var(0).sum() / np.square(error).sum())) >= case.MIN_SNR:
+                return f"output {index} has an SNR of {snr:.1f} dB, under {case.MIN_SNR} dB"
+        elif (wrong := ~np.isclose(got, wanted, case.RTOL * (wanted.dtype.kind in "fc"), atol, equal_nan=True)).any():
             at = np.unravel_index(np.argmax(np.where(wrong, error, 0)), wrong.shape)
             return f"output {index} differs in {wrong.sum()} of {wrong.size} values: {got[at]} instead of {wanted[at]}"
     return ""

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import itertools
 import re
 import shutil
 import textwrap
@@ -49,21 +50,21 @@ def write(request: Request) -> tuple[str | None, str]:
     assert failure is not None
     problems = []
     # Plain operators read best. A trace keeps what export does not show, such as PyTorch's fused attention.
-    for as_code in (True, False):
+    # A plain SNR is tried first, since the whole rule of budgets makes a reproducer several times as long.
+    tools = toolchain_for(request.job.case)
+    min_snr = _budget(request, tools, failure)
+    if tools.is_reduced and min_snr is None:
+        tools = tools.baseline
+    for as_code, whole_rule in itertools.product((True, False), (False,) if min_snr is None else (False, True)):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         try:
-            tools, subject = (
-                toolchain_for(request.job.case),
-                subject_of(request.job.case, request.part, as_graph=as_code),
-            )
-            min_snr = _budget(request, tools, failure)
-            if tools.is_reduced and min_snr is None:
-                tools = tools.baseline
+            subject = subject_of(request.job.case, request.part, as_graph=as_code)
             chosen = _choose_samples(subject, failure, min_snr is not None)
             code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
             _write_data(folder, subject, chosen, weights)
             settings = {**_copy_tools(folder, request, tools, min_snr is not None), **_rule(subject, chosen, min_snr)}
+            settings["BUDGET_RULE"] = _copy(judge_quantized.__module__, folder) if whole_rule else None
             lines = "".join(f"{name} = {value!r}\n" for name, value in settings.items())
             write_text(folder / "case.py", f"{_CASE}{lines}{code}")
             require_same_failure(folder, request.folder, failure, subject, chosen)
@@ -154,6 +155,7 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool)
     """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
     assert request.failure is not None
     target = request.job.case.target
+    unusual = tools.on_cpu != tools or tools.options.get("io") == "uint8"
     converters = [_copy(module.__name__, folder) for module in tools.converters]
     checkers = tools.checkers if request.failure.stage is Stage.CHECK else []
     script = _SCRIPT.read_text()
@@ -166,27 +168,33 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool)
         write_text(folder / f"{PACKAGE.name}.py", f"from {converters[0]} import Target  # converter.py needs it\n")
     return {
         "CONVERTERS": converters,
-        "QUANTIZER": _copy(tools.quantizer.__name__, folder) if reduced and tools.quantizes else None,
-        "BUDGET_RULE": _copy(judge_quantized.__module__, folder) if reduced else None,
-        "CHECKERS": [_copy(module.__name__, folder) for module in checkers],
-        "RUNTIME": _copy(tools.runtime.__name__, folder),
+        "CHECKERS": [_copy(module.__name__, folder, unusual=reduced) for module in checkers],
+        "QUANTIZER": _copy(tools.quantizer.__name__, folder, unusual) if reduced and tools.quantizes else None,
+        "RUNTIME": _copy(tools.runtime.__name__, folder, unusual),
         "USERS_CLASS": target.name.rpartition(":")[2] if target.file else None,
         "OPTIONS": {key: value for key, value in tools.options.items() if key != "target"},
     }
 
 
-def _copy(name: str, folder: Path) -> str:
-    """Copy one of this package's modules, with those that it imports. Returns the copy's name."""
+def _copy(name: str, folder: Path, unusual: bool = False) -> str:
+    """Copy one of this package's modules, with those that it imports. Returns the copy's name.
+
+    An import in the first branch of an `if` serves types or an `unusual` option, such as a GPU.
+    It is followed only for such an option.
+    """
     parts = name.split(".")[1:]
     source, copy = (root.joinpath(*parts).with_suffix(".py") for root in (PACKAGE, folder / _COPIES))
     if source.is_file() and not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
-        for node in ast.walk(ast.parse(source.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level:
+        nodes = list(ast.walk(ast.parse(source.read_bytes())))
+        outer = (one for scope in nodes if isinstance(scope, ast.Module | ast.FunctionDef) for one in scope.body)
+        optional = [one for branch in outer if isinstance(branch, ast.If) and not unusual for one in branch.body]
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.level and node not in optional:
                 home = importlib.util.resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
                 for imported in (home, *(f"{home}.{alias.name}" for alias in node.names)):
-                    _copy(imported, folder)
+                    _copy(imported, folder, unusual)
     return ".".join([_COPIES, *parts])
 
 

@@ -8,8 +8,6 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
-from ..formats.tflite import read_graph
-from ..formats.tflite_editing import with_uint8_ends
 from ..interface import Model, Options, Workspace
 from ..wiring import to_file
 
@@ -38,6 +36,9 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
     if options["io"] == "uint8":
+        from ..formats.tflite import read_graph
+        from ..formats.tflite_editing import with_uint8_ends
+
         path.write_bytes(with_uint8_ends(read_graph(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
 

@@ -7,9 +7,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ...core.artifact import Artifact, Precision, TensorInfo
-from ...core.errors import CaseError, some
+from ...core.errors import CaseError
 from ..interface import Options
-from .onnx_graph import Graph
 
 
 def check(artifact: Artifact, options: Options) -> None:
@@ -18,18 +17,10 @@ def check(artifact: Artifact, options: Options) -> None:
     except Exception:
         read_model(artifact.path)  # it says more plainly that a file cannot be read at all
         raise
-    if artifact.precision is Precision.FP32:
-        return
-    graph = read_graph(artifact.path)
-    if graph.precision is not artifact.precision:
-        left = ", ".join(graph.float_ops()) or "it has no weights that could be quantized"
-        raise CaseError(f"the file should be {artifact.precision}, but is {graph.label}: {left}")
-    if problems := graph.inconsistencies():
-        raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")
+    if artifact.precision is not Precision.FP32:
+        from .onnx_graph import check_precision
 
-
-def read_graph(path: Path, signature: str = "") -> Graph:
-    return Graph(read_model(path), path.parent)
+        check_precision(artifact)
 
 
 def read_model(path: Path) -> Any:

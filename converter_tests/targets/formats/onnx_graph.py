@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ...core.artifact import Precision
+from ...core.artifact import Artifact, Precision
+from ...core.errors import CaseError, some
 from ...core.trace import OWN_FORWARD, Grid
+from .onnx import read_model
 from .onnx_editing import graphs_in
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -166,3 +168,16 @@ class Graph:
                     f"and read as {read.low:.3g} to {read.high:.3g}"
                 )
         return found
+
+
+def read_graph(path: Path, signature: str = "") -> Graph:
+    return Graph(read_model(path), path.parent)
+
+
+def check_precision(artifact: Artifact) -> None:
+    graph = read_graph(artifact.path)
+    if graph.precision is not artifact.precision:
+        left = ", ".join(graph.float_ops()) or "it has no weights that could be quantized"
+        raise CaseError(f"the file should be {artifact.precision}, but is {graph.label}: {left}")
+    if problems := graph.inconsistencies():
+        raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")

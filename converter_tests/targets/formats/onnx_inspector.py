@@ -12,9 +12,9 @@ from ...core.artifact import Artifact, Precision
 from ...core.trace import Grid, Operator, StoredWeights, Trace, Twins, Watch
 from ..interface import Options
 from ..runtimes.onnx_runtime import make_session
-from .onnx import read_graph, read_model
+from .onnx import read_model
 from .onnx_editing import in_float32, round_every_result
-from .onnx_graph import DEQUANTIZE, QUANTIZE, WEIGHTED, Graph, attribute
+from .onnx_graph import DEQUANTIZE, QUANTIZE, WEIGHTED, Graph, attribute, read_graph
 
 __all__ = ["read_graph", "stored_weights", "traces", "twins"]
 

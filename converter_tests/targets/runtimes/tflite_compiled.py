@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.artifact import GpuUse, Refusal
+from ...core.arithmetic import GpuUse, Refusal
 from ...core.errors import CaseError
 from ..formats.tflite import Graph, read_graph
 from ..formats.tflite_editing import alone, only_signature

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ...compare import float16
 from ...compare.verdict import Verdict
-from ...core.artifact import Arithmetic, Artifact, GpuUse
+from ...core.arithmetic import Arithmetic, GpuUse
+from ...core.artifact import Artifact
 from ...core.result import Status
 from ...targets.wiring import connect
 from ..comparison import judge_file, run_file

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...compare.budget import MIN_LAYER_SNR, default_budget, judge_quantized
 from ...compare.verdict import Verdict
-from ...core.artifact import Arithmetic, Artifact, Precision
+from ...core.arithmetic import Arithmetic
+from ...core.artifact import Artifact, Precision
 from ...core.case import Criteria
 from ...core.errors import UsageError, some, suggest
 from ...core.result import Quantization, Status
