@@ -9,10 +9,10 @@ import numpy as np
 
 from ..core.arithmetic import Arithmetic
 from ..core.artifact import Precision
-from ..core.errors import some
+from ..core.errors import some, some_inputs
 from ..core.result import OutputResult
 from . import class_scores, metrics, rows
-from .noise import Noise, listed
+from .noise import Noise
 from .output import compare_output
 from .tolerance import Rule
 from .verdict import Origin, Outputs, Verdict, conclude, is_blind, wrong_count
@@ -161,8 +161,8 @@ class _Output:
             return f"has lost the value {some(lost.tolist())} nearly everywhere that PyTorch has it"
         usual = values[np.argmax(counts)]
         unusual = [int((one != usual).sum()) for one in self.expected]
-        if blank := [i for i, one in enumerate(wrong) if unusual[i] >= _MANY and one.sum() >= unusual[i]]:
-            return f"is no better than a constant for {len(blank)} of {len(wrong)} inputs: {listed(self.words, blank)}"
+        if blank := [self.words[i] for i, one in enumerate(wrong) if unusual[i] >= _MANY and one.sum() >= unusual[i]]:
+            return f"is no better than a constant for {len(blank)} of {len(wrong)} inputs: {some_inputs(blank)}"
         return ""
 
     def _with_plots(self, result: OutputResult) -> OutputResult:

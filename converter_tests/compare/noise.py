@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.errors import some_inputs
 from . import metrics, parts
 
 _GAINS = (0.75, 1.33)  # sound int8 files of deep models shrink their outputs, but not by this much
@@ -19,14 +20,7 @@ _LARGE, _INPUT_SLACK = 100, 3.0  # with so many values, one input may fall only 
 _FIELDS = 100  # of a detection, at most
 _IOU = 0.5  # under which a box counts as missed
 _ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
-_NAMED = 5  # inputs, in a message
 _CHANCE = 1e-3  # of blaming one input or one channel of a file that only just meets its budget
-
-
-def listed(words: Sequence[str], samples: Sequence[int]) -> str:
-    """Some inputs, whose `words` may hold commas."""
-    rest = f"; and {len(samples) - _NAMED} more" if len(samples) > _NAMED else ""
-    return "; ".join(words[sample] for sample in samples[:_NAMED]) + rest
 
 
 class Noise:
@@ -44,7 +38,7 @@ class Noise:
         self._level = metrics.power(self.signal) / self._count  # the mean square of what depends on the input
 
     def on(self, samples: Sequence[int]) -> str:
-        return listed(self.words, samples)
+        return some_inputs([self.words[sample] for sample in samples])
 
     def in_parts(self) -> list[tuple[float, str]]:
         """The SNR of each part that has a range of its own, and what to say if that is too low."""

@@ -6,7 +6,7 @@ import signal
 import sysconfig
 import textwrap
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +56,11 @@ def some(names: Iterable[object], limit: int = 8) -> str:
     """A list of names that stays short."""
     words = [str(name) for name in names]
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
+
+
+def some_inputs(words: Sequence[str], limit: int = 5) -> str:
+    """A short list of inputs, whose words may hold commas."""
+    return "; ".join(words[:limit]) + (f"; and {len(words) - limit} more" if len(words) > limit else "")
 
 
 def is_users(filename: str) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 from ..core.arithmetic import Arithmetic, GpuUse, Refusal
 from ..core.artifact import TensorInfo
-from ..core.errors import cause_of, some
+from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
 from ..core.result import Culprit, Quantization, Result, Status, Support
 from . import support
 
-_LAYERS, _INPUTS = 5, 5  # how many of each are named
+_LAYERS, _REFUSED = 5, 5  # how many of each are named
 _EXACT = 120  # dB
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -155,14 +155,13 @@ def facts(result: Result) -> list[str]:
             lines.append(line)
         if output.agreement is not None:
             lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
-        if changed := output.top1_changed:
-            rest = f"; and {len(changed) - _INPUTS} more" if len(changed) > _INPUTS else ""
-            lines.append(f"  another top class: {'; '.join(changed[:_INPUTS])}{rest}")
+        if output.top1_changed:
+            lines.append(f"  another top class: {some_inputs(output.top1_changed)}")
     if len(result.trials) > 1:
         lines.append(f"samples: {support.counts([result])}")
         refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
         if result.status is not Status.SKIPPED:
-            lines += [f"  refused: {trial.call}" for trial in refused[:_INPUTS]]
+            lines += [f"  refused: {trial.call}" for trial in refused[:_REFUSED]]
     if result.quantization:
         lines += _cost_lines(result.quantization, result.failed)
     if result.gpu:

@@ -14,8 +14,9 @@ def with_next_step(case: Case, result: Result) -> Result:
     """With the `explain` command, if there is a layer to find."""
     has_name = case.model.source.kind in (SourceKind.CATALOGUE, SourceKind.CODE) and not case.existing
     converter_failed = result.failed and not result.wrong_call and result.stage is not Stage.BUILD
-    command = _explain_command(failing_sample(case, result))
-    return replace(result, explain_command=command) if has_name and converter_failed else result
+    if not (has_name and converter_failed):
+        return result
+    return replace(result, explain_command=_explain_command(failing_sample(case, result)))
 
 
 def failing_sample(case: Case, result: Result) -> Case:

@@ -29,7 +29,7 @@ def run_operator(job: Job) -> tuple[Result, tuple[str, ...]]:
     opinfo.names()  # imported here, so that every child starts with it
     chosen = _sandbox.call(_choose, (job,), _SECONDS)
     if isinstance(chosen, Death):
-        return _death(job, replace(chosen, progress=None)), ()
+        return _death(job, chosen), ()
     (calls, kinds, left_out), hunt = chosen, _Hunt(job)
     for start in range(0, len(calls), _PACK):
         numbers = list(calls)[start : start + _PACK]

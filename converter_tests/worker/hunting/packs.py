@@ -11,7 +11,7 @@ from ...compare.tolerance import Rule
 from ...compare.verdict import Origin, judge
 from ...core.artifact import Artifact
 from ...core.job import Job
-from ...core.result import Result, Stage, Status
+from ...core.result import FAIL, Result, Stage, Status
 from ...sources.ops import sampling
 from ...sources.ops.calls import Call, OneCall
 from ...targets.wiring import Runner
@@ -79,6 +79,6 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
         )
 
     result = stage.run(steps)
-    if len(calls) > 1 and Stage.CHECK in (name for name, outcome in result.stages.items() if outcome != "success"):
+    if len(calls) > 1 and result.stages.get(Stage.CHECK) == FAIL:
         right.clear()  # the file is malformed, and any of them may be why
     return replace(result, notes=()), list(numbers) if result.status is Status.PASS else right

@@ -50,7 +50,7 @@ class Inside:
         if not self.graph:
             return {}
         count, counts = self.subject.ordinary, {}
-        inputs = [self.runner.as_held(self.subject.arrays(sample)) for sample in range(count)]
+        inputs = self._watch(range(count)).feeds
         names = [tensor.name for tensor in self.runner.outputs]
         outputs = [dict(zip(names, one, strict=False)) for one in self.subject.expected[:count]]
         for side, calls in (("input", inputs), ("output", outputs)):
