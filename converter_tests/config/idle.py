@@ -41,6 +41,8 @@ def idle_settings(settings: Settings, cases: Sequence[Case]) -> Iterator[str]:
             having = [case for case, values in given if values[name] != plain[name]]
             if having and not any(map(applies, having)):
                 yield f"--{name.replace('_', '-')} applies to no selected case: it needs {words}"
+    if settings.keep and any(case.model.is_operator for case in cases):
+        yield "--keep keeps no file of an operator's right samples; name one sample, as in 'ops/add(0)'"
     if settings.ship and not settings.ray:
         yield "--ship applies to no selected case: it needs --ray"
     if settings.memory and settings.ray:

@@ -52,7 +52,7 @@ def render(report: Report) -> str:
     causes = messages.by_cause(report.results)
     failures = [result for _, group in causes for result in group]
     remarks = [result for result in report.results if result.status is Status.PASS and messages.facts(result)]
-    remarks = [result for result in remarks if not result.trials]  # the matrices say it all
+    remarks = [result for result in remarks if result.unchecked or not result.trials]  # the matrices say the rest
     remarks.sort(key=lambda result: not result.unchecked)
     counts = Counter(result.status for result in report.results)
     page = _TEMPLATES.get_template("report.html.jinja").render(

@@ -48,8 +48,18 @@ class Call:
         return tuple(x for x, held in zip(tensors_of(self.arguments), self.constant, strict=True) if not held)
 
     def __str__(self) -> str:
-        shown = [_Text(_show(x)) for x in tensors_of(self.arguments)]
-        args, kwargs = pytree.tree_map_only(float, lambda x: _Text(_number(x)), with_tensors(self.arguments, shown))
+        """With tensors like the sample's, or with its very values where others will not do, as for a divisor."""
+        try:
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                torch.manual_seed(0)
+                eval(line := self._line(_show), {"torch": torch})  # our own text
+        except Exception:
+            return self._line(_written_out)
+        return line
+
+    def _line(self, show: Callable[[torch.Tensor], str]) -> str:
+        shown = [_Text(show(x)) for x in tensors_of(self.arguments)]
+        args, kwargs = pytree.tree_map(_as_code, with_tensors(self.arguments, shown))
         words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         held = [str(place + 1) for place, constant in enumerate(self.constant) if constant]
         return f"{_name_of(self.function)}({', '.join(words)})" + (
@@ -76,18 +86,28 @@ def _name_of(function: Callable[..., Any]) -> str:
     return resolve_name(function) or f"{home}.{function.__name__}"
 
 
-def _number(value: float) -> str:
-    return repr(value) if math.isfinite(value) else f"float('{value}')"
+def _as_code(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return _Text(f"float('{value}')")
+    return _Text(f"torch.nn.{value!r}") if getattr(nn, type(value).__name__, None) is type(value) else value
+
+
+def _written_out(tensor: torch.Tensor) -> str:
+    values = pytree.tree_map_only(float, lambda x: _as_code(float(f"{x:.4g}")), tensor.tolist())
+    return f"torch.tensor({values}{_dtype(tensor)})"
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return "" if tensor.dtype in (torch.float32, torch.int64) else f", dtype={tensor.dtype}"
 
 
 def _show(tensor: torch.Tensor) -> str:
     """Code for a tensor like it. The failing values themselves are saved with a failure."""
-    shape, kind = tuple(tensor.shape), "" if tensor.dtype in (torch.float32, torch.int64) else f", dtype={tensor.dtype}"
+    shape, kind = tuple(tensor.shape), _dtype(tensor)
     if tensor.is_complex():
         return f"torch.randn({shape}{kind})"
     if tensor.numel() <= (1 if tensor.is_floating_point() else _WRITTEN_OUT) and tensor.isfinite().all():
-        values = pytree.tree_map_only(float, lambda x: float(f"{x:.3g}"), tensor.tolist())
-        return f"torch.tensor({values}{kind})"
+        return _written_out(tensor)
     if not tensor.is_floating_point():
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{kind})"
     low, high = (float(pick(tensor.nan_to_num(0, 0, 0))) for pick in (torch.min, torch.max))

@@ -25,7 +25,7 @@ _TIED = {"argsort", "kthvalue", "median", "mode", "nanmedian", "sort", "topk"}
 class Candidate:
     number: int  # among all of the operator's, whichever are chosen
     dtype: torch.dtype
-    has_constants: bool
+    only_input: int | None  # the place of the one tensor that is no constant. None if all are inputs
     arguments: opinfo.Arguments
     again: opinfo.Arguments | None  # with other values
 
@@ -37,8 +37,12 @@ def _candidates(name: str) -> list[Candidate]:
         first, second = (list(opinfo.arguments(name, dtype, seed)) for seed in (0, 1))
         for has_constants in (False, True) if dtype is torch.float32 else (False,):
             for arguments, again in zip(first, [*second, *[None] * len(first)], strict=False):
-                if not has_constants or len(tensors_of(arguments)) > 1:
-                    found.append(Candidate(len(found), dtype, has_constants, arguments, again))
+                if not has_constants:
+                    found.append(Candidate(len(found), dtype, None, arguments, again))
+                elif (tensors := len(tensors_of(arguments))) > 1:
+                    # A layer takes its input first. Elsewhere a constant may stand anywhere, as in `c - x`.
+                    place = 0 if name.startswith("nn.") else len(found) % tensors
+                    found.append(Candidate(len(found), dtype, place, arguments, again))
     return found
 
 
@@ -55,7 +59,9 @@ def call_of(name: str, number: int) -> Call:
         raise LeftOut("has several right answers")
     function, arguments = real_call(opinfo.function(name), one.arguments)
     tensors = tensors_of(arguments)
-    call = Call(function, arguments, tuple(one.has_constants and place > 0 for place in range(len(tensors))))
+    call = Call(function, arguments, tuple(one.only_input not in (None, place) for place in range(len(tensors))))
+    if not call.inputs:
+        raise LeftOut("takes only constants")
     require_answer(function, arguments, call.constant)
     # A second input shows a converter that took the first for a constant.
     with contextlib.suppress(LeftOut):
@@ -71,12 +77,13 @@ def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
     """The calls by number, and why samples that would have been taken were left out."""
     groups, left_out, chosen = defaultdict(list), Counter[str](), {}
     for one in _candidates(name):
-        groups[one.dtype, one.has_constants].append(one)
+        groups[one.dtype, one.only_input is not None].append(one)
     for (dtype, has_constants), waiting in groups.items():
         most = _OF_TYPE.get(dtype, _AS_INPUTS)
         if has_constants:
             most = _AS_WEIGHTS if name.startswith("nn.") else _AS_CONSTANTS
-        features, covered, taken = {one.number: set(_features(one.arguments)) for one in waiting}, set[object](), 0
+        features = {one.number: {one.only_input, *_features(one.arguments)} for one in waiting}
+        covered, taken = set[object](), 0
         on_scalars = {one.number for one in waiting if not any(x.ndim for x in tensors_of(one.arguments))}
         while features and (everything or taken < most):
             # A call on scalars alone comes last, since models seldom make one.

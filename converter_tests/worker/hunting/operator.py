@@ -41,10 +41,8 @@ def run_operator(job: Job) -> tuple[Result, tuple[str, ...]]:
     if not calls:
         return replace(result, message=f"left out: {reasons or 'it has no samples'}"), ()
     if hunt.only_together:
-        line = (
-            f"samples {some(hunt.only_together)} differ in a pack, by rounding or by a fault that takes several calls"
-        )
-        result = replace(result, notes=(*result.notes, line))
+        line = f"why samples {some(hunt.only_together)} differ when converted with others, although each is right alone"
+        result = replace(result, notes=(*result.notes, line), unchecked=(*result.unchecked, line))
     return result, ()
 
 

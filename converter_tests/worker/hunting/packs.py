@@ -81,4 +81,4 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
     result = stage.run(steps)
     if len(calls) > 1 and result.stages.get(Stage.CHECK) == FAIL:
         right.clear()  # the file is malformed, and any of them may be why
-    return replace(result, notes=()), list(numbers) if result.status is Status.PASS else right
+    return replace(result, notes=result.unchecked), list(numbers) if result.status is Status.PASS else right

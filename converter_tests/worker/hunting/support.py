@@ -32,7 +32,9 @@ def conclude(case: Case, trials: Sequence[Trial], results: Sequence[Result]) -> 
         return replace(results[failing[0]], message="\n".join(lines), trials=tuple(trials))
     if not by_support[Support.RIGHT]:
         return unsupported(not_compared(*case.key), trials)
-    unchecked = (f"{len(refused)} of {len(trials)} samples, which were refused",) if refused else ()
+    unchecked = tuple(dict.fromkeys(line for place in by_support[Support.RIGHT] for line in results[place].unchecked))
+    if refused:
+        unchecked = (f"{len(refused)} of {len(trials)} samples, which were refused", *unchecked)
     result = replace(results[by_support[Support.RIGHT][0]], outputs=(), file_inputs=(), file_outputs=())
     return replace(result, trials=tuple(trials), notes=unchecked, unchecked=unchecked, stage=Stage.COMPARE)
 
