@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import io
+import os
 import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .config.settings import load_settings
-from .core.case import ModelRef, Weights
-from .core.errors import UsageError, describe
+from .config.idle import idle_settings
+from .config.options import OPTIONS
+from .config.settings import Settings, load_settings
+from .core.case import Criteria, ModelRef, Recipe, Weights
+from .core.errors import UsageError, describe, suggest
 from .core.files import folder_name
+from .core.job import Job
 from .core.result import Result
 from .reports.messages import failure_text, unchecked_summary
 from .run.selection import make_job, resolve_targets
 from .run.session import Session
+from .run.verifying import describe_file, verifying_job
 from .sources import LIVE
 
 if TYPE_CHECKING:
     import torch
+
+_KEYWORDS = {field.name for kind in (Recipe, Criteria) for field in dataclasses.fields(kind)} | {"keep"}
+# Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
+_ONLY_AS_KEYWORDS = ("checkpoint", "checkpoint_key", "input", "input_shape", "labels", "outputs", "feedback")
 
 
 def check(
@@ -31,40 +44,19 @@ def check(
     target: str = "tflite",
     rtol: float | None = None,
     atol: float | None = None,
+    **settings: Any,
 ) -> Result:
     """Convert a copy of `model` in a worker process, run it, and compare it with PyTorch.
 
     `inputs` is a tensor, a tuple of arguments, a dict of keywords, or a list of such tuples or dicts. Without it the
-    model's ``example_inputs()`` or ``custom_input_shape`` is used. A failure is returned, not raised; a wrong call
-    raises ValueError. The files of a failure stay in a folder of their own under ``out/check``.
+    model's ``example_inputs()`` or ``custom_input_shape`` is used. `settings` are `keep` and the settings for a
+    model, such as ``probes=False``. A failure is returned, not raised; a wrong call raises
+    ValueError. The files of a failure stay in a folder of their own under ``out/check``.
     """
-    import torch
-
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    try:
-        settings = load_settings({"rtol": rtol, "atol": atol})
-        for line in settings.warnings:
-            warnings.warn(line, stacklevel=2)
+    with _as_value_error():
         (spec,) = resolve_targets([target])
-        name = type(model).__name__
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = _hand_over(model, inputs, Path(scratch) / "model.pt")
-            settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
-            job = make_job(settings, ModelRef(name, LIVE, name, str(copy)), spec)
-            # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
-            weights = Weights.UNTOUCHED if job.case.recipe.weights is Weights.UNTOUCHED else Weights.AUTO
-            recipe = replace(job.case.recipe, weights=weights, checkpoint=None, input=(), input_shape=(), labels="")
-            with Session(settings) as session:
-                (result,) = session.run([replace(job, case=replace(job.case, recipe=recipe))])
-    except UsageError as error:
-        raise ValueError(str(error)) from None
-    if result.wrong_call or not (result.failed or settings.keep or settings.save_data):
-        shutil.rmtree(settings.out)
-        result = replace(result, log=None)
-    if result.wrong_call:
-        raise ValueError(result.message)
-    return result
+        keywords = {**settings, "rtol": rtol, "atol": atol}
+        return _run(model, inputs, keywords, lambda loaded, name: make_job(loaded, name, spec))
 
 
 def assert_converts(
@@ -74,14 +66,86 @@ def assert_converts(
     target: str = "tflite",
     rtol: float | None = None,
     atol: float | None = None,
+    **settings: Any,
 ) -> Result:
     """Like `check`, but raises AssertionError unless the result is a pass, and prints what a pass did not check."""
     __tracebackhide__ = True
-    result = check(model, inputs, target=target, rtol=rtol, atol=atol)
+    result = check(model, inputs, target=target, rtol=rtol, atol=atol, **settings)
     if result.failed:
         raise AssertionError(failure_text(result))
     for line in unchecked_summary([result]):
         print(line, file=sys.stderr)
+    return result
+
+
+def verify(
+    model: torch.nn.Module,
+    file: str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    layout: str | Mapping[str, str] = "",
+    input_order: str | Sequence[str | int] = "",
+    output_order: str | Sequence[str | int] = "",
+    signature: str = "",
+    runtime_options: str | Mapping[str, Any] = "",
+    **settings: Any,
+) -> Result:
+    """Like `check`, for a file that is already converted. The other keywords are the flags of the command."""
+    with _as_value_error():
+        layouts, ins, outs, options = (
+            ",".join(_words(x)) for x in (layout, input_order, output_order, runtime_options)
+        )
+        existing, spec = describe_file(os.fspath(file), layouts, ins, outs, signature, options)
+        return _run(model, inputs, settings, lambda loaded, name: verifying_job(loaded, name, existing, spec))
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
+def _words(value: Any) -> list[str]:
+    """A repeatable setting as it would be typed."""
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()]
+    return list(map(str, value)) if isinstance(value, list | tuple) else [str(value)]
+
+
+def _as_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := keywords.keys() - _KEYWORDS:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}.{suggest(min(unknown), _KEYWORDS)}")
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if isinstance(shape := given.get("input_shape"), list | tuple) and all(type(size) is int for size in shape):
+        given["input_shape"] = [tuple(shape)]
+    return {name: _words(value) if OPTIONS[name].repeatable else value for name, value in given.items()}
+
+
+def _run(model: Any, inputs: Any, keywords: Mapping[str, Any], job_for: Callable[[Settings, ModelRef], Job]) -> Result:
+    flags, name = _as_flags(keywords), type(model).__name__
+    if inputs is not None and (twice := flags.keys() & {"input", "input_shape"}):
+        raise UsageError(f"give either `inputs` or `{min(twice)}`, not both")
+    settings = load_settings(flags)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = _hand_over(model, inputs, Path(scratch) / "model.pt")
+        settings = replace(settings, out=_own_folder(settings.out / "check", name), force=True, ray="")
+        job = job_for(settings, ModelRef(name, LIVE, name, str(copy)))
+        unset = {key: getattr(Recipe(), key) for key in _ONLY_AS_KEYWORDS if key not in flags}
+        if "weights" not in flags and job.case.recipe.weights is not Weights.UNTOUCHED:
+            unset["weights"] = Weights.AUTO
+        job = replace(job, case=replace(job.case, recipe=replace(job.case.recipe, **unset)))
+        idle = idle_settings(Settings(), [job.case], only=flags)
+        for line in (*settings.warnings, *idle):
+            warnings.warn(line, stacklevel=3)
+        with Session(settings) as session:
+            (result,) = session.run([job])
+    if result.wrong_call or not (result.failed or job.keeps_files):
+        shutil.rmtree(settings.out)
+        result = replace(result, log=None)
+    if result.wrong_call:
+        raise UsageError(result.message)
     return result
 
 
@@ -93,13 +157,20 @@ def _own_folder(parent: Path, name: str) -> Path:
         raise UsageError(f"cannot write to {parent}: {error.strerror}; set CONVERTER_TESTS_OUT") from None
 
 
-def _hand_over(model: torch.nn.Module, inputs: Any, path: Path) -> Path:
+def _hand_over(model: Any, inputs: Any, path: Path) -> Path:
     import cloudpickle
     import torch
 
+    if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     try:
+        saved, scripted = {"model": getattr(model, "_orig_mod", model)}, isinstance(model, torch.jit.ScriptModule)
+        if scripted or isinstance(model, torch.export.ExportedProgram):  # neither can be pickled
+            save: Any = torch.jit.save if scripted else torch.export.save
+            save(model, program := io.BytesIO())
+            saved = {"program": program.getvalue(), "scripted": scripted}
         # cloudpickle carries classes that no import can find, such as a notebook's.
-        torch.save({"model": getattr(model, "_orig_mod", model), "inputs": inputs}, path, pickle_module=cloudpickle)
+        torch.save({**saved, "inputs": inputs}, path, pickle_module=cloudpickle)
     except Exception as error:
         raise UsageError(
             f"the model or its inputs cannot be copied to a worker: {describe(error)}. Define a function that "

@@ -23,10 +23,13 @@ RUNNING = ("jobs", "memory", "timeout", "out")
 MODEL = (
     "weights",
     "checkpoint",
+    "checkpoint_key",
     "input",
     "input_shape",
     "probes",
     "all_samples",
+    "outputs",
+    "feedback",
     "image_size",
     "mean",
     "std",

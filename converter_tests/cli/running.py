@@ -9,12 +9,11 @@ import typer
 
 from ..config.options import existing_path
 from ..config.settings import Settings
-from ..core.case import Existing, ModelRef
+from ..core.case import ModelRef
 from ..core.errors import UsageError, some
 from ..core.files import shown
 from ..core.job import Job
 from ..core.result import Result
-from ..core.syntax import parse_options, split
 from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
 
 if TYPE_CHECKING:
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
     from ..run.session import Session
 
 MODEL_HELP = (
-    "resnet18, timm/NAME, custom/NAME, ops/NAME (globs allowed), random/0..199, file.py[:Name] or package.module:Name."
+    "resnet18, timm/NAME, custom/NAME, ops/NAME (globs allowed), hf/ORG/NAME, random/0..199, file.py[:Name], "
+    "package.module:Name, or a .pt2 or TorchScript file."
 )
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
 OneModel = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -123,25 +123,21 @@ def verify(
     settings: Settings,
     model: OneModel,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The converted file, such as model.tflite.")],
-    layout: Annotated[str, typer.Option(metavar="IN[,OUT]", help="nchw or nhwc, where shapes leave it open.")] = "",
+    layout: Annotated[
+        str, typer.Option(metavar="IN[,OUT]", help="nchw, nhwc or NAME=nhwc, where shapes leave it open.")
+    ] = "",
     input_order: Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")] = "",
     output_order: Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")] = "",
     signature: Annotated[str, typer.Option(metavar="NAME", help="For a file with several signatures.")] = "",
     runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=gpu.")] = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
-    from ..run.selection import make_job
-    from ..targets import spec_for_file
+    from ..run.verifying import describe_file, verifying_job
 
-    path, layouts = existing_path(file), tuple(split(layout.lower(), ","))
-    if len(layouts) > 2 or set(layouts) - {"nchw", "nhwc"}:
-        raise UsageError(f"--layout: expected nchw, nhwc, or one for inputs and one for outputs, not {layout!r}")
-    spec = spec_for_file(path, parse_options(runtime_options))
-    existing = Existing(path, layouts, tuple(split(input_order, ",")), tuple(split(output_order, ",")), signature)
-    settings = replace(settings, save_data=False, shard=None, ray="")
+    existing, spec = describe_file(file, layout, input_order, output_order, signature, runtime_options)
+    settings = replace(settings, shard=None, ray="")
     with _session(settings) as session:
-        job = make_job(settings, _one_model(settings, model), spec)
-        return _status(_execute(session, [replace(job, case=replace(job.case, existing=existing), resumable=False)]))
+        return _status(_execute(session, [verifying_job(settings, _one_model(settings, model), existing, spec)]))
 
 
 @command("explain", "target", "budget", "repeats", "blacklist", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..core.result import INFINITE
+
 MAX_DB = 200.0
 _MASK, _MASK_GAP = 1e4, 100.0
 _PIXELS = 10.0
-_HUGE = 1e300  # stands for an infinite error where JSON needs a number
 
 
 def kind(array: np.ndarray) -> str:
@@ -35,7 +36,7 @@ def wide(array: np.ndarray) -> np.ndarray:
 
 
 def finite(value: float) -> float:
-    return min(float(value), _HUGE) if not math.isnan(value) else _HUGE
+    return min(float(value), INFINITE) if not math.isnan(value) else INFINITE
 
 
 def ordinary(size: np.ndarray) -> np.ndarray:

@@ -46,7 +46,9 @@ def compare_output(
         terms = f"rtol={result.rtol:g}, atol={result.atol:.3g}"
         if (result.tolerance or 0) < 0.99 * ((result.atol or 0) + (result.rtol or 0) * abs(complex(expected[worst]))):
             terms = f"{result.tolerance:.3g}, since little of the output depends on the input"
-        problem += f" (error {off:.3g}; tolerance {terms})"
+        result = replace(result, nans=int((np.isnan(expected) != np.isnan(actual)).sum()))
+        nans = f"{result.nans} are NaN on one side only"
+        problem += f" ({nans})" if result.nans else f" (error {off:.3g}; tolerance {terms})"
     if metrics.kind(expected) == "string" or not plots:
         return replace(result, problem=problem)
     if expected.size > 1 and not actual.any():
@@ -56,6 +58,7 @@ def compare_output(
         problem=problem,
         scatter=metrics.scatter(expected, actual, badness),
         error_map=metrics.error_map(badness),
+        map_shape=np.atleast_2d(np.squeeze(badness)).shape[-2:],
     )
 
 

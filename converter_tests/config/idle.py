@@ -1,6 +1,6 @@
 """Warnings for settings that apply to none of the selected cases."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from .. import targets
 from ..core.artifact import Precision
@@ -24,11 +24,14 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Case], object], str]] = [
     (("calibration",), lambda case: _precision(case) == Precision.INT8, "a target with precision=int8"),
     (("image_size", "mean", "std"), lambda case: case.recipe.input or case.recipe.calibration, "images in --input"),
     (("all_samples",), lambda case: case.model.is_operator, "an operator, such as ops/add"),
+    (("checkpoint_key",), lambda case: case.recipe.checkpoint, "--checkpoint"),
+    (("outputs", "feedback"), lambda case: not case.model.is_operator, "a model, and not an operator"),
     (("classes", "max_errors"), lambda case: case.recipe.labels, "--labels"),
 ]
 
 
-def idle_settings(settings: Settings, cases: Sequence[Case]) -> Iterator[str]:
+def idle_settings(settings: Settings, cases: Sequence[Case], only: Container[str] | None = None) -> Iterator[str]:
+    """With `only`, just the models' settings of those names are looked at."""
     models = {case.model for case in cases}
     for pattern, _ in settings.sections:
         if not any(section_matches(pattern, model) for model in models):
@@ -39,7 +42,7 @@ def idle_settings(settings: Settings, cases: Sequence[Case]) -> Iterator[str]:
     for names_of_settings, applies, words in _NEEDS:
         for name in names_of_settings:
             having = [case for case, values in given if values[name] != plain[name]]
-            if having and not any(map(applies, having)):
+            if having and (only is None or name in only) and not any(map(applies, having)):
                 yield f"--{name.replace('_', '-')} applies to no selected case: it needs {words}"
     if settings.keep and any(case.model.is_operator for case in cases):
         yield "--keep keeps no file of an operator's right samples; name one sample, as in 'ops/add(0)'"

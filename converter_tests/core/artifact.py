@@ -28,6 +28,8 @@ class TensorInfo:
     layout: str = ""
     scale: float | None = None
     zero_point: int | None = None
+    model_name: str = ""  # of the model's argument or output that it stands for
+    model_dtype: str = ""  # its type there, if that is another
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,16 @@ class Port:
 
     name: str
     shape: tuple[int, ...]  # in PyTorch, for the example
-    layout: str = ""  # in the file. Only 4-D tensors have one
+    layout: str = ""  # in the file; NHWC is channels last. Given to a converter, it overrides the file's usual one
     name_in_file: str = ""  # empty where it is not known, or where the file lacks the tensor
+    dtype: str = ""  # in PyTorch
 
 
 def held_as(ports: Sequence[Port], layout: str, prefix: str = "") -> tuple[Port, ...]:
     """The ports in a file whose 4-D tensors have that layout. With a prefix, the file calls them prefix_0 and so on."""
+    layouts = [(port.layout or layout) if len(port.shape) == 4 else "" for port in ports]
     return tuple(
-        replace(port, layout=layout if len(port.shape) == 4 else "", name_in_file=prefix and f"{prefix}_{index}")
+        replace(port, layout=layouts[index], name_in_file=prefix and f"{prefix}_{index}")
         for index, port in enumerate(ports)
     )
 
@@ -56,6 +60,7 @@ class Artifact:
     in_order: bool = True  # where names do not pair them, the file lists its tensors in that order too
     precision: Precision = Precision.FP32
     unquantized: Artifact | None = None  # the float file that this one was made from
+    spare_outputs: tuple[str, ...] = ()  # those of the file that the user has left out of the comparison
     compiled: Any = None  # what a compiler made of the file, for its own runtime
 
     @property

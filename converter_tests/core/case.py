@@ -26,6 +26,7 @@ class Source:
     tiny: bool = False  # its cases take about a second each
     hunts: bool = False  # it generates hundreds of models, which a converter may refuse without failing
     numbered: bool = False  # its models are whole numbers, and need no listing
+    hub: bool = False  # any ORG/NAME that it does not list is a published model
 
 
 class Weights(StrEnum):
@@ -94,6 +95,7 @@ class Recipe:
 
     weights: Weights = Weights.AUTO
     checkpoint: Path | None = None
+    checkpoint_key: str = ""
     input: tuple[Path, ...] = ()
     input_shape: tuple[InputShape, ...] = ()
     calibration: tuple[Path, ...] = ()
@@ -104,6 +106,8 @@ class Recipe:
     classes: Path | None = None
     probes: bool = True
     all_samples: bool = False
+    outputs: tuple[str, ...] = ()
+    feedback: tuple[str, ...] = ()
 
     def paths(self) -> list[Path]:
         named = (self.checkpoint, self.labels, self.classes, *self.input, *self.calibration)
@@ -132,6 +136,7 @@ class Existing:
     input_order: tuple[str, ...] = ()
     output_order: tuple[str, ...] = ()
     signature: str = ""
+    layouts: tuple[tuple[str, str], ...] = ()  # of single tensors, by name
 
 
 @dataclass(frozen=True)
@@ -161,7 +166,7 @@ class Case:
     @property
     def self_contained(self) -> bool:
         """Whether package versions and named files alone decide what model gets built."""
-        return self.model.in_catalogue and self.weights is not Weights.PRETRAINED
+        return self.model.in_catalogue and not self.model.trained and self.weights is not Weights.PRETRAINED
 
     @property
     def key(self) -> tuple[str, str]:

@@ -17,6 +17,7 @@ GIB = 1 << 30
 RECORD = "result.json"  # in a case's folder
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")
 INPUT_SUFFIXES = (".npy", ".npz", *_JPEG, ".png", ".avif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+PROCESSED_SUFFIXES = (".txt", ".wav")  # inputs only for a model that brings its own processor
 
 
 def read_text(path: Path, limit: int = MIB) -> str:

@@ -35,6 +35,7 @@ class Support(StrEnum):
     BROKEN = "broken"  # a crash, or a file that does not load or run
 
 
+INFINITE = 1e300  # stands for an infinite error, or a NaN on one side, where JSON needs a number
 SUCCESS, FAIL = "success", "fail"
 Key = tuple[str, str]  # a model's name and a target's label
 
@@ -71,6 +72,8 @@ class OutputResult:
     cosine: float | None = None  # the lowest over the inputs
     top1_changed: tuple[str, ...] = ()  # the inputs on which the top class is another, in words
     agreement: float | None = None  # the share of equal values, for integers in reduced precision
+    nans: int = 0  # values that are NaN on one side only
+    map_shape: tuple[int, ...] = ()  # the sizes of the two axes that `error_map` covers
     coarse: str = ""  # what a pass lost to the output's scale
 
 
@@ -148,6 +151,10 @@ class Culprit:
     others_remain: bool | None = None
     complete: bool = True  # false when the time budget ended the search
     notes: tuple[str, ...] = ()
+    fix: str = ""  # a replacement or an option, with which the part was seen to pass
+    fixes_model: bool | None = None  # whether the whole model passes with that fix
+    same_line: bool = False  # the other faults are other calls of the same line
+    cause: str = ""  # the name of the fault, if it is a known one
 
 
 @dataclass(frozen=True)
@@ -195,6 +202,9 @@ class Result:
     finished: str = ""  # when, in UTC
     gpu: GpuUse | None = None
     trials: tuple[Trial, ...] = ()
+    drift: tuple[float, ...] = ()  # with `feedback`, each step's largest error in units of the output's scale
+    hints: tuple[str, ...] = ()  # what would explain a mismatch
+    checkpoint: str | None = None
 
     @property
     def key(self) -> Key:

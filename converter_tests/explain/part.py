@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..core.case import TargetSpec
 from ..core.errors import Fault
 from ..core.job import Job
 from ..core.result import OutputResult, Result
 
+WORKER = "converter_tests.explain.probes"
 _SAME_SNR = 3  # dB
 _SAME_ERROR = 10  # times
 
@@ -21,8 +23,13 @@ class Part:
     call: int = 0  # which of the module's calls
     nodes: tuple[str, ...] = ()  # of its exported graph; empty for the module as it is
     inverted: bool = False  # the whole model without this module
+    remedy: str = ""  # the name of a known fault, whose replacement is put in
+    target: TargetSpec | None = None  # in place of the case's
 
     def __str__(self) -> str:
+        if self.remedy or self.target:
+            change = f"on {self.target.label}" if self.target else f"with the remedy for {self.remedy}"
+            return f"{replace(self, remedy='', target=None)}, {change}"
         name = (self.module or "the model") + (f" (call {self.call + 1})" if self.call else "")
         if self.nodes:
             return f"{name}: {', '.join(self.nodes) if len(self.nodes) < 4 else f'{len(self.nodes)} operators'}"

@@ -13,4 +13,5 @@ def write_reports(report: Report, folder: Path) -> None:
     """Every format but ``results.json`` itself."""
     whole = report.with_missing()
     for name, module in FILES.items():
-        write_text(folder / name, importlib.import_module(f".{module}", __name__).render(whole))
+        render = importlib.import_module(f".{module}", __name__).render
+        write_text(folder / name, render(whole, folder) if module == "html" else render(whole))

@@ -1,49 +1,47 @@
 """One self-contained HTML page."""
 
-import math
+import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 
 from ..core.result import Result, Status
 from ..core.store import Report
-from . import messages, support
+from . import messages, plots, support
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
-_SIDE = 200
+_LEADING = 3
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 
 
-@dataclass(frozen=True)
-class Scatter:
-    points: list[tuple[float, float]]  # in pixels
-    low: float
-    high: float
+def _links(result: Result, folder: Path) -> list[tuple[str, str]]:
+    """A label and an address for each of its files that is there."""
+    reproducer = result.culprit and result.culprit.reproducer
+    files = {
+        "reproducer": reproducer and os.path.join(reproducer, "README.md"),
+        "converted file": result.artifact,
+        "failing input": result.failing_input and result.failing_input.file,
+        "log": result.log,
+    }
+    there = {label: path for label, path in files.items() if path and os.path.exists(path)}
+    return [(label, quote(os.fsencode(os.path.relpath(path, folder)))) for label, path in there.items()]
 
 
-def _scatter(pairs: Sequence[Sequence[float]]) -> Scatter:
-    """Both axes share one range, so that a right value lies on the diagonal."""
-    values = [value for pair in pairs for value in pair]
-    low, high = min(values), max(values)
-    span = high - low or 1.0
-    points = [(round(_SIDE * (p[0] - low) / span, 1), round(_SIDE * (high - p[-1]) / span, 1)) for p in pairs if p]
-    return Scatter(points, low, high)
+def _leading(causes: Sequence[tuple[str, Sequence[Result]]]) -> list[Result]:
+    """The few failures that the page opens with: those that are explained, then one of each cause."""
+    explained = [result for _, group in causes for result in group if result.culprit]
+    explained.sort(key=lambda result: not (result.culprit and result.culprit.reproducer))
+    others = [group[0] for _, group in causes if not any(result.culprit for result in group)]
+    return [*explained, *others][:_LEADING]
 
 
-def _shade(badness: float, peak: float) -> str:
-    """Grey within the tolerance; beyond it, from yellow to dark red at the worst cell."""
-    if badness <= 1:
-        return "#dfe5ea"
-    heat = math.log(badness) / math.log(peak)
-    return f"hsl({50 - 50 * heat:.0f},90%,{65 - 30 * heat:.0f}%)"
-
-
-def render(report: Report) -> str:
+def render(report: Report, folder: Path = Path()) -> str:
+    """`folder` is where the page will lie, for its links."""
     matrix: dict[str, dict[str, Result]] = {}
     operators = support.matrix(report.results)
     for result in report.results:
@@ -68,8 +66,8 @@ def render(report: Report) -> str:
         anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},
         plotted={r.key for r in [r for r in (*failures, *remarks) if r.outputs][:_PLOTTED]},
         machine=messages.machine(report.environment),
-        scatter=_scatter,
-        shade=_shade,
-        side=_SIDE,
+        leading=_leading(causes),
+        links=lambda result: _links(result, folder),
+        plots=plots,
     )
     return messages.printable(page)

@@ -10,7 +10,7 @@ from ..core.arithmetic import Arithmetic, GpuUse, Refusal
 from ..core.artifact import TensorInfo
 from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
-from ..core.result import Culprit, Quantization, Result, Status, Support
+from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
 from . import support
 
 _LAYERS, _REFUSED = 5, 5  # how many of each are named
@@ -50,15 +50,24 @@ def figure(result: Result) -> str:
     if result.snr_db is not None:
         return f"{result.snr_db:.1f} dB"
     wrong = [output for output in result.outputs if output.problem]
+    if any(output.nans for output in wrong):
+        return "NaN"
     # The error of the floats says nothing about a wrong shape or integer beside them.
     if result.relative_error is None or (wrong and all(output.relative_error is None for output in wrong)):
         return ""
-    return "infinite" if result.relative_error >= 1e300 else f"{result.relative_error:.1e}"
+    return "infinite" if result.relative_error >= INFINITE else f"{result.relative_error:.1e}"
 
 
 def machine(environment: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The environment as labelled lines. A file from another release may lack any of it."""
-    labels = {"started": "Started", "seconds": "Seconds", "platform": "Platform", "cpu": "CPU", "cores": "Cores"}
+    labels = {
+        "command": "Command",
+        "started": "Started",
+        "seconds": "Seconds",
+        "platform": "Platform",
+        "cpu": "CPU",
+        "cores": "Cores",
+    }
     labels |= {"memory_gib": "Memory (GiB)", "python": "Python", "packages": "Packages", "merged_from": "Merged from"}
     lines = []
     for key, label in labels.items():
@@ -81,11 +90,24 @@ def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
     return sorted(groups.items(), key=lambda group: -len(group[1]))
 
 
+def _layout(tensor: TensorInfo) -> str:
+    return {3: "NWC", 5: "NDHWC"}.get(len(tensor.shape), tensor.layout.upper()) if tensor.layout else ""
+
+
 def tensor_line(tensor: TensorInfo) -> str:
-    words = [tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", tensor.layout.upper()]
+    words = [tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", _layout(tensor)]
     if tensor.scale is not None:
         words.append(f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}")
-    return " ".join(filter(None, words))
+    line = " ".join(filter(None, words))
+    if tensor.model_name and (tensor.model_name != tensor.name or tensor.model_dtype):
+        line += f"; the model's `{tensor.model_name}`"
+    return f"{line}, which is {tensor.model_dtype} there" if tensor.model_dtype else line
+
+
+def fix_check(culprit: Culprit) -> str:
+    whole = {True: ", and so does the whole model", False: ", but the whole model still fails", None: ""}
+    everywhere = " with that in every such place" if culprit.cause and culprit.fixes_model is not None else ""
+    return f"this part passes with the fix{whole[culprit.fixes_model]}{everywhere}"
 
 
 def culprit_lines(culprit: Culprit) -> list[str]:
@@ -94,7 +116,11 @@ def culprit_lines(culprit: Culprit) -> list[str]:
     if culprit.source:
         lines.append(f"source: {culprit.source}")
     lines += [f"there: {culprit.error}", f"failed: {culprit.failures} of {culprit.attempts} conversions"]
-    lines += [f"at fault: {culprit.blame}", f"other faults: {others[culprit.others_remain]}"]
+    lines += [f"at fault: {culprit.blame}"]
+    lines += [f"other faults: {'the same line again' if culprit.same_line else others[culprit.others_remain]}"]
+    if culprit.fix:
+        advice, *code = culprit.fix.splitlines()
+        lines += [f"fix: {advice}", *(f"    {line}" for line in code), f"checked: {fix_check(culprit)}"]
     if culprit.reproducer:
         lines.append(f"reproducer: {shown(culprit.reproducer)} (it contains this part's weights and inputs)")
     return [*lines, *(f"note: {note}" for note in culprit.notes)]
@@ -157,6 +183,11 @@ def facts(result: Result) -> list[str]:
             lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
         if output.top1_changed:
             lines.append(f"  another top class: {some_inputs(output.top1_changed)}")
+    if drift := result.drift:
+        lines.append(
+            f"drift over {len(drift)} steps, each side on its own state: {drift[0]:.1e} on the first, "
+            f"{drift[-1]:.1e} on the last, {max(drift):.1e} at most"
+        )
     if len(result.trials) > 1:
         lines.append(f"samples: {support.counts([result])}")
         refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
@@ -171,6 +202,8 @@ def facts(result: Result) -> list[str]:
         layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if seen.layers else ""
         lines.append(f"checked: {result.weights} weights, {len(result.probes) or 'no'} probes{layers}")
     lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
+    if result.checkpoint:
+        lines.append(f"checkpoint: {shown(result.checkpoint)}")
     if result.failing_input and result.failing_input.file:
         lines.append(f"that input: {shown(result.failing_input.file)}")
     if result.artifact:
@@ -199,7 +232,7 @@ def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
 
 
 def details(result: Result) -> list[str]:
-    lines = [*result.message.splitlines(), *facts(result)]
+    lines = [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result)]
     if result.failed and result.log and not result.wrong_call:
         lines.append(f"log: {shown(result.log)}")
     if result.culprit:

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import os
 import re
+import zipfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,9 @@ from ..core import store
 from ..core.case import ModelRef, Source, SourceKind
 from ..core.environment import installed_stamp, missing_extra, package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError, some, suggest
-from ..core.files import digest, shown, write_text
+from ..core.files import digest, refuse_lfs_pointer, shown, write_text
 from ..core.syntax import parse_arguments
-from ..sources import CATALOGUES, CUSTOM, FILE, MODULE, TORCHVISION, Listed, Listing
+from ..sources import CATALOGUES, CUSTOM, EXPORTED, FILE, MODULE, TORCHSCRIPT, TORCHVISION, Listed, Listing
 from .pool import Pool, Task
 
 USERS_MODULE = "models"
@@ -62,21 +63,27 @@ class Catalogue:
         head, arguments = split_arguments(text.strip())
         parse_arguments(arguments)
         place, colon, attribute = head.rpartition(":")
-        if head.lower().endswith(".py") or colon:
+        if head.lower().endswith(".pt2") and not Path(head).expanduser().is_file():
+            raise UsageError(f"{head} does not exist")
+        if on_hub := _on_hub(head):
+            found = [on_hub]
+        elif Path(head).expanduser().is_file() and (program := _program(head)):
+            found = [program]
+        elif head.lower().endswith(".py") or colon:
             found = self._users(place, attribute) if colon and not head.lower().endswith(".py") else self._users(head)
         else:
             found = self._from_catalogue(head)
         return [replace(model, name=model.name + arguments, arguments=arguments) for model in found]
 
     def _from_catalogue(self, text: str) -> list[ModelRef]:
-        prefix, _, pattern = text.rpartition("/")
+        prefix, _, pattern = text.partition("/") if "/" in text else ("", "", text)
         by_name = {source.name: source for source in CATALOGUES}
         source = by_name.get(prefix.lower() or TORCHVISION.name)
         if source is None or Path(text).is_file():
             forms = ", ".join(f"{other.name}/NAME" for other in CATALOGUES if other != TORCHVISION)
             raise UsageError(
-                f"{text!r} is not a model. Write NAME, {forms}, file.py[:Name] or package.module:Name; "
-                f"weights go in --checkpoint.{suggest(prefix, by_name)}"
+                f"{text!r} is not a model. Write NAME, {forms}, file.py[:Name], package.module:Name, or a .pt2 or "
+                f"TorchScript file; weights go in --checkpoint.{suggest(prefix, by_name)}"
             )
         if source.numbered:
             return _numbered(source, pattern)
@@ -93,6 +100,8 @@ class Catalogue:
             known = [m.name if prefix else m.attribute for m in models]
             elsewhere = [] if prefix else [m for m in self.models_of(CUSTOM) if m.attribute.lower() == pattern.lower()]
             hint = f" Did you mean {elsewhere[0].name}?" if elsewhere else suggest(text, known)
+            if source.hub:
+                hint = f" A published model is {source.name}/ORG/NAME, and a folder {source.name}/./FOLDER.{hint}"
             raise UsageError(f"no model matches {text!r}.{hint or ' `converter-tests list` shows the models.'}")
         return [_with_tag(model, tag, listing) for model in found] if tag else found
 
@@ -150,6 +159,28 @@ class Catalogue:
             outcome = next(iter(pool))
         place = shown(location.removesuffix(".*")) if location else source.name
         return Listing(problem=f"importing {place} failed: {outcome.detail}") if outcome.failure else outcome.value
+
+
+def _on_hub(text: str) -> ModelRef | None:
+    """For ``hf/ORG/NAME[:PART]``. Only loading it tells whether it exists."""
+    match = re.fullmatch(r"(\w+)/((?!families/)[^:*?]*/[^:*?]+(?::[\w.]+)?)", text)
+    source = next((one for one in CATALOGUES if one.hub and match and one.name == match[1].lower()), None)
+    if not (match and source) or (".py" in text and Path(text.partition(":")[0]).is_file()):
+        return None
+    if problem := missing_extra(source.extra, *source.packages):
+        raise UsageError(problem)
+    return ModelRef(f"{source.name}/{match[2]}", source, match[2], trained=True)
+
+
+def _program(place: str) -> ModelRef | None:
+    """For a file that `torch.export.save` or `torch.jit.save` wrote, whatever its suffix."""
+    path = Path(os.path.abspath(Path(place).expanduser()))
+    refuse_lfs_pointer(path)
+    source = EXPORTED if path.suffix.lower() == ".pt2" else None
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        members = {name.partition("/")[2] for name in archive.namelist()}
+        source = TORCHSCRIPT if "constants.pkl" in members else EXPORTED if "archive_format" in members else source
+    return ModelRef(shown(path), source, path.name, str(path), code_files=(str(path),)) if source else None
 
 
 def _references(source: Source, listed: Iterable[Listed]) -> list[ModelRef]:

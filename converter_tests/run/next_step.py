@@ -54,4 +54,6 @@ def _as_typed(key: str, value: object) -> list[str]:
         ]
     if key == "min_snr":
         return [f"{name}={budget:g}".lstrip("=") for name, budget in value]
-    return [shown(path) for path in value] if key in ("input", "calibration") else [",".join(map(str, value))]
+    if key in ("input", "calibration"):
+        return [shown(path) for path in value]
+    return [",".join(map(str, value))]

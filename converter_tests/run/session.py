@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shlex
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
@@ -44,6 +47,12 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _command() -> str:
+    """As it was typed, without the interpreter's path."""
+    words = sys.orig_argv[1:] if sys.orig_argv[1:2] == sys.argv[:1] != ["-c"] else sys.orig_argv
+    return shlex.join([os.path.basename(words[0]), *words[1:]]) if words else ""
+
+
 class Session:
     """Enter it before selecting, then `run` cases. However it is left, the output folder says how far it came."""
 
@@ -51,7 +60,7 @@ class Session:
         """With `adding`, the results that are already in the folder stay."""
         self.settings = settings
         packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
-        self.ledger = Ledger(settings.out, {**describe_machine(packages), "is_ci": settings.ci})
+        self.ledger = Ledger(settings.out, {**describe_machine(packages), "is_ci": settings.ci, "command": _command()})
         self._begin: Callable[[], None] | None = self.ledger.carry_on if adding else self.ledger.begin
         self._cleanup = contextlib.ExitStack()
 

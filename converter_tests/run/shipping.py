@@ -11,7 +11,7 @@ from ..core.case import Case
 from ..core.errors import UsageError
 from ..core.files import GIB, walk
 from ..core.job import Job
-from ..sources import FILE
+from ..sources import EXPORTED, FILE, TORCHSCRIPT
 
 MAX_BYTES = 4 * GIB
 Parcel = dict[str, bytes]  # by absolute path
@@ -53,7 +53,7 @@ def moved(job: Job, root: Path) -> Job:
         return _under(root, value) if isinstance(value, Path) else value
 
     model, target = job.case.model, job.case.target
-    if model.source == FILE:
+    if model.source in (FILE, EXPORTED, TORCHSCRIPT):
         model = replace(model, location=str(_under(root, model.location)))
     files = targets.flow_of(target).option_files(dict(target.options))
     options = tuple((key, str(_under(root, value)) if key in files else value) for key, value in target.options)

@@ -15,16 +15,20 @@ TORCHVISION = Source("torchvision", "torchvision", packages=("torchvision",), ha
 CUSTOM = Source("custom", "custom", tiny=True)
 OPS = Source("ops", "ops", packages=("expecttest",), extra="ops", tiny=True, hunts=True)
 RANDOM = Source("random", "random_graphs", tiny=True, hunts=True, numbered=True)
+HUGGING_FACE = Source("hf", "hugging_face", packages=("transformers",), extra="hf", has_trained_weights=True, hub=True)
 CATALOGUES = (
     TORCHVISION,
     Source("timm", "timm", packages=("timm",), extra="timm", has_trained_weights=True),
     CUSTOM,
+    HUGGING_FACE,
     OPS,
     RANDOM,
 )
 
 FILE = Source("file", "python_code", SourceKind.CODE)
 MODULE = Source("module", "python_code", SourceKind.CODE)
+EXPORTED = Source("pt2", "programs", SourceKind.CODE)
+TORCHSCRIPT = Source("torchscript", "programs", SourceKind.CODE)
 LIVE = Source("live", "live", SourceKind.LIVE)
 ONNX_DATA = Source("onnx-data", "onnx_data.reading", SourceKind.DATA, tiny=True)
 

@@ -1,15 +1,19 @@
 """What a source's `load` returns, and the steps that several sources share."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from ..core.errors import CaseError, describe
+
+_Made = TypeVar("_Made")
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # a model's positional and keyword arguments
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,10 @@ class Hints:
     shapes: tuple[tuple[int, ...], ...] = ()  # of its usual inputs
     keywords: dict[str, Any] = field(default_factory=dict)  # further arguments of every call
     examples: Any = None  # in any form that ``example_inputs()`` may return. They win over all other inputs
+    usual_calls: Sequence[Call] = ()  # its usual inputs, where shapes will not do. The user's replace them
+    usual_words: Sequence[str] = ()  # for each of those, as they complete "it differs ..."
+    # For a model with a processor of its own: from text, image and WAV files to calls, each with its file and words.
+    process: Callable[[Sequence[Path]], list[tuple[Path, str, Call]]] | None = None
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False  # its outputs are rows in no fixed order
     exact: bool = False  # it is defined only on its examples, and may rightly ignore them. It gets no other inputs
@@ -32,6 +40,7 @@ class Built:
     module: nn.Module
     hints: Hints = field(default_factory=Hints)
     source: str = ""  # of a generated model, as Python
+    notes: tuple[str, ...] = ()  # on where its weights came from
 
 
 def seed_everything(seed: int) -> None:
@@ -40,7 +49,7 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def download(what: str, build: Callable[[], nn.Module]) -> nn.Module:
+def download(what: str, build: Callable[[], _Made]) -> _Made:
     try:
         return build()
     except TypeError:

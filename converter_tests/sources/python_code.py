@@ -9,14 +9,17 @@ import runpy
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from ..core.case import ModelRef
 from ..core.errors import UsageError, describe
 from ..core.syntax import parse_arguments
 from . import Listed, Listing, user_code
 from .built import Built, seed_everything
+from .programs import as_built
 
 
 def list_models(location: str) -> Listing:
@@ -31,7 +34,7 @@ def list_models(location: str) -> Listing:
 
 
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
-    return Built(instantiate(_import(model.location), model, seed))
+    return as_built(instantiate(_import(model.location), model, seed))
 
 
 def _import(location: str) -> ModuleType:
@@ -79,13 +82,13 @@ def walk(root: ModuleType) -> Iterator[Listed]:
                 yield from (Listed(name, location) for name in _model_classes(module))
 
 
-def instantiate(home: ModuleType, model: ModelRef, seed: int) -> nn.Module:
+def instantiate(home: ModuleType, model: ModelRef, seed: int) -> Any:
     """`home` is the module that defines the model."""
     args, kwargs = parse_arguments(model.arguments)
     first, *rest = model.attribute.split(".")
     found = functools.reduce(getattr, rest, getattr(home, first))
     seed_everything(seed)  # again, since a first import may have drawn numbers
-    if isinstance(found, nn.Module):
+    if isinstance(found, nn.Module | ExportedProgram):
         if model.arguments:
             raise UsageError(f"{model.attribute} is an instance, so it takes no constructor arguments")
         if seed and home.__file__:  # an instance is built by running its file
@@ -100,6 +103,6 @@ def instantiate(home: ModuleType, model: ModelRef, seed: int) -> nn.Module:
         example = f"{model.name.removesuffix(model.arguments)}(name=value)"
         raise UsageError(f"cannot call {model.attribute}: {error}. Give arguments as '{example}'") from None
     module = found(*args, **kwargs)
-    if not isinstance(module, nn.Module):
+    if not isinstance(module, nn.Module | ExportedProgram):
         raise UsageError(f"{model.name} returned a {type(module).__name__}, not an nn.Module")
     return module

@@ -83,6 +83,14 @@ def resolve(text: str, must_be_installed: bool = True) -> TargetSpec:
     return make_spec(flow.name, options, text)
 
 
+def workarounds(spec: TargetSpec) -> list[TargetSpec]:
+    """The same target with one option changed, which may avoid a fault. There are none in reduced precision."""
+    flow = flow_of(spec)
+    changed = (flow.normalise({**dict(spec.options), **options}) for options in flow.workarounds)
+    others = [make_spec(spec.name, options, spec.typed) for options in changed]
+    return [other for other in others if other.label != spec.label and not is_reduced(spec)]
+
+
 def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:
     """The stand-in target of `verify`."""
     flow = BY_SUFFIX.get(path.suffix.lower())

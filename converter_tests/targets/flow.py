@@ -22,6 +22,7 @@ class Option:
     help: str
     choices: tuple[Any, ...] = ()
     kind: type = str  # where there are no choices: str, int, tuple, or Path for a JSON file
+    per_tensor: bool = False  # it also takes a list of NAME:CHOICE, with a bare choice for the other tensors
 
 
 def choice(help: str, *values: Any) -> Option:
@@ -81,6 +82,7 @@ class Flow:
     quantizer: Converter | None = None  # it runs last, unless the option `precision` is fp32
     validate: Callable[[Options], None] = lambda options: None  # refuses a combination that cannot work
     cost: float = 1  # the time of its cases, against other flows'
+    workarounds: tuple[Options, ...] = ()  # options that `explain` tries on a part that fails
 
     @property
     def tools(self) -> tuple[Tool, ...]:
@@ -120,6 +122,9 @@ class Flow:
                 return value
             hint = suggest(key, self.options) or f" Its options are: {', '.join(self.options) or 'none'}"
             raise UsageError(f"target {self.name} has no option {key!r}.{hint}")
+        if option.per_tensor and isinstance(value, tuple):
+            items = [str(item).rpartition(":") for item in value]
+            return tuple(f"{name}{colon}{self.read_option(key, word)}" for name, colon, word in items)
         if option.choices:
             by_text = {format_value(one): one for one in option.choices}
             if (text := format_value(value).lower()) not in by_text:

@@ -7,14 +7,19 @@ from ..core.artifact import NCHW, NHWC, Precision
 from . import kernels, rules
 from .flow import Converter, Flow, Option, Runtime, choice
 
-_LAYOUT = {"layout": choice("of 4-D inputs and outputs in the file", NHWC, NCHW)}
+_LAYOUT = {"layout": Option(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)}
+_DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
 _PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
 _QUANTIZING = {**_PRECISION, "io": choice("the type of an int8 file's inputs and outputs", "float", "int", "uint8")}
 
 _LITERT_TORCH = Converter(
     "litert_torch",
     ("litert_torch",),
-    {**_LAYOUT, "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True)},
+    {
+        **_LAYOUT,
+        **_DYNAMIC,
+        "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True),
+    },
     preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
     obstacle=rules.why_no_litert_torch,
 )
@@ -38,7 +43,6 @@ TORCH_ONNX = Converter(
     },
     preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops"),
 )
-_DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
 _RELAX = Converter(
     "tvm_relax",
     ("tvm",),
@@ -103,6 +107,7 @@ FLOWS = (
         _AI_EDGE_QUANTIZER,
         rules.validate_litert,
         cost=3,
+        workarounds=({"kernels": "builtin"},),
     ),
     Flow(
         "tinynn",
@@ -111,6 +116,7 @@ FLOWS = (
         _TFLITE,
         Converter("tinynn", options=_QUANTIZING),
         rules.validate_tinynn,
+        workarounds=({"kernels": "builtin"}, {"unroll_rnn": True}, {"group_conv_rewrite": True}),
     ),
     Flow(
         "onnx",
@@ -119,6 +125,7 @@ FLOWS = (
         _ONNX_RUNTIME,
         Converter("onnx_quantizer", options=_PRECISION),
         rules.validate_onnx,
+        workarounds=({"optimization": "off"}, {"exporter": "dynamo"}, {"exporter": "torchscript"}),
     ),
     Flow(
         "executorch",
@@ -133,6 +140,7 @@ FLOWS = (
         ),
         Runtime("executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte"),
         cost=3,
+        workarounds=({"kernels": "portable"},),
     ),
     Flow(
         "tvm",

@@ -78,6 +78,7 @@ def _validate_io(name: str, options: Options) -> None:
 
 def validate_litert(options: Options) -> None:
     _validate_io("litert", options)
+    _validate_dynamic("litert", options)
     if options["recipe"] and options["precision"] == Precision.FP32:
         raise UsageError("litert: with a recipe, also give the precision that it produces: that sets the budget")
     if options["recipe"] and options["io"] != "float":
@@ -97,6 +98,8 @@ def validate_tinynn(options: Options) -> None:
             "tinynn cannot do precision=int8 or a recipe: its converter needs a model that is already quantized. "
             "Use litert:precision=int8, or `verify` a file that you quantized."
         )
+    if "dynamic" in options:
+        raise UsageError("tinynn writes fixed shapes only; for dynamic axes, use --target litert")
     if taken := options.keys() & {"model", "dummy_input", "tflite_path", "nchw_transpose"}:
         raise UsageError(f"tinynn: {min(taken)} is set by the suite; layout=nchw turns the transposes off")
 
@@ -104,6 +107,10 @@ def validate_tinynn(options: Options) -> None:
 def validate_onnx(options: Options) -> None:
     if not options["providers"]:
         raise UsageError("onnx: providers cannot be empty")
+    _validate_dynamic("onnx", options)
+
+
+def _validate_dynamic(name: str, options: Options) -> None:
     for item in options["dynamic"]:
         if not str(item).rpartition(":")[2].isdecimal():
-            raise UsageError(f"onnx: dynamic takes AXIS or INPUT:AXIS, counted from 0, not {item}")
+            raise UsageError(f"{name}: dynamic takes AXIS or INPUT:AXIS, counted from 0, not {item}")

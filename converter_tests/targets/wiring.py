@@ -14,6 +14,9 @@ from .interface import OpenFile
 if TYPE_CHECKING:
     from ..core.arithmetic import GpuUse
 
+# The ranks that may be channels last. Shapes are matched with the first, and then with the second.
+LAYOUT_RANKS = ((4,), (3, 4, 5))
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -33,8 +36,8 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
     if inputs is None:
         names = some(tensor.name for tensor in file.inputs)
         raise CaseError(f"the file's inputs ({names}) are not the model's {len(artifact.inputs)}")
-    outputs = file.outputs  # if their number is wrong, the comparison says so
-    if len(outputs) == len(artifact.outputs):
+    outputs = tuple(tensor for tensor in file.outputs if tensor.name not in artifact.spare_outputs)
+    if len(outputs) == len(artifact.outputs):  # if their number is wrong, the comparison says so
         found = _find(artifact.outputs, outputs, artifact.in_order)
         if found is None:
             raise CaseError(f"the file's outputs have unexpected names: {some(tensor.name for tensor in outputs)}")
@@ -71,7 +74,12 @@ def _find(ports: Sequence[Port], tensors: Sequence[TensorInfo], in_order: bool) 
         found = [tensors[kept.index(position)] if position in kept else None for position in range(len(ports))]
     else:
         return None
-    return [tensor and replace(tensor, layout=port.layout) for tensor, port in zip(found, ports, strict=True)]
+    return [tensor and _standing_for(port, tensor) for tensor, port in zip(found, ports, strict=True)]
+
+
+def _standing_for(port: Port, tensor: TensorInfo) -> TensorInfo:
+    other_type = port.dtype if tensor.dtype and tensor.dtype != port.dtype else ""
+    return replace(tensor, layout=port.layout, model_name=port.name, model_dtype=other_type)
 
 
 def kept_ports(ports: Sequence[Port], tensors: Sequence[TensorInfo]) -> list[int]:
@@ -79,8 +87,11 @@ def kept_ports(ports: Sequence[Port], tensors: Sequence[TensorInfo]) -> list[int
     if len(tensors) >= len(ports):
         return list(range(len(ports))) if len(tensors) == len(ports) else []
     by_name = [[i for i, port in enumerate(ports) if port.name == bare_name(tensor)] for tensor in tensors]
-    by_shape = [[i for i, port in enumerate(ports) if fitting_layouts(port, tensor)] for tensor in tensors]
-    for candidates in (by_name, by_shape):
+    by_shape = [
+        [[i for i, port in enumerate(ports) if fitting_layouts(port, tensor, ranks)] for tensor in tensors]
+        for ranks in LAYOUT_RANKS
+    ]
+    for candidates in (by_name, *by_shape):
         if all(len(one) == 1 for one in candidates) and len({one[0] for one in candidates}) == len(tensors):
             return sorted(one[0] for one in candidates)
     return []
@@ -90,28 +101,28 @@ def bare_name(tensor: TensorInfo) -> str:
     return re.sub(r"^serving_default_|:0$", "", tensor.name)
 
 
-def fitting_layouts(port: Port, tensor: TensorInfo) -> list[str]:
-    """The layouts in which the port could be this tensor of the file."""
+def fitting_layouts(port: Port, tensor: TensorInfo, ranks: Sequence[int] = LAYOUT_RANKS[-1]) -> list[str]:
+    """The layouts in which the port could be this tensor of the file. Only tensors of `ranks` may be channels last."""
     if len(port.shape) != len(tensor.shape):
         return []
     fitting = [
         layout
-        for layout in ([NCHW, NHWC] if len(port.shape) == 4 else [""])
+        for layout in [NCHW if len(port.shape) == 4 else "", *([NHWC] if len(port.shape) in ranks else [])]
         if all(held in (size, -1) for size, held in zip(shape_in(layout, port.shape), tensor.shape, strict=True))
     ]
     return fitting[:1] if set(port.shape[1:]) == {1} else fitting
 
 
 def shape_in(layout: str, shape: Sequence[int]) -> tuple[int, ...]:
-    return (shape[0], shape[2], shape[3], shape[1]) if layout == NHWC and len(shape) == 4 else tuple(shape)
+    return (shape[0], *shape[2:], shape[1]) if layout == NHWC and len(shape) > 2 else tuple(shape)
 
 
 def to_file(array: np.ndarray, layout: str) -> np.ndarray:
-    return array.transpose(0, 2, 3, 1).copy() if layout == NHWC and array.ndim == 4 else array
+    return np.moveaxis(array, 1, -1).copy() if layout == NHWC and array.ndim > 2 else array
 
 
 def from_file(array: np.ndarray, layout: str) -> np.ndarray:
-    return array.transpose(0, 3, 1, 2) if layout == NHWC and array.ndim == 4 else array
+    return np.moveaxis(array, -1, 1) if layout == NHWC and array.ndim > 2 else array
 
 
 def _as_held(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,16 +13,18 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..core.errors import CaseError, NoOutputs, UsageError
+from ..sources.built import Call
+from . import objects
 from .state import Snapshot
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # a model's positional and keyword arguments
 Tensors = tuple[torch.Tensor, ...]
 Mode = Callable[[], contextlib.AbstractContextManager[Any]]
+_Item = TypeVar("_Item")
 MAX_NESTING = 32
 
 
-def named_leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Everything inside nested tuples, lists, dicts and dataclasses, by dotted name. None is left out."""
+def named_leaves(value: Any, name: str = "", depth: int = 0, in_objects: bool = True) -> Iterator[tuple[str, Any]]:
+    """Everything inside nested tuples, lists, dicts, dataclasses and objects, by dotted name. None is left out."""
     if depth > MAX_NESTING:
         raise CaseError(f"the output is nested deeper than the limit of {MAX_NESTING}")
     items: Any
@@ -32,12 +34,14 @@ def named_leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[s
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, tuple | list):
         items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif in_objects and (fields := objects.fields_of(value)):
+        items = fields.items()
     else:
         if value is not None:
             yield name, value
         return
     for key, item in items:
-        yield from named_leaves(item, f"{name}.{key}" if name else str(key), depth + 1)
+        yield from named_leaves(item, f"{name}.{key}" if name else str(key), depth + 1, in_objects)
 
 
 def tensors_in(value: Any) -> Tensors:
@@ -68,14 +72,20 @@ class Flat(nn.Module):
         self.training = False
         self.copies_inputs = False  # set when the model turns out to write to an input
         self.output_names: tuple[str, ...] = ()
+        self.selected: tuple[int, ...] | None = None  # the places of the outputs that it returns, if not all
+        self.in_objects: set[str] = set()  # the inputs and outputs that an object holds, as a cache does
         self.ignored: tuple[str, ...] = ()
         self.initial: Snapshot | None = None  # the state to return to after each evaluation
         self.changed: dict[str, None] = {}  # the names of what evaluations have changed in it
         self.state: tuple[str, ...] = ()  # those names, once they are known to affect the outputs
-        paths, self._spec = pytree.tree_flatten_with_path(example)
+        paths, self._spec = pytree.tree_flatten_with_path(objects.opened(example))
         self._slots = [index for index, (_, leaf) in enumerate(paths) if isinstance(leaf, torch.Tensor)]
         self._constants = [None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in paths]
         self.input_names = _unique([self._input_name(paths[index][0]) for index in self._slots])
+        plain = {pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(example)[0]}
+        slots = zip(self.input_names, self._slots, strict=True)
+        self.in_objects.update(name for name, index in slots if pytree.keystr(paths[index][0]) not in plain)
+        self._has_objects = bool(self.in_objects)
 
     def _input_name(self, path: Sequence[Any]) -> str:
         keys = [next(getattr(key, kind) for kind in ("idx", "key", "name") if hasattr(key, kind)) for key in path]
@@ -85,7 +95,7 @@ class Flat(nn.Module):
         return re.sub(r"\W", "_", "_".join(map(str, keys[1:])))
 
     def flatten(self, call: Call) -> Tensors:
-        leaves, spec = pytree.tree_flatten(call)
+        leaves, spec = pytree.tree_flatten(objects.opened(call))
         others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if spec != self._spec or others != self._constants:
             raise UsageError("the inputs differ from one another in more than their tensors' values")
@@ -96,11 +106,20 @@ class Flat(nn.Module):
         leaves = list(self._constants)
         for index, tensor in zip(self._slots, tensors, strict=True):
             leaves[index] = tensor.clone() if self.copies_inputs else tensor
-        args, kwargs = pytree.tree_unflatten(leaves, self._spec)
+        call = pytree.tree_unflatten(leaves, self._spec)
+        args, kwargs = objects.closed(call) if self._has_objects else call
         return self.model(*args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
-        return tensors_in(self.nested(*tensors))
+        return self._chosen(tensors_in(self.nested(*tensors)))
+
+    def select(self, places: Sequence[int]) -> None:
+        """From now on, return only these of the model's outputs."""
+        self.selected = tuple(places)
+        self.output_names = self._chosen(self.output_names) if self.output_names else ()
+
+    def _chosen(self, outputs: Sequence[_Item]) -> tuple[_Item, ...]:
+        return tuple(outputs if self.selected is None else (outputs[place] for place in self.selected))
 
     @contextlib.contextmanager
     def called(self, after: Sequence[Tensors] = ()) -> Iterator[None]:
@@ -135,7 +154,7 @@ class Flat(nn.Module):
             result = self.nested(*copies)
         leaves = list(named_leaves(result))
         self.copies_inputs |= versions != [copy._version for copy in copies]
-        outputs = [(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        outputs = self._chosen([(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)])
         self.ignored = tuple(name or "output" for name, leaf in leaves if not isinstance(leaf, torch.Tensor))
         if not outputs:
             raise NoOutputs("the model returns no tensor, so there is nothing to compare")
@@ -143,6 +162,9 @@ class Flat(nn.Module):
             names = [f"output_{name}" if name[:1].isdigit() else name or "output" for name, _ in outputs]
             # Siblings keep a common parent, by which rows that belong together are known.
             self.output_names = _unique(names, self.input_names)
+            plain = dict(named_leaves(result, in_objects=False))
+            pairs = zip(self.output_names, outputs, strict=True)
+            self.in_objects.update(name for name, (place, _) in pairs if place not in plain)
         elif len(outputs) != len(self.output_names):
             raise CaseError("the number of the model's outputs depends on its input, which no converted file can do")
         return [to_numpy(leaf) for _, leaf in outputs]

@@ -10,6 +10,7 @@ from .. import sources
 from ..core.case import Case, Weights
 from ..core.errors import CaseError, UsageError
 from ..sources.built import Built, seed_everything
+from ..sources.programs import allow_eval
 from .weights.checkpoint import load_checkpoint
 
 
@@ -31,7 +32,8 @@ def load_model(case: Case, seed: int = 0) -> Built:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)
-    if case.recipe.checkpoint:
-        load_checkpoint(module, case.recipe.checkpoint)
+    if case.recipe.checkpoint and (note := load_checkpoint(module, case.recipe.checkpoint, case.recipe.checkpoint_key)):
+        built = replace(built, notes=(*built.notes, note))
+    allow_eval(module)
     module.cpu().eval()
     return replace(built, module=module)

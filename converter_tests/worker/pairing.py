@@ -1,14 +1,16 @@
 """For `verify`: which tensor of somebody else's file is which of the model's. Values are never consulted."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ..core.artifact import Port, TensorInfo
+from ..core.artifact import NHWC, Port, TensorInfo
 from ..core.case import Existing
 from ..core.errors import UsageError, some
 from ..targets.interface import OpenFile
-from ..targets.wiring import bare_name, fitting_layouts, kept_ports
+from ..targets.wiring import LAYOUT_RANKS, bare_name, fitting_layouts, kept_ports
+
+_NUMBERED = r"(?:args|inputs?|outputs?)_?(\d+)"
 
 
 def pair_inputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[Port, ...]:
@@ -22,10 +24,34 @@ def pair_inputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[
     return tuple(next(paired) if position in kept else port for position, port in enumerate(ports))
 
 
-def pair_outputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[Port, ...]:
-    if len(ports) != len(file.outputs):
+def outputs_in_file(names: Sequence[str], in_objects: Collection[str], tensors: Sequence[TensorInfo]) -> list[int]:
+    """The places of the model's outputs that a file has. Where it has fewer and there is doubt, all of them."""
+    places = list(range(len(names)))
+    # A number is no name: a wrapper's `output_0` may be any of the model's.
+    held = {_plain(name) for name in map(bare_name, tensors) if not re.fullmatch(_NUMBERED, name)}
+    by_name = [place for place in places if _plain(names[place]) in held]
+    without_caches = [place for place in places if names[place] not in in_objects]
+    return next((one for one in (places, by_name, without_caches) if one and len(one) == len(tensors)), places)
+
+
+def _plain(name: str) -> str:
+    """An output that is called like an input has an underscore added to its name."""
+    return re.sub(r"\W", "_", name).rstrip("_")
+
+
+def pair_outputs(ports: Sequence[Port], file: OpenFile, told: Existing, some_only: bool = False) -> tuple[Port, ...]:
+    """With `some_only` the user has chosen among the outputs, so the file may have more."""
+    tensors, order = list(file.outputs), told.output_order
+    if some_only and len(tensors) > len(ports):
+        names = [tensor.name for tensor in tensors]
+        order = tuple(names[int(word)] if word.isdecimal() and int(word) < len(names) else word for word in order)
+        wanted = {_plain(port.name) for port in ports}
+        tensors = [one for one in tensors if (one.name in order if order else _plain(bare_name(one)) in wanted)]
+        if len(tensors) != len(ports):
+            raise UsageError(f"say with --output-order which of the file's outputs --outputs means: {some(names)}")
+    if len(ports) != len(tensors):
         return tuple(ports)  # the comparison reports the count
-    return tuple(_pair("output", ports, file.outputs, told.output_order, (told.layout or ("",))[-1], file.in_order))
+    return tuple(_pair("output", ports, tensors, order, (told.layout or ("",))[-1], file.in_order))
 
 
 def _pair(
@@ -35,17 +61,21 @@ def _pair(
     for port, position in zip(ports, _positions(side, ports, tensors, order, in_order), strict=True):
         tensor = tensors[position]
         fitting = fitting_layouts(port, tensor)
-        if len(fitting) > 1 and not layout:
+        # A square 3-D or 5-D tensor is as in PyTorch, unless the user says otherwise of that very tensor.
+        told = port.layout or (layout if len(port.shape) == 4 else "")
+        if len(fitting) > 1 and len(port.shape) == 4 and not told:
             raise UsageError(
                 f"{side} {port.name} of shape {port.shape} fits the file's {tensor.shape} both as NCHW and as NHWC. "
-                "Say which with --layout nchw or --layout nhwc (or INPUTS,OUTPUTS where they differ)."
+                "Say which with --layout nchw or --layout nhwc (or INPUTS,OUTPUTS where they differ, or NAME=nchw for "
+                "one tensor)."
             )
         if not fitting and side == "input":
             raise UsageError(
                 f"input {port.name} has shape {port.shape}, but the file's {tensor.name} takes {tensor.shape}. "
                 "Give that size with --input-shape, in PyTorch's layout."
             )
-        paired.append(replace(port, name_in_file=tensor.name, layout=layout if len(fitting) > 1 else "".join(fitting)))
+        chosen = fitting[told == NHWC] if len(fitting) > 1 else "".join(fitting)
+        paired.append(replace(port, name_in_file=tensor.name, layout=chosen))
     return paired
 
 
@@ -64,11 +94,14 @@ def _positions(
     bare = list(map(bare_name, tensors))
     if sorted(bare) == sorted(port.name for port in ports):
         return [bare.index(port.name) for port in ports]
+    if sorted(plain := list(map(_plain, bare))) == sorted({_plain(port.name) for port in ports}):
+        return [plain.index(_plain(port.name)) for port in ports]
     if (by_number := _by_number(ports, bare)) is not None:
         return by_number
-    possible = [[position for position in declared if fitting_layouts(port, tensors[position])] for port in ports]
-    if all(len(one) == 1 for one in possible) and sorted(one[0] for one in possible) == declared:
-        return [one[0] for one in possible]
+    for ranks in LAYOUT_RANKS:
+        possible = [[place for place in declared if fitting_layouts(port, tensors[place], ranks)] for port in ports]
+        if all(len(one) == 1 for one in possible) and sorted(one[0] for one in possible) == declared:
+            return [one[0] for one in possible]
     if in_order:
         return declared
     raise UsageError(
@@ -80,7 +113,7 @@ def _positions(
 
 def _by_number(ports: Sequence[Port], names: Sequence[str]) -> list[int] | None:
     """For a file that numbers its tensors from 0 or 1, apart from any that it calls as the model does."""
-    matches = [re.fullmatch(r"(?:args|inputs?|outputs?)_?(\d+)", name) for name in names]
+    matches = [re.fullmatch(_NUMBERED, name) for name in names]
     numbered = sorted((int(match[1]), position) for position, match in enumerate(matches) if match)
     named = {name: position for position, name in enumerate(names) if not matches[position]}
     first, rest = min(numbered, default=(0, 0))[0], (position for _, position in numbered)

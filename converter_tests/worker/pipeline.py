@@ -20,7 +20,6 @@ from ..targets.interface import Workspace
 from . import conditioned_copy, process
 from .heap import return_free_memory
 from .hunting.support import as_one_trial
-from .needs import needs_of
 from .reference import ModelReference, Reference
 from .sharing import convert_once
 from .stages import Stages
@@ -106,7 +105,7 @@ def _test_stored_data(job: Job, stage: Stages) -> None:
 def _test_model(job: Job, stage: Stages) -> None:
     with stage(Stage.BUILD):
         tools = toolchain_for(job.case)
-        subject = build(job.case, needs_of(job.case, tools))
+        subject = build(job.case, tools)
         if not (job.case.self_contained or job.case.existing or job.case.target.file):
             stage.record(fingerprint=subject.fingerprint())
     if job.earlier_pass:
@@ -118,7 +117,10 @@ def _test_model(job: Job, stage: Stages) -> None:
         write_text(job.folder / "model.py", subject.source)
         call = "the whole graph" if job.case.model.source.numbered else subject.source
         stage.record(trials=(Trial(0, call, Support.BROKEN),))  # until it is known to be something else
-    stage.record(weights=subject.weights.value, visibility=subject.visibility)
+    checkpoint = job.case.recipe.checkpoint
+    stage.record(
+        weights=subject.weights.value, visibility=subject.visibility, checkpoint=checkpoint and str(checkpoint)
+    )
     stage.note(*subject.notes)
     stage.unchecked(*subject.unchecked)
 

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from ..core.artifact import Artifact
+from ..core.artifact import NHWC, Artifact
+from ..core.errors import some
 from ..core.job import Job
 from ..core.result import Stage, Status
 from ..targets.interface import Model, OpenFile
 from ..targets.wiring import Runner, connect
 from . import tracing
 from .comparison import FileOutputs, judge_file, run_file, save_failing_input
+from .feedback import with_drift
 from .flat import Flat
 from .heap import fill_heap_gaps
+from .hints import find_hints
 from .inputs import labels
 from .pairing import pair_inputs, pair_outputs
 from .reduced.arithmetic import with_cpus_answer, with_gpu_use
@@ -80,8 +83,11 @@ class ModelReference:
     def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
         if not (told := self.job.case.existing):
             return artifact
-        inputs, outputs = pair_inputs(artifact.inputs, file, told), pair_outputs(artifact.outputs, file, told)
-        return replace(artifact, inputs=inputs, outputs=outputs)
+        some_only = bool(self.job.case.recipe.outputs)
+        outputs = pair_outputs(artifact.outputs, file, told, some_only)
+        paired = {port.name_in_file for port in outputs}
+        spare = tuple(one.name for one in file.outputs if some_only and all(paired) and one.name not in paired)
+        return replace(artifact, inputs=pair_inputs(artifact.inputs, file, told), outputs=outputs, spare_outputs=spare)
 
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
         return connect(file, artifact)
@@ -98,6 +104,15 @@ class ModelReference:
         else:
             verdict = judge_file(subject, outputs, self.rebuild)
             verdict = with_cpus_answer(verdict, self.tools, artifact, subject, self.rebuild)
+        if subject.steps and verdict.status is Status.PASS:
+            verdict, drift = with_drift(verdict, subject.steps, subject.names, subject.rule, runner)
+            stage.record(drift=drift)
+        elif verdict.status is Status.MISMATCH and not self.job.case.model.source.hunts:
+            stage.record(hints=find_hints(self.job.case, subject, outputs, verdict, runner))
+        if last := [
+            one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4
+        ]:
+            stage.note(f"the file has channels last in {some(last)}")
         if runner.gpu:
             verdict = with_gpu_use(verdict, runner.gpu)
         if verdict.failing is not None:

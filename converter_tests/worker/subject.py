@@ -20,8 +20,9 @@ from ..core.files import shown
 from ..core.result import Status, Visibility
 from ..targets.interface import Model
 from . import process
+from .feedback import Steps, plan_steps
 from .fingerprint import digest_of, fingerprint, weights_of
-from .flat import Flat, Tensors, positional_names, to_numpy
+from .flat import Flat, Tensors, positional_names, tensors_in, to_numpy
 from .inputs import labels
 from .inputs.feed import Feed, make_feed
 from .inputs.probes import MAX_PROBES, add_probes
@@ -30,6 +31,7 @@ from .inputs.sequences import find_state
 from .loading import load_model
 from .needs import Axes, Needs
 from .state import Snapshot
+from .toolchain import Toolchain
 from .weights import untrained, visibility
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
@@ -59,6 +61,9 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     source: str = ""  # of a generated model, as Python
+    selected: tuple[int, ...] | None = None  # the places of the model's outputs that are compared, if not all
+    layouts: dict[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
+    steps: Steps | None = None
 
     @classmethod
     def of(cls, flat: Flat, samples: Samples, rule: Rule, **more: Any) -> Subject:
@@ -77,13 +82,23 @@ class Subject:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        return _ports(self.input_names, self.samples[0])
+        return self._ports(self.input_names, self.samples[0])
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._ports(self.names, self.expected[0])
+
+    def _ports(self, names: Iterable[str], tensors: Iterable[Any]) -> tuple[Port, ...]:
+        return tuple(
+            Port(name, tuple(x.shape), self.layouts.get(name, ""), dtype=str(x.dtype).removeprefix("torch."))
+            for name, x in zip(names, tensors, strict=True)
+        )
 
     def to_convert(self) -> Model:
         """With a copy of the first input to trace."""
-        example, outputs = tuple(tensor.clone() for tensor in self.samples[0]), _ports(self.names, self.expected[0])
+        example = tuple(tensor.clone() for tensor in self.samples[0])
         more = self.dynamic_axes, self.calibration, self.calibration_is_generated
-        return Model(self.model, example, self.inputs, outputs, *more)
+        return Model(self.model, example, self.inputs, self.outputs, *more)
 
     def arrays(self, sample: int) -> list[np.ndarray]:
         return [to_numpy(tensor) for tensor in self.samples[sample]]
@@ -92,10 +107,6 @@ class Subject:
         return fingerprint(
             self.model, [*self.samples, *self.calibration], self.expected, (self.rule, self.replaced_weights)
         )
-
-
-def _ports(names: Iterable[str], tensors: Iterable[Any]) -> tuple[Port, ...]:
-    return tuple(Port(name, tuple(tensor.shape)) for name, tensor in zip(names, tensors, strict=True))
 
 
 @dataclass(frozen=True)
@@ -107,15 +118,17 @@ class Prepared:
     note: str = ""  # on what was done to a user's weights
     partly: bool = False  # only some layers were conditioned
     source: str = ""
+    origin_notes: tuple[str, ...] = ()  # on where the weights came from
 
 
 def prepare(case: Case) -> Prepared:
     """The model with its final weights. Every call gives the same."""
     built = load_model(case)
     model, hints = built.module, built.hints
+    feed = make_feed(model, hints, case.recipe)
+    untrained.materialise(feed)
     if not case.model.source.hunts:
         process.reserve(resources.memory_for(sum(parameter.nbytes for parameter in model.parameters())))
-    feed = make_feed(model, hints, case.recipe)
     if case.existing and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
         untrained.require_fixed(case, model)
     if hints.exact:
@@ -130,6 +143,7 @@ def prepare(case: Case) -> Prepared:
         Rule(criteria.rtol, criteria.atol, unordered, hints.exact, _row_axes(model) if unordered else ()),
         case.weights,
         source=built.source,
+        origin_notes=built.notes,
     )
     if case.weights is Weights.AUTO:
         return _condition_if_untrained(case, prepared)
@@ -165,20 +179,24 @@ def _row_axes(model: nn.Module) -> tuple[tuple[str, int], ...]:
     return tuple(axes.items())
 
 
-def build(case: Case, needs: Needs) -> Subject:
-    prepared = prepare(case)
+def build(case: Case, tools: Toolchain) -> Subject:
+    prepared, needs = prepare(case), Needs(case, tools)
     feed, rule, flat = prepared.feed, prepared.rule, prepared.feed.flat
     flat.initial = Snapshot(flat.model)
     samples = choose_samples(feed, rule, _REDUCED_INPUTS if needs.reduced else 2, bool(case.recipe.labels))
     if unknown := {name for name, _ in rule.row_axes} - {"", *flat.output_names}:
         hint = suggest(min(unknown), flat.output_names) or f" They are: {some(flat.output_names)}"
         raise UsageError(f"row_axis names no output: {min(unknown)}.{hint}")
+    left_out = _select_outputs(flat, samples, needs)
     if not case.model.in_catalogue:
         _require_repeatable(flat, samples, rule)
     samples = find_state(flat, samples, rule)
+    steps = plan_steps(flat, samples, case.recipe.feedback) if case.recipe.feedback else None
     subject = Subject.of(flat, samples, rule, weights=prepared.weights, replaced_weights=prepared.replaced)
-    subject.notes += filter(None, [prepared.note])
-    subject.source = prepared.source
+    subject.notes += filter(None, [*prepared.origin_notes, prepared.note])
+    subject.unchecked += left_out
+    subject.source, subject.selected, subject.steps = prepared.source, flat.selected, steps
+    subject.layouts = needs.layouts((*subject.inputs, *subject.outputs), flat.in_objects)
     if flat.state:
         subject.notes.append(f"it keeps state in {some(flat.state)}, so the inputs were compared as consecutive calls")
     elif flat.changed:
@@ -214,7 +232,19 @@ def rebuild(case: Case, subject: Subject) -> Flat:
     """The subject's model anew, since the converter may have changed it and it has been freed."""
     flat = prepare(case).feed.flat
     flat.initial, flat.state = Snapshot(flat.model), subject.state
+    if subject.selected is not None:
+        flat.select(subject.selected)
     return flat
+
+
+def _select_outputs(flat: Flat, samples: Samples, needs: Needs) -> list[str]:
+    """Keep those that are to be compared. Returns a line on the others, if there are any."""
+    places, words = needs.outputs(flat.output_names, flat.in_objects)
+    if not (others := [name for place, name in enumerate(flat.output_names) if place not in places]):
+        return []
+    flat.select(places)
+    samples.expected[:] = [[outputs[place] for place in places] for outputs in samples.expected]
+    return [f"the outputs {words}: {some(others)}"]
 
 
 def _require_repeatable(flat: Flat, samples: Samples, rule: Rule) -> None:
@@ -286,17 +316,17 @@ def _look(subject: Subject, samples: Samples, case: Case, needs: Needs, prepared
 def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: bool) -> None:
     if case.recipe.calibration:
         read = feed.reader.read(case.recipe.calibration, "--calibration")
-        for file, (args, kwargs) in read:
+        for file, _, (args, kwargs) in read:
             named = {**dict(zip(positional_names(feed.flat.model), args, strict=False)), **kwargs}
             by_name = named.keys() == set(feed.flat.input_names)
-            sample = tuple(named[name] for name in feed.flat.input_names) if by_name else (*args, *kwargs.values())
+            sample = tuple(named[name] for name in feed.flat.input_names) if by_name else tensors_in((args, kwargs))
             if [tensor.shape for tensor in sample] != [tensor.shape for tensor in subject.samples[0]]:
                 raise UsageError(
                     f"the calibration data in {shown(file)} does not have the shapes of the model's inputs"
                 )
             subject.calibration.append(sample)
-        subject.calibration_order = [shown(file) for file, _ in read]
-        if shared := {file for file, _ in read} & set(feed.files):
+        subject.calibration_order = [shown(file) for file, _, _ in read]
+        if shared := {file for file, _, _ in read} & set(feed.files):
             subject.notes.append(f"{len(shared)} inputs were also calibrated on, which flatters the figures")
     elif may_generate:
         seeds = range(CALIBRATION, CALIBRATION + _CALIBRATION_INPUTS)

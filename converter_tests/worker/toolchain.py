@@ -107,6 +107,10 @@ def toolchain_for(case: Case) -> Toolchain:
     options = flow.with_defaults({key: value for key, value in given.items() if key in flow.options})
     options["arguments"] = {key: value for key, value in given.items() if key not in flow.options}
     options["files"] = {key: read_json(path, MIB) for key, path in flow.option_files(given).items()}
+    if "layout" in flow.options and flow.options["layout"].per_tensor:
+        items = options["layout"] if isinstance(options["layout"], tuple) else (options["layout"],)
+        options["layouts"] = {name: layout for name, _, layout in (item.rpartition(":") for item in items)}
+        options["layout"] = options["layouts"].pop("", flow.options["layout"].default)
     if case.target.file:
         options["target"] = _users_target(case.target)
     if not case.existing:

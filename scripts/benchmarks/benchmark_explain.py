@@ -43,10 +43,10 @@ def choose_victims(job: Job) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
-    from converter_tests.worker.needs import Needs
     from converter_tests.worker.subject import build
+    from converter_tests.worker.toolchain import toolchain_for
 
-    subject, stack = build(job.case, Needs()), [""]
+    subject, stack = build(job.case, toolchain_for(job.case)), [""]
     for name, module in subject.model.model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
         module.register_forward_hook(lambda *_: stack.__delitem__(-1))

@@ -53,12 +53,11 @@ def try_model(job: Job) -> list[Trial]:
     from converter_tests.targets.wiring import connect
     from converter_tests.worker.comparison import run_file
     from converter_tests.worker.flat import to_numpy
-    from converter_tests.worker.needs import Needs
     from converter_tests.worker.rounding.reruns import reruns
     from converter_tests.worker.subject import build, prepare
     from converter_tests.worker.toolchain import toolchain_for
 
-    tools, subject, workspace = toolchain_for(job.case), build(job.case, Needs()), Workspace(job.folder)
+    tools, subject, workspace = toolchain_for(job.case), build(job.case, toolchain_for(job.case)), Workspace(job.folder)
     (converter,) = tools.converters
     conditioned = converter.convert(subject.to_convert(), tools.options, workspace).set_aside()
     feed = prepare(job.case).feed

@@ -81,14 +81,13 @@ def try_model(job: Job) -> list[Trial]:
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
     from converter_tests.worker.comparison import FileOutputs, run_file
-    from converter_tests.worker.needs import needs_of
     from converter_tests.worker.reduced.assessment import Assessment
     from converter_tests.worker.subject import build
     from converter_tests.worker.toolchain import toolchain_for
 
     case = replace(job.case, recipe=replace(job.case.recipe, probes=False))  # they run on the float file alone
     int8, workspace, target = toolchain_for(case), Workspace(job.folder), case.target.name
-    subject, planter = build(case, needs_of(case, int8)), importlib.import_module(_PLANTERS[target])
+    subject, planter = build(case, int8), importlib.import_module(_PLANTERS[target])
     unquantized = int8.converters[0].convert(subject.to_convert(), int8.options, workspace).set_aside()
 
     def quantize(precision: Precision) -> Artifact:

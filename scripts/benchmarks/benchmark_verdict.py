@@ -63,7 +63,7 @@ def _conventional(job: Job) -> bool:
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
     from converter_tests.worker.inputs.samples import Samples
-    from converter_tests.worker.needs import needs_of
+    from converter_tests.worker.needs import Needs
     from converter_tests.worker.state import Snapshot
     from converter_tests.worker.subject import Subject, prepare
     from converter_tests.worker.toolchain import toolchain_for
@@ -75,7 +75,7 @@ def _conventional(job: Job) -> bool:
     try:
         wanted = feed.flat.evaluate(ones)
         subject = Subject.of(feed.flat, Samples([ones], [wanted], [Origin("")]), prepared.rule)
-        subject.dynamic_axes = needs_of(job.case, tools).dynamic_axes(subject.inputs)
+        subject.dynamic_axes = Needs(job.case, tools).dynamic_axes(subject.inputs)
         artifact = tools.converters[0].convert(subject.to_convert(), tools.options, Workspace(job.folder))
         with tools.open(artifact) as file:
             got = connect(file, artifact).run([tensor.numpy() for tensor in ones])

@@ -17,7 +17,6 @@ from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage
 from converter_tests.run.pool import Pool, Task
 from converter_tests.run.server import Server
-from converter_tests.worker.needs import Needs
 from converter_tests.worker.pipeline import run_stages
 from converter_tests.worker.reference import ModelReference
 from converter_tests.worker.stages import Stages
@@ -219,7 +218,7 @@ def test_list_obeys_the_timeout(cli):
 def test_the_model_is_freed_before_the_runtime_loads(target):
     (job,) = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
     job.folder.mkdir(parents=True)
-    subject, stage, freed = build(job.case, Needs()), Stages(job.case), []
+    subject, stage, freed = build(job.case, toolchain_for(job.case)), Stages(job.case), []
     weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
     tools = toolchain_for(job.case)
     reference = ModelReference(job, tools, subject, pytest.fail)

@@ -20,21 +20,17 @@ from converter_tests.run.catalogue import Catalogue
 from converter_tests.sources.built import Hints
 from converter_tests.worker.inputs import generate
 from converter_tests.worker.inputs.input_files import Reader
-from converter_tests.worker.needs import Needs
 from converter_tests.worker.rounding.reruns import reruns
 from converter_tests.worker.subject import build
+from converter_tests.worker.toolchain import toolchain_for
 from converter_tests.worker.weights.checkpoint import load_checkpoint
 
 
 def subject(name):
     source, _, attribute = name.rpartition("/")
-    return build(
-        Case(
-            ModelRef(name, {s.name: s for s in sources.CATALOGUES}[source or "torchvision"], attribute),
-            TargetSpec(""),
-        ),
-        Needs(),
-    )
+    model = ModelRef(name, {s.name: s for s in sources.CATALOGUES}[source or "torchvision"], attribute)
+    case = Case(model, TargetSpec("onnx"))
+    return build(case, toolchain_for(case))
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "efficientnet_b0", "vit_b_32"])

@@ -18,7 +18,6 @@ from converter_tests.core.errors import CaseError
 from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
 from converter_tests.targets.wiring import connect
-from converter_tests.worker.needs import Needs
 from converter_tests.worker.subject import build
 from converter_tests.worker.toolchain import toolchain_for
 
@@ -179,7 +178,7 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 def convert(text):
     model = ModelRef("m", sources.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
     case = Case(model, targets.resolve(text, must_be_installed=False))
-    tools, artifact = toolchain_for(case), build(case, Needs()).to_convert()
+    tools, artifact = toolchain_for(case), build(case, toolchain_for(case)).to_convert()
     for converter in tools.converters:
         artifact = converter.convert(artifact, tools.options, Workspace(Path()))
     tools.check(artifact)

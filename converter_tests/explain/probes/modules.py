@@ -14,7 +14,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...core.errors import CaseError
-from ...worker.flat import Call, Flat, Tensors, tensors_in
+from ...sources.built import Call
+from ...worker import objects
+from ...worker.flat import Flat, Tensors, tensors_in
 from ...worker.source_lines import is_model_code, source_line
 from ..part import CallTree, Part
 
@@ -22,7 +24,7 @@ _CALLS = 8  # of one module: a loop over time steps would otherwise repeat it wi
 
 
 def _copied(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+    return objects.closed(pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), objects.opened(value)))
 
 
 def call_tree(flat: Flat, sample: Tensors) -> CallTree:

@@ -1,8 +1,13 @@
 """The worker's side of the search: it builds the model once, then converts and compares parts of it."""
 
+import contextlib
 import copy
 import functools
+import traceback
+from collections import Counter
 from dataclasses import replace
+
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...core.artifact import Artifact, Precision
 from ...core.case import Case
@@ -14,23 +19,27 @@ from ...worker import process
 from ...worker.comparison import judge_file
 from ...worker.flat import Flat, Tensors
 from ...worker.inputs.samples import Samples
-from ...worker.needs import Axes, axis_name, needs_of
+from ...worker.needs import Axes, axis_name
 from ...worker.pipeline import run_stages
 from ...worker.reference import ModelReference
+from ...worker.source_lines import is_model_code, source_line
 from ...worker.stages import Stages
 from ...worker.state import Snapshot
 from ...worker.subject import Subject, build
 from ...worker.toolchain import toolchain_for
 from ..part import CallTree, Part, Request
 from . import modules
+from .frozen import frozen_line
 from .graphs import Exported
+from .remedies import REMEDIES, remedied
 
 _OPERATORS_SHOWN = 30
+_UNFREEZE = "Keep it in tensors: torch.where for an `if`, and no int(), float(), len() or .item()"
 
 
 @functools.lru_cache(maxsize=1)
 def whole(case: Case) -> Subject:
-    return build(case, needs_of(case, toolchain_for(case)))
+    return build(case, toolchain_for(case))
 
 
 @functools.lru_cache(maxsize=2)
@@ -61,10 +70,10 @@ def _shapes(sample: Tensors) -> list[tuple[int, ...]]:
 
 def subject_of(case: Case, part: Part, as_graph: bool = False) -> Subject:
     """A part as a subject of its own, with a model that nothing else holds."""
-    module, parent = replace(part, nodes=()), whole(case)
+    module, parent = Part(part.module, part.call, inverted=part.inverted), whole(case)
     flat, samples = _module(case, module)
     origins = parent.origins
-    if part.nodes or as_graph:
+    if part.nodes or part.remedy or as_graph:
         graph = exported(case, module)
         origins = [one for one, sample in zip(origins, samples, strict=False) if _shapes(sample) == _shapes(samples[0])]
         samples = [sample for sample in samples if _shapes(sample) == _shapes(samples[0])]
@@ -72,9 +81,13 @@ def subject_of(case: Case, part: Part, as_graph: bool = False) -> Subject:
         flat = Flat(piece, (samples[0], {}))
     flat, inputs = copy.deepcopy(flat), samples[: len(origins)]
     expected = flat.evaluate_calls(inputs) if flat.state else [flat.evaluate(sample) for sample in inputs]
-    rule = replace(parent.rule, row_axes=()) if part != Part() else parent.rule
+    if part.remedy:  # what is expected stays the original's, so a replacement that computes something else fails
+        flat = Flat(remedied(flat.model, part.remedy, inputs[0]) or flat.model, (inputs[0], {}))
+        flat.evaluate(inputs[0])
+    rule = replace(parent.rule, row_axes=()) if replace(part, target=None) != Part() else parent.rule
     subject = Subject.of(flat, Samples(inputs, expected, origins), rule)
     subject.calibration, subject.calibration_is_generated = samples[len(origins) :], parent.calibration_is_generated
+    subject.layouts = parent.layouts if module == Part() else {}
     if parent.dynamic_axes:
         subject.dynamic_axes = _varying_axes(inputs)
     return subject
@@ -98,6 +111,29 @@ def operators(request: Request) -> tuple[str, ...]:
     return exported(request.job.case, request.part).operators()
 
 
+def remedies(request: Request) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The part's operators, and the advice of each remedy that applies to them."""
+    case, part = request.job.case, request.part
+    subject = subject_of(case, part, as_graph=True)
+    names = [name for name in REMEDIES if remedied(subject.model.model, name, subject.samples[0])]
+    return part.nodes or operators(request), {name: REMEDIES[name].text for name in names}
+
+
+def same_lines(request: Request) -> tuple[int, tuple[str, ...]]:
+    """How often the whole model runs the part's operators from the part's lines, and its other operators."""
+    case, part = request.job.case, request.part
+    own, graph, caller = exported(case, replace(part, nodes=())), exported(case, Part()), _caller(case, part)
+    places = Counter((own.source_of([n]) or caller, own.nodes[n].target) for n in part.nodes or own.operators())
+    everywhere = {name: (graph.source_of([name]), graph.nodes[name].target) for name in graph.operators()}
+    found = Counter(everywhere.values())
+    rest = tuple(name for name, place in everywhere.items() if place not in places)
+    return min(found[place] // count for place, count in places.items()), rest
+
+
+def _caller(case: Case, part: Part) -> str:
+    return modules.capture(whole(case).model, whole(case).samples[0], part).caller if part.module else ""
+
+
 def probe(request: Request) -> Result:
     case = request.job.case
     # The budget of one of the whole model's outputs does not hold for a part's.
@@ -107,7 +143,8 @@ def probe(request: Request) -> Result:
 
     def steps() -> None:
         with stage(Stage.BUILD):
-            tools, subject = toolchain_for(case), subject_of(case, request.part)
+            tools = toolchain_for(replace(case, target=request.part.target or case.target))
+            subject = subject_of(case, request.part)
         reference = ModelReference(job, tools, subject, lambda: subject_of(case, request.part).model)
 
         def blame(artifact: Artifact) -> None:
@@ -130,18 +167,29 @@ def _blame(reference: ModelReference, artifact: Artifact) -> Culprit | None:
             ran = reference.run(connect(file, artifact))
     except Exception as error:
         return Culprit("", blame="converter", notes=(f"the same file also fails {how}: {describe(error)}",))
-    if judge_file(reference.subject, ran, reference.rebuild).status in (Status.MISMATCH, Status.ERROR):
+    verdict = judge_file(reference.subject, ran, reference.rebuild)
+    with contextlib.suppress(Exception):  # not every model can be traced
+        if verdict.failing and (line := frozen_line(reference.rebuild(), reference.subject, ran, verdict.failing)):
+            note = f"tracing froze a Python decision on that line, in PyTorch's own trace too. {_UNFREEZE}"
+            return Culprit("", source=line, blame="model", notes=(note,))
+    if verdict.status in (Status.MISMATCH, Status.ERROR):
         return Culprit("", blame="converter", notes=(f"the same file is also wrong {how}",))
     return Culprit("", blame="runtime", notes=(f"the same file is right {how}",))
 
 
 def locate(request: Request) -> Culprit:
     """A part's module, operators and source line."""
-    case, part, subject = request.job.case, request.part, whole(request.job.case)
-    caller = modules.capture(subject.model, subject.samples[0], part).caller if part.module else ""
+    case, part = request.job.case, request.part
+    caller = _caller(case, part)
     try:
         graph = exported(case, replace(part, nodes=()))
     except Exception as error:
+        frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
+        refused = request.failure and request.failure.fault and request.failure.fault.kind == type(error).__name__
+        if isinstance(error, GuardOnDataDependentSymNode) and refused and frames:
+            note = f"that line makes a Python decision on a tensor's values, which no file can hold. {_UNFREEZE}"
+            line = source_line(frames[-1].filename, frames[-1].lineno or 0)
+            return Culprit(part.module, source=line, blame="model", notes=(note,))
         note = "torch.export cannot trace this part, so it has no operators to list"
         return Culprit(part.module, source=caller, notes=(str(error) if isinstance(error, CaseError) else note,))
     names = part.nodes or graph.operators()

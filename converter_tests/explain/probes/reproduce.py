@@ -51,7 +51,7 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
     if len(expected[0]) != len(actual[0]):
         return f"{len(actual[0])} outputs instead of {len(expected[0])}"
     if case.BUDGET_RULE:
-        rule, names = importlib.import_module(case.BUDGET_RULE), [name for name, _ in case.OUTPUTS]
+        rule, names = importlib.import_module(case.BUDGET_RULE), [name for name, *_ in case.OUTPUTS]
         verdict = rule.judge_quantized(
             names, expected, actual, dict.fromkeys(names, case.MIN_SNR), rule.Rule(unordered=case.UNORDERED)
         )

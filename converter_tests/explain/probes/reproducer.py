@@ -135,8 +135,8 @@ def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[st
         for array, one in zip(subject.expected[last], usually, strict=True)
     ]
     return {
-        "INPUTS": [(port.name, port.shape) for port in model.inputs],
-        "OUTPUTS": [(port.name, port.shape) for port in model.outputs],
+        "INPUTS": [(port.name, port.shape, port.layout) for port in model.inputs],
+        "OUTPUTS": [(port.name, port.shape, port.layout) for port in model.outputs],
         "DYNAMIC_AXES": model.dynamic_axes,
         "GENERATED_CALIBRATION": model.calibration_is_generated,
         "WRITES_TO_INPUTS": subject.model.copies_inputs,

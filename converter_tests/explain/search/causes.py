@@ -10,7 +10,12 @@ _NEUTRAL = {"clone", "contiguous", "alias", "detach"}
 
 
 def cause_of(result: Result, culprit: Culprit) -> tuple[object, ...] | None:
-    """Equal for failures whose smallest failing parts have the same operators. None where the search did not end."""
+    """Equal for failures that one remedy cures, or else whose smallest failing parts have the same operators.
+
+    None where the search did not end.
+    """
+    if culprit.cause:
+        return result.target, culprit.cause
     if not culprit.complete or not culprit.ops:
         return None
     names = {match[1].rstrip("_") for line in culprit.ops if (match := re.match(r"(?:\w+\.)?(\w+)", line))}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..part import CallTree, Part
+from ..part import WORKER, CallTree, Part
 from .prober import Prober
 
 _DOMINANT = 0.6
@@ -40,7 +40,7 @@ def narrow(prober: Prober, tree: CallTree, attempts: int) -> Iterator[Part]:
             break
         tree = trees[found]
         yield found
-    listed = prober.wait(prober.start("converter_tests.explain.probes.probe:operators", tree.part))
+    listed = prober.wait(prober.start(f"{WORKER}.probe:operators", tree.part))
     if not listed.failure and len(listed.value) > 1:
         yield from _minimise(prober, tree.part, listed.value, attempts)
 

@@ -13,7 +13,7 @@ from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
 from ...run.local import result_of, task_for
 from ...run.pool import Outcome, Pool, Task
-from ..part import Part, Request, fails_alike
+from ..part import WORKER, Part, Request, fails_alike
 
 
 class OutOfTime(Exception):
@@ -40,6 +40,10 @@ class Prober:
         task = task_for(self.job, self.timeout, function, Request(self.job, part, folder, **fields))
         return self.submit(replace(task, log=folder / "log.txt"))
 
+    def ask(self, function: str, part: Part, **fields: Any) -> Any:
+        """What a worker's function returns, or None if it fails."""
+        return self.wait(self.start(function, part, **fields)).value
+
     def submit(self, task: Task) -> Task:
         self._tasks += 1
         self._pool.submit(task)
@@ -47,7 +51,7 @@ class Prober:
 
     def probe(self, part: Part, blame: bool = False) -> None:
         self._flying[part] += 1
-        self._probes.add(id(self.start("converter_tests.explain.probes.probe:probe", part, blame=blame).argument))
+        self._probes.add(id(self.start(f"{WORKER}.probe:probe", part, blame=blame).argument))
 
     def step(self) -> None:
         if time.monotonic() > self.deadline:

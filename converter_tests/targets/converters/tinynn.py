@@ -29,7 +29,12 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
     path, traced = workspace.folder / "model.tflite", workspace.folder / "reloaded.pt"
     if workspace.low_memory:
         passed = {"dump_jit_model_path": str(traced), "gc_when_reload": True, **passed}
-    tool = TFLiteConverter(model.module, model.example, str(path), nchw_transpose=options["layout"] == NHWC, **passed)
+    transposes = options["layout"] == NHWC
+    if any(port.layout for port in (*model.inputs, *model.outputs)):
+        for side, ports in (("input", model.inputs), ("output", model.outputs)):
+            passed.setdefault(f"{side}_transpose", [port.layout == NHWC for port in held_as(ports, options["layout"])])
+        transposes = True
+    tool = TFLiteConverter(model.module, model.example, str(path), nchw_transpose=transposes, **passed)
     try:
         tool.convert()
     except Exception as error:
@@ -50,5 +55,5 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
 
 
 def _held(ports: Sequence[Port], transposed: Sequence[bool]) -> tuple[Port, ...]:
-    pairs = zip(held_as(ports, NCHW), transposed, strict=False)
+    pairs = zip(held_as([replace(port, layout="") for port in ports], NCHW), transposed, strict=False)
     return tuple(replace(port, layout=NHWC) if flag else port for port, flag in pairs)

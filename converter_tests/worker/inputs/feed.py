@@ -13,10 +13,9 @@ from torch.utils import _pytree as pytree
 
 from ...core.case import InputShape, Recipe
 from ...core.errors import CaseError, UsageError
-from ...core.files import shown
 from ...core.syntax import parse_sizes
-from ...sources.built import Hints
-from ..flat import Call, Flat, Tensors, positional_names, tensors_in
+from ...sources.built import Call, Hints
+from ..flat import Flat, Tensors, positional_names, tensors_in
 from ..state import Snapshot
 from . import generate
 from .input_files import Reader, from_numpy
@@ -36,6 +35,7 @@ class Feed:
     origin: str  # for messages
     from_flags: bool = False  # so an input that does not fit is a wrong call
     files: list[Path] = field(default_factory=list)
+    words: Sequence[str] = ()  # for each given input, where its source has any
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
 
     def draw(self, seed: int) -> Tensors:
@@ -63,8 +63,8 @@ class Feed:
     @property
     def given_words(self) -> list[str]:
         """Each given input, as it completes "it differs ..."."""
-        if self.files:
-            return [f"on {shown(file)}" for file in self.files]
+        if self.words:
+            return list(self.words)
         if len(self.given) == 1:
             return ["on your example input"]
         return [f"on your example {number}" for number in range(1, len(self.given) + 1)]
@@ -107,6 +107,7 @@ def _call_for(shapes: Sequence[InputShape], hints: Hints) -> Call:
 def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     calls: list[Call] = []
     shapes: Sequence[InputShape] = ()
+    words: Sequence[str] = ()
     if hints.examples is not None:
         calls, origin = as_calls(hints.examples, positional_names(model)), "the given inputs"
     elif recipe.input_shape:
@@ -118,6 +119,8 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
         )
     elif (declared := getattr(model, "custom_input_shape", None)) is not None:
         shapes, origin = _declared_shapes(declared), "its custom_input_shape"
+    elif hints.usual_calls:
+        calls, words, origin = list(hints.usual_calls), hints.usual_words, "its usual input"
     else:
         shapes, origin = [InputShape(shape) for shape in hints.shapes], "its usual input"
     known = calls[0] if calls else _call_for(shapes, hints)
@@ -125,8 +128,8 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     files: list[Path] = []
     if recipe.input and hints.examples is None:
         read = reader.read(recipe.input, "--input")
-        files, origin = [file for file, _ in read], "--input"
-        calls = [(args, {**hints.keywords, **kwargs}) for _, (args, kwargs) in read]
+        files, words, origin = [file for file, _, _ in read], [one for _, one, _ in read], "--input"
+        calls = [(args, {**hints.keywords, **kwargs}) for _, _, (args, kwargs) in read]
     elif not calls and not shapes:
         known = _call_for([InputShape(DEFAULT_SHAPE)], hints)
         origin = (
@@ -137,7 +140,7 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     kinds = [] if given else [(tensor.shape, tensor.dtype) for tensor in flat.flatten(known)]
 
     from_flags = hints.examples is None and bool(recipe.input or recipe.input_shape)
-    feed = Feed(flat, given, [], reader, origin, from_flags, files)
+    feed = Feed(flat, given, [], reader, origin, from_flags, files, words)
     if given:
         feed.styles = [
             lambda seed: feed.keeping_masks(generate.vary(given[0], seed)),

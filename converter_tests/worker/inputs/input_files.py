@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 
 from ...core.arrays import read_npy, read_npz
 from ...core.case import Recipe
-from ...core.errors import UsageError, describe, some
-from ...core.files import GIB, INPUT_SUFFIXES, natural_key, shown, walk
-from ...sources.built import Hints
-from ..flat import Call
+from ...core.errors import UsageError, some
+from ...core.files import GIB, INPUT_SUFFIXES, PROCESSED_SUFFIXES, natural_key, shown, walk
+from ...sources.built import Call, Hints
+from ...sources.media import read_image
 
 MAX_FILES = 5000
 MAX_OTHER_FILES = 100_000
@@ -33,14 +33,20 @@ class Reader:
     notes: list[str] = field(default_factory=list)  # on what it has read
     passed_over: list[str] = field(default_factory=list)
 
-    def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, Call]]:
-        files, others = expand(paths)
+    def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
+        """Each call, with its file and with words that complete "it differs ..."."""
+        files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))
         self.notes.append(f"{flag} gave {len(files)} file{'s' if len(files) > 1 else ''}")
         if others := [file for file in others if file not in self.recipe.paths()]:
             names = some(map(shown, others), 5)
             self.passed_over.append(
                 f"{len(others)} of the files in {flag}, which are neither arrays nor images: {names}"
             )
+        if self.hints.process and not any(file.suffix.lower() in (".npy", ".npz") for file in files):
+            return self.hints.process(files)
+        return [(file, f"on {shown(file)}", call) for file, call in self._calls(files)]
+
+    def _calls(self, files: Sequence[Path]) -> list[tuple[Path, Call]]:
         count = max(len(self.required), len(self.example))
         if count > 1 and not any(file.suffix.lower() == ".npz" for file in files):
             if len(files) != count:
@@ -76,24 +82,10 @@ class Reader:
         like = self._like(position)
         if file.suffix.lower() == ".npy":
             return from_numpy(read_npy(file), like)
-        try:
-            with Image.open(file) as opened:
-                # Pillow holds a 16-bit PGM in 32 bits too, but scales it to the full 16.
-                if opened.mode == "F" or (opened.mode == "I" and opened.format != "PPM"):
-                    raise UsageError(
-                        f"{shown(file)} has float, signed or 32-bit pixels, whose range nothing states. "
-                        "Save what the model should get as a .npy file"
-                    )
-                image = ImageOps.exif_transpose(opened)
-                image.load()
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UsageError(f"{shown(file)} is not a readable image: {describe(error)}") from None
-        return self._preprocess(image, like)
+        return self._preprocess(read_image(file), like)
 
     def _preprocess(self, image: Image.Image, like: torch.Tensor | None) -> torch.Tensor:
         recipe, hints = self.recipe, self.hints
-        if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
         known = like is not None and like.ndim == 4 and like.shape[1] in (1, 3)
         shape = tuple(like.shape) if like is not None and known else None
         image = image.convert("L" if shape and shape[1] == 1 else "RGB")
@@ -124,25 +116,31 @@ def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:
     return tensor
 
 
-def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def expand(paths: Sequence[Path], suffixes: Sequence[str] = INPUT_SUFFIXES) -> tuple[list[Path], list[Path]]:
     """The inputs in the order given, and each folder's by name; and the folders' other files."""
     files: list[Path] = []
     others: list[Path] = []
+    kinds = ".npy, .npz or image file" if suffixes == INPUT_SUFFIXES else ".txt, .wav, .npz or image file"
     for path in paths:
         inside = []
         for file in map(Path, walk(str(path))) if path.is_dir() else [path]:
             if not file.exists():
                 raise UsageError(f"{shown(file)} is a link to something that does not exist")
-            if file.suffix.lower() in INPUT_SUFFIXES and file.is_file():
+            if file.suffix.lower() in suffixes and file.is_file():
                 inside.append(file)
             elif file == path:
-                raise UsageError(f"{shown(path)} is not a .npy, .npz or image file")
+                only = (
+                    "; only a model under hf/ knows how to prepare it"
+                    if file.suffix.lower() in PROCESSED_SUFFIXES
+                    else ""
+                )
+                raise UsageError(f"{shown(path)} is not a {kinds}{only}")
             else:
                 others.append(file)
             if len(files) + len(inside) > MAX_FILES or len(others) > MAX_OTHER_FILES:
                 limit = f"{MAX_FILES} files, and {MAX_OTHER_FILES} of other kinds beside them"
                 raise UsageError(f"{shown(path)} takes the inputs past the limit of {limit}")
         if not inside:
-            raise UsageError(f"{shown(path)} holds no .npy, .npz or image file")
+            raise UsageError(f"{shown(path)} holds no {kinds}")
         files += sorted(inside, key=lambda file: (natural_key(file), file))
     return files, others

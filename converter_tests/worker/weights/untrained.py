@@ -46,6 +46,17 @@ def build_again(case: Case, model: nn.Module) -> SecondBuild:
     return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, other.parameters())}))
 
 
+def materialise(feed: Feed) -> None:
+    """Lazy modules get their weights on their first call."""
+    model = feed.flat.model
+    if any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in model.modules()):
+        sample = feed.given[0] if feed.given else feed.draw(CONDITIONING)
+        with calling(feed, sample), torch.no_grad():
+            feed.flat(*(tensor.clone() for tensor in sample))
+        if unused := [name for name, tensor in model.state_dict().items() if nn.parameter.is_lazy(tensor)]:
+            raise CaseError(f"the model never calls the lazy module that holds {unused[0]}, so it has no weights")
+
+
 def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
     """A model that can be built only once, as one that registers an operator, keeps its weights."""
     try:
@@ -56,7 +67,7 @@ def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
 
 
 def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
-    if other is None or other.shape != tensor.shape:
+    if other is None or nn.parameter.is_lazy(other) or other.shape != tensor.shape:
         return False
     dense = [one if one.layout is torch.strided else one.to_dense() for one in (tensor, other)]
     return np.array_equal(to_numpy(dense[0]), to_numpy(dense[1]), equal_nan=True)
