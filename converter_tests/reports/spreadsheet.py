@@ -3,7 +3,7 @@
 import csv
 import io
 
-from ..core.result import Stage
+from ..core.result import INFINITE, Stage
 from ..core.store import Report
 from .messages import machine, printable
 
@@ -26,6 +26,8 @@ def render(report: Report) -> str:
     for result in report.results:
         texts = [result.model, result.target, result.status, *(result.stages.get(stage, "") for stage in Stage)]
         numbers = [getattr(result, name) for name in figures]
+        if (result.relative_error or 0) >= INFINITE:
+            numbers[figures.index("relative_error")] = "NaN" if any(one.nans for one in result.outputs) else "inf"
         unchecked = _as_text("\n".join(result.unchecked))
         writer.writerow([*map(_as_text, texts), *numbers, _as_text(result.message), *facts, unchecked])
     return stream.getvalue()

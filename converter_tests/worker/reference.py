@@ -2,12 +2,15 @@
 
 import contextlib
 import gc
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from ..compare.verdict import Verdict
 from ..core.artifact import NHWC, Artifact
+from ..core.case import Criteria
 from ..core.errors import some
 from ..core.job import Job
 from ..core.result import Stage, Status
@@ -47,6 +50,13 @@ class Reference(Protocol):
 
     def compare(self, outputs: Any, artifact: Artifact, runner: Runner, stage: Stages) -> None:
         """Record the verdict."""
+
+
+def _looks_quantized(verdict: Verdict, criteria: Criteria) -> bool:
+    """A float file that is off nearly everywhere, by about as much as quantizing would be."""
+    wrong = [output for output in verdict.outputs if output.problem]
+    slight = all((one.relative_error or 1) < 0.1 and 2 * one.mismatched > math.prod(one.shape) for one in wrong)
+    return bool(wrong) and slight and criteria.rtol is criteria.atol is None
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,9 @@ class ModelReference:
             stage.record(drift=drift)
         elif verdict.status is Status.MISMATCH and not self.job.case.model.source.hunts:
             stage.record(hints=find_hints(self.job.case, subject, outputs, verdict, runner))
+        strict = self.job.case.existing and not (self.tools.is_reduced or stage.result.hints)
+        if strict and _looks_quantized(verdict, criteria):
+            stage.note("the file is float, so it got the strict rule. If it was meant to be quantized, it is not")
         if last := [
             one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4
         ]:

@@ -54,7 +54,7 @@ def measure(flat: Flat, samples: Samples, rules: Sequence[Rule]) -> Sight:
     dark = [name for name, value in shown.items() if not value]
     seen, unmeasured = _by_perturbing(flat, samples, chosen, dark, rules[0])
     hidden = tuple(name for name, value in shown.items() if value < 1 and name not in (*seen, *unmeasured))
-    unmeasured += [name or "the model" for name, module in _layers(flat) if isinstance(module, torch.jit.ScriptModule)]
+    unmeasured += [name for name in _inside_programs(flat) if name not in shown]
     layers = len(shown.keys() | unmeasured)
     visibility = Visibility(layers, layers - len(hidden) - len(unmeasured), hidden, tuple(unmeasured))
     return Sight(visibility, bool(hidden) or any(0 < value < 1 / _FAINT for value in shown.values()))
@@ -66,6 +66,13 @@ def _layers(flat: Flat) -> Iterator[tuple[str, nn.Module]]:
         childless = next(module.children(), None) is None or parametrize.is_parametrized(module)
         if "parametrizations" not in name.split(".") and (childless or any(True for _ in module.parameters(False))):
             yield name, module
+
+
+def _inside_programs(flat: Flat) -> list[str]:
+    """The layers of scripted and exported modules, whose calls no hook may see."""
+    programs = (one for one in flat.model.modules() if isinstance(one, torch.jit.ScriptModule | torch.fx.GraphModule))
+    inside = {module for program in programs for module in program.modules()}
+    return [name or "the model" for name, module in _layers(flat) if module in inside and name != "_guards_fn"]
 
 
 @contextlib.contextmanager
