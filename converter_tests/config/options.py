@@ -19,6 +19,7 @@ class Option:
     metavar: str  # empty for a switch
     help: str
     separators: str = ""  # between the values of a repeatable setting, in a variable or in setup.cfg
+    commas_in_flag: bool = False  # one flag may hold several values too
 
     @property
     def repeatable(self) -> bool:
@@ -114,8 +115,10 @@ OPTIONS = {
     "classes": Option(existing_path, "FILE", "Class names, one a line. Default: ImageNet's, for 1000 classes."),
     "probes": Option(parse_bool, "", "Also compare on louder, padded, longer and other unusual inputs. Default: on."),
     "all_samples": Option(parse_bool, "", "Try every sample of an operator, not only a few that cover its arguments."),
-    "outputs": Option(str, "NAME", "Only these of the model's outputs. Repeatable.", _WORDS + ","),
-    "feedback": Option(str, "OUTPUT[=INPUT]", "An output that is the next call's input. Repeatable.", _WORDS + ","),
+    "outputs": Option(str, "NAME", "Only these of the model's outputs. Repeatable.", _WORDS + ",", True),
+    "feedback": Option(
+        str, "OUTPUT[=INPUT]", "An output that is the next call's input. Repeatable.", _WORDS + ",", True
+    ),
     "max_errors": Option(_number(int, 0), "N", "Recognition errors allowed. Default: as many as PyTorch makes."),
     "rtol": Option(_number(float, 0), "X", "Relative tolerance. Default: 1e-4."),
     "atol": Option(_number(float, 0), "X", "Absolute tolerance. Default: 1e-4 of each output's scale."),

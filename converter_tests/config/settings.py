@@ -113,6 +113,8 @@ def _parse(name: str, value: Any, origin: str) -> Any:
         if not option.repeatable:
             return option.parse(unquote(str(value).strip()))
         words = value if isinstance(value, list) else [unquote(word) for word in split(value, option.separators)]
+        if option.commas_in_flag:
+            words = [word.strip() for one in words for word in one.split(",")]
         return tuple(option.parse(word) for word in words)
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None

@@ -5,6 +5,7 @@ The parent works from this alone. Only workers import the modules.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,14 @@ class Tool:
     obstacle: Callable[[], str] | None = None  # why it cannot be used here. It replaces the search for the packages
 
 
+class Takes(Enum):
+    """The modules that a converter can start from."""
+
+    ANY = auto()
+    EXPORTABLE = auto()  # by torch.export
+    TRACEABLE = auto()  # by a tracer that knows only Python modules and whole scripts
+
+
 @dataclass(frozen=True)
 class Converter(Tool):
     """Its module defines ``convert(source, options, workspace) -> Artifact``.
@@ -52,6 +61,7 @@ class Converter(Tool):
     """
 
     takes_other_options: bool = False  # it finds them in ``options["arguments"]``
+    takes: Callable[[Options], Takes] = lambda options: Takes.ANY
 
 
 @dataclass(frozen=True)

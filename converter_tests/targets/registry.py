@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..core.artifact import NCHW, NHWC, Precision
 from . import kernels, rules
-from .flow import Converter, Flow, Option, Runtime, choice
+from .flow import Converter, Flow, Option, Runtime, Takes, choice
 
 _LAYOUT = {"layout": Option(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)}
 _DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
@@ -22,6 +22,7 @@ _LITERT_TORCH = Converter(
     },
     preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
     obstacle=rules.why_no_litert_torch,
+    takes=lambda options: Takes.EXPORTABLE,
 )
 _AI_EDGE_QUANTIZER = Converter(
     "ai_edge_quantizer",
@@ -42,6 +43,7 @@ TORCH_ONNX = Converter(
         "opset": Option(None, "the opset version; by default the exporter's own", kind=int),
     },
     preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops"),
+    takes=lambda options: Takes.EXPORTABLE if options["exporter"] == "dynamo" else Takes.TRACEABLE,
 )
 _RELAX = Converter(
     "tvm_relax",
@@ -136,6 +138,7 @@ FLOWS = (
                 ("executorch",),
                 {"kernels": choice("XNNPACK for all that it takes, or none of it", "xnnpack", "portable")},
                 preload=("executorch.exir", "executorch.backends.xnnpack.partition.xnnpack_partitioner"),
+                takes=lambda options: Takes.EXPORTABLE,
             ),
         ),
         Runtime("executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte"),

@@ -16,7 +16,7 @@ from ..core.job import Job
 from ..core.result import Stage, Status
 from ..targets.interface import Model, OpenFile
 from ..targets.wiring import Runner, connect
-from . import tracing
+from . import scripted, tracing
 from .comparison import FileOutputs, judge_file, run_file, save_failing_input
 from .feedback import with_drift
 from .flat import Flat
@@ -73,7 +73,7 @@ class ModelReference:
             yield Artifact(existing.path, model.inputs, model.outputs, False, self.tools.precision)
             return
         with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, self.subject.model.called():
-            yield model
+            yield scripted.in_form(model, self.tools.flow.converters[0].takes(self.tools.options))
         stage.unchecked(*tracing.in_words(frozen))
 
     def converted(self, artifact: Artifact) -> None:

@@ -277,6 +277,8 @@ def _probe(subject: Subject, samples: Samples, axes: Axes, case: Case) -> None:
         raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")
     if probing.invalid:
         print(f"not probed, since PyTorch itself gives no result there: {'; '.join(probing.invalid)}")
+    if probing.invalid and subject.ordinary == len(samples.inputs):
+        subject.unchecked.append("probes, since PyTorch itself gives no result on any of them")
     if probing.left_out:
         subject.unchecked.append(f"{probing.left_out} probes, which are past the limit of {MAX_PROBES} or of 1 GiB")
 

@@ -121,7 +121,8 @@ class Exported:
         return ".".join(common[1:])  # past the wrapper's own attribute
 
     def source_of(self, names: Sequence[str]) -> str:
-        for name in names:
+        """The line of the last operator, where the wrong value appears."""
+        for name in reversed(names):
             frames = re.findall(r'File "(.+)", line (\d+)', self.nodes[name].meta.get("stack_trace") or "")
             for filename, line in reversed(frames):
                 if is_model_code(filename):

@@ -1,14 +1,13 @@
-"""Code that computes what a faulty operator should. `explain` converts these very functions, then prints them."""
+"""Code that computes what a faulty operator should. `explain` converts these very functions, then prints them.
 
-import math
-from collections.abc import Sequence
-from typing import Any
+People paste them, so they use no name but `torch` and `F`.
+"""
 
 import torch
 import torch.nn.functional as F
 
 
-def resize_nearest(x: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def resize_nearest(x: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
     for axis, new in enumerate(size, 2):
         old = x.shape[axis]
         x = x.index_select(axis, torch.tensor([place * old // new for place in range(new)]))
@@ -19,9 +18,11 @@ def subtract(a: torch.Tensor | float, b: torch.Tensor) -> torch.Tensor:
     return b * -1.0 + a
 
 
-def average_pool(x: torch.Tensor, size: list[int], stride: Any, padding: Any, divisor: int) -> torch.Tensor:
+def average_pool(
+    x: torch.Tensor, size: list[int], stride: list[int] | None, padding: list[int], divisor: int
+) -> torch.Tensor:
     pool = F.avg_pool2d if len(size) == 2 else F.avg_pool3d
-    return pool(x, size, stride, padding) * (math.prod(size) / divisor)
+    return pool(x, size, stride, padding) * (torch.Size(size).numel() / divisor)
 
 
 def gelu(x: torch.Tensor) -> torch.Tensor:
@@ -40,8 +41,15 @@ def with_slice(x: torch.Tensor, values: torch.Tensor, axis: int, start: int) -> 
     return torch.cat([part for part in (before, values, after) if part.shape[axis]], axis)
 
 
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **more: Any) -> torch.Tensor:
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
     is_bool = mask.dtype is torch.bool
-    seen = (mask if is_bool else mask > -math.inf).any(-1, keepdim=True)
+    seen = (mask if is_bool else mask > -torch.inf).any(-1, keepdim=True)
     mask = mask | ~seen if is_bool else torch.where(seen, mask, 0.0)
-    return F.scaled_dot_product_attention(q, k, v, mask, **more) * seen.to(q.dtype)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa) * seen.to(q.dtype)

@@ -50,7 +50,9 @@ def make_interpreter(source: Path | bytes, options: Options, threads: int, keep_
             experimental_op_resolver_type=getattr(resolvers, _RESOLVERS[options["kernels"]]),
             experimental_preserve_all_tensors=keep_tensors,
         )
-    made.allocate_tensors()
+    # A dynamic axis has size 1 until the first call, and that may be too small for the file, as for a convolution.
+    if not any(-1 in detail["shape_signature"] for detail in made.get_input_details()):
+        made.allocate_tensors()
     return made
 
 

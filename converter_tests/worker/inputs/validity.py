@@ -1,5 +1,6 @@
 """Lets PyTorch say whether an input of our making is one that the model can take."""
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -22,9 +23,11 @@ class Invalid(Exception):
 class _Watch(TorchDispatchMode):
     """Raises where an undefined value would become an ordinary number, and so not show in the outputs."""
 
-    def __init__(self, not_sizes: Collection[int]) -> None:
+    def __init__(self, not_sizes: Collection[int], undefined: int | None = None) -> None:
+        """`undefined` is what a cast gives for a value that its type cannot hold, in place of this CPU's answer."""
         super().__init__()
-        self._not_sizes, self._calls = not_sizes, 0
+        self._not_sizes, self._undefined, self._calls = not_sizes, undefined, 0
+        self.overflowed: torch.dtype | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -33,7 +36,10 @@ class _Watch(TorchDispatchMode):
         if (dtype := cast_to_integer(func, args, kwargs)) and args[0].numel():
             limits = torch.iinfo(dtype)
             if not limits.min - 1 < float(args[0].min()) <= float(args[0].max()) < limits.max + 1:
-                raise Invalid(f"it casts values that {dtype} cannot hold")
+                self.overflowed = dtype
+                if self._undefined is not None:
+                    held = (args[0].double() > limits.min - 1.0) & (args[0].double() < limits.max + 1.0)
+                    return func(*args, **kwargs).masked_fill(~held, self._undefined)
         if not self._not_sizes:
             return func(*args, **kwargs)
         self._calls += 1
@@ -67,7 +73,13 @@ def evaluate_if_valid(
     `usual` are the outputs on an input that is known to be valid: what is not finite there need not be here, and
     without them only NaN counts. `not_sizes` are values too large to allocate or to loop over.
     """
-    outputs = flat.evaluate(sample, after, lambda: _Watch(not_sizes))
+    watch = _Watch(not_sizes)
+    outputs = flat.evaluate(sample, after, lambda: watch)
+    # Such a cast does no harm where its result is thrown away, as log(0) is in T5's relative positions.
+    for other in (0, 1, 100) if watch.overflowed else ():
+        again = flat.evaluate(sample, after, functools.partial(_Watch, not_sizes, other))
+        if not all(a.tobytes() == b.tobytes() for a, b in zip(outputs, again, strict=True)):
+            raise Invalid(f"it casts values that {watch.overflowed} cannot hold")
     for index, output in enumerate(outputs):
         if metrics.is_float(output) and not np.isfinite(output).all():
             for test in (np.isnan, np.isinf) if usual else (np.isnan,):

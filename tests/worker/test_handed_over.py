@@ -1,0 +1,89 @@
+"""Files that somebody else converted, through the Python API."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import QUICK
+from torch import nn
+
+from converter_tests import Status, assert_converts, check, verify
+
+
+class Around(nn.Module):
+    def __init__(self, inner, call):
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, *inputs):
+        return self.call(self.inner, *inputs)
+
+
+def exported(inner, call, *inputs, **names):
+    torch.onnx.export(Around(inner, call).eval(), inputs, "file.onnx", dynamo=False, **names)
+    return "file.onnx"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda net, x: net(x.flip(1) / 255), "multiplied by 255, and as BGR in place of RGB"),
+        (lambda net, x: net(x).softmax(1), "a softmax along axis 1 in the file"),
+        (lambda net, x: net(x.roll(1, 2)), None),
+    ],
+)
+def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, words):
+    net, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(48, 9)), torch.randn(1, 3, 5, 6)
+    result = verify(net, exported(net, call, x), x)
+    assert result.status is Status.MISMATCH
+    assert [words in hint for hint in result.hints] == ([True] if words else [])
+
+
+def test_swapped_outputs_are_a_mismatch_with_the_flag_that_settles_it():
+    model, x = Around(nn.Linear(4, 9), lambda net, x: (net(x), net(x).sin())), torch.randn(2, 4)
+    file = exported(model, lambda net, x: net(x)[::-1], x, output_names=["a", "b"])
+    assert "--output-order b,a" in verify(model, file, x).hints[0]
+    assert not verify(model, file, x, output_order=["b", "a"]).failed
+
+
+def test_a_file_with_some_of_the_outputs():
+    model, x = Around(nn.Linear(4, 9), lambda net, x: {"all": net(x), "mean": net(x).mean(1)}), torch.randn(2, 4)
+    result = verify(model, exported(model, lambda net, x: net(x)["all"], x, output_names=["all"]), x)
+    assert (result.failed, result.unchecked) == (False, ("the outputs that the file does not have: mean",))
+    unnamed = exported(model, lambda net, x: net(x)["all"], x)
+    assert "--outputs" in verify(model, unnamed, x).hints[0]
+    assert not verify(model, unnamed, x, outputs="all").failed
+
+
+@pytest.mark.parametrize(("net", "shape"), [(nn.Conv1d(3, 4, 2), (1, 3, 9)), (nn.Conv3d(3, 2, 2), (1, 3, 4, 5, 6))])
+def test_channels_last_with_three_and_five_axes(net, shape):
+    x = torch.randn(shape)
+    file = exported(net, lambda net, x: net(x.movedim(len(shape) - 1, 1)).movedim(1, len(shape) - 1), x.movedim(1, -1))
+    result = verify(net, file, x)
+    assert (result.failed, "channels last" in " ".join(result.notes)) == (False, True)
+
+
+def test_a_small_error_that_builds_up_shows_only_on_the_files_own_state():
+    model = Around(nn.Identity(), lambda _, x, total: total + x.abs())
+    inputs = torch.rand(1, 16) + 1, torch.zeros(1, 16)
+    file = exported(model, lambda net, x, total: net(x, total * 1.00008), *inputs)
+    assert not verify(model, file, inputs, probes=False).failed
+    result = verify(model, file, inputs, probes=False, feedback={"output": "input_1"})
+    assert (result.status, "drifts away" in result.message) == (Status.MISMATCH, True)
+    assert result.drift[-1] > 3 * result.drift[1]
+
+
+def test_settings_as_keywords():
+    net, x = nn.Linear(4, 3), torch.randn(2, 4)
+    result = assert_converts(net, x, target=QUICK, keep=True, probes=False)
+    assert (result.probes, result.artifact.endswith("model.onnx")) == ((), True)
+    np.save("x.npy", np.ones((5, 4), np.float32))
+    assert check(net, target=QUICK, input="x.npy").outputs[0].shape == (5, 3)
+    with pytest.raises(TypeError, match="Did you mean probes"):
+        check(net, x, probe=False)
+    with pytest.warns(UserWarning, match="calibration"):
+        check(net, x, target=QUICK, calibration="x.npy")
