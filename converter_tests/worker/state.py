@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 _DEPTH = 4  # of containers and plain objects below a module
 _SMALL = 1 << 20  # values; a frozen parameter of at most this many may be state in disguise
+_OWN_CODE = ("converter_tests.worker.", "converter_tests.explain.")  # which removes its own hooks
 _MACHINERY = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
 _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
@@ -23,6 +25,7 @@ class Snapshot:
         # Owners rather than their `__dict__`s, which a deep copy of the model would not carry along.
         self._holders: list[tuple[str, Any, Any]] = []
         self._tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        self._first_hook = RemovableHandle.next_id
         seen = set(map(id, spare))
         for name, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
@@ -66,6 +69,8 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         for _, owner, saved in self._holders:
+            if isinstance(owner, nn.Module):
+                self._drop_new_hooks(owner)
             now = _items(owner)
             if now.keys() != saved.keys() or any(now[key] is not item for key, item in saved.items()):
                 contents = owner if isinstance(owner, dict | list | deque | set) else vars(owner)
@@ -82,6 +87,14 @@ class Snapshot:
                     tensor.data = saved.to(tensor.dtype, copy=True)
             if tensor.grad_fn and not saved.requires_grad and not tensor._is_view():
                 tensor.detach_()  # a call with gradients has written to it
+
+    def _drop_new_hooks(self, module: nn.Module) -> None:
+        """A model may add hooks on its first call. Once it has forgotten that call, it would add them again."""
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            for number, hook in list(hooks.items()):
+                home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+                if number >= self._first_hook and not home.startswith(_OWN_CODE):
+                    del hooks[number]
 
 
 def is_plain_object(value: Any) -> bool:

@@ -152,3 +152,25 @@ def test_a_snapshot_names_and_undoes_every_kind_of_state_in_a_copy_too():
         assert sorted(snapshot.changed()) == sorted(f"0.{name}" for name in names)
         snapshot.restore()
         assert (snapshot.changed(), one(torch.ones(2)).tolist()) == ([], first.tolist())
+
+
+def test_a_hook_that_a_model_adds_on_its_first_call_is_never_added_twice(cli):
+    write(
+        "hooked.py",
+        """
+        class Net(nn.Module):
+            custom_input_shape = (2, 4)
+
+            def __init__(self):
+                super().__init__()
+                self.layer, self.hooked = nn.Linear(4, 4), False
+
+            def forward(self, x):
+                if not self.hooked:
+                    self.layer.register_forward_hook(lambda module, inputs, output: output[:, 1:])
+                    self.hooked = True
+                return self.layer(x)
+        """,
+    )
+    result = cli("run", "hooked.py", "--target", QUICK, "--weights", "conditioned").result
+    assert (result["status"], result["outputs"][0]["shape"]) == ("pass", [2, 3])
