@@ -11,6 +11,9 @@ from . import metrics
 RTOL = 1e-4
 ATOL = 1e-4  # in units of the output's scale
 OF_VARYING = 3e-3  # the most that is allowed, in units of the part of the output that depends on the input
+# For an operator's sample, whose inputs are of order 1 and whose output may be a single tiny value with no scale of its
+# own. This is four steps of float32 at 1, which covers log(1 + x) in place of log1p(x), or sin(pi) in place of 0.
+SAMPLE_FLOOR = 5e-7
 _FINEST = 8  # steps of the output's own float type: no offset tightens a tolerance further
 
 
@@ -21,6 +24,7 @@ class Rule:
     unordered: bool = False
     stored: bool = False  # stored test data is not judged for blindness
     row_axes: tuple[tuple[str, int], ...] = ()  # as the model declares them, by output; "" for all the others
+    floor: float = 0.0  # an error that is always allowed, unless `atol` is given
 
 
 @dataclass(frozen=True)
@@ -82,4 +86,6 @@ def tolerance(expected: np.ndarray, rule: Rule, usually: Usual | None = None, pr
             varying = max(usually.varying, _distance(usually.first, expected)) if probe else usually.varying
             if usually.first.shape == expected.shape:
                 allowed = np.minimum(allowed, np.maximum(OF_VARYING * varying, finest))
+    if rule.floor and rule.atol is None:
+        atol, allowed = np.maximum(atol, rule.floor), np.maximum(allowed, rule.floor)
     return Tolerance(scale, rtol, atol, np.asarray(allowed))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..compare.tolerance import Rule, usual
+from ..compare.tolerance import SAMPLE_FLOOR, Rule, usual
 from ..compare.verdict import Origin, judge
 from ..core import resources
 from ..core.artifact import Port
@@ -138,13 +138,10 @@ def prepare(case: Case) -> Prepared:
     criteria = case.criteria
     declared = hints.unordered or bool(getattr(model, "unordered_outputs", False))
     unordered = declared if criteria.compare is Mode.AUTO else criteria.compare is Mode.ROWS
-    prepared = Prepared(
-        feed,
-        Rule(criteria.rtol, criteria.atol, unordered, hints.exact, _row_axes(model) if unordered else ()),
-        case.weights,
-        source=built.source,
-        origin_notes=built.notes,
-    )
+    rule = Rule(criteria.rtol, criteria.atol, unordered, row_axes=_row_axes(model) if unordered else ())
+    if hints.exact:
+        rule = replace(rule, stored=True, floor=SAMPLE_FLOOR)
+    prepared = Prepared(feed, rule, case.weights, source=built.source, origin_notes=built.notes)
     if case.weights is Weights.AUTO:
         return _condition_if_untrained(case, prepared)
     if case.weights is Weights.CONDITIONED:

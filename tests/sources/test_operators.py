@@ -2,11 +2,14 @@ import ast
 import unittest
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import QUICK, stored, write
 
 from converter_tests import TestModelMeta
+from converter_tests.compare.output import compare_output
+from converter_tests.compare.tolerance import SAMPLE_FLOOR, Rule
 from converter_tests.sources.ops.calls import Call, LeftOut, OneCall, real_call, require_answer
 
 # A converter that gets alpha wrong, refuses integers and crashes on booleans. It runs the model itself.
@@ -108,3 +111,16 @@ def test_a_sample_without_one_right_answer_is_left_out():
             require_answer(function, ((x,), {}), [False])
     function, arguments = real_call(lambda a, b: torch.sub(b, a), ((x, 2 * x), {}))
     assert OneCall(Call(function, arguments, (False, True)))(x)[0].tolist() == [0, 0]
+
+
+def test_a_lone_tiny_value_is_not_held_to_its_own_scale():
+    def problem(expected, actual):
+        return compare_output("y", np.float32([expected]), np.float32([actual]), Rule(floor=SAMPLE_FLOOR)).problem
+
+    assert not problem(-2.8e-8, 0)  # sinc(1), which is 0
+    assert problem(2e-6, 0)
+
+
+def test_a_line_shows_a_nan_that_its_sample_holds():
+    call = Call(torch.argmax, ((torch.tensor([1.0, torch.nan, 3.0]),), {}), (False,))
+    assert str(call) == "torch.argmax(torch.tensor([1.0, float('nan'), 3.0]))"

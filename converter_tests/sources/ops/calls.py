@@ -106,12 +106,11 @@ def _show(tensor: torch.Tensor) -> str:
     shape, kind = tuple(tensor.shape), _dtype(tensor)
     if tensor.is_complex():
         return f"torch.randn({shape}{kind})"
-    if tensor.numel() <= (1 if tensor.is_floating_point() else _WRITTEN_OUT) and tensor.isfinite().all():
+    if tensor.numel() <= (1 if tensor.is_floating_point() else _WRITTEN_OUT) or not tensor.isfinite().all():
         return _written_out(tensor)
     if not tensor.is_floating_point():
         return f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, {shape}{kind})"
-    low, high = (float(pick(tensor.nan_to_num(0, 0, 0))) for pick in (torch.min, torch.max))
-    return f"torch.empty({shape}{kind}).uniform_({low:.3g}, {high:.3g})"
+    return f"torch.empty({shape}{kind}).uniform_({float(tensor.min()):.3g}, {float(tensor.max()):.3g})"
 
 
 class OneCall(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compare.tolerance import Rule
+from ...compare.tolerance import SAMPLE_FLOOR, Rule
 from ...compare.verdict import Origin, judge
 from ...core.artifact import Artifact
 from ...core.job import Job
@@ -72,7 +72,7 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
             origins = [Origin("on the sample's own values"), Origin("on other values")]
             samples = Samples(inputs, list(map(flat.evaluate, inputs)), origins)
             # An operator such as zeros_like rightly ignores its input, so no sample counts as blind.
-            subject = Subject.of(flat, samples, Rule(criteria.rtol, criteria.atol, stored=True))
+            subject = Subject.of(flat, samples, Rule(criteria.rtol, criteria.atol, stored=True, floor=SAMPLE_FLOOR))
         reference = ModelReference(job, tools, subject, model)
         run_stages(
             job, tools, reference if len(calls) == 1 else _PackReference(job, tools, subject, model, right), stage
