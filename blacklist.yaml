@@ -132,6 +132,12 @@
   reason: wrong values; both exporters drop divisor_override
   stage: compare
 
+# Both
+- pattern: hf/families/(clip|gpt2|gpt_neox|llama|qwen3)
+  targets: [litert, 'onnx:exporter=dynamo']
+  reason: wrong values; padding on the left leaves a row nothing to attend to, which gives NaN or a mean in place of zeros
+  stage: compare
+
 # LiteRT's float16 kernels, which depend on the processor, and its GPU
 - pattern: custom/Moments
   targets: ['litert:kernels=xnnpack-fp16']

@@ -53,6 +53,8 @@ def check(
     model, such as ``probes=False``. A failure is returned, not raised; a wrong call raises
     ValueError. The files of a failure stay in a folder of their own under ``out/check``.
     """
+    if not isinstance(target, str):
+        raise TypeError(f"target must be one target's name, not {target!r}")
     with _as_value_error():
         (spec,) = resolve_targets([target])
         keywords = {**settings, "rtol": rtol, "atol": atol}

@@ -23,6 +23,12 @@ _NEEDS: list[tuple[tuple[str, ...], Callable[[Case], object], str]] = [
     (("min_layer_snr",), lambda case: _precision(case) != Precision.FP32, "a quantized target"),
     (("calibration",), lambda case: _precision(case) == Precision.INT8, "a target with precision=int8"),
     (("image_size", "mean", "std"), lambda case: case.recipe.input or case.recipe.calibration, "images in --input"),
+    (("image_size", "mean", "std"), lambda case: not case.model.source.hub, "a model without a processor of its own"),
+    (
+        ("input_shape",),
+        lambda case: not (case.model.source.hub and case.recipe.input),
+        "a model without a processor of its own, or no --input",
+    ),
     (("all_samples",), lambda case: case.model.is_operator, "an operator, such as ops/add"),
     (("checkpoint_key",), lambda case: case.recipe.checkpoint, "--checkpoint"),
     (("outputs", "feedback"), lambda case: not case.model.is_operator, "a model, and not an operator"),

@@ -84,7 +84,9 @@ def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
     groups: dict[str, list[Result]] = {}
     for result in results:
         if result.failed:
-            detail = "" if result.status in (Status.MISMATCH, Status.BLIND) else f": {cause_of(result.message)}"
+            broken = (one.message for one in result.trials if one.support is Support.BROKEN and one.message)
+            cause = cause_of(next(broken, result.message))
+            detail = "" if result.status in (Status.MISMATCH, Status.BLIND) else f": {cause}"
             place = f" on {result.target}" if result.target else ""
             groups.setdefault(f"{outcome(result)}{place}{detail}", []).append(result)
     return sorted(groups.items(), key=lambda group: -len(group[1]))
@@ -192,14 +194,16 @@ def facts(result: Result) -> list[str]:
         lines.append(f"samples: {support.counts([result])}")
         refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
         if result.status is not Status.SKIPPED:
-            lines += [f"  refused: {trial.call}" for trial in refused[:_REFUSED]]
+            for trial in refused[:_REFUSED]:
+                lines += [f"  refused: {trial.call}", f"    {trial.message[:150]}"]
     if result.quantization:
         lines += _cost_lines(result.quantization, result.failed)
     if result.gpu:
         lines += _gpu_lines(result.gpu)
     if result.status is Status.PASS and result.visibility:
         seen = result.visibility
-        layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if seen.layers else ""
+        measured = seen.layers > len(seen.unmeasured)
+        layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if measured else ""
         lines.append(f"checked: {result.weights} weights, {len(result.probes) or 'no'} probes{layers}")
     lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
     if result.checkpoint:

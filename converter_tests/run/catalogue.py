@@ -79,6 +79,10 @@ class Catalogue:
         prefix, _, pattern = text.partition("/") if "/" in text else ("", "", text)
         by_name = {source.name: source for source in CATALOGUES}
         source = by_name.get(prefix.lower() or TORCHVISION.name)
+        if Path(text, "config.json").is_file() and source is None:
+            raise UsageError(
+                f"{text} is a folder. If it holds a Hugging Face model, write hf/{os.path.join('.', text)}"
+            )
         if source is None or Path(text).is_file():
             forms = ", ".join(f"{other.name}/NAME" for other in CATALOGUES if other != TORCHVISION)
             raise UsageError(

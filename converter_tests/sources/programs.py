@@ -33,6 +33,19 @@ def as_built(program: Any) -> Built:
     return Built(program.module(), Hints(usual_calls=[program.example_inputs] if program.example_inputs else []))
 
 
+def training_note(model: nn.Module) -> tuple[str, ...]:
+    """A note, if the model holds a program that was exported in training mode, which `eval()` cannot change."""
+    graphs = (module.graph for module in model.modules() if isinstance(module, torch.fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes):
+        names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        if given.get("training") and given.get("running_mean") is not None:
+            return (
+                "it was exported in training mode, so batch norm uses each batch's statistics; export after eval()",
+            )
+    return ()
+
+
 def allow_eval(model: nn.Module) -> None:
     """An exported module raises in `eval()`, which converters call. Its mode is fixed, so the call does no harm."""
     for module in model.modules():

@@ -10,8 +10,8 @@ from ..compare import metrics
 from ..compare.output import compare_output
 from ..compare.tolerance import Rule
 from ..compare.verdict import Origin, Verdict
-from ..core.errors import UsageError, describe, fault_of
-from ..core.names import require_named
+from ..core.errors import UsageError, describe, fault_of, some
+from ..core.names import named, require_named
 from ..core.result import Status
 from ..targets.wiring import Runner
 from .flat import Flat, Tensors, to_numpy
@@ -55,6 +55,10 @@ def _sources(flat: Flat, settings: Sequence[str]) -> dict[int, int]:
     sources: dict[int, int] = {}
     for text in settings:
         output, _, target = (word.strip() for word in text.partition("="))
+        if flat.selected is not None and not named(output, flat.output_names):
+            raise UsageError(
+                f"--feedback needs {output} among the outputs that are compared: {some(flat.output_names)}"
+            )
         outputs = require_named(output, flat.output_names, "--feedback", "output")
         inputs = require_named(target or output, flat.input_names, "--feedback", "input")
         if len(outputs) != len(inputs):

@@ -77,6 +77,9 @@ def find_hints(case: Case, subject: Subject, ran: FileOutputs, verdict: Verdict,
         if case.existing and len(outputs[0]) < len(names):
             return (f"if the file is meant to have only some of {some(names)}, name those with --outputs",)
         return ()
+    if ran.lacks and case.model.source.hub:
+        lacking = ",".join(subject.input_names[place] for place in ran.lacks)
+        return (f'if the file is meant to lack that input, add (without="{lacking}") to the model\'s name',)
     expected, actual = (list(zip(*side, strict=True)) for side in (subject.expected[: len(outputs)], outputs))
     judge = _Judge(subject, expected, actual, [output.min_snr_db for output in verdict.outputs] or [None] * len(names))
     wrong = [index for index in range(len(names)) if not judge.fits(index, expected[index], actual[index])]
@@ -120,7 +123,8 @@ def _input_hints(judge: _Judge, runner: Runner, count: int) -> Iterator[str]:
     for words, change in _input_changes(subject.input_names, subject.arrays(0)):
         with contextlib.suppress(Exception):  # the file may refuse such values
             if judge.all_fit(run(change, 1)) and judge.all_fit(run(change, count)):
-                yield f"the file would match if {words}"
+                flag = "; say so with --layout NAME=nhwc" if words.endswith("with its channels last") else ""
+                yield f"the file would match if {words}{flag}"
 
 
 def _input_changes(names: Sequence[str], example: Arrays) -> Iterator[tuple[str, Callable[[Arrays], Arrays]]]:

@@ -10,7 +10,7 @@ from .. import sources
 from ..core.case import Case, Weights
 from ..core.errors import CaseError, UsageError
 from ..sources.built import Built, seed_everything
-from ..sources.programs import allow_eval
+from ..sources.programs import allow_eval, training_note
 from .weights.checkpoint import load_checkpoint
 
 
@@ -36,4 +36,4 @@ def load_model(case: Case, seed: int = 0) -> Built:
         built = replace(built, notes=(*built.notes, note))
     allow_eval(module)
     module.cpu().eval()
-    return replace(built, module=module)
+    return replace(built, module=module, notes=(*built.notes, *training_note(module)))

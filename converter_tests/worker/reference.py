@@ -119,7 +119,7 @@ class ModelReference:
             stage.record(drift=drift)
         elif verdict.status is Status.MISMATCH and not self.job.case.model.source.hunts:
             stage.record(hints=find_hints(self.job.case, subject, outputs, verdict, runner))
-        strict = self.job.case.existing and not (self.tools.is_reduced or stage.result.hints)
+        strict = self.job.case.existing and not (self.tools.is_reduced or stage.result.hints or runner.lacks)
         if strict and _looks_quantized(verdict, criteria):
             stage.note("the file is float, so it got the strict rule. If it was meant to be quantized, it is not")
         if last := [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -199,7 +199,7 @@ def build(case: Case, tools: Toolchain) -> Subject:
     elif flat.changed:
         subject.unchecked.append(f"long sequences: each call changes {some(flat.changed)}, to no effect in a short one")
     axes = subject.dynamic_axes = needs.dynamic_axes(subject.inputs)
-    _require_fixed_sizes(samples, axes)
+    _require_fixed_sizes(samples, axes, flat.input_names)
     if case.recipe.probes and needs.budget is not None:
         subject.unchecked.append("probes, since without its float file a quantized one is sound only within its ranges")
     elif case.recipe.probes and not rule.stored:
@@ -255,7 +255,7 @@ def _require_repeatable(flat: Flat, samples: Samples, rule: Rule) -> None:
         )
 
 
-def _require_fixed_sizes(samples: Samples, axes: Axes) -> None:
+def _require_fixed_sizes(samples: Samples, axes: Axes, names: Sequence[str]) -> None:
     first = samples.inputs[0]
     for sample, origin in zip(samples.inputs[1:], samples.origins[1:], strict=True):
         for index, (traced, other) in enumerate(zip(first, sample, strict=True)):
@@ -263,7 +263,8 @@ def _require_fixed_sizes(samples: Samples, axes: Axes) -> None:
             if traced.ndim != other.ndim or differing - axes.get(index, {}).keys():
                 raise UsageError(
                     f"the inputs differ in shape, {tuple(traced.shape)} {samples.origins[0].words} and "
-                    f"{tuple(other.shape)} {origin.words}, on an axis that the target does not export as dynamic"
+                    f"{tuple(other.shape)} {origin.words}, on an axis that the target does not export as dynamic. "
+                    f"On onnx and litert, add the option dynamic=[{names[index]}:{min(differing, default=0)}]"
                 )
 
 

@@ -67,6 +67,19 @@ def test_images_go_through_the_processor_and_sound_is_refused(cli):
     assert (run.status, "takes images, and a.wav holds sound" in run.text) == (2, True)
 
 
+def test_a_folder_without_its_tokenizer_is_refused(cli):
+    run = cli("run", saved("bert"), "--target", QUICK)
+    assert (run.status, "has no tokenizer" in run.text) == (2, True)
+
+
+def test_a_file_without_an_input_that_only_the_tokenizer_adds(cli, converted):
+    model = saved("bert", tokenizer())
+    file = converted(f'{model}(without="token_type_ids")', QUICK, "--no-probes")
+    assert '(without="token_type_ids")' in cli("verify", model, file, "--no-probes").result["hints"][0]
+    run = cli("verify", f'{model}(without="token_type_ids")', file, "--image-size", "8")
+    assert (run.status, "a processor of its own" in run.text) == (0, True)
+
+
 def test_a_decoding_step_runs_on_its_own_cache(cli):
     model, target = saved("gpt2", tokenizer()) + ":step", "onnx:dynamic=[past_key_values:2]"
     result = cli("run", model, "--target", target, "--feedback", "cache=past_key_values", "--no-probes").result

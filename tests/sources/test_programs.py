@@ -6,6 +6,7 @@ from conftest import QUICK, write
 from torch import nn
 
 from converter_tests import check
+from converter_tests.sources.programs import training_note
 
 
 @pytest.fixture
@@ -31,10 +32,18 @@ def test_torchscript_as_a_file_and_alive(cli, programs):
     assert not check(programs[1], torch.randn(2, 6), target=QUICK).failed
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_program_in_training_mode_gets_a_note(training):
+    program = torch.export.export(nn.BatchNorm1d(3).train(training), (torch.randn(4, 3),))
+    assert len(training_note(program.module())) == training
+
+
 def test_weights_or_half_a_file_given_as_a_model(cli, programs):
     torch.save(programs[1].state_dict(), "weights.pt")
     Path("half.pt2").write_bytes(Path("net.pt2").read_bytes()[:500])
     run = cli("run", "weights.pt", "--target", QUICK)
     assert (run.status, "--checkpoint" in run.text) == (2, True)
+    run = cli("run", "custom/CubeConv", "--checkpoint", "scripted.pt", "--target", QUICK)
+    assert (run.status, "give it as MODEL" in run.text) == (2, True)
     run = cli("run", "half.pt2", "--target", QUICK)
     assert (run.status, "half.pt2" in run.text) == (2, True)

@@ -1,4 +1,5 @@
 import argparse
+import collections
 import logging
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def test_a_prefix_is_found_and_what_lies_beside_it_is_named(prefix):
 
 def test_what_training_leaves_beside_the_weights_is_passed_over():
     extras = {"args": argparse.Namespace(lr=0.1), "dir": Path("runs"), "best": np.float64(0.9), "mean": np.zeros(3)}
+    extras["losses"] = collections.deque([0.5, 0.4], 10)
     assert loaded({"state_dict": under("", 1), **extras}) == (1, "")
 
 
@@ -61,6 +63,15 @@ def test_of_several_sets_one_is_named_and_the_user_can_choose(content):
     assert loaded(content, "ema")[0] == 2
     with pytest.raises(UsageError, match=r"--checkpoint-key can be: .*ema"):
         loaded(content, "swa")
+
+
+def test_falling_back_on_another_set_is_never_silent():
+    partial = {key: value for key, value in under("", 1).items() if key != "2.bias"}
+    assert (
+        "since `model` does not fit the model (missing keys: 2.bias)"
+        in loaded({"model": partial, "ema": under("", 2)})[1]
+    )
+    assert "the weights are `ema`" in loaded({"model": net(1), "ema": under("", 2)})[1]
 
 
 def test_lazy_modules_with_and_without_a_checkpoint(cli):

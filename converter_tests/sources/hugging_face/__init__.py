@@ -39,11 +39,12 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
         return families.build(model.attribute.removeprefix("families/"), kwargs)
     place, _, part = model.attribute.partition(":")
     place, length = os.path.expanduser(place), kwargs.pop("length", None)
+    without = kwargs.pop("without", ())
     if length is not None and (type(length) is not int or length < 1):
         raise UsageError(f"length must be a positive whole number of tokens, not {length!r}")
     whole, notes = _published(place, kwargs, trained)
     module = _part(whole.eval(), part)
-    processor = Processor(place, module, kwargs.get("revision"), length)
+    processor = Processor(place, module, kwargs.get("revision"), length, str(without).split(",") if without else ())
     usual = processor.built_in()
     calls = [call for _, call in usual]
     if part == _STEP:

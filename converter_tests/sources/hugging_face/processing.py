@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-from ...core.errors import UsageError, describe
+from ...core.errors import UsageError, describe, suggest
 from ...core.files import shown
 from ..built import Call
 from ..media import read_image, read_sentences, read_sound
@@ -28,9 +28,15 @@ Tensors = dict[str, torch.Tensor]
 class Processor:
     """Every example is a batch of one. All get one size, since a converted file mostly has one."""
 
-    def __init__(self, place: str, module: Any, revision: str | None, length: int | None) -> None:
+    def __init__(
+        self, place: str, module: Any, revision: str | None, length: int | None, without: Sequence[str]
+    ) -> None:
+        """`without` names arguments that the model is not to get, though its processor makes them."""
         self._module, self._length = module, length
         self._arguments = list(inspect.signature(module.forward).parameters)
+        if unknown := set(without) - set(self._arguments):
+            raise UsageError(f"without names no argument: {min(unknown)}.{suggest(min(unknown), self._arguments)}")
+        self._arguments = [name for name in self._arguments if name not in without]
         kinds = dict.fromkeys(kind for name, kind in _ARGUMENTS.items() if name in self._arguments)
         if not kinds:
             raise UsageError(f"{type(module).__name__} takes no text, image or sound. Call it from a .py file")
@@ -43,6 +49,9 @@ class Processor:
                 self._tools[kind] = loader.from_pretrained(place, revision=revision, trust_remote_code=False)
             except Exception as error:
                 raise UsageError(f"the processor of {place} for {kind} cannot be loaded: {describe(error)}") from None
+        # Where its files are missing, transformers makes a tokenizer that knows no word.
+        if _TEXT in kinds and len(self._tools[_TEXT]) <= len(self._tools[_TEXT].all_special_ids) + 1:
+            raise UsageError(f"{place} has no tokenizer; save it there too, with tokenizer.save_pretrained")
 
     def built_in(self) -> list[tuple[str, Call]]:
         calls = self._calls({})

@@ -63,9 +63,13 @@ def load_checkpoint(module: nn.Module, path: Path, key: str = "") -> str:
     module.load_state_dict(used.state, strict=False)
 
     others = [one for one in fitting if one is not used]
-    if not (others or used.prefix):
+    preferred = [one for one in found[: found.index(used)] if 2 * len(one.state.keys() & wanted) > len(wanted)]
+    unfit = [one for one in preferred if one not in fitting and not key]
+    if not (others or unfit or used.prefix or set(used.nest) - set(_USUAL)):
         return ""
     note = f"the weights are `{used.name}` of {shown(path)}"
+    if unfit:
+        note += f", since `{unfit[0].name}` does not fit the model ({_problems(unfit[0].state, wanted)})"
     if others:
         note += f"; it also has {some(f'`{one.name}`' for one in others)}, which --checkpoint-key chooses"
     prefixes = tuple(f"{one.prefix}." for one in others)

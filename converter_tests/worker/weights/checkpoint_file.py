@@ -22,6 +22,13 @@ class _AnyObject:
         return OrderedDict()
 
 
+class _Deque:
+    """The same for a deque, which is filled as a list is."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
 class _NumpyObject:
     """The same for numpy's arrays and types, whose state is a tuple."""
 
@@ -30,6 +37,10 @@ class _NumpyObject:
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+def _stand_in(name: str) -> type:
+    return _NumpyObject if name.startswith("numpy.") else _Deque if name == "collections.deque" else _AnyObject
 
 
 def read_checkpoint(path: Path) -> tuple[Any, list[str]]:
@@ -43,7 +54,7 @@ def read_checkpoint(path: Path) -> tuple[Any, list[str]]:
 
             return load_file(path), []
         names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)) if zipfile.is_zipfile(path) else []
-        stand_ins: list[Any] = [(_NumpyObject if name.startswith("numpy.") else _AnyObject, name) for name in names]
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in names]
         with path.open("rb") as file, torch.serialization.safe_globals(stand_ins):
             return torch.load(file, map_location="cpu", weights_only=True), names
     except pickle.UnpicklingError as error:
@@ -53,4 +64,6 @@ def read_checkpoint(path: Path) -> tuple[Any, list[str]]:
             f"such a file could run code. {SAVE_WEIGHTS}"
         ) from None
     except Exception as error:
+        if "torchscript" in str(error).lower():
+            raise UsageError(f"{shown(path)} is a TorchScript program; give it as MODEL, not as a checkpoint") from None
         raise UsageError(f"{shown(path)} is not a readable checkpoint; is it truncated? {describe(error)}") from None
