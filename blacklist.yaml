@@ -39,6 +39,18 @@
   reason: wrong values on some runs; constants are cached by the address of a freed contiguous copy
   stage: compare
   flaky: true
+- pattern: custom/OneMinusPermuted
+  targets: [litert]
+  reason: wrong values; a constant minus a permuted tensor comes out negated
+  stage: compare
+- pattern: custom/MaxPoolCeilExactFit
+  targets: [litert]
+  reason: wrong shape; with ceil_mode, an axis that the windows already fit gets one more
+  stage: compare
+- pattern: custom/MaxPoolIndices
+  targets: [litert]
+  reason: wrong values; the indices are all zeros
+  stage: compare
 - pattern: timm/csatv2
   targets: [litert]
   reason: a matrix product in its attention is lowered with contracting sizes that do not match
@@ -113,6 +125,22 @@
   targets: [tinynn]
   reason: it writes a DIV on int64, which the kernel does not take
   stage: run
+- pattern: custom/AddIntoSlice
+  targets: [tinynn]
+  reason: wrong values; a write through a view is lost
+  stage: compare
+- pattern: custom/NormBeforePaddedConv
+  targets: [tinynn]
+  reason: wrong values at the edges; a batch norm is folded into the padded convolution after it
+  stage: compare
+- pattern: custom/MaxPoolEvenPadded
+  targets: [tinynn]
+  reason: wrong shape; the output loses a row and a column
+  stage: compare
+- pattern: custom/MaxPoolIndices
+  targets: [tinynn]
+  reason: aten::max_pool2d_with_indices has no translation
+  stage: convert
 - pattern: custom/WriteIntoSlice
   targets: [tinynn]
   reason: it writes a RESHAPE of 15 values into 5; running that corrupts the heap, so how it fails varies
@@ -132,7 +160,11 @@
   reason: wrong values; both exporters drop divisor_override
   stage: compare
 
-# Both
+# Several converters
+- pattern: custom/BilinearScaleFactor
+  targets: [litert, tinynn, tvm, 'executorch:kernels=xnnpack']
+  reason: wrong values; it samples by the ratio of the rounded sizes, not by scale_factor
+  stage: compare
 - pattern: hf/families/(clip|gpt2|gpt_neox|llama|qwen3)
   targets: [litert, 'onnx:exporter=dynamo']
   reason: wrong values; padding on the left leaves a row nothing to attend to, which gives NaN or a mean in place of zeros
@@ -192,6 +224,10 @@
 - pattern: custom/(BidirectionalLstm|LstmExplicitState|StackedGru)
   targets: [tvm]
   reason: Relax's ONNX importer has no LSTM or GRU
+  stage: convert
+- pattern: custom/MaxPoolIndices
+  targets: [tvm]
+  reason: Relax's ONNX importer gives MaxPool no second output
   stage: convert
 - pattern: custom/(CrossAttention|EncoderLayer)
   targets: ['tvm:layout=nhwc,exporter=dynamo']

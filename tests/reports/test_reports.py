@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core import store
-from converter_tests.core.result import OutputResult, Result, Stage, Status
+from converter_tests.core.result import Culprit, OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
@@ -98,6 +98,26 @@ def test_markdown(report):
     assert "&lt;img src=x onerror=&quot;document.title=1&quot;&gt; | [a](b) *c*" in page
     assert not any(tag in page for tag in ("<img", "<a ", "<em>"))
     assert "Some CPU" in page
+
+
+def test_the_page_opens_with_the_culprit_its_fix_and_its_files():
+    Path("a #1.txt").touch()
+    culprit = Culprit("up.0", fix="call this:\ndef resize(x): ...", fixes_model=True)
+    results = (failing("other"), replace(failing("explained"), culprit=culprit, log="a #1.txt"))
+    write_reports(store.Report({"command": "converter-tests run <net>"}, results), Path())
+    top = Path("report.html").read_text().partition("<nav>")[0]
+    assert (
+        top.index("converter-tests run &lt;net&gt;") < top.index("up.0") < top.index("def resize") < top.index("other")
+    )
+    assert 'href="a%20%231.txt"' in top
+
+
+def test_a_nan_is_called_one_in_every_report():
+    output = compare_output("y", np.arange(9.0), np.full(9, np.nan), Rule())
+    result = Result("a", "onnx", Status.MISMATCH, Stage.COMPARE, output.problem, outputs=(output,))
+    write_reports(store.Report({}, (result,)), Path())
+    for name in ("report.html", "results.csv", "summary.md"):
+        assert ("NaN" in Path(name).read_text(), "e+300" in Path(name).read_text()) == (True, False)
 
 
 def test_the_page_in_a_browser(report):

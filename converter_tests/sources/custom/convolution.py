@@ -126,3 +126,12 @@ class TwinStridedKernels(nn.Module):
 
     def forward(self, u: Tensor, v: Tensor) -> Tensor:
         return F.conv_transpose1d(u, self.first, stride=2) - F.conv_transpose1d(v, self.second, stride=2)
+
+
+class NormBeforePaddedConv(nn.Sequential):
+    """The norm cannot be folded into the convolution, since the padding does not get its bias."""
+
+    custom_input_shape = (1, 3, 9)
+
+    def __init__(self) -> None:
+        super().__init__(nn.BatchNorm1d(3), nn.Conv1d(3, 4, 3, padding=1))

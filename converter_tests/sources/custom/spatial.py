@@ -158,3 +158,39 @@ class GridSample(nn.Module):
 
     def forward(self, x: Tensor, grid: Tensor) -> Tensor:
         return F.grid_sample(x, grid, align_corners=False)
+
+
+class MaxPoolCeilExactFit(nn.Sequential):
+    """The windows end at the last row, so ceil_mode must add none."""
+
+    custom_input_shape = (1, 3, 5, 8)
+
+    def __init__(self) -> None:
+        super().__init__(nn.MaxPool2d(3, 2, ceil_mode=True))
+
+
+class MaxPoolEvenPadded(nn.Sequential):
+    """An even window with padding makes the output larger than the input, which "same" padding does not."""
+
+    custom_input_shape = (1, 3, 5, 7)
+
+    def __init__(self) -> None:
+        super().__init__(nn.MaxPool2d(2, 1, 1))
+
+
+class MaxPoolIndices(nn.Sequential):
+    """Where each maximum lay, as SegNet's decoder needs."""
+
+    custom_input_shape = (1, 3, 6, 10)
+
+    def __init__(self) -> None:
+        super().__init__(nn.MaxPool2d(2, return_indices=True))
+
+
+class BilinearScaleFactor(nn.Sequential):
+    """The places come from the factor itself, not from the rounded size."""
+
+    custom_input_shape = (1, 3, 5, 7)
+
+    def __init__(self) -> None:
+        super().__init__(nn.Upsample(scale_factor=1.7, mode="bilinear"))

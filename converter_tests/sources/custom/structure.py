@@ -143,3 +143,31 @@ class DetectorHead(nn.Module):
         centres = (raw[..., :2] * 2 - 0.5 + self.grid) * 64
         sizes = (raw[..., 2:4] * 2) ** 2 * self.anchors
         return torch.cat([centres, sizes, raw[..., 4:]], -1).view(1, -1, 7)
+
+
+class OneMinusPermuted(nn.Module):
+    """Moving the permute past the subtraction must not swap its operands."""
+
+    custom_input_shape = (1, 3, 5, 7)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 1 - self.conv(x).permute(0, 2, 3, 1)
+
+
+class AddIntoSlice(nn.Module):
+    """A partial shortcut, as in ReXNet: the whole tensor is read after a write to a view of it."""
+
+    custom_input_shape = (1, 3, 5, 7)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(3, 5, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.conv(x)
+        out[:, :3] += x
+        return out.tanh()
