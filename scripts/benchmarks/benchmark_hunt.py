@@ -28,7 +28,7 @@ def run(models: Sequence[str], target: str) -> Sequence[Result]:
 
 
 def measure(target: str) -> list[object]:
-    """The times are the workers' own, so they leave out the imports."""
+    """The times are the workers' own, so they leave out what the fork server imports."""
     draw = random.Random(0)
     with tempfile.TemporaryDirectory() as out:
         names = sorted(job.case.model.name for job in jobs_for(["ops/*"], [target], Path(out)))
