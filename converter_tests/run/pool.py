@@ -16,7 +16,8 @@ from typing import Any
 import psutil
 
 from ..core import resources
-from ..core.errors import UsageError, cause_of_death
+from ..core.errors import UsageError
+from ..core.exits import cause_of_death
 from ..core.files import GIB
 from ..core.result import Status
 from . import server

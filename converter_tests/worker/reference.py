@@ -94,10 +94,11 @@ class ModelReference:
         if not (told := self.job.case.existing):
             return artifact
         some_only = bool(self.job.case.recipe.outputs)
+        inputs = pair_inputs(artifact.inputs, file, told)
         outputs = pair_outputs(artifact.outputs, file, told, some_only)
         paired = {port.name_in_file for port in outputs}
         spare = tuple(one.name for one in file.outputs if some_only and all(paired) and one.name not in paired)
-        return replace(artifact, inputs=pair_inputs(artifact.inputs, file, told), outputs=outputs, spare_outputs=spare)
+        return replace(artifact, inputs=inputs, outputs=outputs, spare_outputs=spare)
 
     def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
         return connect(file, artifact)

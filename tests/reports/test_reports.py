@@ -103,7 +103,7 @@ def test_markdown(report):
 def test_the_page_opens_with_the_culprit_its_fix_and_its_files():
     Path("a #1.txt").touch()
     culprit = Culprit("up.0", fix="call this:\ndef resize(x): ...", fixes_model=True)
-    results = (failing("other"), replace(failing("explained"), culprit=culprit, log="a #1.txt"))
+    results = (failing("other", "no memory"), replace(failing("explained"), culprit=culprit, log="a #1.txt"))
     write_reports(store.Report({"command": "converter-tests run <net>"}, results), Path())
     top = Path("report.html").read_text().partition("<nav>")[0]
     assert (

@@ -187,7 +187,7 @@ def test_images_are_read_in_natural_order_with_the_given_size_mean_and_deviation
     Image.fromarray(np.full((5, 5), 51 * 257, np.uint16)).save("d/9.png")
     Path("d/._9.png").write_text("what macOS leaves behind")
     read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], []).read([Path("d")], "--input")
-    (grey, colour) = (args[0] for _, (args, _) in read)
+    (grey, colour) = (args[0] for _, _, (args, _) in read)
     assert colour.shape == (1, 3, 4, 6)
     assert colour[0, :, 0, 0].tolist() == pytest.approx([1.6, -0.4, 0], abs=1e-6)
     assert grey.abs().max() < 1e-6

@@ -56,7 +56,7 @@ def test_pixels_of_no_known_range_are_refused(dtype):
 @pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.pgm"])
 def test_16_bit_pixels_keep_their_brightness(name):
     Image.fromarray(np.full((6, 8), 32768, np.uint16)).save(name)
-    ((_, ((tensor,), _)),) = read(name)
+    ((_, _, ((tensor,), _)),) = read(name)
     assert tensor.mean().item() == pytest.approx(0.5, abs=0.01)
 
 

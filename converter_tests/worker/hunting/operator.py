@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from ...core.errors import Fault, cause_of_death, some
+from ...core.errors import Fault, some
+from ...core.exits import cause_of_death
 from ...core.files import clear
 from ...core.job import Job
 from ...core.result import Result, Stage, Status, Support, not_compared, with_failure

@@ -11,7 +11,6 @@ from conftest import NET, QUICK, ROOT, write
 from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.errors import CaseError
 from converter_tests.targets.formats import tflite
-from converter_tests.worker.needs import Needs
 from converter_tests.worker.pipeline import run_stages
 from converter_tests.worker.reference import ModelReference
 from converter_tests.worker.stages import Stages
@@ -151,7 +150,7 @@ def test_a_format_without_an_inspector_is_judged_by_its_outputs_and_says_so():
     job.folder.mkdir(parents=True)
     tools, stage = toolchain_for(job.case), Stages(job.case)
     tools = replace(tools, flow=replace(tools.flow, runtime=replace(tools.flow.runtime, inspector="")))
-    run_stages(job, tools, ModelReference(job, tools, build(job.case, Needs(job.case, tools)), pytest.fail), stage)
+    run_stages(job, tools, ModelReference(job, tools, build(job.case, tools), pytest.fail), stage)
     assert (stage.result.status, stage.result.quantization.precision) == ("pass", "int8-dynamic")
     assert any(line.startswith("each layer by itself") for line in stage.result.unchecked)
 
