@@ -123,8 +123,7 @@ def _input_hints(judge: _Judge, runner: Runner, count: int) -> Iterator[str]:
     for words, change in _input_changes(subject.input_names, subject.arrays(0)):
         with contextlib.suppress(Exception):  # the file may refuse such values
             if judge.all_fit(run(change, 1)) and judge.all_fit(run(change, count)):
-                flag = "; say so with --layout NAME=nhwc" if words.endswith("with its channels last") else ""
-                yield f"the file would match if {words}{flag}"
+                yield f"the file would match if {words}"
 
 
 def _input_changes(names: Sequence[str], example: Arrays) -> Iterator[tuple[str, Callable[[Arrays], Arrays]]]:
@@ -150,7 +149,7 @@ def _change_one(place: int, change: Callable[[np.ndarray], np.ndarray], arrays: 
 
 def _changes_of(array: np.ndarray) -> Iterator[tuple[str, Callable[[np.ndarray], np.ndarray]]]:
     if array.ndim > 2:
-        for words, source, destination in (("last", 1, -1), ("first", -1, 1)):
+        for words, source, destination in (("last; say so with --layout NAME=nhwc", 1, -1), ("first", -1, 1)):
             if np.moveaxis(array, source, destination).shape == array.shape:
                 yield (
                     f"with its channels {words}",
