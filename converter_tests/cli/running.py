@@ -89,7 +89,7 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
     from ..config.blacklist import load_blacklist
-    from ..run.audit import audit, unmatched
+    from ..run.audit import audit, hidden_jobs, unmatched
     from ..run.catalogue import Catalogue
     from ..run.selection import resolve_targets, select
 
@@ -102,7 +102,7 @@ def run(settings: Settings, models: Models = None) -> int:
         jobs = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
         if not settings.audit_blacklist:
             return _status(_execute(session, jobs))
-        hidden = [replace(job, skip="", resumable=False) for job in jobs if job.skip]
+        hidden = hidden_jobs(entries, jobs)
         results = _execute(session, hidden) if hidden else ()
     findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
     print("\n".join([f"\nblacklist audit: {len(results)} cases run, {len(findings)} findings", *findings]))

@@ -19,6 +19,7 @@ class Job:
     resumable: bool = True
     earlier_pass: Result | None = None  # it still holds if building the model gives the same fingerprint
     shared_export: Path | None = None  # where this model's other targets leave and find their common export
+    measured_memory: int = 0  # its worker's peak when it last ran to the end
 
     @property
     def keeps_files(self) -> bool:

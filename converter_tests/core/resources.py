@@ -21,6 +21,11 @@ def memory_for(weight_bytes: int) -> int:
     return int(1.5 * GIB + 7.5 * weight_bytes)
 
 
+def with_margin(measured: int) -> int:
+    """A worker's peak differs a little from run to run, and with what it converted before."""
+    return int(1.15 * measured)
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """This process's control groups and their ancestors, of both versions: each may set a limit."""
     yield from (CGROUP, CGROUP / controller)

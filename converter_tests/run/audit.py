@@ -1,13 +1,14 @@
 """The audit that keeps the blacklist true."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..config.blacklist import Entry
 from ..core.case import ModelRef
 from ..core.environment import missing_extra
 from ..core.errors import some
 from ..core.job import Job
-from ..core.result import Result, Status
+from ..core.result import Result, Stage, Status
 from ..sources import CATALOGUES
 from .catalogue import Catalogue
 
@@ -22,6 +23,20 @@ def unmatched(entries: Sequence[Entry], catalogue: Catalogue, selected: Sequence
             models = catalogue.models_of(source)
             idle = [entry for entry in idle if not any(map(entry.names, models))]
     return [f"{entry} matches no model" for entry in idle]
+
+
+def hidden_jobs(entries: Sequence[Entry], jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that the entries skip, ready to run."""
+
+    def ready(job: Job) -> Job:
+        case = job.case
+        stages = {entry.stage for entry in entries if entry.covers(case.model, case.target) and not entry.flaky}
+        # Probes cannot change whether a model converts, and if it does, its entry is untrue whatever they show.
+        if stages == {Stage.CONVERT}:
+            case = replace(case, recipe=replace(case.recipe, probes=False))
+        return replace(job, case=case, skip="", resumable=False)
+
+    return [ready(job) for job in jobs if job.skip]
 
 
 def audit(entries: Sequence[Entry], jobs: Sequence[Job], results: Sequence[Result]) -> list[str]:

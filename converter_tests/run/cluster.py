@@ -17,13 +17,12 @@ from typing import Any
 
 from .. import targets
 from ..config.settings import Settings
-from ..core import resources
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
 from ..core.files import clear
 from ..core.job import Job
 from ..core.result import Result, Stage, Status
-from .local import Finished, Running, run_locally
+from .local import Finished, Running, memory_of, run_locally
 from .shipping import Parcel, files_of, moved, pack, unpack
 
 _RETRIES = 3
@@ -73,7 +72,7 @@ def _drive(
                 raise UsageError(f"{job.case.target.label} needs a GPU, and no node of the cluster has one")
             # A request that no node can meet would wait for ever; let it try on the largest.
             largest = max((int(node.get("memory", 0)) for node in workers), default=0)
-            memory = min(resources.memory_for(4 * job.case.model.parameters), largest)
+            memory = min(memory_of(job), largest)
             files = files_of(job.case, settings.ship)
             if files not in parcels:
                 parcels[files] = ray.put(pack(files))

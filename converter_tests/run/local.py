@@ -57,16 +57,24 @@ def largest_first(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task
     return [*large, *(task for task in tasks if task.memory <= near_peak)]
 
 
+def memory_of(job: Job) -> int:
+    """The bytes to reserve before it starts."""
+    if job.case.model.source.hunts:
+        return _HUNTER
+    return resources.with_margin(job.measured_memory) or resources.memory_for(4 * job.case.model.parameters)
+
+
 def task_for(
     job: Job, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
 ) -> Task:
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
-    memory = _HUNTER if model.source.hunts else resources.memory_for(4 * model.parameters)
     if model.is_operator:  # its worker must be one that has never converted
         function, code = "converter_tests.worker.hunting.operator:run_operator", model.source.name
     code, gpu = code + job.case.target.file, targets.needs_gpu(job.case.target)
-    return Task(function, argument or job, timeout, job.log, memory, code, group=job.shared_export, gpu=gpu)
+    task = Task(function, argument or job, timeout, job.log, memory_of(job), code, group=job.shared_export, gpu=gpu)
+    # A user's model may have grown since it was measured, so its worker may still ask for more.
+    return replace(task, memory_is_known=bool(job.measured_memory) and job.case.self_contained)
 
 
 def result_of(job: Job, outcome: Outcome) -> Result:

@@ -41,6 +41,7 @@ class Task:
     group: object = None
     unwanted: tuple[str, ...] = ()  # modules that its worker should start without
     gpu: bool = False  # it gets one to itself, in a worker of its own
+    memory_is_known: bool = False  # `memory` was measured, so it counts for more than the worker's own estimate
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,8 @@ class Pool:
                 if kind == "progress":
                     state.progress = content
                 elif kind == "reserve":
-                    state.wants, state.waiting_since = max(content, state.memory), time.monotonic()
+                    state.wants = state.memory if state.task.memory_is_known else max(content, state.memory)
+                    state.waiting_since = time.monotonic()
                 elif kind == "done":
                     return self._finish(worker, value=content)
                 else:

@@ -24,6 +24,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.worker.for
 _DEFAULTS = {
     # Workers run side by side and set their own thread counts; a pool started at import would only compete.
     "OPENBLAS_NUM_THREADS": "1",
+    # Huge pages for large allocations. Page faults are otherwise a quarter of a large model's time.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "TOKENIZERS_PARALLELISM": "false",
     "TF_CPP_MIN_LOG_LEVEL": "2",
     # CUDA does not survive a fork. torchao and TVM ask torch about it as they are imported, which would start it.

@@ -19,7 +19,7 @@ from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, folder_name, shown
 from ..core.job import Job
-from ..core.result import Result, Status
+from ..core.result import Result, Stage, Status
 from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
@@ -125,6 +125,8 @@ class Session:
             if passed:  # the model is the user's, or downloaded: only building it shows whether it has changed
                 job = replace(job, earlier_pass=passed)
             keys[job.folder] = cache.key(job.case)
+            if record and record.result.stage is Stage.COMPARE:  # a case that stopped sooner never reached its peak
+                job = replace(job, measured_memory=record.result.peak_memory or 0)
             waiting.append((record.result.seconds if record else order.estimate(job), job))
         self.ledger.save()
         self.ledger.refresh(now=True)

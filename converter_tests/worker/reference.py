@@ -31,6 +31,8 @@ from .stages import Stages
 from .subject import Subject
 from .toolchain import Toolchain
 
+_WORTH_COLLECTING = 10_000_000  # weights. A full collection is a large part of a small case's time
+
 
 class Reference(Protocol):
     def start(self, stage: Stages) -> contextlib.AbstractContextManager[Model | Artifact]:
@@ -79,6 +81,7 @@ class ModelReference:
     def converted(self, artifact: Artifact) -> None:
         if self.job.save_data:
             save_data(artifact.path, self.subject)
+        weights = sum(tensor.numel() for tensor in (*self.subject.model.parameters(), *self.subject.model.buffers()))
         if self.job.case.model.in_catalogue and not self.job.case.target.file:
             # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
             for parameter in self.subject.model.parameters():
@@ -87,7 +90,7 @@ class ModelReference:
         # torch.export leaves the weights of what it traced in this table.
         tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
         getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
-        if not self.job.case.model.source.hunts:
+        if weights > _WORTH_COLLECTING:
             gc.collect()
 
     def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:

@@ -1,9 +1,9 @@
-"""The conventional serial check, the bare conversions and this suite, side by side on the same models.
+"""The conventional serial check and this suite, side by side on the same models with litert-torch.
 
-    .venv/bin/python scripts/benchmarks/benchmark_speed.py [custom] [zoo] [memory] [--repeats 3]
-    .venv/bin/python scripts/benchmarks/benchmark_speed.py --peak MODEL...    # only the peak of one run under IS_CI
+    .venv/bin/python scripts/benchmarks/benchmark_speed.py [MODEL...] [--repeats 3]
 
-Each is a process of its own, timed from start to exit. Memory is the peak PSS of its whole process tree.
+Each is a process of its own, timed from start to exit. Memory is the peak PSS of its whole process tree. The floor is
+the conventional check's time without its running and comparing, divided by the cores.
 """
 
 from __future__ import annotations
@@ -13,12 +13,11 @@ import contextlib
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -33,7 +32,6 @@ ZOO = (
     "alexnet googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf resnet18 resnet34 "
     "shufflenet_v2_x0_5 squeezenet1_0 squeezenet1_1 vgg11"
 )
-LARGEST = "vgg11"
 CONVENTIONAL = str(Path(__file__).absolute().with_name("conventional.py"))
 
 
@@ -77,105 +75,60 @@ def _peak_until_exit(process: psutil.Popen) -> int:
     return peak
 
 
-def _suite(models: Sequence[str]) -> list[str]:
-    return ["-m", "converter_tests", "run", *models, "--target", "litert", "--force"]
-
-
-def _convertible(patterns: Sequence[str]) -> list[str]:
-    """The models that the shipped blacklist leaves in, so that all three do the same work."""
-    command = [sys.executable, "-m", "converter_tests", "list", *patterns, "--target", "litert"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    return [line for line in lines if " " not in line]
-
-
-def _side_by_side(
-    title: str, commands: Mapping[str, Sequence[str]], repeats: int, ci: bool = False
-) -> dict[str, list[Run]]:
-    """In rounds, so that a slow spell of the machine falls on all alike."""
-    rounds = [{name: measure(command, ci) for name, command in commands.items()} for _ in range(repeats)]
-    runs = {name: [one[name] for one in rounds] for name in commands}
-    rows = [
-        (
-            name,
-            f"{_seconds(each):.1f} ({', '.join(f'{run.seconds:.1f}' for run in each)})",
-            f"{_peak(each):.2f} ({', '.join(f'{run.peak:.2f}' for run in each)})",
-        )
-        for name, each in runs.items()
-    ]
-    print_table((title, "seconds: median (each)", "peak GB: median (each)"), rows)
-    return runs
-
-
-def _seconds(runs: Sequence[Run]) -> float:
-    return median(run.seconds for run in runs)
-
-
-def _peak(runs: Sequence[Run]) -> float:
-    return median(run.peak for run in runs)
-
-
-def compare_speed(patterns: Sequence[str], repeats: int) -> list[Run]:
-    """Returns the conventional check's runs."""
-    models = _convertible(patterns)
-    commands = {
-        "conventional": [CONVENTIONAL, *models],
-        "bare": [CONVENTIONAL, "--bare", *models],
-        "suite": _suite(models),
-    }
-    conventional, bare, suite = _side_by_side(f"{len(models)} models", commands, repeats).values()
-    calls = median(json.loads(run.last_line)["converting"] for run in bare)
-    print(f"speed: {_seconds(conventional) / _seconds(suite):.2f} times the conventional check's")
-    print(f"time: {_seconds(suite) / (_seconds(bare) / cores()):.2f} times the floor (bare / {cores()} cores)")
-    print(f"time: {_seconds(suite) / (calls / cores()):.2f} times the converter's calls alone ({calls:.1f} s / cores)")
-    print(f"memory: {_peak(suite) / _peak(conventional):.2f} times the conventional check's")
-    print(f"the conventional check gave up on: {json.loads(conventional[-1].last_line)['raised'] or 'nothing'}")
-    _print_profile(suite[-1])
-    return conventional
-
-
-def _print_profile(run: Run) -> None:
-    """Where the cores' time went in the suite's last run."""
+def _profile(run: Run) -> list[tuple[str, str]]:
+    """Where the cores' time went in the suite's run that has just ended."""
     results = store.load(Path("out")).results
     stages: Counter[str] = Counter()
     for result in results:
         stages.update(result.stage_seconds)
-    total = run.seconds * cores()
+    total, in_cases = run.seconds * cores(), sum(result.seconds for result in results)
     shares = {
-        **stages,
-        "between stages": sum(result.seconds for result in results) - sum(stages.values()),
-        "imports, and cores idle at the start and the end": total - sum(result.seconds for result in results),
+        "the converter": stages["convert"],
+        "building, conditioning, probing and running the model in PyTorch": stages["build"],
+        "checking, loading, running and comparing the file": stages.total() - stages["convert"] - stages["build"],
+        "between stages": in_cases - stages.total(),
+        "imports, which use one core, and the wait for the last case": total - in_cases,
     }
-    print("profile:", ", ".join(f"{name} {seconds / total:.1%}" for name, seconds in shares.items()), "\n")
+    return [(name, f"{seconds / total:.0%}") for name, seconds in shares.items()]
 
 
-def compare_memory(conventional: Sequence[Run], repeats: int) -> None:
-    zoo = ZOO.split()
-    many = [*_convertible(["custom/*"])[: 50 - len(zoo)], *zoo]
-    conventional = conventional or [measure([CONVENTIONAL, *zoo]) for _ in range(repeats)]
-    commands = {f"{LARGEST} alone": _suite([LARGEST]), f"{len(many)} cases, the 12 among them": _suite(many)}
-    alone, together = map(_peak, _side_by_side("under IS_CI", commands, repeats, ci=True).values())
-    print(f"memory: {together / _peak(conventional):.2f} times the conventional check's on the 12 models")
-    print(f"memory: {together / alone:.2f} times the largest case's alone")
+def _row(name: str, values: Sequence[float], digits: int) -> tuple[str, str, str]:
+    return name, f"{median(values):.{digits}f}", ", ".join(f"{value:.{digits}f}" for value in values)
+
+
+def compare(models: Sequence[str], repeats: int) -> None:
+    command = ["-m", "converter_tests", "run", *models, "--target", "litert", "--force"]
+    # In rounds, so that a slow spell of the machine falls on both alike.
+    rounds = [(measure([CONVENTIONAL, *models]), measure(command)) for _ in range(repeats)]
+    profile, in_ci = _profile(rounds[-1][1]), measure(command, ci=True)
+    conventional, suite = ([one[side].seconds for one in rounds] for side in (0, 1))
+    floors = [(run.seconds - json.loads(run.last_line)["checking"]) / cores() for run, _ in rounds]
+    times = [
+        _row("the conventional check, in seconds", conventional, 0),
+        _row("the floor", floors, 0),
+        _row("this suite", suite, 0),
+        _row("**speed against the conventional check**", [a / b for a, b in zip(conventional, suite, strict=True)], 2),
+        _row("time against the floor", [a / b for a, b in zip(suite, floors, strict=True)], 2),
+    ]
+    print_table((f"{len(models)} models", "median", "each round"), times)
+    print_table(("in the suite's last round", "share of the cores' time"), profile)
+    peaks = {
+        "the conventional check, which frees each model in turn": median(run.peak for run, _ in rounds),
+        f"this suite, {cores()} cases at a time": median(run.peak for _, run in rounds),
+        "this suite under `IS_CI`": in_ci.peak,
+    }
+    usual = next(iter(peaks.values()))
+    rows = [(name, f"{peak:.2f}", f"{peak / usual:.2f}") for name, peak in peaks.items()]
+    print_table(("memory", "peak GB", "against the conventional check"), rows)
 
 
 def main() -> None:
-    parts = ("custom", "zoo", "memory")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=parts)
+    parser.add_argument("models", nargs="*", default=ZOO.split())
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peak", nargs="+", metavar="MODEL")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"{min(unknown)} is not one of {', '.join(parts)}")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        if arguments.peak:
-            print(f"peak: {measure(_suite(arguments.peak), ci=True).peak:.2f} GB")
-            return
-        if "custom" in arguments.parts:
-            compare_speed(["custom/*"], arguments.repeats)
-        conventional = compare_speed(ZOO.split(), arguments.repeats) if "zoo" in arguments.parts else []
-        if "memory" in arguments.parts:
-            compare_memory(conventional, arguments.repeats)
+        compare(arguments.models, arguments.repeats)
 
 
 if __name__ == "__main__":

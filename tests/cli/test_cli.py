@@ -94,6 +94,9 @@ def test_a_blacklisted_model_runs_only_when_named_exactly(cli):
         ("{pattern: CubeConv, flaky: true}", "well", "0 findings"),
         ("CubeConv", "well", "hides what passes: custom/CubeConv"),
         ("{pattern: CubeConv, stage: load}", "zeros", "fails at compare"),
+        ("{pattern: CubeConv, stage: convert}", "exit", "0 findings"),
+        ("{pattern: CubeConv, stage: convert}", "zeros", "fails at compare"),
+        ("{pattern: CubeConv, stage: convert}", "well", "hides what passes: custom/CubeConv"),
         ("CubeConvv", "well", "matches no model"),
     ],
 )
@@ -102,6 +105,8 @@ def test_the_audit(cli, entry, how, finding):
     run = cli("run", "custom/*", "--audit-blacklist", "--target", f"bad.py:Bad:how={how}")
     assert finding in run.text
     assert run.status == (finding != "0 findings")
+    if finding.startswith("hides"):  # only an entry that says that the model does not convert can do without probes
+        assert bool(run.result["probes"]) == ("stage: convert" not in entry)
 
 
 @given(st.lists(st.integers(0, 700_000_000), max_size=60), st.integers(1, 7))

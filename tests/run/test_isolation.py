@@ -115,6 +115,15 @@ def test_tasks_that_all_ask_for_too_much_take_turns():
     assert Path("log").read_text().split() == ["begin", "end"] * 3
 
 
+@pytest.mark.parametrize(("known", "waits"), [(True, False), (False, True)])
+def test_a_measured_need_counts_for_more_than_the_workers_estimate(known, waits):
+    asking = "from converter_tests.worker.process import reserve; reserve(100 << 30)"
+    with Pool(jobs=2, memory_gib=8) as pool:
+        pool.submit(Task("time:sleep", 60, 3))
+        pool.submit(Task("builtins:exec", asking, 60, memory_is_known=known))
+        assert (next(iter(pool)).task.function == "time:sleep") == waits
+
+
 def test_a_case_that_ends_before_its_comparison_is_no_pass():
     (job,) = jobs_for(["custom/CubeConv"], ["onnx"], Path("out"))
     stage = Stages(job.case)

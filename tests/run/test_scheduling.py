@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 from benchmarking import jobs_for
-from conftest import NET, QUICK, python, write
+from conftest import MISBEHAVING, NET, QUICK, python, write
 
 from converter_tests.core.artifact import Artifact, Port
 from converter_tests.core.files import MIB
+from converter_tests.run import local
 from converter_tests.run.exports import SharedExports
 from converter_tests.run.local import largest_first, task_for
 from converter_tests.run.pool import Pool, Task
@@ -122,3 +123,28 @@ def test_each_case_records_its_own_peak_memory_even_in_a_reused_worker(cli):
     run = cli("run", "alexnet", "custom/CubeConv", "--target", QUICK, "--jobs", "1", "--no-probes")
     small, large = (result["peak_memory"] for result in run.results)
     assert large - small > 300 * MIB
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """The tasks of the cases that have run."""
+    tasks = []
+    monkeypatch.setattr(local, "task_for", lambda *arguments: tasks.append(task_for(*arguments)) or tasks[-1])
+    return tasks
+
+
+@pytest.mark.parametrize(("model", "known"), [("custom/CubeConv", True), ("net.py", False)])
+def test_a_case_reserves_what_it_last_needed_and_only_a_users_model_may_ask_for_more(cli, submitted, model, known):
+    write("net.py", NET)
+    peak = cli("run", model, "--target", QUICK).result["peak_memory"]
+    cli("run", model, "--target", QUICK, "--force")
+    first, second = submitted
+    assert (first.memory, first.memory_is_known) == (1536 * MIB, False)
+    assert (second.memory, second.memory_is_known) == (int(1.15 * peak), known)
+
+
+def test_a_case_that_stopped_early_says_nothing_about_its_memory(cli, submitted):
+    write("bad.py", MISBEHAVING)
+    for _ in range(2):
+        assert cli("run", "custom/CubeConv", "--target", "bad.py:Bad:how=exit").result["peak_memory"]
+    assert [task.memory for task in submitted] == [1536 * MIB] * 2
