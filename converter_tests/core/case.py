@@ -54,6 +54,7 @@ class ModelRef:
     parameters: int = 0  # 0 when unknown
     problem: str = ""  # why it could not be imported
     code_files: tuple[str, ...] = ()  # the user's files that importing it read
+    seconds: int = 0  # that its case took on litert, where the catalogue knows
     trained: bool = False  # its name asks for published weights
 
     @property

@@ -13,7 +13,8 @@ def estimate(job: Job) -> float:
         return 0.0
     if job.case.model.source.tiny:
         return 1.0
-    return targets.flow_of(job.case.target).cost * (10 + (job.case.model.parameters or 25e6) / 5e6) / 3
+    on_litert = job.case.model.seconds or 10 + (job.case.model.parameters or 25e6) / 5e6
+    return targets.flow_of(job.case.target).cost * on_litert / 3
 
 
 def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:

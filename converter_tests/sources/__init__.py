@@ -41,6 +41,7 @@ class Listed:
     location: str = ""
     parameters: int = 0
     problem: str = ""
+    seconds: int = 0
 
 
 @dataclass(frozen=True)

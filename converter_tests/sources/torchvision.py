@@ -8,12 +8,18 @@ from ..core.case import ModelRef
 from ..core.syntax import parse_arguments
 from . import Listed, Listing
 from .built import Built, Hints, download
+from .torchvision_families import FAMILIES, SECONDS
 
 
 def list_models(location: str) -> Listing:
     """Every model by its registered name, since a builder's own name can be another's."""
-    sizes = {name: _first_weights(name).meta["num_params"] for name in models.list_models()}
-    return Listing(tuple(Listed(name, parameters=size) for name, size in sizes.items()))
+    listed = tuple(
+        Listed(name, parameters=_first_weights(name).meta["num_params"], seconds=SECONDS.get(name, 0))
+        for name in models.list_models()
+    )
+    # Nothing shows that the families cover a model that is newer than their choice, so it joins them.
+    families = tuple(model for model in listed if model.attribute in FAMILIES or model.attribute not in SECONDS)
+    return Listing(listed, {"families": families})
 
 
 def _first_weights(name: str) -> Any:
