@@ -93,11 +93,13 @@ def main(through: str, models: list[str]) -> int:
                 )
                 print(*rows[-1], file=sys.stderr)
     print_table(("model", "fault", "named", "right", "seconds", "plain conversion"), rows)
-    print(f"right module and operator: {sum(rights)} of {len(rights)}; working reproducers: {reproducers}")
-    print(
-        f"median time: {statistics.median(ratios):.1f} plain conversions, "
-        f"{statistics.median(call_ratios):.1f} conversion calls"
-    )
+    totals = [
+        ("the right module and operator", f"{sum(rights)} of {len(rights)}"),
+        ("working reproducers", f"{reproducers} of {len(rights)}"),
+        ("median time, in runs of a script that builds and converts the model", f"{statistics.median(ratios):.1f}"),
+        ("median time, in calls of the converter", f"{statistics.median(call_ratios):.1f}"),
+    ]
+    print_table((f"`explain` through `{through}`", "result"), totals)
     return int(sum(rights) < 0.95 * len(rights) or statistics.median(ratios) > 4)
 
 

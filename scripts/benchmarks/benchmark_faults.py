@@ -119,13 +119,13 @@ def main(models: list[str]) -> int:
     groups = {name: [t for t in counted if t.fault == name] for name in sorted({t.fault for t in counted})}
     groups |= {"all": counted, "untouched files (false alarms)": [t for t in trials if not t.fault]}
     rows = [(name, len(ts), sum(t.conventional for t in ts), sum(t.suite for t in ts)) for name, ts in groups.items()]
-    print_table(("fault", "files", "conventional check objects", "ours objects"), rows)
+    rows.append(("left out", sum(bool(t.left_out) for t in trials), "", ""))
+    print_table(("fault", "files", "the conventional check objects", "this suite objects"), rows)
     for trial in trials:
         if trial.left_out:
             print(f"left out: {trial.model}, {trial.fault} at {trial.site}: {trial.left_out}")
-    for trial in counted:
-        if not trial.suite:
-            print(f"missed: {trial.model}, {trial.fault} at {trial.site}: error {trial.error:.1e}")
+    missed = [(t.model, t.fault, t.site, f"{t.error:.1e}") for t in counted if not t.suite]
+    print_table(("missed in", "fault", "operator", "error, as a share of the output's scale"), missed)
     return int(sum(t.suite for t in counted) < 0.98 * len(counted) or any(t.suite for t in trials if not t.fault))
 
 

@@ -134,22 +134,22 @@ def try_model(job: Job) -> list[Trial]:
 
 def _print_tables(trials: list[Trial]) -> None:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
-    counts: dict[tuple[str, str], dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
-    for t in trials:
+    groups: dict[str, list[Trial]] = defaultdict(list)
+    for t in sorted(trials, key=lambda t: (t.kind, t.fault)):
         if t.kind:
-            counts[t.kind, t.fault][f"{t.target} {t.precision}"].append(t)
+            groups[f"{t.kind}: {t.fault}"].append(t)
         else:
             cells[t.model][f"{t.target} {t.precision}"] = f"{t.snr} / {t.layer_snr}"
     columns = [f"{target} {precision}" for target in sorted({t.target for t in trials}) for precision in PRECISIONS]
     print("Untouched files: the output's SNR / the worst layer's arithmetic SNR, in dB\n")
     print_table(("model", *columns), [(model, *map(row.get, columns)) for model, row in sorted(cells.items())])
-
-    def cell(group: list[Trial]) -> str:
-        return f"{sum(bool(t.by_run) for t in group)} / {sum(bool(t.by_verify) for t in group)} of {len(group)}"
-
-    print("Faults noticed by run / by verify\n")
-    rows = [(*key, *(cell(row[one]) if row[one] else "" for one in columns)) for key, row in sorted(counts.items())]
-    print_table(("kind", "fault", *columns), rows)
+    groups["all gross faults"] = [t for t in trials if t.kind == GROSS]
+    groups["untouched files (false alarms)"] = [t for t in trials if not t.kind]
+    rows = [
+        (name, len(group), sum(bool(t.by_run) for t in group), sum(bool(t.by_verify) for t in group))
+        for name, group in groups.items()
+    ]
+    print_table(("fault", "files", "`run` objects", "`verify` objects"), rows)
 
 
 def main(arguments: list[str]) -> int:
@@ -167,8 +167,6 @@ def main(arguments: list[str]) -> int:
     alarms = [t for t in sound if t.by_run or t.by_verify]
     for t in (*missed, *alarms):
         print(f"{'missed' if t.kind else 'false alarm'}: {t}")
-    print(f"gross faults noticed by both: {len(gross) - len(missed)} of {len(gross)}")
-    print(f"false alarms: {len(alarms)} of {len(sound)}")
     return int(bool(missed or alarms))
 
 

@@ -38,7 +38,9 @@ def in_workers(function: str, models: Sequence[str], targets: Sequence[str]) -> 
                 yield outcome.value
 
 
+def table_lines(head: Sequence[object], rows: Sequence[Sequence[object]]) -> list[str]:
+    return [f"| {' | '.join(map(str, row))} |" for row in (head, ["---"] * len(head), *rows)]
+
+
 def print_table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (head, ["---"] * len(head), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
+    print(*table_lines(head, rows), sep="\n", end="\n\n")

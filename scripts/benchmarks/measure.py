@@ -1,0 +1,90 @@
+"""Makes the runs behind docs/results.md, one after another. `write_tables.py` then puts them on that page.
+
+    .venv/bin/python scripts/benchmarks/measure.py FOLDER [RUN...]
+
+Each run starts in an empty subfolder, and leaves there `output.txt`, `run.json` and, if it is of the suite, `out/`.
+With no RUN it makes them all. Those on `tinynn` and on a GPU need them installed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from converter_tests import targets
+from converter_tests.core.environment import describe_machine
+from converter_tests.sources import CATALOGUES
+
+HERE = Path(__file__).resolve().parent
+ZOO_TARGETS = ("litert", "tinynn", "onnx")
+OTHER_TARGETS = ("executorch", "tvm", "tvm:layout=nhwc", "litert:kernels=xnnpack-fp16", "litert:kernels=gpu")
+HUB_MODELS = (
+    "timm/resnet18.a1_in1k",
+    "hf/sentence-transformers/all-MiniLM-L6-v2",
+    "hf/openai/whisper-tiny:encoder",
+    'hf/distilbert/distilgpt2(attn_implementation="eager")',
+    "hf/distilbert/distilgpt2:step",
+    "hf/families",
+)
+_AUDIT = "converter-tests run '*' 'custom/*' timm/families hf/families --audit-blacklist"
+
+
+def _on(names: Sequence[str]) -> str:
+    return " ".join(f"--target {name}" for name in names)
+
+
+RUNS = {
+    **{f"zoo-{target}": f"converter-tests run --target {target}" for target in ZOO_TARGETS},
+    **{f"audit-{target}": f"{_AUDIT} --target {target}" for target in ZOO_TARGETS},
+    "families": "converter-tests run torchvision/families 'custom/*' --target litert",
+    "other-targets": f"converter-tests run 'custom/*' resnet18 squeezenet1_1 mobilenet_v3_small {_on(OTHER_TARGETS)}",
+    "other-audit": "converter-tests run 'custom/*' timm/families --audit-blacklist --target executorch --target tvm "
+    "--target tvm:layout=nhwc",
+    "kernels-audit": "converter-tests run 'custom/*' --audit-blacklist --target litert:kernels=xnnpack-fp16 "
+    "--target litert:kernels=gpu --target litert:kernels=gpu-fp32",
+    "hub": f"converter-tests run {shlex.join(HUB_MODELS)} --target litert --target onnx",
+    "operators": f"converter-tests run 'ops/*' {_on(ZOO_TARGETS)}",
+    "graphs": "converter-tests run random/0..499 --target litert --target tinynn",
+    "verdict": "benchmark_verdict.py",
+    "faults": "benchmark_faults.py",
+    "quantized": "benchmark_quantized_faults.py",
+    "precision": "benchmark_precision.py",
+    "trained": "benchmark_precision.py --trained",
+    "explain": "benchmark_explain.py litert",
+    "onnx-data": "compare_onnx_runner.py",
+    "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
+    "speed": "benchmark_speed.py",
+    "scale": "benchmark_scale.py",
+}
+
+
+def measure(name: str, folder: Path) -> int:
+    program, *arguments = shlex.split(RUNS[name])
+    start = [str(HERE / program)] if program.endswith(".py") else ["-m", "converter_tests"]
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    environ, started = {**os.environ, "IS_CI": "0"}, time.perf_counter()
+    with (folder / "output.txt").open("w") as output, (folder / "log.txt").open("w") as log:
+        done = subprocess.run([sys.executable, *start, *arguments], cwd=folder, env=environ, stdout=output, stderr=log)
+    facts = {"command": RUNS[name], "status": done.returncode, "seconds": time.perf_counter() - started}
+    packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
+    (folder / "run.json").write_text(json.dumps({**facts, **describe_machine(packages)}, indent=1))
+    print(f"{name}: exit status {done.returncode} after {time.perf_counter() - started:.0f} s", flush=True)
+    return done.returncode
+
+
+def main(folder: Path, names: Sequence[str]) -> int:
+    if unknown := set(names) - RUNS.keys():
+        sys.exit(f"{min(unknown)} is not one of {', '.join(RUNS)}")
+    return max([abs(measure(name, folder / name)) for name in names or RUNS])
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]) if sys.argv[1:] else __doc__)

@@ -1,0 +1,165 @@
+"""Writes the tables of docs/results.md from the records in docs/measurements.
+
+    .venv/bin/python scripts/benchmarks/write_tables.py [FOLDER]
+
+With a FOLDER that `measure.py` filled, it first replaces the records of the runs in it. On the page, a table follows
+its marker: `<!-- zoo -->` for one of those below, `<!-- passes of hub -->` for one that takes a run, and
+`<!-- speed 2 -->` for the second that a benchmark printed.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import records
+import torchvision
+from benchmarking import table_lines
+from measure import RUNS, ZOO_TARGETS
+from records import Case, Record
+
+from converter_tests.core.errors import some
+from converter_tests.core.result import Status, Support
+
+PAGE = records.FOLDER.with_name("results.md")
+_TASKS = {
+    "classifiers": torchvision.models,
+    "quantizable classifiers": torchvision.models.quantization,
+    "segmentation": torchvision.models.segmentation,
+    "video": torchvision.models.video,
+    "optical flow": torchvision.models.optical_flow,
+    "detection": torchvision.models.detection,
+}
+Records = Mapping[str, Record]
+Table = Sequence[Sequence[object]]  # its head, and then its rows
+
+
+def _minutes(record: Record) -> str:
+    return f"{record.seconds / 60:.{int(record.seconds < 570)}f}"
+
+
+def _passes(cases: Iterable[Case]) -> list[Case]:
+    return [case for case in cases if case.status is Status.PASS]
+
+
+def _zoos(found: Records) -> dict[str, Record]:
+    return {target: found[f"zoo-{target}"] for target in ZOO_TARGETS if f"zoo-{target}" in found}
+
+
+def runs(found: Records) -> Table:
+    made = {name: found[name] for name in RUNS if name in found}
+    rows = [(name, f"`{run.command}`", _minutes(run), run.status) for name, run in made.items()]
+    return [("run", "command", "minutes", "exit status"), *rows]
+
+
+def machines(found: Records) -> Table:
+    groups = defaultdict(list)
+    for name, run in ((name, found[name]) for name in RUNS if name in found):
+        versions = ", ".join(f"{package} {version}" for package, version in run.packages.items())
+        groups[f"{run.cpu}, {run.cores} cores, {run.memory_gib:g} GiB", f"Python {run.python}, {versions}"].append(name)
+    rows = [("all" if len(groups) == 1 else ", ".join(names), *key) for key, names in groups.items()]
+    return [("runs", "machine", "versions"), *rows]
+
+
+def zoo(found: Records) -> Table:
+    zoos = _zoos(found)
+    passed = [_passes(run.cases) for run in zoos.values()]
+    groups = {
+        task: {f"torchvision/{name}" for name in torchvision.models.list_models(module)}
+        for task, module in _TASKS.items()
+    }
+    groups["custom"] = {case.model for run in zoos.values() for case in run.cases if case.model.startswith("custom/")}
+
+    def count(wanted: Callable[[Case], object]) -> list[int]:
+        return [sum(bool(wanted(case)) for case in cases) for cases in passed]
+
+    largest = [max(cases, key=lambda case: case.peak_gb) for cases in passed]
+    return [
+        ("cases that pass", "of", *(f"`{target}`" for target in zoos)),
+        *(
+            (task, len(names), *(len(names & {c.model for c in one}) for one in passed))
+            for task, names in groups.items()
+        ),
+        ("with a hidden layer", "", *count(lambda case: case.hidden)),
+        ("with values excused as rounding", "", *count(lambda case: case.excused)),
+        ("the most memory", "", *(f"{case.peak_gb} GB, {case.model.partition('/')[2]}" for case in largest)),
+    ]
+
+
+def families(found: Records) -> Table:
+    def row(name: str, run: Record) -> tuple[object, ...]:
+        ran = sum(case.status is not Status.SKIPPED for case in run.cases)
+        return name, len(run.cases), ran, _minutes(run), f"{found['zoo-litert'].seconds / run.seconds:.1f}"
+
+    return [
+        ("on `litert`", "cases", "not blacklisted", "minutes", "speed"),
+        row("the whole zoo", found["zoo-litert"]),
+        row("the families and the custom models", found["families"]),
+    ]
+
+
+def distinct_failures(found: Records) -> Table:
+    chosen, rows = {case.model for case in found["families"].cases}, []
+    for target, run in _zoos(found).items():
+        reasons = {case.model: case.causes for case in run.cases if case.status is Status.SKIPPED}
+        shown_by = defaultdict(list)
+        for case in (*run.cases, *(one for one in found[f"audit-{target}"].cases if one.model in reasons)):
+            if case.status not in (Status.PASS, Status.SKIPPED):
+                for cause in case.causes or reasons.get(case.model, (case.model,)):
+                    shown_by[cause].append(case.model)
+        missed = {cause: models for cause, models in shown_by.items() if chosen.isdisjoint(models)}
+        words = [f"{some(models)}: {reasons[models[0]][0]}" for models in missed.values()]
+        rows.append((f"`{target}`", len(shown_by), len(shown_by) - len(missed), "; ".join(words) or "none"))
+    return [("target", "distinct failures in the zoo", "in the families and custom models", "missed"), *rows]
+
+
+def passes(run: Record) -> Table:
+    """A row for each catalogue, and for each published model."""
+    cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
+    for case in run.cases:
+        catalogue = re.match(r"(torchvision|custom|hf/families)/", case.model)
+        cells[catalogue[1] if catalogue else case.model][case.target].append(case)
+
+    def cell(cases: Sequence[Case]) -> str:
+        ratios = [case.snr_db for case in _passes(cases) if case.snr_db is not None]
+        return f"{len(_passes(cases))} of {len(cases)}" + (f", at {min(ratios):.0f} dB or more" if ratios else "")
+
+    targets = list(dict.fromkeys(case.target for case in run.cases))
+    rows = [(f"`{name}`", *(cell(row[target]) for target in targets)) for name, row in cells.items()]
+    return [("cases that pass", *(f"`{target}`" for target in targets)), *rows]
+
+
+def trials(run: Record) -> Table:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for case in run.cases:
+        counts[case.target].update(case.trials)
+    outcomes = [support.value for support in Support]
+    rows = [(f"`{target}`", *(f"{row[one]:,}" for one in outcomes)) for target, row in counts.items()]
+    return [("target", *outcomes), *rows]
+
+
+TABLES = {table.__name__.replace("_", " "): table for table in (runs, machines, zoo, families, distinct_failures)}
+TABLES_OF_A_RUN = {"passes": passes, "trials": trials}
+
+
+def render(page: str, found: Records) -> str:
+    def table(match: re.Match[str]) -> str:
+        name, number = match[1], match[2]
+        if number:
+            lines = list(found[name].tables[int(number) - 1])
+        else:
+            kind, _, run = name.partition(" of ")
+            head, *rows = TABLES_OF_A_RUN[kind](found[run]) if run else TABLES[kind](found)
+            lines = table_lines(head, rows)
+        return "\n".join([match[0].partition("\n")[0], *lines, ""])
+
+    return re.sub(r"^<!-- ([a-z -]+?)(?: (\d+))? -->\n(?:\|.*\n)*", table, page, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    for facts in Path(sys.argv[1]).glob("*/run.json") if sys.argv[1:] else ():
+        records.keep(facts.parent)
+    PAGE.write_text(render(PAGE.read_text(), records.load()))

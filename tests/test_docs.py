@@ -1,0 +1,26 @@
+"""The manual's figures are those that were measured, and its links lead somewhere."""
+
+import re
+
+import pytest
+import records
+from conftest import ROOT
+from write_tables import PAGE, render
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_tables_of_results_are_those_of_the_records():
+    page = PAGE.read_text()
+    emptied = re.sub(r"(?m)^(<!-- .* -->\n)(\|.*\n)+", r"\1", page)
+    assert emptied != page == render(emptied, records.load())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
