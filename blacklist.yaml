@@ -85,6 +85,18 @@
   targets: [tinynn]
   reason: aten::einsum has no translation
   stage: convert
+- pattern: torchvision/(fasterrcnn|maskrcnn|keypointrcnn|retinanet|fcos|ssd).*
+  targets: [tinynn]
+  reason: several operators of the resizing and the post-processing have no translation, aten::numel among them
+  stage: convert
+- pattern: torchvision/(mc3_18|r2plus1d_18|r3d_18|s3d|mvit_.*|swin3d_.*)
+  targets: [tinynn]
+  reason: 3-D pooling has no translation
+  stage: convert
+- pattern: torchvision/raft_.*
+  targets: [tinynn]
+  reason: aten::grid_sampler has no translation
+  stage: convert
 - pattern: torchvision/regnet_y_128gf
   targets: [tinynn]
   reason: it cannot write a file of over 2 GB

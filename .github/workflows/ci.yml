@@ -12,12 +12,14 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    env:
+      PIP_NO_CACHE_DIR: 1  # a second copy of every download would take several gigabytes
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for the 9 GB environment
+      - name: Make room, since a runner promises only 14 GB
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - name: Install a software GPU
         run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers libvulkan1
