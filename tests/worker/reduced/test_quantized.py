@@ -174,4 +174,4 @@ def test_the_small_quantized_fault_benchmark(capsys):
 
     write("a.py", CLASSIFIER)
     assert benchmark_quantized_faults.main(["a.py"]) == 0
-    assert "gross faults noticed by both: 21 of 21" in capsys.readouterr().out
+    assert "| all gross faults | 21 | 21 | 21 |" in capsys.readouterr().out
