@@ -18,7 +18,7 @@ def estimate(job: Job) -> float:
 
 
 def shard(jobs: Sequence[Job], index: int, count: int) -> list[Job]:
-    """Shard `index` of `count`, from 1. Recorded times play no part, so that every machine splits alike."""
+    """Shard `index` of `count`, from 1. This machine's own times play no part, so that all split alike."""
     loads = [(0.0, number) for number in range(1, count + 1)]
     mine = set()
     for position, job in sorted(enumerate(jobs), key=lambda p: (-estimate(p[1]), p[1].case.key[::-1])):

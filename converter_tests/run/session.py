@@ -27,6 +27,9 @@ from .ledger import Ledger
 from .local import Finished, Running, run_locally
 from .next_step import with_next_step
 
+# Those whose versions the results name.
+PACKAGES = (*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES)
+
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[None]:
@@ -59,8 +62,7 @@ class Session:
     def __init__(self, settings: Settings, adding: bool = False) -> None:
         """With `adding`, the results that are already in the folder stay."""
         self.settings = settings
-        packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
-        self.ledger = Ledger(settings.out, {**describe_machine(packages), "is_ci": settings.ci, "command": _command()})
+        self.ledger = Ledger(settings.out, {**describe_machine(PACKAGES), "is_ci": settings.ci, "command": _command()})
         self._begin: Callable[[], None] | None = self.ledger.carry_on if adding else self.ledger.begin
         self._cleanup = contextlib.ExitStack()
 

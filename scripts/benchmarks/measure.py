@@ -11,16 +11,15 @@ from __future__ import annotations
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from converter_tests import targets
 from converter_tests.core.environment import describe_machine
-from converter_tests.sources import CATALOGUES
+from converter_tests.core.files import clear
+from converter_tests.run.session import PACKAGES
 
 HERE = Path(__file__).resolve().parent
 ZOO_TARGETS = ("litert", "tinynn", "onnx")
@@ -68,14 +67,12 @@ RUNS = {
 def measure(name: str, folder: Path) -> int:
     program, *arguments = shlex.split(RUNS[name])
     start = [str(HERE / program)] if program.endswith(".py") else ["-m", "converter_tests"]
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    clear(folder, sparing=())
     environ, started = {**os.environ, "IS_CI": "0"}, time.perf_counter()
     with (folder / "output.txt").open("w") as output, (folder / "log.txt").open("w") as log:
         done = subprocess.run([sys.executable, *start, *arguments], cwd=folder, env=environ, stdout=output, stderr=log)
     facts = {"command": RUNS[name], "status": done.returncode, "seconds": time.perf_counter() - started}
-    packages = [*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES]
-    (folder / "run.json").write_text(json.dumps({**facts, **describe_machine(packages)}, indent=1))
+    (folder / "run.json").write_text(json.dumps({**facts, **describe_machine(PACKAGES)}, indent=1))
     print(f"{name}: exit status {done.returncode} after {time.perf_counter() - started:.0f} s", flush=True)
     return done.returncode
 

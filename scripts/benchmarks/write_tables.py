@@ -50,14 +50,13 @@ def _zoos(found: Records) -> dict[str, Record]:
 
 
 def runs(found: Records) -> Table:
-    made = {name: found[name] for name in RUNS if name in found}
-    rows = [(name, f"`{run.command}`", _minutes(run), run.status) for name, run in made.items()]
+    rows = [(name, f"`{run.command}`", _minutes(run), run.status) for name, run in found.items()]
     return [("run", "command", "minutes", "exit status"), *rows]
 
 
 def machines(found: Records) -> Table:
     groups = defaultdict(list)
-    for name, run in ((name, found[name]) for name in RUNS if name in found):
+    for name, run in found.items():
         versions = ", ".join(f"{package} {version}" for package, version in run.packages.items())
         groups[f"{run.cpu}, {run.cores} cores, {run.memory_gib:g} GiB", f"Python {run.python}, {versions}"].append(name)
     rows = [("all" if len(groups) == 1 else ", ".join(names), *key) for key, names in groups.items()]
@@ -146,6 +145,8 @@ TABLES_OF_A_RUN = {"passes": passes, "trials": trials}
 
 
 def render(page: str, found: Records) -> str:
+    found = {name: found[name] for name in RUNS if name in found}  # in the order of the runs
+
     def table(match: re.Match[str]) -> str:
         name, number = match[1], match[2]
         if number:
