@@ -42,6 +42,12 @@ import os
 if not os.path.exists("marks"):
     open("marks", "w").write("listing\\n")
 """
+KILLED_IN_A_TEST = """
+import signal, unittest
+class First(unittest.TestCase):
+    def test(self):
+        signal.raise_signal(signal.SIGKILL)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +64,14 @@ def a_green_run(workplace):
 
 def marks():
     return Path("marks").read_text().split() if Path("marks").exists() else []
+
+
+def has_its_cases():
+    return any(target for _, target in json.loads(Path("out/results.json").read_text())["unfinished"])
+
+
+def files():
+    return {file: file.read_bytes() for file in Path("out").glob("[!.]*")}
 
 
 def start(arguments):
@@ -83,7 +97,7 @@ def test_a_run_that_is_stopped_at_a_random_moment(cli, front_end, stop):
     rng = random.Random(f"{front_end} {stop.name} {os.environ.get('STOPPING_SEED', '')}")
     moment, delay = rng.randint(1, len(MODELS) + 1), rng.uniform(0, 0.3)
     process = start(FRONT_ENDS[front_end])
-    assert eventually(lambda: len(marks()) >= moment)
+    assert eventually(lambda: len(marks()) >= moment and has_its_cases())  # the moments before have their own tests
     time.sleep(delay)
     begun = marks()[1:]
     process.send_signal(stop)
@@ -94,14 +108,23 @@ def test_a_run_that_is_stopped_at_a_random_moment(cli, front_end, stop):
     assert json.loads(Path("out/results.previous.json").read_text())["results"] == stored("before")
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
-def test_a_run_that_is_killed_while_it_lists_its_models(cli, front_end):
+def test_a_run_that_is_stopped_while_it_lists_its_models(cli, front_end, stop):
     write("net.py", LISTING, "import time; time.sleep(600)")
     process = start(FRONT_ENDS[front_end])
     assert eventually(marks)
-    process.kill()
-    process.wait()
+    process.send_signal(stop)
+    assert process.wait(60) != 0
     assert_not_green(cli)
+
+
+def test_a_run_that_is_killed_before_its_first_generated_test_leaves_the_last_runs_reports():
+    write("first.py", KILLED_IN_A_TEST)
+    before = files()
+    assert python("-m", "unittest", "first", "converter_tests", **SETTINGS).status == -signal.SIGKILL
+    assert marks() == ["listing"]
+    assert files() == before
 
 
 def test_unittest_does_not_call_a_run_that_it_ended_early_a_success(cli):
@@ -114,6 +137,6 @@ def test_unittest_does_not_call_a_run_that_it_ended_early_a_success(cli):
 
 
 def test_collecting_tests_leaves_the_last_runs_reports():
-    before = {file: file.read_bytes() for file in Path("out").iterdir()}
+    before = files()
     assert python("-c", "from converter_tests import TestModel", **SETTINGS).status == 0
-    assert {file: file.read_bytes() for file in Path("out").glob("[!.]*")} == before
+    assert files() == before
