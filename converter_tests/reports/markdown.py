@@ -9,12 +9,16 @@ from . import support
 from .messages import by_cause, figure, machine, printable, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
-_CALL = 160  # characters
+_MESSAGE, _CALL = 400, 160  # characters
 
 
 def escape(text: str) -> str:
     """Text that stays text on one line, in a table too."""
     return re.sub(r"([\\`*_{}\[\]()<>#+!|~&$@:])", r"\\\1", " ".join(printable(text).split()))
+
+
+def _lines(text: str) -> str:
+    return "<br>".join(map(escape, filter(str.strip, text[:_MESSAGE].splitlines())))
 
 
 def render(report: Report) -> str:
@@ -31,12 +35,12 @@ def render(report: Report) -> str:
     for cause, results in by_cause(report.results):
         if room > 0:
             lines += ["", f"## {escape(cause)}", "", "| model | error | message |", "|---|---|---|"]
-            lines += [f"| {escape(r.model)} | {figure(r)} | {escape(r.message[:400])} |" for r in results[:room]]
+            lines += [f"| {escape(r.model)} | {figure(r)} | {_lines(r.message)} |" for r in results[:room]]
         room -= len(results)
     lines += ["", f"{-room} more failures are in report.html."] if room < 0 else []
     if remarks := [(r, note) for r in report.results if r.status is Status.PASS for note in r.unchecked]:
         lines += ["", "## What the passes did not check", "", "| model | target | not checked |", "|---|---|---|"]
-        lines += [f"| {escape(r.model)} | {escape(r.target)} | {escape(note[:400])} |" for r, note in remarks[:_ROWS]]
+        lines += [f"| {escape(r.model)} | {escape(r.target)} | {_lines(note)} |" for r, note in remarks[:_ROWS]]
         if len(remarks) > _ROWS:
             lines += ["", f"{len(remarks) - _ROWS} more are in report.html."]
     lines += _support(report)

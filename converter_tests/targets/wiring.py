@@ -135,5 +135,8 @@ def _as_held(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     # Converters narrow 64-bit inputs. That is fine as long as the values survive.
     cast = array.astype(tensor.dtype, copy=False)
     if cast.dtype.kind not in "fc" and not np.array_equal(cast, array):
-        raise CannotHold(f"the file's input {tensor.name} is {tensor.dtype}, too narrow for these {array.dtype} values")
+        problem = f"the file's input {tensor.name} is {tensor.dtype}, too narrow for these {array.dtype} values"
+        if array.dtype.kind == "f":
+            problem += f". If the file scales its input, wrap the model in a module that takes {tensor.dtype} too"
+        raise CannotHold(problem)
     return cast

@@ -110,7 +110,7 @@ def distinct_failures(found: Records) -> Table:
                 for cause in case.causes or reasons.get(case.model, (case.model,)):
                     shown_by[cause].append(case.model)
         missed = {cause: models for cause, models in shown_by.items() if chosen.isdisjoint(models)}
-        words = [f"{some(models)}: {reasons[models[0]][0]}" for models in missed.values()]
+        words = [f"{some(models)}: {reasons.get(models[0], (cause,))[0]}" for cause, models in missed.items()]
         rows.append((f"`{target}`", len(shown_by), len(shown_by) - len(missed), "; ".join(words) or "none"))
     return [("target", "distinct failures in the zoo", "in the families and custom models", "missed"), *rows]
 

@@ -100,6 +100,12 @@ def test_markdown(report):
     assert "Some CPU" in page
 
 
+def test_a_messages_lines_stay_lines_of_one_markdown_cell():
+    write_reports(store.Report({}, (failing("a", "first\r\n\n  second | <br>"),)), Path())
+    page = MarkdownIt().enable("table").render(Path("summary.md").read_text())
+    assert "<td>first<br>second | &lt;br&gt;</td>" in page
+
+
 def test_the_page_opens_with_the_culprit_its_fix_and_its_files():
     Path("a #1.txt").touch()
     culprit = Culprit("up.0", fix="call this:\ndef resize(x): ...", fixes_model=True)

@@ -72,6 +72,11 @@ def test_a_folder_without_its_tokenizer_is_refused(cli):
     assert (run.status, "has no tokenizer" in run.text) == (2, True)
 
 
+def test_a_setting_that_the_stored_weights_do_not_fit_is_refused(cli):
+    run = cli("run", saved("bert", tokenizer()) + "(type_vocab_size=5)", "--target", QUICK)
+    assert (run.status, "token_type_embeddings.weight is stored as (2, " in run.text) == (2, True)
+
+
 def test_a_file_without_an_input_that_only_the_tokenizer_adds(cli, converted):
     model = saved("bert", tokenizer())
     file = converted(f'{model}(without="token_type_ids")', QUICK, "--no-probes")

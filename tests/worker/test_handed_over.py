@@ -43,6 +43,14 @@ def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, words):
     assert [words in hint for hint in result.hints] == ([True] if words else [])
 
 
+def test_a_file_that_takes_pixels_says_how_to_verify_it():
+    net, pixels = nn.Conv2d(3, 4, 3), torch.randint(256, (1, 3, 5, 6), dtype=torch.uint8)
+    wrapped = Around(net, lambda net, x: net(x / 255))
+    file = exported(net, wrapped.call, pixels)
+    assert "wrap the model in a module that takes uint8" in verify(net, file, (pixels / 255,)).message
+    assert verify(wrapped, file, (pixels,)).status is Status.PASS
+
+
 def test_swapped_outputs_are_a_mismatch_with_the_flag_that_settles_it():
     model, x = Around(nn.Linear(4, 9), lambda net, x: (net(x), net(x).sin())), torch.randn(2, 4)
     file = exported(model, lambda net, x: net(x)[::-1], x, output_names=["a", "b"])

@@ -78,12 +78,12 @@ def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, 
     dtype = getattr(torch, str(kwargs.get("dtype", "float32")))
     if not trained:
         return kind(config).to(dtype), ()
-    module, loading = download(
-        place,
-        lambda: kind.from_pretrained(
-            place, config=config, dtype=dtype, revision=kwargs.get("revision", "main"), output_loading_info=True
-        ),
-    )
+    # Its own error for weights of another size would name none of them.
+    how = {"revision": kwargs.get("revision", "main"), "output_loading_info": True, "ignore_mismatched_sizes": True}
+    module, loading = download(place, lambda: kind.from_pretrained(place, config=config, dtype=dtype, **how))
+    if unfit := sorted(loading["mismatched_keys"]):
+        sizes = (f"{key} is stored as {tuple(stored)}, not {tuple(wanted)}" for key, stored, wanted in unfit)
+        raise UsageError(f"the weights of {place} do not fit these settings: {some(sizes, 2)}")
     missing = sorted(loading["missing_keys"])
     return module, (f"{place} has no weights for {some(missing, 4)}, which are random",) if missing else ()
 
