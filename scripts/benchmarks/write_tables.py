@@ -55,12 +55,14 @@ def runs(found: Records) -> Table:
 
 
 def machines(found: Records) -> Table:
-    groups = defaultdict(list)
+    hardware, software = defaultdict(list), defaultdict(list)
     for name, run in found.items():
         versions = ", ".join(f"{package} {version}" for package, version in run.packages.items())
-        groups[f"{run.cpu}, {run.cores} cores, {run.memory_gib:g} GiB", f"Python {run.python}, {versions}"].append(name)
-    rows = [("all" if len(groups) == 1 else ", ".join(names), *key) for key, names in groups.items()]
-    return [("runs", "machine", "versions"), *rows]
+        hardware[f"{run.cpu}, {run.cores} cores, {run.memory_gib:g} GiB"].append(name)
+        software[f"Python {run.python}, {versions}"].append(name)
+    groups = {**hardware, **software}
+    rows = [("all" if len(names) == len(found) else ", ".join(names), used) for used, names in groups.items()]
+    return [("runs", "made with"), *rows]
 
 
 def zoo(found: Records) -> Table:
