@@ -64,16 +64,18 @@ def main(through: str, models: list[str]) -> int:
     victims = dict(in_workers("benchmark_explain:choose_victims", models or MODELS.split(), [through]))
     converter = Path(__file__).with_name("faulty_converter.py")
     rows, rights, ratios, call_ratios, reproducers = [], [], [], [], 0
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
         for model, chosen in sorted(victims.items()):
-            plain, printed = _timed("-c", _PLAIN, through, model, f"{out}/plain")
+            plain, printed = _timed("-c", _PLAIN, through, model, f"{scratch}/plain")
             call = float(printed.split()[-1])
             for number, (operator, power, module) in enumerate(chosen):
                 alteration = ("scaled", "offset", "clipped")[number % 3]
                 target = f"{converter}:Faulty:operator={operator},power={power!r},alteration={alteration}"
                 target += f",through={through}"
+                out = f"{scratch}/{model}-{number}"  # of its own, since a folder keeps the results of other cases
                 seconds, _ = _timed("-m", "converter_tests", "explain", model, "--target", target, "--out", out)
-                culprit = json.loads(Path(out, "results.json").read_text())["results"][0]["culprit"] or {}
+                (result,) = json.loads(Path(out, "results.json").read_text())["results"]
+                culprit = result["culprit"] or {}
                 ops = culprit.get("ops", [])
                 rights.append(
                     culprit.get("module") == module and len(ops) == 1 and operator in ops[0].partition("(")[0]
