@@ -27,7 +27,7 @@
   reason: a transposed convolution with this padding and output padding stays an illegal mhlo.convolution
   stage: convert
 - pattern: custom/FlipAndRoll
-  targets: [litert]
+  targets: ['litert:kernels=xnnpack', 'litert:kernels=builtin', 'litert:kernels=reference', 'litert:kernels=xnnpack-fp16']
   reason: a flip of two axes becomes one REVERSE_V2, whose kernel refuses axes that are not adjacent
   stage: run
 - pattern: custom/NearestUneven
@@ -44,9 +44,13 @@
   reason: wrong values; a constant minus a permuted tensor comes out negated
   stage: compare
 - pattern: custom/MaxPoolCeilExactFit
-  targets: [litert]
+  targets: ['litert:kernels=xnnpack', 'litert:kernels=builtin', 'litert:kernels=reference', 'litert:kernels=gpu', 'litert:kernels=gpu-fp32']
   reason: wrong shape; with ceil_mode, an axis that the windows already fit gets one more
   stage: compare
+- pattern: custom/MaxPoolCeilExactFit
+  targets: ['litert:kernels=xnnpack-fp16']
+  reason: that wrong shape does not fit the output which the file declares, so its tensors cannot be allocated
+  stage: run
 - pattern: custom/MaxPoolIndices
   targets: [litert]
   reason: wrong values; the indices are all zeros
@@ -196,6 +200,10 @@
 - pattern: custom/AvgPoolOverhang
   targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
   reason: wrong values; the GPU leaves the zeros of a PAD out of the average pooling that follows it
+  stage: compare
+- pattern: custom/FlipAndRoll
+  targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']
+  reason: wrong values; the GPU puts zeros into a flipped last axis of 11, and is right on one of 12
   stage: compare
 - pattern: custom/GroupedConv
   targets: ['litert:kernels=gpu', 'litert:kernels=gpu-fp32']

@@ -24,6 +24,7 @@ from converter_tests.run.session import PACKAGES
 HERE = Path(__file__).resolve().parent
 ZOO_TARGETS = ("litert", "tinynn", "onnx")
 OTHER_TARGETS = ("executorch", "tvm", "tvm:layout=nhwc", "litert:kernels=xnnpack-fp16", "litert:kernels=gpu")
+OTHER_KERNELS = ("builtin", "reference", "xnnpack-fp16", "gpu", "gpu-fp32")
 HUB_MODELS = (
     "timm/resnet18.a1_in1k",
     "hf/sentence-transformers/all-MiniLM-L6-v2",
@@ -46,8 +47,8 @@ RUNS = {
     "other-targets": f"converter-tests run 'custom/*' resnet18 squeezenet1_1 mobilenet_v3_small {_on(OTHER_TARGETS)}",
     "other-audit": "converter-tests run 'custom/*' timm/families --audit-blacklist --target executorch --target tvm "
     "--target tvm:layout=nhwc",
-    "kernels-audit": "converter-tests run 'custom/*' --audit-blacklist --target litert:kernels=xnnpack-fp16 "
-    "--target litert:kernels=gpu --target litert:kernels=gpu-fp32",
+    "kernels-audit": "converter-tests run 'custom/*' --audit-blacklist "
+    + _on([f"litert:kernels={name}" for name in OTHER_KERNELS]),
     "hub": f"converter-tests run {shlex.join(HUB_MODELS)} --target litert --target onnx",
     "operators": f"converter-tests run 'ops/*' {_on(ZOO_TARGETS)}",
     "graphs": "converter-tests run random/0..499 --target litert --target tinynn",

@@ -93,7 +93,7 @@ def test_a_blacklisted_model_runs_only_when_named_exactly(cli):
         ("{pattern: CubeConv, stage: compare}", "zeros", "0 findings"),
         ("{pattern: CubeConv, flaky: true}", "well", "0 findings"),
         ("CubeConv", "well", "hides what passes: custom/CubeConv"),
-        ("{pattern: CubeConv, stage: load}", "zeros", "fails at compare"),
+        ("{pattern: CubeConv, stage: load}", "zeros", "fails at compare on bad.py:Bad"),
         ("{pattern: CubeConv, stage: convert}", "exit", "0 findings"),
         ("{pattern: CubeConv, stage: convert}", "zeros", "fails at compare"),
         ("{pattern: CubeConv, stage: convert}", "well", "hides what passes: custom/CubeConv"),

@@ -1,6 +1,7 @@
 """What a phone's arithmetic did: where float16 went wrong, and whether it or the GPU was used at all."""
 
 import itertools
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from ...compare import float16
 from ...compare.verdict import Verdict
 from ...core.arithmetic import Arithmetic, GpuUse
 from ...core.artifact import Artifact
+from ...core.errors import describe
 from ...core.result import Status
 from ...targets.wiring import connect
 from ..comparison import judge_file, run_file
@@ -90,9 +92,13 @@ def with_cpus_answer(
     """Where a float file fails the strict rule on a GPU, say whether the file or the GPU is at fault."""
     if verdict.status is not Status.MISMATCH or tools.on_cpu == tools:
         return verdict
-    with tools.on_cpu.open(artifact) as file:
-        status = judge_file(subject, run_file(connect(file, artifact), subject), rebuild).status
-    line = "is wrong on the CPU too" if status in (Status.MISMATCH, Status.ERROR) else "is right on the CPU"
+    try:
+        with tools.on_cpu.open(artifact) as file:
+            status = judge_file(subject, run_file(connect(file, artifact), subject), rebuild).status
+        line = "is wrong on the CPU too" if status in (Status.MISMATCH, Status.ERROR) else "is right on the CPU"
+    except Exception as error:  # the GPU's mismatch stands
+        traceback.print_exc()
+        line = f"fails on the CPU: {describe(error)}"
     return replace(verdict, message=f"{verdict.message}\nthe same file {line}")
 
 

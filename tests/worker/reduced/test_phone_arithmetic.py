@@ -125,6 +125,18 @@ def test_a_wrong_conversion_is_not_put_down_to_float16(cli):
 
 
 @on_a_gpu
+def test_a_mismatch_on_the_gpu_says_how_the_cpu_does_and_stands_if_the_cpu_cannot_run_the_file(cli):
+    answers = {
+        "custom/GroupedConv": "is right on the CPU",
+        "custom/NearestUneven": "is wrong on the CPU too",
+        "custom/FlipAndRoll": "fails on the CPU: RuntimeError: Non-contiguous",
+    }
+    results = by_model(cli("run", *answers, "--target", GPU_FP32, "--no-probes"))
+    for model, answer in answers.items():
+        assert (results[model]["status"], f"the same file {answer}" in results[model]["message"]) == ("mismatch", True)
+
+
+@on_a_gpu
 def test_refusals_are_listed_by_module_and_a_pass_on_a_gpu_is_never_resumed(cli):
     write("a.py", PARTLY)
     for _ in range(2):
