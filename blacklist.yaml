@@ -49,7 +49,7 @@
   stage: compare
 - pattern: custom/MaxPoolCeilExactFit
   targets: ['litert:kernels=xnnpack-fp16']
-  reason: that wrong shape does not fit the output which the file declares, so its tensors cannot be allocated
+  reason: with ceil_mode, the pooling makes one more row than the file declares, so its output cannot be allocated
   stage: run
 - pattern: custom/MaxPoolIndices
   targets: [litert]
