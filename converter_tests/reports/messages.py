@@ -220,18 +220,25 @@ def facts(result: Result) -> list[str]:
 
 
 def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
-    """What the passes did not check, in a few lines. Nothing, if they checked everything."""
+    """What the passes did not check, with what several share said once. Nothing, if they checked everything."""
     passes = [result for result in results if result.status is Status.PASS and result.unchecked]
     if not passes:
         return []
+    models: dict[tuple[str, str], list[str]] = {}
+    for result in passes:
+        for line in result.unchecked:
+            models.setdefault((result.target, line), []).append(result.model)
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for (target, line), names in models.items():
+        groups.setdefault((target, tuple(names)), []).append(line)
     lines = [f"not checked by {len(passes)} of the passes:"]
-    for result in passes[:limit]:
-        shortened = [textwrap.shorten(line, 200, placeholder=" ...") for line in result.unchecked[:3]]
-        if len(result.unchecked) > 3:
-            shortened.append(f"and {len(result.unchecked) - 3} more")
-        lines += [f"  {result.model} on {result.target}:", *(f"    {line}" for line in shortened)]
-    if len(passes) > limit:
-        lines.append(f"  and {len(passes) - limit} more, which are in report.html")
+    for (target, sharing), unchecked in list(groups.items())[:limit]:
+        shortened = [textwrap.shorten(line, 200, placeholder=" ...") for line in unchecked[:3]]
+        if len(unchecked) > 3:
+            shortened.append(f"and {len(unchecked) - 3} more")
+        lines += [f"  {some(sharing)} on {target}:", *(f"    {line}" for line in shortened)]
+    if len(groups) > limit:
+        lines.append(f"  and {len(groups) - limit} more, which are in report.html")
     return [printable(line) for line in lines]
 
 

@@ -50,6 +50,7 @@ RUNS = {
     "kernels-audit": "converter-tests run 'custom/*' --audit-blacklist "
     + _on([f"litert:kernels={name}" for name in OTHER_KERNELS]),
     "hub": f"converter-tests run {shlex.join(HUB_MODELS)} --target litert --target onnx",
+    "timm": "converter-tests run timm/families --target litert --target onnx",
     "operators": f"converter-tests run 'ops/*' {_on(ZOO_TARGETS)}",
     "graphs": "converter-tests run random/0..499 --target litert --target tinynn",
     "verdict": "benchmark_verdict.py",

@@ -121,7 +121,7 @@ def passes(run: Record) -> Table:
     """A row for each catalogue, and for each published model."""
     cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
     for case in run.cases:
-        catalogue = re.match(r"(torchvision|custom|hf/families)/", case.model)
+        catalogue = re.match(r"(torchvision|custom|hf/families|timm(?=/[^.]*$))/", case.model)
         cells[catalogue[1] if catalogue else case.model][case.target].append(case)
 
     def cell(cases: Sequence[Case]) -> str:

@@ -15,6 +15,7 @@ from converter_tests.compare.tolerance import Rule
 from converter_tests.core import store
 from converter_tests.core.result import Culprit, OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
+from converter_tests.reports.messages import unchecked_summary
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
 
@@ -116,6 +117,18 @@ def test_the_page_opens_with_the_culprit_its_fix_and_its_files():
         top.index("converter-tests run &lt;net&gt;") < top.index("up.0") < top.index("def resize") < top.index("other")
     )
     assert 'href="a%20%231.txt"' in top
+
+
+def test_what_every_pass_left_unchecked_does_not_crowd_out_what_one_did():
+    results = [replace(passing(f"m{number}"), unchecked=("a phone's kernels",)) for number in range(30)]
+    results[-1] = replace(results[-1], unchecked=("a phone's kernels", "a hidden layer"))
+    assert unchecked_summary([*results, passing("whole")]) == [
+        "not checked by 30 of the passes:",
+        "  m0, m1, m2, m3, m4, m5, m6, m7 and 22 more on litert:",
+        "    a phone's kernels",
+        "  m29 on litert:",
+        "    a hidden layer",
+    ]
 
 
 def test_a_nan_is_called_one_in_every_report():
