@@ -20,7 +20,7 @@ from .config.options import OPTIONS
 from .config.settings import Settings, load_settings
 from .core.case import Criteria, ModelRef, Recipe, Weights
 from .core.errors import UsageError, describe, suggest
-from .core.files import folder_name
+from .core.files import folder_name, shown
 from .core.job import Job
 from .core.result import Result
 from .reports.messages import failure_text, unchecked_summary
@@ -77,6 +77,8 @@ def assert_converts(
         raise AssertionError(failure_text(result))
     for line in unchecked_summary([result]):
         print(line, file=sys.stderr)
+    if result.artifact:
+        print(f"file: {shown(result.artifact)}", file=sys.stderr)
     return result
 
 

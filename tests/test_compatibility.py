@@ -159,6 +159,7 @@ def test_exit_statuses_and_the_output_folder(cli):
     run = cli("run", "a.py:Net", "--checkpoint", "best.pt", "--target", QUICK, "--keep")
     assert (run.status, run.result["model"], {*FIELDS["Result"].split()} <= {*run.result}) == (0, "a.py:Net", True)
     assert json.loads(Path("out/results.json").read_text())["format"] == 1
+    assert (Path(run.result["log"]).parent / "model.onnx").is_file()
     assert {"report.html", "junit.xml", "summary.md"} <= {path.name for path in Path("out").iterdir()}
     (row,) = csv.DictReader(Path("out/results.csv").read_text("utf-8-sig").splitlines())
     assert [row[column] for column in ("model", "status", "convert", "quantize")] == ["a.py:Net", "pass", "success", ""]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.arithmetic import Arithmetic, GpuUse, Refusal
 from ..core.artifact import TensorInfo
+from ..core.case import Weights
 from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
@@ -204,7 +205,8 @@ def facts(result: Result) -> list[str]:
         seen = result.visibility
         measured = seen.layers > len(seen.unmeasured)
         layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if measured else ""
-        lines.append(f"checked: {result.weights} weights, {len(result.probes) or 'no'} probes{layers}")
+        weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
+        lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
     lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
     if result.checkpoint:
         lines.append(f"checkpoint: {shown(result.checkpoint)}")
@@ -213,6 +215,8 @@ def facts(result: Result) -> list[str]:
     if result.artifact:
         lines.append(f"file: {shown(result.artifact)}")
     if result.artifact and result.sha256:
+        if result.weights == Weights.CONDITIONED:
+            lines.append("do not ship it: its untrained weights were replaced with ones made for the test")
         lines.append(f"sha256: {result.sha256}")
         lines += [f"input: {tensor_line(tensor)}" for tensor in result.file_inputs]
         lines += [f"output: {tensor_line(tensor)}" for tensor in result.file_outputs]

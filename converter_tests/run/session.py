@@ -23,6 +23,7 @@ from ..core.result import Result, Stage, Status
 from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
+from .keeping import with_lasting_file
 from .ledger import Ledger
 from .local import Finished, Running, run_locally
 from .next_step import with_next_step
@@ -122,7 +123,7 @@ class Session:
             record = read_record(job)
             passed = cache.earlier_pass(job, record)
             if passed and not passed.fingerprint:
-                settled.append(self.ledger.add(passed, owner))
+                settled.append(self.ledger.add(with_lasting_file(job, passed, self.settings.out), owner))
                 continue
             if passed:  # the model is the user's, or downloaded: only building it shows whether it has changed
                 job = replace(job, earlier_pass=passed)
@@ -137,7 +138,8 @@ class Session:
             waiting.sort(key=lambda pair: -pair[0])
         with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
-                result = self.ledger.add(with_next_step(done.job.case, done.result), owner)
+                result = with_lasting_file(done.job, done.result, self.settings.out)
+                result = self.ledger.add(with_next_step(done.job.case, result), owner)
                 self.ledger.save()
                 if not result.cached:
                     write_record(done.job, result, keys[done.job.folder], done.code_files, began)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MISBEHAVING, NET, QUICK, python, write
+from conftest import FIXED, MISBEHAVING, NET, QUICK, python, write
 from safetensors.numpy import save_file
 
 from converter_tests.core.files import sha256
@@ -150,3 +150,18 @@ def test_a_pass_leaves_no_file_unless_kept_and_then_the_very_one(cli):
     assert cli(*command, "--keep").result["cached"]
     Path(kept["artifact"]).write_text("something else")
     assert not cli(*command, "--keep").result["cached"]
+
+
+def test_no_later_run_takes_away_a_kept_file_with_the_models_own_weights(cli):
+    write("a.py", FIXED, "def other():\n    torch.manual_seed(6)\n    return Net()\nmodel = fixed")
+    command = ("run", "a.py:model", "--target", "onnx")
+    first = Path(cli(*command, "--keep").result["artifact"])
+    files = {path: path.read_bytes() for path in first.parent.glob("model.*")}
+    assert cli(*command, "--keep").result["artifact"] == str(first)
+    write("a.py", Path("a.py").read_text(), "\nmodel = other")
+    second = cli(*command, "--keep")
+    assert (second.result["artifact"] != str(first), "do not ship" in second.text) == (True, False)
+    assert "do not ship" in cli(*command, "--keep", "--weights", "conditioned").text
+    assert cli(*command, "--force").result["artifact"] is None
+    assert {path: path.read_bytes() for path in files} == files != {}
+    assert len(list(Path("out/kept").iterdir())) == 2

@@ -85,10 +85,11 @@ def test_a_small_error_that_builds_up_shows_only_on_the_files_own_state():
     assert result.drift[-1] > 3 * result.drift[1]
 
 
-def test_settings_as_keywords():
+def test_settings_as_keywords(capsys):
     net, x = nn.Linear(4, 3), torch.randn(2, 4)
     result = assert_converts(net, x, target=QUICK, keep=True, probes=False)
     assert (result.probes, result.artifact.endswith("model.onnx")) == ((), True)
+    assert "file: out/check/linear-" in capsys.readouterr().err
     np.save("x.npy", np.ones((5, 4), np.float32))
     assert check(net, target=QUICK, input="x.npy").outputs[0].shape == (5, 3)
     with pytest.raises(TypeError, match="Did you mean probes"):
