@@ -108,6 +108,7 @@ class _Suite:
                 session.ledger.expect([(f"the suite {suite.name}", "")], suite.name)
             elif suite.upcoming:
                 session.ledger.expect((job.case.key for job in suite._selected().values()), suite.name)
+        self._warnings += self.unlisted(besides=jobs)
         self._progress = Lines(len(jobs), only_work=True)
         say(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}")
         self._results = session.run(jobs, self._progress.running, self.fail_fast, self.name)
@@ -115,6 +116,11 @@ class _Suite:
     def _selected(self) -> dict[str, Job]:
         names = list(self.loaded) if self.collected is None else self.collected
         return {name: self.jobs[name] for name in names if name in self.jobs}
+
+    def unlisted(self, besides: Sequence[Job] = ()) -> list[str]:
+        """A module that cannot be imported has no tests named after its models, so -k may miss what it meant."""
+        problems = {job.case.model.problem for job in self.jobs.values()} - {job.case.model.problem for job in besides}
+        return [f"some models have no test, since {problem}" for problem in sorted(filter(None, problems))]
 
     @property
     def is_green(self) -> bool:
@@ -249,7 +255,8 @@ class TestModelMeta(type):
             suite.problem = str(error)
         tests = tests or {"test_shard": lambda self: self.skipTest("this shard has no cases")}
         if "runTest" not in namespace:  # unittest loads this method when -k leaves the class no other
-            tests["runTest"] = _failing(suite.problem or "no test matches -k; `converter-tests list` shows the models")
+            nothing = "\n".join(["no test matches -k; `converter-tests list` shows the models", *suite.unlisted()])
+            tests["runTest"] = _failing(suite.problem or nothing)
         for test, function in tests.items():
             setattr(cls, test, function)
         cls._generated, cls._suite = tuple(tests), suite

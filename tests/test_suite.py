@@ -69,6 +69,16 @@ def test_a_pattern_that_matches_no_test_fails(tests):
     assert (done.status, "no test matches" in done.text) == (1, True)
 
 
+@pytest.mark.parametrize(("others", "status"), [((), 1), (("-k", "model_Net_"), 0)])
+def test_a_pattern_cannot_silently_miss_a_model_whose_module_does_not_import(monkeypatch, others, status):
+    write("models/sound.py", NET)
+    write("models/ship.py", "import no_such_package\nclass Shipper(nn.Module): ...")
+    monkeypatch.setenv("CONVERTER_TESTS_TARGET", QUICK)
+    monkeypatch.setenv("CONVERTER_TESTS_MODELS", "custom/*")
+    done = python("-m", "unittest", "converter_tests", "-k", "Shipper", *others)
+    assert (done.status, "some models have no test, since importing models.ship failed" in done.text) == (status, True)
+
+
 @pytest.mark.parametrize("runner", ["unittest mine", "pytest -p no:cacheprovider mine.py"])
 def test_a_settings_error_cannot_be_filtered_away(runner):
     Path("mine.py").write_text(OWN_SUITES.replace("resnet18", "resnet19"))

@@ -105,7 +105,8 @@ def run(settings: Settings, models: Models = None) -> int:
         hidden = hidden_jobs(entries, jobs)
         results = _execute(session, hidden) if hidden else ()
     findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
-    print("\n".join([f"\nblacklist audit: {len(results)} cases run, {len(findings)} findings", *findings]))
+    counts = f"{len(results)} case{'s' * (len(results) != 1)} run, {len(findings)} finding{'s' * (len(findings) != 1)}"
+    print("\n".join([f"\nblacklist audit: {counts}", *findings]))
     return 2 if _status(results) == 2 else int(bool(findings))
 
 

@@ -34,7 +34,8 @@ class Report:
             keys.append((f"{count - len(keys)} unnamed cases", ""))
         if not (keys or self.results or self.environment.get("shard")):
             return [Result("the selection of models", "", Status.ERROR, message="the results hold no case")]
-        return [Result(*key, Status.ERROR, message="no result: the run was stopped, or is still going") for key in keys]
+        message = "no result: the run was stopped, is still going, or is not among those merged"
+        return [Result(*key, Status.ERROR, message=message) for key in keys]
 
     def with_missing(self) -> "Report":
         """As every report shows it. A pass from before does not stand in for a case that is unfinished now."""
