@@ -1,5 +1,5 @@
 # A GitHub workflow for a converter's repository. Copy it into .github/workflows/, set the repository variable
-# CONVERTER_TESTS to the OWNER/NAME of your copy of converter-tests, and name your target below.
+# CONVERTER_TESTS to the OWNER/NAME of your copy of converter-tests, and set CONVERTER_TESTS_TARGET below.
 name: Model zoo
 
 on:
@@ -13,7 +13,7 @@ permissions:
   contents: read
 
 env:
-  CONVERTER_TESTS_TARGET: tflite
+  CONVERTER_TESTS_TARGET: ci/target.py:MyConverter  # your Target class, or a built-in target such as tinynn
   CONVERTER_TESTS_JOBS: 4  # CI mode would otherwise use one core
   PIP_NO_CACHE_DIR: 1
 
@@ -28,6 +28,7 @@ jobs:
         uses: actions/checkout@v4
         with:
           repository: ${{ vars.CONVERTER_TESTS }}
+          ref: main  # name a commit, or a change in the suite may look like one in your converter
           path: .converter-tests
       - &python
         uses: actions/setup-python@v5
@@ -48,9 +49,17 @@ jobs:
       - name: Run the families
         run: converter-tests run torchvision/families 'custom/*' --out out/new || [ $? = 1 ]  # the next step judges
       - name: Fail on what the main branch does not already get wrong
+        shell: bash  # with pipefail
         run: |
           cat out/new/summary.md >> "$GITHUB_STEP_SUMMARY"
-          if [ -f out/main/results.json ]; then converter-tests diff out/main out/new; else converter-tests report out/new; fi
+          if [ -f out/main/results.json ]; then
+            converter-tests diff out/main out/new | sed 's/^/    /; 1s/^/\nAgainst the main branch:\n\n/' | tee -a "$GITHUB_STEP_SUMMARY"
+          else
+            converter-tests report out/new
+          fi
+      - name: Keep the main branch red until each failure is fixed or blacklisted
+        if: github.event_name != 'pull_request'
+        run: converter-tests report out/new
       - if: ${{ !cancelled() && github.event_name != 'pull_request' }}
         id: baseline
         run: mkdir -p out/main && cp out/new/results.json out/main/
@@ -79,11 +88,16 @@ jobs:
       - *python
       - *install
       - run: converter-tests run --shard ${{ matrix.shard }}/8 --out out/shard
+      - name: Fail on blacklist entries that are no longer true
+        if: ${{ !cancelled() }}
+        run: converter-tests run --audit-blacklist --shard ${{ matrix.shard }}/8 --out out/audit
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:
           name: shard-${{ matrix.shard }}
-          path: out/shard/results.json
+          path: |
+            out/shard/results.json
+            out/shard/**/log.txt
 
   zoo:
     if: ${{ !cancelled() && github.event_name == 'schedule' }}
