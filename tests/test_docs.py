@@ -16,6 +16,12 @@ def test_the_tables_of_results_are_those_of_the_records():
     assert emptied != page == render(emptied, records.load())
 
 
+def test_no_record_names_a_path_of_the_machine_that_made_it():
+    texts = [file.read_text() for file in records.FOLDER.iterdir()]
+    assert texts
+    assert [path for text in texts for path in re.findall(r"""[\s"'(]/\w+/[\w./-]+""", text)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):

@@ -25,7 +25,7 @@ class Case:
     hidden: int = 0  # layers
     excused: int = 0  # values
     snr_db: float | None = None
-    causes: tuple[str, ...] = ()  # the operators that an error names, or else its gist. For a skip, the reason
+    causes: tuple[str, ...] = ()  # the operators that an error names, or else its gist, or the blacklist's reason
     trials: dict[str, int] = field(default_factory=dict)  # of a hunt, by outcome
 
 
@@ -45,9 +45,9 @@ class Record:
 
 def _case(result: Result) -> Case:
     causes: tuple[str, ...] = ()
-    if result.status is Status.SKIPPED:
+    if result.message.startswith("blacklisted: "):
         causes = (result.message.removeprefix("blacklisted: "),)
-    elif result.failed and result.status not in (Status.MISMATCH, Status.BLIND):
+    elif result.failed and result.status not in (Status.MISMATCH, Status.BLIND) and not result.trials:
         causes = (result.fault and result.fault.operators) or (cause_of(result.message),)
     return Case(
         *result.key,
