@@ -12,7 +12,7 @@ from __future__ import annotations
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import records
@@ -45,6 +45,14 @@ def _passes(cases: Iterable[Case]) -> list[Case]:
     return [case for case in cases if case.status is Status.PASS]
 
 
+def _caveats(passed: Sequence[Sequence[Case]]) -> dict[str, list[int]]:
+    """For each column of passes, how many prove less than the others."""
+    return {
+        "with a hidden layer": [sum(case.hidden > 0 for case in cases) for cases in passed],
+        "with values excused as rounding": [sum(case.excused > 0 for case in cases) for cases in passed],
+    }
+
+
 def _zoos(found: Records) -> dict[str, Record]:
     return {target: found[f"zoo-{target}"] for target in ZOO_TARGETS if f"zoo-{target}" in found}
 
@@ -73,10 +81,6 @@ def zoo(found: Records) -> Table:
         for task, module in _TASKS.items()
     }
     groups["custom"] = {case.model for run in zoos.values() for case in run.cases if case.model.startswith("custom/")}
-
-    def count(wanted: Callable[[Case], object]) -> list[int]:
-        return [sum(bool(wanted(case)) for case in cases) for cases in passed]
-
     largest = [max(cases, key=lambda case: case.peak_gb) for cases in passed]
     return [
         ("cases that pass", "of", *(f"`{target}`" for target in zoos)),
@@ -84,8 +88,7 @@ def zoo(found: Records) -> Table:
             (task, len(names), *(len(names & {c.model for c in one}) for one in passed))
             for task, names in groups.items()
         ),
-        ("with a hidden layer", "", *count(lambda case: case.hidden)),
-        ("with values excused as rounding", "", *count(lambda case: case.excused)),
+        *((caveat, "", *counts) for caveat, counts in _caveats(passed).items()),
         ("the most memory", "", *(f"{case.peak_gb} GB, {case.model.partition('/')[2]}" for case in largest)),
     ]
 
@@ -129,7 +132,11 @@ def passes(run: Record) -> Table:
         return f"{len(_passes(cases))} of {len(cases)}" + (f", at {min(ratios):.0f} dB or more" if ratios else "")
 
     targets = list(dict.fromkeys(case.target for case in run.cases))
-    rows = [(f"`{name}`", *(cell(row[target]) for target in targets)) for name, row in cells.items()]
+    caveats = _caveats([_passes(case for case in run.cases if case.target == target) for target in targets])
+    rows = [
+        *((f"`{name}`", *(cell(row[target]) for target in targets)) for name, row in cells.items()),
+        *((caveat, *counts) for caveat, counts in caveats.items() if any(counts)),
+    ]
     return [("cases that pass", *(f"`{target}`" for target in targets)), *rows]
 
 
