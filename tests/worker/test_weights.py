@@ -61,7 +61,7 @@ def test_fixed_weights_that_hide_a_layer_get_a_conditioned_copy_and_stay_in_the_
     assert (result["status"], result["weights"], result["conditioned_copy"]) == ("pass", "untouched", "pass")
     assert (result["visibility"]["hidden"], result["unchecked"]) == ([], [])
     assert not weights_in(result)["model.out.weight"].any()
-    assert len(list(Path("out").rglob("*.onnx"))) == 1
+    assert {path.read_bytes() for path in Path("out").rglob("*.onnx")} == {Path(result["artifact"]).read_bytes()}
     result = cli("run", "a.py:Adapter(2)", "--target", QUICK).result
     assert (result["status"], result["conditioned_copy"]) == ("mismatch", "mismatch")
     assert "matches with its own weights, but a conditioned copy" in result["message"]
