@@ -64,6 +64,44 @@ def test_each_mode_computes_the_same_thing(function):
         torch.testing.assert_close(again.float(), expected, rtol=0, atol=2e-5 * float(expected.abs().max()))
 
 
+@pytest.mark.parametrize("seed", range(18))
+def test_a_convolution_in_order_is_the_same_convolution(seed):
+    draw, rank = np.random.default_rng(seed), seed % 3 + 1
+
+    def sizes(low, high):
+        return draw.integers(low, high + 1, rank).tolist()
+
+    kernel, groups = sizes(1, 3), int(draw.integers(1, 4))
+    channels = 600 // int(np.prod(kernel))
+    x = noise(*[(), (1,), (2,)][draw.integers(3)], groups * channels, *sizes(5, 7))
+    weight, bias = noise(groups * 2, channels, *kernel, seed=1), noise(groups * 2) if seed % 2 else None
+    arguments = (x, weight, bias, sizes(1, 2), sizes(0, 2), sizes(1, 2), groups)
+    convolve, results = getattr(F, f"conv{rank}d"), []
+    for in_order in (False, True):
+        with Shaken(0, convolutions_in_order=in_order):
+            results.append(convolve(*arguments))
+    assert not torch.equal(*results)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+
+
+def test_a_long_convolution_may_sum_its_products_in_order():
+    """As in Whisper's encoder, whose later layers magnify the error."""
+    weight = noise(8, 2048 * 3, seed=1).sort().values
+    weight = (weight - weight.mean(1, keepdim=True)).view(8, 2048, 3)
+
+    def in_order(x):
+        products = x.unfold(2, 3, 1).permute(0, 2, 3, 1)[:, None] * weight.transpose(1, 2)[:, None]
+        return torch.from_numpy(np.cumsum(products.flatten(3).numpy(), -1, np.float32)[..., -1])
+
+    def convolution(x):
+        return F.conv1d(x, weight)
+
+    x = 30 + noise(1, 2048, 12)
+    assert status(convolution, in_order, x) == "pass"
+    assert status(convolution, lambda x: F.conv1d(x, weight.flip(1)), x) == "mismatch"
+    assert status(convolution, lambda x: convolution(x) * 1.01, x) == "mismatch"
+
+
 def test_float64_goes_past_a_cast():
     with Double():
         assert (torch.tensor([1], dtype=torch.uint8).half() / 3).item() == 1 / 3

@@ -1,5 +1,6 @@
 """Dispatch modes that compute what PyTorch does, as exactly as it can or as carelessly as a sound runtime may."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ _ACCUMULATING = re.compile(r"conv|mm$|mv$|dot|sum|mean|var|std|norm|softmax|fft|
 # Pointwise operators that pick or move values, and so round nothing.
 _PICKING = re.compile(r"clamp|clone|where|masked_fill|relu$|hardtanh|m(ax|in)imum|abs|neg|is(nan|inf)|logical|nan_to")
 _FOURIER = 1e-5  # of a transform's RMS: a tenth of the tolerance that it would have as an output
-_LONG = 512  # terms, from which the order of a matrix product's sum matters
+_LONG = 512  # terms, from which the order of the sum in a matrix product or a convolution matters
 
 
 def _operands(func: Any, args: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
@@ -53,11 +54,13 @@ class Shaken(TorchDispatchMode):
     PyTorch sums pairwise or in double, which few runtimes do. The mode also notes what the model uses.
     """
 
-    def __init__(self, seed: int, products_in_order: bool = False) -> None:
+    def __init__(self, seed: int, products_in_order: bool = False, convolutions_in_order: bool = False) -> None:
         super().__init__()
         self._multiplier = int(np.random.default_rng(seed).integers(1 << 29, 1 << 30)) * 2 + 1
         self._generator = torch.Generator().manual_seed(seed)
         self._in_order = {**_SUMS, **(_PRODUCTS if products_in_order else {})}
+        if convolutions_in_order:
+            self._in_order["convolution"] = _convolution
         self.operators: set[str] = set()
         self.resolution = 0.0  # of the coarsest float type that it computes in
 
@@ -147,6 +150,29 @@ def _added_product(given: dict[str, Any], left: str, right: str) -> torch.Tensor
     if total is None:
         return None
     return given.get("alpha", 1) * total + (given.get("beta", 1) * given["self"] if given.get("beta", 1) else 0)
+
+
+def _convolution(given: dict[str, Any]) -> torch.Tensor | None:
+    """From the bias on, tap by tap, and within a tap channel by channel."""
+    weight, groups, bias = given["weight"], given["groups"], given["bias"]
+    if given["transposed"] or weight[0].numel() < _LONG:
+        return None
+    kernel = weight.shape[2:]
+    strides, pads, gaps = (
+        np.broadcast_to(given[key], len(kernel)).tolist() for key in ("stride", "padding", "dilation")
+    )
+    windows = nn.functional.pad(given["input"], [pad for pad in reversed(pads) for _ in range(2)])
+    for axis, (size, stride, gap) in enumerate(zip(kernel, strides, gaps, strict=True), 2):
+        windows = windows.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    filters = weight.unflatten(0, (groups, -1))
+    total = weight.new_zeros(len(windows), *filters.shape[:2], math.prod(windows.shape[2 : weight.ndim]))
+    if bias is not None:
+        total += bias.view(groups, -1, 1)
+    for tap in itertools.product(*map(range, kernel)):
+        values = windows[(..., *tap)].reshape(len(windows), groups, 1, weight.shape[1], -1)
+        for value, factor in zip(values.unbind(3), filters[(..., *tap)].unbind(2), strict=True):
+            total.addcmul_(value, factor.unsqueeze(-1))
+    return total
 
 
 def _running_sum(given: dict[str, Any]) -> torch.Tensor:

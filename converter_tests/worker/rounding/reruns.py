@@ -17,6 +17,7 @@ from .steps import Jittered
 
 _NOISE_DRAWS = 12  # a value's largest move in this many is rarely under a quarter of its next one
 _STEP_DRAWS = 8
+_CONVOLUTION_DRAWS = 2  # the slowest kind
 
 
 def reruns(
@@ -68,6 +69,8 @@ def reruns(
             yield from attempt(in_double(Jittered(draw, first.resolution, indices, break_ties=probe)), steps=True)
     for draw in range(2, _NOISE_DRAWS):
         yield from attempt(shaken(Shaken(draw, products_in_order=draw < 4)), optional=True)
+    for draw in range(_CONVOLUTION_DRAWS if "convolution" in first.operators else 0):
+        yield from attempt(shaken(Shaken(draw, products_in_order=True, convolutions_in_order=True)), optional=True)
     if problems:
         raise CaseError(problems[0])
 
