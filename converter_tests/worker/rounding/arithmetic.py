@@ -169,8 +169,9 @@ def _convolution(given: dict[str, Any]) -> torch.Tensor | None:
     if bias is not None:
         total += bias.view(groups, -1, 1)
     for tap in itertools.product(*map(range, kernel)):
-        values = windows[(..., *tap)].reshape(len(windows), groups, 1, weight.shape[1], -1)
-        for value, factor in zip(values.unbind(3), filters[(..., *tap)].unbind(2), strict=True):
+        place: tuple[Any, ...] = (..., *tap)
+        values = windows[place].reshape(len(windows), groups, 1, weight.shape[1], -1)
+        for value, factor in zip(values.unbind(3), filters[place].unbind(2), strict=True):
             total.addcmul_(value, factor.unsqueeze(-1))
     return total
 
