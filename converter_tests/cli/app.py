@@ -1,13 +1,16 @@
 """The Typer application, and how a command takes its flags from the table of settings."""
 
+import argparse
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..config.options import OPTIONS
-from ..config.settings import load_settings
+from ..config.settings import load_settings, output_folder
+from ..core.errors import UsageError
 
 app = typer.Typer(
     help="Check that a converted model computes what its PyTorch model computes.\n\n"
@@ -52,12 +55,42 @@ def _flag(name: str) -> inspect.Parameter:
     )
 
 
-def command(name: str, *flags: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+def _record_refusal(out_flag: str | None, reason: str) -> None:
+    from ..run.session import record_refusal
+
+    record_refusal(output_folder(out_flag), reason)
+
+
+class _ReplacesResults(TyperCommand):
+    """A command whose results replace the last run's. They must do so even if its flags cannot be read."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lenient = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        lenient.add_argument("--out", nargs="?")
+        out_flag = lenient.parse_known_args(args)[0].out
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if getattr(error, "exit_code", None) == 2:  # --help ends the parsing with an exception too
+                _record_refusal(out_flag, str(error))
+            raise
+
+
+Command = Callable[..., int]
+
+
+def command(name: str, *flags: str, replaces_results: bool = False) -> Callable[[Command], Command]:
     """Register a function that takes the settings, then its own arguments, and returns the exit status."""
 
-    def register(function: Callable[..., int]) -> Callable[..., int]:
+    def register(function: Command) -> Command:
         def call(**given: Any) -> None:
-            settings = load_settings({flag: given.pop(flag) for flag in flags})
+            typed = {flag: given.pop(flag) for flag in flags}
+            try:
+                settings = load_settings(typed)
+            except UsageError as error:
+                if replaces_results:
+                    _record_refusal(typed["out"], str(error))
+                raise
             for line in settings.warnings:
                 typer.echo(f"warning: {line}", err=True)
             raise typer.Exit(function(settings, **given))
@@ -66,7 +99,7 @@ def command(name: str, *flags: str) -> Callable[[Callable[..., int]], Callable[.
         signature = inspect.Signature([*own, *map(_flag, flags)])
         vars(call)["__signature__"] = signature
         call.__annotations__ = {key: parameter.annotation for key, parameter in signature.parameters.items()}
-        app.command(name, help=function.__doc__)(call)
+        app.command(name, help=function.__doc__, cls=_ReplacesResults if replaces_results else None)(call)
         return function
 
     return register

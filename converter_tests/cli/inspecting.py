@@ -71,7 +71,7 @@ def report(
     folder = out or (own if len(results) == 1 else settings.out / "merged")
     folder.mkdir(parents=True, exist_ok=True)
     if len(results) > 1 or folder.resolve() != own.resolve():
-        ledger.set_aside(folder)
+        ledger.keep_previous(folder)
         write_text(folder / store.NAME, store.dumps(merged))
     write_reports(merged, folder)
     print_summary(merged, settings.ci)
@@ -85,9 +85,9 @@ def diff(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="A results.json file, or its folder.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The later one.")],
 ) -> int:
-    """Show what changed between two runs. Exits 1 on a new failure, an error that grew, or an unfinished run."""
-    from ..reports.changes import compare_runs
+    """Show what changed between two runs. Exits 1 if anything got worse, or if the runs cannot be compared."""
+    from ..reports.changes import compare_runs, render
 
     changes = compare_runs(store.load(old), store.load(new), settings.factor, settings.snr_drop)
-    print(changes.text())
-    return int(changes.regressed)
+    print(render(changes))
+    return int(any(change.is_regression for change in changes))

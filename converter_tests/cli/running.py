@@ -14,6 +14,7 @@ from ..core.errors import UsageError, some
 from ..core.files import shown
 from ..core.job import Job
 from ..core.result import Result
+from ..core.store import Report
 from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
     report = session.ledger.report
     print_summary(report, settings.ci)
     print(f"report: {shown(settings.out / 'report.html')}")
-    return report.results
+    if report.checked_nothing:
+        print(report.missing[0].message)
+    return report.with_missing().results
 
 
 @command(
@@ -85,25 +88,30 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
     "audit_blacklist",
     "ray",
     "ship",
+    replaces_results=True,
 )
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
     from ..config.blacklist import load_blacklist
     from ..run.audit import audit, hidden_jobs, unmatched
     from ..run.catalogue import Catalogue
-    from ..run.selection import resolve_targets, select
+    from ..run.selection import is_one_skipped_model, resolve_targets, select
 
-    specs, entries = (
-        resolve_targets(settings.target, must_be_installed=not settings.ray),
-        load_blacklist(settings.blacklist),
-    )
-    catalogue, spare_named = Catalogue(settings), bool(models) and not settings.audit_blacklist
+    catalogue = Catalogue(settings)
     with _session(settings) as session:
-        jobs = select(settings, catalogue, models or settings.models, specs, entries, spare_named)
+        specs = resolve_targets(settings.target, must_be_installed=not settings.ray)
+        entries = load_blacklist(settings.blacklist)
+        texts = models or settings.models
+        jobs = select(settings, catalogue, texts, specs, entries)
+        # A list in setup.cfg is a standing selection, from which the blacklist is meant to take some away.
+        if (models or is_one_skipped_model(jobs)) and not settings.audit_blacklist:
+            jobs = select(settings, catalogue, texts, specs, entries, spare_named=True)
         if not settings.audit_blacklist:
             return _status(_execute(session, jobs))
         hidden = hidden_jobs(entries, jobs)
         results = _execute(session, hidden) if hidden else ()
+        if not hidden:
+            session.ledger.undo()  # an audit that runs no case has no results to put in the last run's place
     findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
     counts = f"{len(results)} case{'s' * (len(results) != 1)} run, {len(findings)} finding{'s' * (len(findings) != 1)}"
     print("\n".join([f"\nblacklist audit: {counts}", *findings]))
@@ -119,7 +127,7 @@ def _one_model(settings: Settings, text: str) -> ModelRef:
     return models[0]
 
 
-@command("verify", "timeout", "out", *MODEL, *TOLERANCE, *BUDGET)
+@command("verify", "timeout", "out", *MODEL, *TOLERANCE, *BUDGET, replaces_results=True)
 def verify(
     settings: Settings,
     model: OneModel,
@@ -135,9 +143,9 @@ def verify(
     """Compare an already converted file with its PyTorch model."""
     from ..run.verifying import describe_file, verifying_job
 
-    existing, spec = describe_file(file, layout, input_order, output_order, signature, runtime_options)
     settings = replace(settings, shard=None, ray="")
     with _session(settings) as session:
+        existing, spec = describe_file(file, layout, input_order, output_order, signature, runtime_options)
         return _status(_execute(session, [verifying_job(settings, _one_model(settings, model), existing, spec)]))
 
 
@@ -188,28 +196,26 @@ def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[
         results.append(result)
     failures = explain_failures(jobs, results, settings, session.ledger, say)
     print("\n".join([f"\n{tally(results)}", *fault_lines(distinct(failures), [one for one in results if one.failed])]))
-    return results
+    nothing_checked = Report({}, tuple(results)).missing
+    for result in nothing_checked:
+        print(result.message)
+    return [*results, *nothing_checked]
 
 
-@command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE)
+@command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE, replaces_results=True)
 def onnx_data(
     settings: Settings,
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders, folders of them, or archives.")],
 ) -> int:
     """Run ONNX test_data_set_* folders. The targets are onnx (the default), tvm and tensorrt."""
-    from .. import targets
     from ..config.blacklist import find, load_blacklist
-    from ..run.selection import make_job, resolve_targets
+    from ..run.selection import make_job, onnx_data_targets
     from ..sources.onnx_data.finding import find_models
 
-    specs = resolve_targets(["onnx"] if settings.target == (targets.DEFAULT,) else settings.target)
-    for spec in specs:
-        if not targets.starts_as_onnx(spec):
-            raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
-        if exporting := dict(spec.options).keys() & {*targets.flow_of(spec).converters[0].options, "precision"}:
-            raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
-    settings, entries = replace(settings, save_data=False), load_blacklist(settings.blacklist)
+    settings = replace(settings, save_data=False)
     with _session(settings) as session:
+        specs = onnx_data_targets(settings.target)
+        entries = load_blacklist(settings.blacklist)
         models = find_models([existing_path(folder) for folder in folders])
         jobs = [make_job(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
         return _status(_execute(session, jobs))

@@ -23,6 +23,7 @@ from .options import OPTIONS
 
 PREFIX = "CONVERTER_TESTS_"
 SECTION = "converter_tests"
+_CONFIG = Path("setup.cfg")
 _PER_MODEL = {f.name for kind in (Recipe, Criteria) for f in dataclasses.fields(kind)}
 _Group = TypeVar("_Group", Recipe, Criteria)
 
@@ -90,7 +91,7 @@ def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` holds text as typed: a list for a repeatable flag, and None for one not given."""
-    general, sections, warnings = _read_config(Path("setup.cfg"))
+    general, sections, warnings = _read_config(_CONFIG)
     overrides = {
         (name := key.removeprefix(PREFIX).lower()): _parse(name, value, key)
         for key, value in os.environ.items()
@@ -120,19 +121,34 @@ def _parse(name: str, value: Any, origin: str) -> Any:
         raise UsageError(f"{origin}: {error}") from None
 
 
+def output_folder(flag: str | None) -> Path:
+    """Return the folder that a run would write to, even if its other settings are wrong."""
+    texts = [flag or "", os.environ.get(f"{PREFIX}OUT", "")]
+    with contextlib.suppress(UsageError):
+        parser = _parsed(_CONFIG)
+        general = [title for title in parser.sections() if title.strip().lower().replace("-", "_") == SECTION]
+        texts += [parser.get(title, "out", fallback="") for title in reversed(general)]
+    folder: Path = _parse("out", next(filter(str.strip, texts), "out"), "--out")
+    return folder
+
+
+def _parsed(path: Path) -> configparser.ConfigParser:
+    # No section is inherited: a [DEFAULT] in the file belongs to other tools.
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="\0")
+    if path.is_file():
+        try:
+            parser.read_string(read_text(path).replace("\u00a0", " "), source=str(path))
+        except configparser.Error as error:
+            raise UsageError(" ".join(str(error).split())) from None
+    return parser
+
+
 def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]], list[str]]:
     """The general settings, the models' sections, and warnings."""
     warnings: list[str] = []
     general: dict[str, Any] = {}
     sections: list[tuple[str, dict[str, Any]]] = []
-    if not path.is_file():
-        return general, sections, warnings
-    # No section is inherited: a [DEFAULT] in the file belongs to other tools.
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="\0")
-    try:
-        parser.read_string(read_text(path).replace("\u00a0", " "), source=str(path))
-    except configparser.Error as error:
-        raise UsageError(" ".join(str(error).split())) from None
+    parser = _parsed(path)
     for title in parser.sections():
         head, _, pattern = (part.strip() for part in title.partition(":"))
         if head.lower().replace("-", "_") != SECTION:

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -24,6 +25,11 @@ _DISTRIBUTIONS = {
     "onnxruntime": ("onnxruntime-gpu",),
     "tvm": ("apache-tvm",),
 }
+# The variables that tell one terminal or test runner from the next, and our own, which arrive as settings.
+_BOOKKEEPING = re.compile(
+    r"_|SHLVL|PWD|OLDPWD|PS1|COLUMNS|LINES|COLORTERM|LS_COLORS|STY|WINDOW|WINDOWID|DISPLAY|GPG_TTY|PYTHONHASHSEED|IS_CI|CI"
+    r"|(TERM|TMUX)(_\w+)?|(SSH|XDG_SESSION|DBUS|VSCODE|GNOME_TERMINAL|KONSOLE|KITTY|WT|PYTEST|CONVERTER_TESTS)_\w+"
+)
 
 
 def package_folder(name: str) -> Path | None:
@@ -97,7 +103,12 @@ def installed_stamp() -> str:
     return digest(stamp(records), searched)
 
 
-def _cpu() -> str:
+def variables_stamp() -> str:
+    """Changes with any environment variable that a model, a converter or a runtime might read."""
+    return digest(sorted(item for item in os.environ.items() if not _BOOKKEEPING.fullmatch(item[0])))
+
+
+def cpu_name() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith("model name"):
@@ -110,7 +121,7 @@ def describe_machine(packages: Iterable[str]) -> dict[str, Any]:
         "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "platform": platform.platform(),
         "python": platform.python_version(),
-        "cpu": _cpu(),
+        "cpu": cpu_name(),
         "cores": resources.cores(),
         "memory_gib": round(resources.total_memory() / GIB, 1),
         "packages": versions(packages),

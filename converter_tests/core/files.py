@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -15,6 +15,7 @@ from .errors import UsageError
 MIB = 1 << 20
 GIB = 1 << 30
 RECORD = "result.json"  # in a case's folder
+LOG = "log.txt"  # likewise
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")
 INPUT_SUFFIXES = (".npy", ".npz", *_JPEG, ".png", ".avif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 PROCESSED_SUFFIXES = (".txt", ".wav")  # inputs only for a model that brings its own processor
@@ -72,6 +73,11 @@ def sha256(path: Path) -> str:
 def digest(*parts: object) -> str:
     """A short, stable name for plain data."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def contents_digest(files: Iterable[Path]) -> str:
+    """A short name for what some files hold."""
+    return digest([(file.name, sha256(file)) for file in files if file.is_file()])
 
 
 def folder_name(text: str) -> str:

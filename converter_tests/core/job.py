@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .case import Case
-from .files import RECORD
+from .files import LOG, RECORD
 from .result import Result
 
 
@@ -16,8 +16,9 @@ class Job:
     save_data: bool = False
     low_memory: bool = False
     skip: str = ""  # the blacklist's reason
+    run_despite: str = ""  # that reason, where the case runs all the same because its model was named
     resumable: bool = True
-    earlier_pass: Result | None = None  # it still holds if building the model gives the same fingerprint
+    earlier_pass: Result | None = None  # it still holds if the worker arrives at the same fingerprint
     shared_export: Path | None = None  # where this model's other targets leave and find their common export
     measured_memory: int = 0  # its worker's peak when it last ran to the end
 
@@ -34,4 +35,4 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.folder / "log.txt"
+        return self.folder / LOG

@@ -206,6 +206,10 @@ class Result:
     hints: tuple[str, ...] = ()  # what would explain a mismatch
     checkpoint: str | None = None
 
+    def __bool__(self) -> bool:
+        """Only a pass is true, so that ``assert check(model)`` means what it seems to."""
+        return self.status is Status.PASS
+
     @property
     def key(self) -> Key:
         return self.model, self.target

@@ -15,6 +15,8 @@ from .result import Key, Result, Status
 NAME = "results.json"
 FORMAT = 1
 MAX_SIZE = 256 * MIB
+SELECTION = ("the selection of models", "")  # it stands in a report for a run that has no case of its own to blame
+ALL_SKIPPED = "nothing was checked: every selected case was skipped. To run a blacklisted model, name it alone"
 _Data = TypeVar("_Data")
 
 
@@ -27,14 +29,24 @@ class Report:
     unfinished: tuple[Key, ...] = ()
 
     @property
+    def checked_nothing(self) -> bool:
+        """Whether a whole run has ended with no case, or with only skipped ones. One part of a run may."""
+        is_part = self.environment.get("shard") or self.environment.get("xdist_worker")
+        return not (is_part or self.unfinished) and all(result.status is Status.SKIPPED for result in self.results)
+
+    @property
     def missing(self) -> list[Result]:
         """A failure for each thing that keeps the results from being complete."""
-        keys, count = list(self.unfinished), self.environment.get("unfinished")
-        if isinstance(count, int) and count > len(keys):  # release 0.1.0 stored only their number
+        keys = list(self.unfinished)
+        count = self.environment.get("unfinished")
+        if isinstance(count, int) and count > len(keys):  # some files of format 1 have only their number
             keys.append((f"{count - len(keys)} unnamed cases", ""))
-        if not (keys or self.results or self.environment.get("shard")):
-            return [Result("the selection of models", "", Status.ERROR, message="the results hold no case")]
+        if not keys and self.checked_nothing:
+            message = ALL_SKIPPED if self.results else "the results hold no case"
+            return [Result(*SELECTION, Status.ERROR, message=message)]
         message = "no result: the run was stopped, is still going, or is not among those merged"
+        if "refused" in self.environment:
+            message = f"no result: the run was refused: {self.environment['refused']}"
         return [Result(*key, Status.ERROR, message=message) for key in keys]
 
     def with_missing(self) -> "Report":

@@ -1,7 +1,8 @@
 """What changed between two runs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
 
 from ..core.result import Result, Status, Support
 from ..core.store import Report
@@ -11,71 +12,112 @@ from .messages import indented, outcome, printable
 _ROUNDING = 1e-6
 
 
+class Kind(Enum):
+    """The headings of a diff, in the order in which they are printed."""
+
+    NOT_COMPARABLE = "Not comparable"
+    NEW_FAILURE = "New failures"
+    NOW_WRONG = "Wrong results where there was another failure"
+    NOW_SKIPPED = "Passes that are newly skipped"
+    LOST_SUPPORT = "Lost support"
+    GROWN = "Errors that grew"
+    UNFINISHED = "Without a result in the new run"
+    FIXED = "Fixes"
+    CHANGED = "Failing in another way"
+    VANISHED = "Vanished, or failures that are newly skipped"
+    ADDED = "New passes"
+    PACKAGE = "Packages"
+
+
+_HARMLESS = (Kind.FIXED, Kind.CHANGED, Kind.VANISHED, Kind.ADDED, Kind.PACKAGE)
+
+
 @dataclass(frozen=True)
-class Changes:
-    new_failures: list[str] = field(default_factory=list)
-    lost: list[str] = field(default_factory=list)  # samples and graphs that were right
-    grown: list[str] = field(default_factory=list)
-    unfinished: list[str] = field(default_factory=list)
-    fixes: list[str] = field(default_factory=list)
-    changed: list[str] = field(default_factory=list)
-    vanished: list[str] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)
-    packages: list[str] = field(default_factory=list)
+class Change:
+    kind: Kind
+    text: str
 
     @property
-    def regressed(self) -> bool:
-        return bool(self.new_failures or self.lost or self.grown or self.unfinished)
-
-    def text(self) -> str:
-        titles = {
-            "New failures": self.new_failures,
-            "Lost support": self.lost,
-            "Errors that grew": self.grown,
-            "Without a result in the new run": self.unfinished,
-            "Fixes": self.fixes,
-            "Failing in another way": self.changed,
-            "Vanished or newly skipped": self.vanished,
-            "New passes": self.added,
-            "Packages": self.packages,
-        }
-        blocks = [indented(f"{title} ({len(lines)}):", lines) for title, lines in titles.items() if lines]
-        return printable("\n\n".join(blocks)) or "No changes."
+    def is_regression(self) -> bool:
+        return self.kind not in _HARMLESS
 
 
-def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> Changes:
-    before, after = ({r.key: r for r in run.results if r.status is not Status.SKIPPED} for run in (old, new))
-    missing = {one.key for one in new.missing}
-    changes = Changes(unfinished=[" on ".join(filter(None, key)) for key in sorted(missing)])
+def render(changes: Sequence[Change]) -> str:
+    blocks = []
+    for kind in Kind:
+        lines = [change.text for change in changes if change.kind is kind]
+        if lines:
+            blocks.append(indented(f"{kind.value} ({len(lines)}):", lines))
+    return printable("\n\n".join(blocks)) or "No changes."
+
+
+def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> list[Change]:
+    before = {result.key: result for result in old.results if result.status is not Status.SKIPPED}
+    after = {result.key: result for result in new.results}
+    missing = {result.key for result in new.missing}
+    changes = [Change(Kind.UNFINISHED, " on ".join(filter(None, key))) for key in sorted(missing)]
+    if not any(result.key in before for result in new.results if result.status is not Status.SKIPPED):
+        changes.append(Change(Kind.NOT_COMPARABLE, "no case ran in both"))
+    if _shard(new) not in ("", _shard(old)):
+        text = f"the new run is only shard {_shard(new)}; merge the shards with `converter-tests report` first"
+        changes.append(Change(Kind.NOT_COMPARABLE, text))
     for key in sorted((before.keys() - missing) | after.keys()):
-        was, now, name = before.get(key), after.get(key), " on ".join(key)
-        if now is None:
-            changes.vanished.append(f"{name}: was {outcome(before[key])}")
-        elif now.failed and not (was and was.failed):
-            changes.new_failures.append(f"{name}: {outcome(now)}: {now.message.partition(chr(10))[0]}")
-        elif was is None:
-            changes.added.append(name)
-        elif was.failed and not now.failed:
-            changes.fixes.append(f"{name}: was {outcome(was)}")
-        elif (was.status, was.stage) != (now.status, now.stage):
-            changes.changed.append(f"{name}: {outcome(was)} -> {outcome(now)}")
-        else:
-            changes.grown.extend(f"{name}: {line}" for line in _growth(was, now, factor, snr_drop))
-    changes.lost.extend(_lost_support(old, new))
-    then, today = old.environment.get("packages"), new.environment.get("packages")
-    if isinstance(then, dict) and isinstance(today, dict):
-        differing = sorted(name for name in then.keys() | today.keys() if then.get(name) != today.get(name))
-        changes.packages.extend(f"{name}: {then.get(name, 'none')} -> {today.get(name, 'none')}" for name in differing)
-    return changes
+        for kind, text in _changes_of_case(before.get(key), after.get(key), factor, snr_drop):
+            changes.append(Change(kind, f"{' on '.join(key)}: {text}"))
+    return [*changes, *_lost_support(old, new), *_packages(old, new)]
 
 
-def _lost_support(old: Report, new: Report) -> Iterator[str]:
+def _shard(report: Report) -> str:
+    """Return words such as "2/8", or nothing for a whole run."""
+    shard = report.environment.get("shard")
+    if not isinstance(shard, dict) or shard.get("count") == 1:
+        return ""
+    return f"{shard.get('index')}/{shard.get('count')}"
+
+
+def _changes_of_case(
+    was: Result | None, now: Result | None, factor: float, snr_drop: float
+) -> Iterator[tuple[Kind, str]]:
+    """`was` is None for a case that did not run before, and `now` for one that is no longer selected."""
+    if now is None or now.status is Status.SKIPPED:
+        if was is not None and now is not None and not was.failed:
+            yield Kind.NOW_SKIPPED, now.message
+        elif was is not None:
+            yield Kind.VANISHED, f"was {outcome(was)}"
+    elif now.failed and (was is None or not was.failed):
+        first_line = now.message.partition("\n")[0]
+        yield Kind.NEW_FAILURE, f"{outcome(now)}: {first_line}"
+    elif was is None:
+        yield Kind.ADDED, outcome(now)
+    elif was.failed and not now.failed:
+        yield Kind.FIXED, f"was {outcome(was)}"
+    elif (was.status, was.stage) != (now.status, now.stage):
+        # A refusal tells its user. A wrong file does not, so it is worse.
+        is_worse = now.status is Status.MISMATCH and was.status is not Status.MISMATCH
+        yield Kind.NOW_WRONG if is_worse else Kind.CHANGED, f"{outcome(was)} -> {outcome(now)}"
+    else:
+        for line in _growth(was, now, factor, snr_drop):
+            yield Kind.GROWN, line
+
+
+def _lost_support(old: Report, new: Report) -> Iterator[Change]:
     """A refusal fails no test, so without this a converter could drop an operator unnoticed."""
-    right = {(r.key, one.number, one.call) for r in old.results for one in r.trials if one.support is Support.RIGHT}
+    earlier = {(result.key, one.number, one.call): one.support for result in old.results for one in result.trials}
     for result in new.results:
         for trial in result.trials:
-            if trial.support is not Support.RIGHT and (result.key, trial.number, trial.call) in right:
-                yield f"{' on '.join(result.key)}: {trial.call} is now {trial.support}: {trial.message}"
+            was = earlier.get((result.key, trial.number, trial.call), trial.support)
+            if was is not trial.support and (was is Support.RIGHT or trial.support is Support.WRONG):
+                text = f"{' on '.join(result.key)}: {trial.call} is now {trial.support}: {trial.message}"
+                yield Change(Kind.LOST_SUPPORT, text)
+
+
+def _packages(old: Report, new: Report) -> Iterator[Change]:
+    then = old.environment.get("packages")
+    today = new.environment.get("packages")
+    if isinstance(then, dict) and isinstance(today, dict):
+        for name in sorted(then.keys() | today.keys()):
+            if then.get(name) != today.get(name):
+                yield Change(Kind.PACKAGE, f"{name}: {then.get(name, 'none')} -> {today.get(name, 'none')}")
 
 
 def _growth(was: Result, now: Result, factor: float, snr_drop: float) -> Iterator[str]:

@@ -36,10 +36,11 @@ def _combine(reports: Sequence[Report], present: set[Key], absent: Sequence[Key]
     for report in reports:
         later = {r.key for r in dated if r.finished > _started(report)}
         later -= {r.key for r in report.results}  # its own result for one suite is none for another
-        unfinished |= {one.key for one in report.missing} - present - later
+        if not (report.results and report.checked_nothing):  # whether only skips are left is asked of the whole
+            unfinished |= {one.key for one in report.missing} - present - later
     machines = [f"{r.environment.get('cpu', 'unknown')} at {_started(r) or '?'}" for r in reports]
     facts = {"merged_from": machines, "started": max(map(_started, reports)), "unfinished": len(unfinished)}
-    environment = {**reports[0].environment, **facts, "seconds": None, "shard": None}
+    environment = {**reports[0].environment, **facts, "seconds": None, "shard": None, "xdist_worker": None}
     return Report(environment, tuple(results[key] for key in sorted(results)), tuple(sorted(unfinished)))
 
 
@@ -55,6 +56,9 @@ def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     elif absent:
         keys = [*(one.key for one in merged.missing), *absent_keys]
         merged = replace(merged, unfinished=tuple(dict.fromkeys(keys)))
-    if missing := merged.missing:
+    missing = merged.missing
+    if merged.checked_nothing or (missing and "refused" in merged.environment):
+        gaps.append(missing[0].message)
+    elif missing:
         gaps.append(f"there is no result for {some(' on '.join(filter(None, one.key)) for one in missing)}")
     return merged, gaps

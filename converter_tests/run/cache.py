@@ -10,11 +10,12 @@ from pathlib import Path
 from .. import targets
 from ..core import store
 from ..core.case import Case, SourceKind
-from ..core.environment import installed_stamp, package_stamp, stamp
+from ..core.environment import cpu_name, installed_stamp, package_stamp, stamp, variables_stamp
 from ..core.errors import PACKAGE, UsageError
-from ..core.files import MIB, digest, sha256, write_text
+from ..core.files import MIB, digest, write_text
 from ..core.job import Job
 from ..core.result import Result, Status
+from .keeping import is_intact
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Cache:
     def __init__(self) -> None:
         self._package = functools.cache(package_stamp)
         self._file = functools.cache(lambda path: stamp([path]))
-        self._everywhere = digest(stamp([PACKAGE]), installed_stamp(), platform.python_version(), platform.machine())
+        machine = platform.python_version(), platform.machine(), cpu_name()
+        self._everywhere = digest(stamp([PACKAGE]), installed_stamp(), variables_stamp(), machine)
 
     def key(self, case: Case) -> str:
         flow = targets.flow_of(case.target)
@@ -50,7 +52,8 @@ class Cache:
             self._everywhere,
             [self._package(name) for name in packages],
             [self._file(path) for path in files],
-            (case.model.name, case.model.location, case.target.label, case.recipe, case.criteria, case.existing),
+            (case.model.name, case.model.location, case.model.problem),
+            (case.target.label, case.recipe, case.criteria, case.existing),
         )
 
     def earlier_pass(self, job: Job, record: Record | None) -> Result | None:
@@ -63,7 +66,7 @@ class Cache:
             return None
         artifact = record.result.artifact
         there = bool(artifact and os.path.isfile(artifact))
-        if job.keeps_files and not (there and sha256(Path(str(artifact))) == record.result.sha256):
+        if job.keeps_files and not (there and is_intact(Path(str(artifact)))):
             return None
         return replace(record.result, cached=True, artifact=artifact if there else None)
 

@@ -55,7 +55,8 @@ class Catalogue:
             other = unique.setdefault(model.name, model)
             if (other.source, other.location) != (model.source, model.location):
                 places = [place.location or "converter-tests" for place in (other, model)]
-                raise UsageError(f"two models are named {model.name}, in {places[0]} and {places[1]}: rename one")
+                problem = f"two models are named {model.name}, in {places[0]} and {places[1]}: rename one"
+                unique[model.name] = replace(other, problem=problem)  # it fails, and no other model has to
         return list(unique.values())
 
     def resolve(self, text: str) -> list[ModelRef]:

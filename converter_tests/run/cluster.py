@@ -19,8 +19,8 @@ from .. import targets
 from ..config.settings import Settings
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
-from ..core.files import clear
 from ..core.job import Job
+from ..core.ownership import make_room
 from ..core.result import Result, Stage, Status
 from .local import Finished, Running, memory_of, run_locally
 from .shipping import Parcel, files_of, moved, pack, unpack
@@ -82,21 +82,23 @@ def _drive(
         for reference in ray.wait(list(flying), timeout=0.25)[0]:
             job = flying.pop(reference)
             try:
-                yield _collect(job, *ray.get(reference))
+                yield _collect(job, settings.out, *ray.get(reference))
             except ray.exceptions.RayTaskError as error:
-                yield _collect(job, Result(*job.case.key, Status.ERROR, Stage.BUILD, describe(error.cause)), (), {})
+                yield _collect(
+                    job, settings.out, Result(*job.case.key, Status.ERROR, Stage.BUILD, describe(error.cause)), (), {}
+                )
             except ray.exceptions.RayError as error:
                 losses[job.folder] += 1
                 if losses[job.folder] <= _RETRIES:
                     waiting.append(job)
                 else:
                     message = f"Ray lost the case {losses[job.folder]} times: {describe(error)}"
-                    yield _collect(job, Result(*job.case.key, Status.CRASH, Stage.BUILD, message), (), {})
+                    yield _collect(job, settings.out, Result(*job.case.key, Status.CRASH, Stage.BUILD, message), (), {})
 
 
-def _collect(job: Job, result: Result, code_files: tuple[str, ...], parcel: Parcel) -> Finished:
+def _collect(job: Job, out: Path, result: Result, code_files: tuple[str, ...], parcel: Parcel) -> Finished:
     if not result.cached:
-        clear(job.folder)
+        make_room(job.folder, out)
         unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(job.folder)}, Path("/"))
         if job.case.model.source.hunts and not parcel:
             shutil.rmtree(job.folder)

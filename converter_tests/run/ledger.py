@@ -8,27 +8,33 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..core import store
+from ..core import ownership, store
 from ..core.errors import UsageError
 from ..core.files import write_bytes, write_text
 from ..core.result import Key, Result
-from ..reports import FILES, write_reports
+from ..reports import FILES, set_aside_others, write_reports
 
 PREVIOUS = "results.previous.json"
-_SELECTING = ("the selection of models", "")
 _EARLIER = "an earlier run"
 
 
-def _read(folder: Path) -> store.Report | None:
+def _read(place: Path) -> store.Report | None:
     with contextlib.suppress(UsageError):
-        return store.load(folder)
+        return store.load(place)
     return None
 
 
-def set_aside(folder: Path) -> None:
-    """Keep the folder's results as the previous ones. A run that finished nothing does not push real ones out."""
-    if (folder / store.NAME).is_file() and ((earlier := _read(folder)) is None or earlier.results):
+def keep_previous(folder: Path) -> None:
+    """Make the folder's results the previous ones. A run that got no case under way does not push real ones out."""
+    ownership.set_aside(_foreign_results(folder), folder)
+    earlier = _read(folder)
+    if earlier is not None and not all(result.wrong_call for result in earlier.results):
         write_bytes(folder / PREVIOUS, (folder / store.NAME).read_bytes())
+
+
+def _foreign_results(folder: Path) -> list[Path]:
+    """Return the files that have the names of our results, and that hold something else."""
+    return [path for path in (folder / store.NAME, folder / PREVIOUS) if path.exists() and _read(path) is None]
 
 
 class Ledger:
@@ -47,12 +53,14 @@ class Ledger:
 
     def begin(self) -> None:
         """Replace the last run's reports. Until `expect` is called, `undo` can bring them back."""
-        paths = [self._folder / name for name in (*FILES, store.NAME, PREVIOUS)]
+        set_aside_others(self._folder)
+        ownership.set_aside(_foreign_results(self._folder), self._folder)
+        paths = [self._folder / name for name in (*FILES, store.NAME, PREVIOUS, ownership.LIST)]
         self._replaced = {path: path.read_bytes() if path.is_file() else None for path in paths}
         for name in FILES:
             (self._folder / name).unlink(missing_ok=True)
-        set_aside(self._folder)
-        self._waiting[""] = {_SELECTING}
+        keep_previous(self._folder)
+        self._waiting[""] = {store.SELECTION}
         self.save()
 
     def carry_on(self) -> None:
@@ -66,15 +74,21 @@ class Ledger:
             self._file(result, _EARLIER)
 
     def undo(self) -> None:
-        """After a wrong call, which ran nothing."""
+        """Bring the last run's reports back, when there turns out to be no run."""
         for path, data in self._replaced.items():
             path.unlink(missing_ok=True) if data is None else write_bytes(path, data)
             self._reports_due = None
 
+    def refuse(self, reason: str) -> None:
+        """Say in the reports why the cases that have no result will get none."""
+        if self._started is not None:  # an addition that is refused says nothing about the run that it would join
+            self.environment["refused"] = reason
+            self.save()
+
     def expect(self, keys: Iterable[Key], owner: str = "") -> None:
         """All that the owner has yet to run."""
         self._replaced = {}
-        self._waiting.get("", set()).discard(_SELECTING)
+        self._waiting.get("", set()).discard(store.SELECTION)
         self._waiting[owner] = set(keys)
 
     def add(self, result: Result, owner: str = "") -> Result:

@@ -13,8 +13,9 @@ from ..config.settings import Settings
 from ..core import resources
 from ..core.case import Case, SourceKind
 from ..core.errors import Fault
-from ..core.files import MIB, RECORD, clear
+from ..core.files import LOG, MIB, RECORD, clear
 from ..core.job import Job
+from ..core.ownership import make_room, record_case
 from ..core.result import Result, Stage, Status, not_compared, with_failure
 from .exports import SharedExports
 from .pool import Outcome, Pool, Task
@@ -98,17 +99,20 @@ def _last_words(log: Path) -> str:
 def finish(job: Job, outcome: Outcome) -> Finished:
     result, code_files = (result_of(job, outcome), ()) if outcome.failure else outcome.value
     if result.cached:
+        clear(job.folder, (RECORD, LOG))
         return Finished(job, result)
     result = replace(result, seconds=round(outcome.seconds, 2), log=str(job.log))
     if result.failed and shutil.disk_usage(job.folder).free < _NO_ROOM:
         clear(job.folder)  # half a file is no evidence, and the results need the room
         message = f"the disk that holds {job.folder} is full; free some space, or choose another with --out"
         result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
-    elif job.case.model.source.hunts and not (result.failed or job.keeps_files):
+    elif result.failed or job.keeps_files:
+        record_case(job.folder)
+    elif job.case.model.source.hunts:
         shutil.rmtree(job.folder)
         result = replace(result, artifact=None, log=None)
-    elif not (result.failed or job.keeps_files):
-        clear(job.folder, (RECORD, job.log.name))
+    else:
+        clear(job.folder, (RECORD, LOG))
         if result.artifact and not os.path.exists(result.artifact):
             result = replace(result, artifact=None)
     return Finished(job, result, code_files)
@@ -133,24 +137,27 @@ def run_locally(
     def tick(running: Sequence[tuple[Task, Any]]) -> None:
         on_tick([(task.argument.case, progress[0] if progress else None) for task, progress in running])
 
+    def start(task: Task) -> None:
+        if task.argument.folder in under_way:  # it was killed, and gets a second try
+            record_case(task.argument.folder)
+        make_room(task.argument.folder, settings.out)
+        under_way.add(task.argument.folder)
+
+    def record_unfinished() -> None:
+        for folder in under_way:
+            record_case(folder)
+
+    under_way: set[Path] = set()
     workers = min(settings.workers, max(len(jobs), 1))
-    with (
-        SharedExports(jobs, settings.out / ".exports") as exports,
-        Pool(preload_for(jobs), workers, settings.memory, reuse, tick, on_start=_prepare) as pool,
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.callback(record_unfinished)
+        exports = stack.enter_context(SharedExports(jobs, settings.out / ".exports"))
+        pool = stack.enter_context(Pool(preload_for(jobs), workers, settings.memory, reuse, tick, on_start=start))
         pool.threads = threads or pool.threads
         tasks = [task_for(job, settings.timeout) for job in exports.jobs]
         for task in largest_first(tasks, _late_imports(jobs)) if settings.ci else tasks:
             pool.submit(task)
         for outcome in pool:
             exports.release(outcome.task.argument)
+            under_way.remove(outcome.task.argument.folder)
             yield finish(outcome.task.argument, outcome)
-
-
-def _prepare(task: Task) -> None:
-    job: Job = task.argument
-    # Whether a kept file still holds is known only once the model is built; the pipeline clears it if not.
-    if job.earlier_pass:
-        job.folder.mkdir(parents=True, exist_ok=True)  # a Ray node has none
-    else:
-        clear(job.folder)

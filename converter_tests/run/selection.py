@@ -22,6 +22,18 @@ def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> lis
     return list(specs.values())
 
 
+def onnx_data_targets(texts: Sequence[str]) -> list[TargetSpec]:
+    """Return the targets of `onnx-data`, which must start from an ONNX file that they did not export."""
+    specs = resolve_targets(["onnx"] if tuple(texts) == (targets.DEFAULT,) else texts)
+    for spec in specs:
+        if not targets.starts_as_onnx(spec):
+            raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
+        exporting = dict(spec.options).keys() & {*targets.flow_of(spec).converters[0].options, "precision"}
+        if exporting:
+            raise UsageError(f"onnx-data exports nothing, so the option {min(exporting)} does not apply")
+    return specs
+
+
 def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Entry | None = None) -> Job:
     """A job that `entry` skips, if there is one."""
     if settings.save_data and targets.starts_as_onnx(target) and targets.is_reduced(target):
@@ -44,6 +56,16 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
     )
 
 
+def despite_blacklist(job: Job) -> Job:
+    """Return the job ready to run, with the reason for which it would have been skipped."""
+    return replace(job, skip="", run_despite=job.skip) if job.skip else job
+
+
+def is_one_skipped_model(jobs: Sequence[Job]) -> bool:
+    """Whether the user has picked out a single model, and the blacklist would leave nothing of it to run."""
+    return len({job.case.model.name for job in jobs}) == 1 and all(job.skip for job in jobs)
+
+
 def select(
     settings: Settings,
     catalogue: Catalogue,
@@ -59,7 +81,9 @@ def select(
     for model in catalogue.select(texts):
         for spec in specs:
             entry = find(blacklist, model, spec)
-            job = make_job(settings, model, spec, None if model.name in named else entry)
+            job = make_job(settings, model, spec, entry)
+            if model.name in named:
+                job = despite_blacklist(job)
             # One pass says little about a case that is known to fail on some runs.
             jobs.append(replace(job, resumable=False) if entry and entry.flaky else job)
     return jobs

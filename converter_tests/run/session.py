@@ -15,15 +15,17 @@ import filelock
 
 from .. import targets
 from ..config.settings import Settings
+from ..core import store
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, folder_name, shown
 from ..core.job import Job
 from ..core.result import Result, Stage, Status
+from ..reports import FILES
 from ..sources import CATALOGUES
 from . import order
 from .cache import Cache, read_record, write_record
-from .keeping import with_lasting_file
+from .keeping import folder_clear_of, named_files, with_lasting_file
 from .ledger import Ledger
 from .local import Finished, Running, run_locally
 from .next_step import with_next_step
@@ -57,6 +59,20 @@ def _command() -> str:
     return shlex.join([os.path.basename(words[0]), *words[1:]]) if words else ""
 
 
+def _with_blacklist_note(job: Job, result: Result) -> Result:
+    if not job.run_despite:
+        return result
+    return replace(result, notes=(*result.notes, f"it ran because it was named, though it is {job.run_despite}"))
+
+
+def record_refusal(out: Path, reason: str) -> None:
+    """Keep the last run's reports from standing for a run that was refused before it had a session."""
+    if any((out / name).exists() for name in (store.NAME, *FILES)):
+        # The folder may be in use or unwritable. The refusal itself is what the user must hear.
+        with contextlib.suppress(UsageError), Session(Settings(out=out)) as session:
+            session.ledger.refuse(reason)
+
+
 class Session:
     """Enter it before selecting, then `run` cases. However it is left, the output folder says how far it came."""
 
@@ -76,14 +92,15 @@ class Session:
             self._begin, self._cleanup = None, cleanup.pop_all()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
-            if kind is None or issubclass(kind, UsageError):
-                self.ledger.undo()
+            if isinstance(error, UsageError):
+                with contextlib.suppress(UsageError):  # the first error says more than a full disk would
+                    self.ledger.refuse(str(error))
 
     def share(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """This run's shard of a selection, recorded so that a merge can tell which shards are missing."""
-        if not self.settings.shard:
+        if not self.settings.shard or all(job.skip for job in jobs):  # one shard may check nothing, but not all
             return jobs
         index, count = self.settings.shard
         selection = digest(sorted((*job.case.key, bool(job.skip)) for job in jobs))
@@ -110,7 +127,9 @@ class Session:
     def _run(
         self, jobs: Sequence[Job], on_tick: Callable[[Running], None], in_order: bool, owner: str
     ) -> Generator[Result]:
-        cache, began = Cache(), time.time()
+        cache = Cache()
+        began = time.time()
+        named = named_files(job.case for job in jobs)
         waiting: list[tuple[float, Job]] = []
         settled: list[Result] = []
         keys: dict[Path, str] = {}
@@ -120,13 +139,13 @@ class Session:
                 continue
             if any(other.failed for other in self.ledger.of_others(job.case.key, owner)):
                 job = replace(job, folder=job.folder / folder_name(owner))  # the other suite's evidence stays
+            job = replace(job, folder=folder_clear_of(job.folder, named))
             record = read_record(job)
             passed = cache.earlier_pass(job, record)
-            if passed and not passed.fingerprint:
-                settled.append(self.ledger.add(with_lasting_file(job, passed, self.settings.out), owner))
+            if passed is not None and not passed.fingerprint:
+                settled.append(self.ledger.add(_with_blacklist_note(job, passed), owner))
                 continue
-            if passed:  # the model is the user's, or downloaded: only building it shows whether it has changed
-                job = replace(job, earlier_pass=passed)
+            job = replace(job, earlier_pass=passed)  # only a worker can tell whether such a model has changed
             keys[job.folder] = cache.key(job.case)
             if record and record.result.stage is Stage.COMPARE:  # a case that stopped sooner never reached its peak
                 job = replace(job, measured_memory=record.result.peak_memory or 0)
@@ -139,11 +158,12 @@ class Session:
         with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
                 result = with_lasting_file(done.job, done.result, self.settings.out)
-                result = self.ledger.add(with_next_step(done.job.case, result), owner)
+                result = with_next_step(done.job.case, result)
+                shown_result = self.ledger.add(_with_blacklist_note(done.job, result), owner)
                 self.ledger.save()
                 if not result.cached:
                     write_record(done.job, result, keys[done.job.folder], done.code_files, began)
-                yield result
+                yield shown_result
         self.ledger.refresh(now=True)
 
     def _execute(self, jobs: Sequence[Job], on_tick: Callable[[Running], None]) -> Generator[Finished]:

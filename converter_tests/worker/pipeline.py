@@ -12,8 +12,9 @@ from ..core import resources
 from ..core.artifact import Artifact, Precision
 from ..core.case import SourceKind, Weights
 from ..core.errors import some
-from ..core.files import RECORD, clear, sha256, write_text
+from ..core.files import contents_digest, digest, sha256, write_text
 from ..core.job import Job
+from ..core.ownership import case_files
 from ..core.result import Result, Stage, Status, Support, Trial
 from ..sources import user_code
 from ..targets.interface import Workspace
@@ -49,6 +50,11 @@ def run_stages(
 ) -> None:
     """Every stage after the build."""
     artifact = _convert(job, tools, reference, stage)
+    if stage.result.fingerprint and not job.case.model.in_catalogue:
+        # A user's code may read anything while it is exported, so only the file shows that nothing has changed.
+        stage.record(fingerprint=digest(stage.result.fingerprint, contents_digest(case_files(job.folder))))
+        if _resume(job, stage):
+            return
     reference.converted(artifact)
     if job.low_memory:
         return_free_memory()
@@ -72,6 +78,14 @@ def run_stages(
 
         with stage(Stage.COMPARE):
             reference.compare(outputs, artifact, runner, stage)
+
+
+def _resume(job: Job, stage: Stages) -> bool:
+    """Take the earlier pass as the result, if it has the same fingerprint."""
+    if job.earlier_pass is None or job.earlier_pass.fingerprint != stage.result.fingerprint:
+        return False
+    stage.result = job.earlier_pass
+    return True
 
 
 def _convert(job: Job, tools: Toolchain, reference: Reference, stage: Stages) -> Artifact:
@@ -108,11 +122,8 @@ def _test_model(job: Job, stage: Stages) -> None:
         subject = build(job.case, tools)
         if not (job.case.self_contained or job.case.existing or job.case.target.file):
             stage.record(fingerprint=subject.fingerprint())
-    if job.earlier_pass:
-        if job.earlier_pass.fingerprint == stage.result.fingerprint:
-            stage.result = job.earlier_pass
-            return
-        clear(job.folder, (RECORD, job.log.name))
+    if job.case.model.in_catalogue and _resume(job, stage):
+        return
     if subject.source:
         write_text(job.folder / "model.py", subject.source)
         call = "the whole graph" if job.case.model.source.numbered else subject.source
@@ -125,6 +136,8 @@ def _test_model(job: Job, stage: Stages) -> None:
     stage.unchecked(*subject.unchecked)
 
     run_stages(job, tools, ModelReference(job, tools, subject, lambda: rebuild(job.case, subject)), stage)
+    if stage.result.cached:
+        return
 
     shows_little = subject.hides_layers or any(output.blind for output in stage.result.outputs)
     if subject.may_be_untrained and shows_little and stage.result.status in (Status.PASS, Status.BLIND):

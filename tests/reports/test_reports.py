@@ -13,8 +13,9 @@ from markdown_it import MarkdownIt
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core import store
-from converter_tests.core.result import Culprit, OutputResult, Result, Stage, Status
+from converter_tests.core.result import Culprit, OutputResult, Result, Stage, Status, Support, Trial
 from converter_tests.reports import write_reports
+from converter_tests.reports.changes import Kind
 from converter_tests.reports.messages import unchecked_summary
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
@@ -170,26 +171,56 @@ def test_the_page_in_a_browser(report):
         assert (len(visible("tbody tr")), len(visible("article"))) == (1, 1)
 
 
+def skipped(model="a"):
+    return Result(model, "litert", Status.SKIPPED)
+
+
+def mismatch(model="a"):
+    return Result(model, "litert", Status.MISMATCH, Stage.COMPARE)
+
+
+def sampled(*supports):
+    return replace(mismatch(), trials=tuple(Trial(number, "f(x)", one) for number, one in enumerate(supports)))
+
+
+def diff(cli, old, new, *flags, environments=({}, {})):
+    for name, results, environment in zip(("old", "new"), (old, new), environments, strict=True):
+        Path(name).write_text(store.dumps(store.Report(environment, tuple(results))))
+    return cli("diff", "old", "new", *flags)
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "status", "words"),
+    ("old", "new", "status", "kind"),
     [
-        ([passing()], [failing()], 1, "New failures (1)"),
-        ([], [failing()], 1, "New failures (1)"),
-        ([failing()], [passing()], 0, "Fixes (1)"),
-        ([failing()], [failing()], 0, "No changes"),
-        ([passing(), passing("b")], [passing()], 0, "Vanished"),
-        ([passing()], [], 1, "Without a result"),
-        ([passing()], [replace(passing(), status=Status.SKIPPED)], 0, "newly skipped"),
-        ([passing(relative_error=2e-6)], [passing(relative_error=5e-5)], 1, "2.0e-06 -> 5.0e-05"),
-        ([passing(relative_error=0.0)], [passing(relative_error=2e-7)], 0, "No changes"),
-        ([passing(snr_db=30.0)], [passing(snr_db=25.0)], 1, "SNR 30.0 -> 25.0"),
+        ([passing()], [failing()], 1, Kind.NEW_FAILURE),
+        ([passing("b")], [failing(), passing("b")], 1, Kind.NEW_FAILURE),
+        ([failing()], [passing()], 0, Kind.FIXED),
+        ([failing()], [mismatch()], 1, Kind.NOW_WRONG),
+        ([mismatch()], [failing()], 0, Kind.CHANGED),
+        ([sampled(Support.WRONG, Support.REFUSED)], [sampled(Support.WRONG, Support.WRONG)], 1, Kind.LOST_SUPPORT),
+        ([passing(), passing("b")], [passing()], 0, Kind.VANISHED),
+        ([passing(), failing("b")], [passing(), skipped("b")], 0, Kind.VANISHED),
+        ([passing(), passing("b")], [passing(), skipped("b")], 1, Kind.NOW_SKIPPED),
+        ([passing()], [], 1, Kind.UNFINISHED),
+        ([passing()], [passing("b")], 1, Kind.NOT_COMPARABLE),
+        ([skipped(), passing("b")], [skipped(), passing("c")], 1, Kind.NOT_COMPARABLE),
+        ([passing(relative_error=2e-6)], [passing(relative_error=5e-5)], 1, Kind.GROWN),
+        ([passing(snr_db=30.0)], [passing(snr_db=25.0)], 1, Kind.GROWN),
     ],
 )
-def test_diff(cli, old, new, status, words):
-    for name, results in (("old", old), ("new", new)):
-        Path(name).write_text(store.dumps(store.Report({}, tuple(results))))
-    run = cli("diff", "old", "new")
-    assert (run.status, words in run.text) == (status, True)
-    assert cli("diff", "old", "new", "--factor", "100", "--snr-drop", "9").status == words.startswith(
-        ("New", "Without")
-    )
+def test_diff(cli, old, new, status, kind):
+    run = diff(cli, old, new)
+    assert (run.status, f"{kind.value} (1)" in run.text) == (status, True)
+    assert diff(cli, old, new, "--factor", "100", "--snr-drop", "9").status == (0 if kind is Kind.GROWN else status)
+
+
+@pytest.mark.parametrize("runs", [(failing(), failing()), (passing(relative_error=0.0), passing(relative_error=2e-7))])
+def test_diff_finds_no_change(cli, runs):
+    run = diff(cli, runs[:1], runs[1:])
+    assert (run.status, run.text) == (0, "No changes.\n")
+
+
+@pytest.mark.parametrize(("old", "new", "status"), [(None, 1, 1), (2, 1, 1), (1, 1, 0), (1, None, 0)])
+def test_diff_takes_a_single_shard_only_against_the_same_one(cli, old, new, status):
+    environments = [{"shard": index and {"index": index, "count": 2}} for index in (old, new)]
+    assert diff(cli, [passing()], [passing()], environments=environments).status == status

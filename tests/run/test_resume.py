@@ -50,7 +50,7 @@ def resumed(cli, monkeypatch):
         lambda: write("helper.py", "FACTOR = 2.0"),
         lambda: save_file({"bias": np.ones(5, np.float32)}, "bias.safetensors"),
         lambda: np.save("x.npy", np.random.rand(1, 3, 6, 8)),
-        lambda: write("by_path.py", "def finish(x): return x.clone()"),
+        lambda: write("by_path.py", "def finish(x): return x.flip(0).flip(0)"),
         lambda: sys.path.insert(0, os.path.abspath("second")),
         lambda: next(Path("out").rglob("result.json")).write_text("{"),
     ],
@@ -82,25 +82,35 @@ def test_an_upgrade_of_any_package_runs_a_catalogues_model_again(cli, monkeypatc
     assert not cli(*command).result["cached"]
 
 
-@pytest.mark.parametrize("flag", ["self.options['fast']", "FAST"])
-def test_an_option_that_only_the_export_reads_runs_the_case_again(cli, monkeypatch, flag):
-    read = "bool(os.environ.get('FAST'))"
+@pytest.mark.parametrize(
+    "read",
+    ["os.environ.get('FAST')", "os.path.exists('fast')", "safetensors.numpy.load_file('speed.safetensors')['x'].any()"],
+)
+def test_what_only_the_export_reads_runs_the_case_again(cli, monkeypatch, read):
     source = f"""
-        import os
-        FAST = {read if flag == "FAST" else False}
+        import os, safetensors.numpy
         class Switch(Net):
-            def __init__(self):
-                super().__init__()
-                self.options = {{"fast": {False if flag == "FAST" else read}}}
-
             def forward(self, x):
-                return x.cos() if {flag} and torch.onnx.is_in_onnx_export() else x.sin()
+                return x.cos() if torch.onnx.is_in_onnx_export() and {read} else x.sin()
     """
     write("net.py", NET, source)
+    save_file({"x": np.zeros(1)}, "speed.safetensors")
     command = ("run", "net.py:Switch", "--target", QUICK)
     assert [cli(*command).result["cached"] for _ in range(2)] == [False, True]
-    monkeypatch.setenv("FAST", "1")
+    if "environ" in read:
+        monkeypatch.setenv("FAST", "1")
+    Path("fast").touch()
+    save_file({"x": np.ones(1)}, "speed.safetensors")
     assert cli(*command).result["status"] == "mismatch"
+
+
+def test_a_variable_runs_a_catalogues_model_again_unless_it_only_names_the_terminal(cli, monkeypatch):
+    command = ("run", "custom/CubeConv", "--target", QUICK)
+    cli(*command)
+    monkeypatch.setenv("SSH_TTY", "another")
+    assert cli(*command).result["cached"]
+    monkeypatch.setenv("SOME_CONVERTERS_SWITCH", "1")
+    assert not cli(*command).result["cached"]
 
 
 def test_a_model_of_several_files_resumes_in_another_process():
@@ -164,4 +174,4 @@ def test_no_later_run_takes_away_a_kept_file_with_the_models_own_weights(cli):
     assert "do not ship" in cli(*command, "--keep", "--weights", "conditioned").text
     assert cli(*command, "--force").result["artifact"] is None
     assert {path: path.read_bytes() for path in files} == files != {}
-    assert len(list(Path("out/kept").iterdir())) == 2
+    assert len(list(Path("out/kept").iterdir())) == 3

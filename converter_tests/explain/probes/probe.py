@@ -185,7 +185,8 @@ def locate(request: Request) -> Culprit:
         graph = exported(case, replace(part, nodes=()))
     except Exception as error:
         frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
-        refused = request.failure and request.failure.fault and request.failure.fault.kind == type(error).__name__
+        fault = None if request.failure is None else request.failure.fault
+        refused = fault is not None and fault.kind == type(error).__name__
         if isinstance(error, GuardOnDataDependentSymNode) and refused and frames:
             note = f"that line makes a Python decision on a tensor's values, which no file can hold. {_UNFREEZE}"
             line = source_line(frames[-1].filename, frames[-1].lineno or 0)

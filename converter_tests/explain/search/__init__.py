@@ -10,9 +10,11 @@ from ...config.settings import Settings
 from ...core.case import Case, Weights
 from ...core.files import clear
 from ...core.job import Job
+from ...core.ownership import make_room, record_case
 from ...core.result import Result, Stage, Status
 from ...reports.messages import outcome
 from ...run.cache import write_record
+from ...run.keeping import folder_clear_of, named_files
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
 from ...run.pool import Outcome, Pool
@@ -50,8 +52,9 @@ def explain_case(
 
     `known` is given for a failure among many: a culprit with one of those causes is only named.
     """
-    began, own = time.monotonic(), replace(job, folder=job.folder / "explain")
-    clear(own.folder)
+    began = time.monotonic()
+    own = replace(job, folder=folder_clear_of(job.folder / "explain", named_files([job.case])))
+    make_room(own.folder, settings.out)
     try:
         with Pool([*preload_for([own]), f"{WORKER}.probe"], settings.workers, settings.memory, _is_sound) as pool:
             prober = Prober(
@@ -60,6 +63,7 @@ def explain_case(
             result = _explain(prober, settings, began + settings.budget, known)
     finally:
         shutil.rmtree(own.folder / "search", ignore_errors=True)
+        record_case(own.folder)
     result = replace(result, seconds=round(time.monotonic() - began, 2))
     if result.failed and not result.wrong_call:
         write_record(job, result, key="")  # so that no earlier pass is resumed

@@ -20,8 +20,9 @@ def trial_of(number: int, call: str, result: Result) -> Trial:
 
 def conclude(case: Case, trials: Sequence[Trial], results: Sequence[Result]) -> Result:
     """The first wrong sample gives the case its status and its files, or else the first broken one."""
-    if wrong_call := next((result for result in results if result.wrong_call), None):
-        return wrong_call
+    for result in results:
+        if result.wrong_call:
+            return result
     by_support = {kind: [place for place, one in enumerate(trials) if one.support is kind] for kind in Support}
     failing, refused = by_support[Support.WRONG] + by_support[Support.BROKEN], by_support[Support.REFUSED]
     if failing:

@@ -1,0 +1,85 @@
+"""Only our own files are deleted or overwritten, and none that the user has asked to keep."""
+
+from pathlib import Path
+
+import pytest
+from conftest import MISBEHAVING, NET, QUICK, write
+
+PASSING = ("run", "net.py", "--target", "bad.py:Bad")
+FAILING = ("run", "net.py", "--target", "bad.py:Bad:how=zeros")
+NAMES = ["results.csv", "summary.md", "report.html", "junit.xml", "results.json", "results.previous.json"]
+
+
+@pytest.fixture(autouse=True)
+def files(workplace):
+    write("net.py", NET)
+    write("bad.py", MISBEHAVING)
+
+
+def copies_of(text):
+    return [path for path in Path().rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("command", ["run", "explain"])
+def test_the_failing_input_can_be_given_back_again_and_again(cli, command):
+    given = {}
+    for _ in range(3):
+        run = cli(command, *FAILING[1:], *(f"--input={path}" for path in given))
+        assert run.result["status"] == "mismatch"
+        assert {path: path.read_bytes() for path in given} == given
+        path = Path(run.result["failing_input"]["file"])
+        given[path] = path.read_bytes()
+    assert len(given) == 3
+
+
+@pytest.mark.parametrize("folder", ["out", "."])
+def test_a_users_own_files_with_the_reports_names_are_set_aside(cli, folder):
+    Path(folder).mkdir(exist_ok=True)
+    for name in NAMES:
+        Path(folder, name).write_text(f"my own {name}.")
+    texts = [cli(*PASSING, "--out", folder).text for _ in range(3)]
+    assert [len(copies_of(f"my own {name}.")) for name in NAMES] == [1] * len(NAMES)
+    assert [text.count("was moved to") for text in texts] == [len(NAMES), 0, 0]
+
+
+def test_report_sets_aside_what_lies_beside_its_file_and_what_was_edited(cli):
+    cli(*PASSING)
+    with Path("out/results.csv").open("a") as file:
+        file.write("my own column")
+    Path("mine").mkdir()
+    Path("mine/summary.md").write_text("my own summary")
+    Path("mine/results.json").write_bytes(Path("out/results.json").read_bytes())
+    assert [cli("report", place).status for place in ("out", "mine/results.json", "mine")] == [0, 0, 0]
+    assert sorted(path.name for path in Path().rglob("set-aside/*/*")) == ["results.csv", "summary.md"]
+
+
+def test_a_cases_folder_loses_our_files_and_none_of_the_users(cli):
+    result = cli(*FAILING).result
+    cli(*FAILING)
+    assert not Path("out/set-aside").exists()
+    Path(result["artifact"]).write_text("my own repair")
+    Path(result["artifact"]).with_name("notes.txt").write_text("my own notes")
+    cli(*FAILING)
+    assert sorted(path.name for path in copies_of("my own")) == ["model.bin", "notes.txt"]
+    assert not list(Path("out/set-aside").rglob("*.npz"))
+
+
+@pytest.mark.parametrize("flag", ["--save-data", "--keep"])
+def test_what_was_asked_for_outlasts_later_runs(cli, flag):
+    command = ("run", "net.py", "--target", QUICK)
+    folder = Path(cli(*command, flag).result["artifact"]).parent
+    files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    for flags in ([], ["--force"], ["--input-shape", "2x3x6x8", flag]):
+        assert cli(*command, *flags).status == 0
+    assert {path: path.read_bytes() for path in files} == files != {}
+    if flag == "--save-data":
+        assert cli("onnx-data", folder).status == 0
+
+
+def test_a_kept_file_that_the_user_has_changed_is_not_overwritten(cli):
+    command = ("run", "custom/CubeConv", "--target", QUICK, "--keep")
+    first = Path(cli(*command).result["artifact"])
+    original = first.read_bytes()
+    first.write_text("with my metadata")
+    second = Path(cli(*command).result["artifact"])
+    assert (first.read_text(), second.read_bytes()) == ("with my metadata", original)
