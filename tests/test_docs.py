@@ -7,7 +7,7 @@ import records
 from conftest import ROOT
 from write_tables import PAGE, render
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_tables_of_results_are_those_of_the_records():

@@ -14,7 +14,7 @@ from ..core.errors import UsageError
 
 app = typer.Typer(
     help="Check that a converted model computes what its PyTorch model computes.\n\n"
-    "Exit status: 0 when nothing failed, 1 when something did, 2 for a wrong call or setting.",
+    "Exit status: 0 when nothing failed, 1 when something did or nothing was checked, 2 for a wrong call or setting.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
