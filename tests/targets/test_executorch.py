@@ -1,11 +1,14 @@
 """ExecuTorch as a target, and `verify` for the files that people make with it themselves."""
 
+import collections
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import write
-from executorch.exir import to_edge
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
+from torch.utils import _pytree as pytree
 
 MODELS = """
 class Net(nn.Module):
@@ -39,6 +42,19 @@ class Keyed(nn.Module):
     def forward(self, x, a, b):
         outputs = {"a": torch.maximum(x, a), "b": -b}
         return {key: outputs[key] for key in self.order}
+
+class Weighted(nn.Sequential):
+    custom_input_shape = (2, 3)
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+
+class Rounding(nn.Module):
+    custom_input_shape = (2, 3)
+
+    def forward(self, x):
+        return (x * 8).round().clamp(-128, 127) / 8
 """
 
 
@@ -109,3 +125,76 @@ def test_a_damaged_file_is_named(cli, models):
     Path("made.pte").write_bytes(Path("made.pte").read_bytes()[:300])
     result = cli("verify", "nets.py:Net", "made.pte").result
     assert (result["stage"], "made.pte is truncated or damaged" in result["message"]) == ("load", True)
+
+
+def verify_with_outputs_in(cli, models, container):
+    class Wrapped(models["Net"]):
+        def forward(self, x):
+            return container(*super().forward(x))
+
+    save(torch.export.export(Wrapped(), (torch.randn(2, 3, 4, 5),)))
+    return cli("verify", "nets.py:Net", "made.pte", "--no-probes").result
+
+
+def test_a_namedtuple_output_needs_no_class(cli, models):
+    pair = collections.namedtuple("Pair", "first second")
+    pytree._register_namedtuple(pair, serialized_type_name="tests.executorch.Pair")
+    assert verify_with_outputs_in(cli, models, pair)["status"] == "pass"
+
+
+def test_a_module_that_the_file_names_is_not_imported(cli, models):
+    Path("marker.py").write_text("open('ran', 'w')\nmake = list")
+    make = type("make", (), {"__module__": "marker"})
+    program = torch.export.export(models["Net"](), (torch.randn(2, 3, 4, 5),))
+    spec = pytree.tree_structure(collections.defaultdict(make, a=0, b=0))
+    program.module_call_graph[0].signature.out_spec = spec
+    save(program)
+    assert b"marker" in Path("made.pte").read_bytes()
+    result = cli("verify", "nets.py:Net", "made.pte", "--no-probes").result
+    assert ([tensor["name"] for tensor in result["file_outputs"]], Path("ran").exists()) == (["a", "b"], False)
+
+
+def test_portable_quantized_kernels_are_there(cli, models):
+    import executorch.extension.pybindings.portable_lib
+    import executorch.kernels.quantized  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
+
+    class Quantizing(torch.nn.Module):
+        def forward(self, x):
+            how = (1 / 8, 0, -128, 127, torch.int8)
+            operators = torch.ops.quantized_decomposed
+            return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *how), *how)
+
+    save(torch.export.export(Quantizing(), (torch.randn(2, 3),)))
+    assert cli("verify", "nets.py:Rounding", "made.pte", "--no-probes").result["status"] == "pass"
+
+
+def save_with_weights_beside(model, delegated, tag=lambda node: "weights"):
+    program = torch.export.export(model, (torch.randn(2, 3),)).run_decompositions()
+    for node in program.graph.find_nodes(op="placeholder"):
+        node.meta["custom"] = {"delegate_constant_tag": tag(node)}
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()] if delegated else None)
+    made = edge.to_executorch(ExecutorchBackendConfig(external_constants=tag))
+    made.save("made.pte")
+    made.write_tensor_data_to_file(".")
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+def test_weights_beside_the_file_are_found_or_missed_by_name(cli, models, delegated):
+    save_with_weights_beside(models["Weighted"](), delegated)
+    verify = ("verify", "nets.py:Weighted", "made.pte", "--no-probes")
+    assert cli(*verify).result["status"] == "pass"
+    whole = Path("weights.ptd").read_bytes()
+    Path("other.ptd").write_bytes(whole)
+    assert "any of other.ptd, weights.ptd" in cli(*verify).result["message"]
+    Path("other.ptd").unlink()
+    Path("weights.ptd").write_bytes(whole[:-4])
+    assert "weights.ptd is truncated" in cli(*verify).result["message"]
+    Path("weights.ptd").unlink()
+    assert "keeps weights in a .ptd file" in cli(*verify).result["message"]
+
+
+def test_weights_may_lie_in_several_files(cli, models):
+    save_with_weights_beside(models["Weighted"](), False, lambda node: "biases" if "bias" in node.name else "weights")
+    assert len(list(Path().glob("*.ptd"))) == 2
+    assert cli("verify", "nets.py:Weighted", "made.pte", "--no-probes").result["status"] == "pass"

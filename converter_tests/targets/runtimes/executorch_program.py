@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,29 @@ from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 from executorch.extension.pybindings import portable_lib
+from executorch.kernels import quantized  # noqa: F401  # It registers kernels with portable_lib, so it comes after.
 from executorch.runtime import Runtime
-from torch.utils import _pytree as pytree
 
 from ...core.artifact import Artifact, TensorInfo
 from ...core.errors import CaseError, Reworded, UsageError, some
+from ...core.trees import read_tree
 from ..interface import OpenFile, Options
+from .executorch_weights import external_weights
 
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
     portable_lib._unsafe_reset_threadpool(threads)
-    plan = _plan(artifact, options.get("signature", ""))
+    file = _read(artifact.path)
+    plan = _plan(file, options.get("signature", ""))
+    with tempfile.TemporaryDirectory() as scratch:
+        yield _open_method(artifact.path, plan, external_weights(artifact.path, file, plan, Path(scratch)))
+
+
+def _open_method(path: Path, plan: Any, weights: Path | None) -> OpenFile:
     taken, returned = ([plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs))
     if not all(isinstance(value, schema.Tensor) for value in taken):
-        raise UsageError(f"{artifact.path.name} has an input that is not a tensor; export it with tensors only")
+        raise UsageError(f"{path.name} has an input that is not a tensor; export it with tensors only")
     input_names = _names(plan.container_meta_type.encoded_inp_str, "input", skip=1)
     output_names = _names(plan.container_meta_type.encoded_out_str, "output", skip=0)
     # An input that the model writes to comes back too, before the model's own outputs.
@@ -41,7 +50,7 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     def load() -> None:
         nonlocal method
         with _with_reason():
-            method = Runtime.get().load_program(artifact.path).load_method(plan.name)
+            method = Runtime.get().load_program(path, data_path=weights).load_method(plan.name)
 
     def run(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         tensors = [_laid_out(arrays[info.name], held) for info, held in zip(inputs, taken, strict=True)]
@@ -53,7 +62,7 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     # The file gives only the upper bound of a dynamic shape, and not which of its axes may vary.
     bounded = [info.name for info, held in zip(inputs, taken, strict=True) if held.shape_dynamism]
     unchecked = (f"smaller sizes of {some(bounded)}, whose shape is dynamic in the file",) if bounded else ()
-    yield OpenFile(inputs, outputs, run, reset=load, unchecked=unchecked)
+    return OpenFile(inputs, outputs, run, reset=load, unchecked=unchecked)
 
 
 @contextlib.contextmanager
@@ -68,13 +77,17 @@ def _with_reason() -> Iterator[None]:
         raise Reworded("\n".join([str(error), *reasons[:1], *reasons[1:][-1:]])) from error
 
 
-def _plan(artifact: Artifact, chosen: str) -> Any:
-    """The file's description of the chosen method."""
+def _read(path: Path) -> Any:
     try:
-        Runtime.get().load_program(artifact.path)  # it verifies the file, which the reader below does not
+        Runtime.get().load_program(path)  # it verifies the file, which the reader below does not
     except RuntimeError as error:
-        raise CaseError(f"{artifact.path.name} is truncated or damaged, or not an ExecuTorch file: {error}") from error
-    plans = {plan.name: plan for plan in deserialize_pte_binary(artifact.path.read_bytes()).program.execution_plan}
+        raise CaseError(f"{path.name} is truncated or damaged, or not an ExecuTorch file: {error}") from error
+    return deserialize_pte_binary(path.read_bytes())
+
+
+def _plan(file: Any, chosen: str) -> Any:
+    """Return the file's description of the chosen method."""
+    plans = {plan.name: plan for plan in file.program.execution_plan}
     name = chosen or (next(iter(plans)) if len(plans) == 1 else "forward")
     if name not in plans:
         raise UsageError(f"choose one of the file's methods with --signature: {some(plans)}")
@@ -83,9 +96,8 @@ def _plan(artifact: Artifact, chosen: str) -> Any:
 
 def _names(encoded: str, word: str, skip: int) -> list[str]:
     """The file names no tensor, but it has the keys of keyword arguments and of dicts. The rest are numbered."""
-    spec, numbers = pytree.treespec_loads(encoded), itertools.count()
-    paths = [path[skip:] for path, _ in pytree.tree_leaves_with_path(spec.unflatten([0] * spec.num_leaves))]
-    keys = [[getattr(key, "key", None) for key in path] for path in paths]
+    numbers = itertools.count()
+    keys = [path[skip:] for path in read_tree(encoded).paths()]
     return [".".join(map(str, key)) if key and None not in key else f"{word}_{next(numbers)}" for key in keys]
 
 
