@@ -1,36 +1,42 @@
-"""A ``.pt2`` or TorchScript file. Loading one can run code, as importing a Python file does."""
+"""A ``.pt2`` or TorchScript file. It is read as data: a graph of PyTorch's operators, and tensors."""
 
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..core.case import ModelRef
-from ..core.errors import UsageError, describe
-from . import TORCHSCRIPT
-from .built import Built, Hints
+from ...core.case import ModelRef
+from ...core.errors import UsageError, describe
+from .. import TORCHSCRIPT
+from ..built import Built, Hints
+from .exported import read_exported
+from .rules import Refused
+from .torchscript import read_torchscript
 
 
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if model.arguments:
         raise UsageError(f"{model.name} is a saved program, so it takes no constructor arguments")
+    path = Path(model.location)
     try:
-        with Path(model.location).open("rb") as file:
-            return read_program(file, model.source == TORCHSCRIPT)
+        return as_built(read_torchscript(path) if model.source == TORCHSCRIPT else read_exported(path))
+    except Refused as refusal:
+        raise UsageError(
+            f"{model.name} is refused, since it {refusal}. If you trust the file, load it in a function of your own, "
+            "and give that as MODEL: file.py:function"
+        ) from None
     except Exception as error:
         raise UsageError(f"torch {torch.__version__} cannot load {model.name}: {describe(error)}") from error
-
-
-def read_program(file: BinaryIO, scripted: bool) -> Built:
-    return as_built(torch.jit.load(file, map_location="cpu") if scripted else torch.export.load(file))
 
 
 def as_built(program: Any) -> Built:
     """An exported program brings the inputs that it was exported with."""
     if not isinstance(program, torch.export.ExportedProgram):
         return Built(program)
-    return Built(program.module(), Hints(usual_calls=[program.example_inputs] if program.example_inputs else []))
+    # Guards are Python text, with the program's own strings pasted in. Without them, a hook checks the inputs' sizes.
+    module = program.module(check_guards=False)
+    return Built(module, Hints(usual_calls=[program.example_inputs] if program.example_inputs else []))
 
 
 def training_note(model: nn.Module) -> tuple[str, ...]:
