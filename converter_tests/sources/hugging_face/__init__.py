@@ -8,10 +8,13 @@ from typing import Any
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # it would ask the hub to open a pull request
+os.environ["USE_HUB_KERNELS"] = "NO"  # by default, it replaces some layers with code from the hub
 
 import torch
 import transformers
 from torch import nn
+from transformers import dynamic_module_utils
+from transformers.utils import find_adapter_config_file
 
 from ...core.case import ModelRef
 from ...core.errors import UsageError, describe, some, suggest
@@ -20,6 +23,10 @@ from .. import Listed, Listing
 from ..built import Built, Hints, download
 from . import families
 from .processing import Processor, decoding_steps
+from .settings import require_safe_keywords, safe_settings
+
+# Loaders that transformers calls itself would ask on the terminal whether to run a repository's code.
+dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
 
 _STEP = "step"
 
@@ -33,8 +40,7 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     args, kwargs = parse_arguments(model.arguments)
     if args:
         raise UsageError("Hugging Face models take keyword arguments only, as in 'hf/ORG/NAME(use_cache=False)'")
-    if refused := kwargs.keys() & {"trust_remote_code", "weights_only"}:
-        raise UsageError(f"{min(refused)} cannot be set: a repository's own code is never run")
+    require_safe_keywords(kwargs)
     if not model.trained:
         return families.build(model.attribute.removeprefix("families/"), kwargs)
     place, _, part = model.attribute.partition(":")
@@ -55,23 +61,34 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     )
 
 
-def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, tuple[str, ...]]:
-    """The model as the class that its configuration names, and notes on its weights."""
-    attention = kwargs.get("attn_implementation", "eager")
-    if attention not in ("eager", "sdpa"):  # others name code on the hub
-        raise UsageError(f"attn_implementation can be eager or sdpa, not {attention!r}")
+def _configuration(place: str, keywords: dict[str, Any]) -> Any:
+    """Return the stored configuration with the keywords applied. They are settings, and never reach a loader."""
+    revision = keywords.get("revision")
+    settings = {key: value for key, value in keywords.items() if key != "revision"}
     try:
-        config, rest = transformers.AutoConfig.from_pretrained(
-            place, trust_remote_code=False, return_unused_kwargs=True, **kwargs
-        )
+        if find_adapter_config_file(place, revision=revision):
+            raise UsageError(
+                f"{place} has an adapter_config.json, which leads to another model. "
+                "Merge the adapter with merge_and_unload(), and save the result with save_pretrained"
+            )
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(place, revision=revision)
+        stored = safe_settings(stored, f"the configuration of {place}")
+        kind = type(transformers.AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False))
+        config, rest = kind.from_dict(stored, return_unused_kwargs=True, **settings)
+    except UsageError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{place} needs its repository's own code, which is never run") from None
         raise UsageError(f"the configuration of {place} could not be downloaded or read: {describe(error)}") from None
-    if unknown := rest.keys() - {"revision", "dtype", "attn_implementation", "name_or_path"}:
+    if unknown := rest.keys() - {"dtype"}:
         raise UsageError(f"{place} has no setting {min(unknown)}.{suggest(min(unknown), config.to_dict())}")
-    if config._attn_implementation not in (None, "eager", "sdpa"):
-        config._attn_implementation = None
+    return config
+
+
+def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, tuple[str, ...]]:
+    """Return the model as the class that its configuration names, and notes on its weights."""
+    config = _configuration(place, kwargs)
     kinds = [getattr(transformers, name, None) for name in config.architectures or ()]
     kinds = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)]
     kind: Any = kinds[0] if kinds else transformers.MODEL_MAPPING[type(config)]

@@ -16,11 +16,15 @@ from ...core.files import shown
 from ..built import Call
 from ..media import read_image, read_sentences, read_sound
 from . import samples
+from .limits import image_mode, most_tokens
+from .prompts import Prompter, placeholder_id
 
 MAX_EXAMPLES = 5000
 _TEXT, _IMAGE, _SOUND = "text", "images", "sound"
 _ARGUMENTS = {"input_ids": _TEXT, "pixel_values": _IMAGE, "input_features": _SOUND, "input_values": _SOUND}
 _LOADERS = {_TEXT: "AutoTokenizer", _IMAGE: "AutoImageProcessor", _SOUND: "AutoFeatureExtractor"}
+_MEDIA = {_IMAGE: "images", _SOUND: "audio"}  # as a processor names its arguments
+_UNLIMITED = 10**9  # a tokenizer that has no limit states a larger one
 _DECODED = 4  # tokens that a decoder is given
 Tensors = dict[str, torch.Tensor]
 
@@ -42,16 +46,21 @@ class Processor:
             raise UsageError(f"{type(module).__name__} takes no text, image or sound. Call it from a .py file")
         if length and _TEXT not in kinds:
             raise UsageError(f"length counts tokens, and {type(module).__name__} takes no text")
-        self._tools: dict[str, Any] = {}
-        for kind in kinds:
-            try:
-                loader = getattr(transformers, _LOADERS[kind])
-                self._tools[kind] = loader.from_pretrained(place, revision=revision, trust_remote_code=False)
-            except Exception as error:
-                raise UsageError(f"the processor of {place} for {kind} cannot be loaded: {describe(error)}") from None
+        if length and length > (most_tokens(module) or length):
+            raise UsageError(f"length is {length}, but the model has positions for {most_tokens(module)} tokens")
+        self._tools = {kind: _load(_LOADERS[kind], kind, place, revision) for kind in kinds}
         # Where its files are missing, transformers makes a tokenizer that knows no word.
         if _TEXT in kinds and len(self._tools[_TEXT]) <= len(self._tools[_TEXT].all_special_ids) + 1:
             raise UsageError(f"{place} has no tokenizer; save it there too, with tokenizer.save_pretrained")
+        media = [kind for kind in kinds if kind in _MEDIA and _TEXT in kinds]
+        self._in_text = [kind for kind in media if placeholder_id(module.config, _MEDIA[kind]) is not None]
+        if self._in_text:
+            processor = _load("AutoProcessor", f"text with {self._in_text[0]}", place, revision)
+            self._tools[_TEXT] = getattr(processor, "tokenizer", self._tools[_TEXT])
+            self._prompter = Prompter(processor, module.config)
+        if _TEXT in kinds:
+            tokenizer = self._tools[_TEXT]
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
 
     def built_in(self) -> list[tuple[str, Call]]:
         calls = self._calls({})
@@ -79,32 +88,68 @@ class Processor:
         pairs = zip(longest, self._calls(items), strict=False)
         return [(file, words, call) for (file, words), call in pairs]
 
-    def _calls(self, items: dict[str, list[Any]]) -> list[Call]:
-        steps: dict[str, tuple[Callable[[], list[Any]], Callable[[list[Any]], Iterable[Tensors]]]] = {
-            _TEXT: (samples.sentences, self._tokens),
-            _IMAGE: (samples.pictures, self._pixels),
-            _SOUND: (lambda: samples.sounds(self._tools[_SOUND].sampling_rate), self._features),
+    def _calls(self, given: dict[str, list[Any]]) -> list[Call]:
+        items = {kind: given.get(kind) or self._samples(kind) for kind in self._tools}
+        if _IMAGE in items:
+            items[_IMAGE] = self._alike(items[_IMAGE])
+        columns = []
+        if self._in_text:
+            columns.append(self._prompts(items.pop(_TEXT), {kind: items.pop(kind) for kind in self._in_text}))
+        steps: dict[str, Callable[[list[Any]], Iterable[Tensors]]] = {
+            _TEXT: self._tokens,
+            _IMAGE: self._pixels,
+            _SOUND: self._features,
         }
-        columns = [list(steps[kind][1](items.get(kind) or steps[kind][0]())) for kind in self._tools]
-        rows = itertools.islice(zip(*map(itertools.cycle, columns), strict=False), max(map(len, columns)))
-        merged = [{key: value for part in (*row, self._decoder_ids()) for key, value in part.items()} for row in rows]
+        columns += [list(steps[kind](items[kind])) for kind in items]
+        merged = [
+            {key: value for part in (*row, self._decoder_ids()) for key, value in part.items()}
+            for row in _side_by_side(columns)
+        ]
         return [((), {name: one[name] for name in self._arguments if name in one}) for one in merged]
 
+    def _samples(self, kind: str) -> list[Any]:
+        if kind == _SOUND:
+            return samples.sounds(self._tools[_SOUND].sampling_rate)
+        return samples.sentences() if kind == _TEXT else samples.pictures()
+
+    def _most_tokens(self) -> int | None:
+        stated = self._tools[_TEXT].model_max_length
+        limits = (most_tokens(self._module), stated if 0 < stated < _UNLIMITED else None)
+        return min((int(limit) for limit in limits if limit), default=None)
+
     def _tokens(self, sentences: list[str]) -> Iterable[Tensors]:
+        length = self._length or self._most_tokens()
+        padding = "max_length" if self._length else "longest"
         tokenizer = self._tools[_TEXT]
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
-        most = min(tokenizer.model_max_length, getattr(self._module.config, "max_position_embeddings", None) or 10**9)
-        padding, length = ("max_length", self._length) if self._length else ("longest", min(most, 10**9))
-        return _rows(tokenizer(sentences, padding=padding, truncation=True, max_length=length, return_tensors="pt"))
+        return _rows(
+            tokenizer(sentences, padding=padding, truncation=bool(length), max_length=length, return_tensors="pt")
+        )
+
+    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> list[Tensors]:
+        rows = _side_by_side([sentences, *media.values()])
+        arguments = [_MEDIA[kind] for kind in media]
+        items = [dict(zip(arguments, row[1:], strict=True)) for row in rows]
+        return self._prompter.tensors([row[0] for row in rows], items, self._length, self._most_tokens())
+
+    def _alike(self, images: list[Image.Image]) -> list[Image.Image]:
+        """Return the images with the model's channels, and at one size if its processor keeps their proportions."""
+        mode = image_mode(self._module)
+        images = [image.convert(mode) for image in images]
+        by_size = {image.size: image for image in images}
+        if len({one["pixel_values"].shape for one in self._pixels(list(by_size.values()))}) == 1:
+            return images
+        return [ImageOps.fit(image, images[0].size) for image in images]
 
     def _pixels(self, images: list[Image.Image]) -> Iterable[Tensors]:
-        def process(image: Image.Image) -> Tensors:
-            return dict(self._tools[_IMAGE](images=image.convert("RGB"), return_tensors="pt"))
-
-        done = list(map(process, images))
-        if len({one["pixel_values"].shape for one in done}) == 1:
-            return done
-        return [process(ImageOps.fit(image, images[0].size)) for image in images]  # it keeps each one's proportions
+        processor = self._tools[_IMAGE]
+        how: dict[str, Any] = {}
+        if images[0].mode != "RGB":
+            how["do_convert_rgb"] = False
+            for name in ("image_mean", "image_std"):
+                # A processor's defaults repeat one number for three channels, whatever the model takes.
+                if len(values := np.unique(getattr(processor, name, None) or [])) == 1:
+                    how[name] = values.tolist() * len(images[0].getbands())
+        return (dict(processor(images=image, **how, return_tensors="pt")) for image in images)
 
     def _features(self, sounds: list[np.ndarray]) -> Iterable[Tensors]:
         extractor = self._tools[_SOUND]
@@ -122,6 +167,18 @@ class Processor:
         starts = (getattr(owner, "decoder_start_token_id", None) for owner in owners)
         start = next((one for one in starts if one is not None), 0)
         return {"decoder_input_ids": torch.tensor([[start, *range(20, 19 + _DECODED)]])}
+
+
+def _load(loader: str, what: str, place: str, revision: str | None) -> Any:
+    try:
+        return getattr(transformers, loader).from_pretrained(place, revision=revision, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"the processor of {place} for {what} cannot be loaded: {describe(error)}") from None
+
+
+def _side_by_side(columns: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+    """Return a row for each item of the longest column. The shorter ones start again."""
+    return list(itertools.islice(zip(*map(itertools.cycle, columns), strict=False), max(map(len, columns))))
 
 
 def _rows(batch: Any) -> list[Tensors]:
