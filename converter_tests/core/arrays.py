@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def _reading(path: Path) -> Iterator[None]:
     refuse_lfs_pointer(path)
     try:
         yield
-    except (ValueError, EOFError, OSError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, OSError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(
             f"{shown(path)} is not a readable {path.suffix} file ({str(error).partition('. ')[0]}). It may be "
             "truncated, or hold Python objects, which are refused since unpickling could run code."
@@ -31,19 +32,31 @@ def _limit(path: Path, size: int) -> None:
         raise UsageError(f"{shown(path)} is past the limit of {MAX_BYTES // GIB} GiB")
 
 
+def _read_array(file: IO[bytes], name: str) -> np.ndarray:
+    if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
+        raise UsageError(f"{name} is not a numpy array; write it with np.save or np.savez")
+    file.seek(0)
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):
+        raise UsageError(f"{name} holds more after its first array; save each array in a file of its own")
+    return array
+
+
 def read_npy(path: Path) -> np.ndarray:
     _limit(path, path.stat().st_size)
     with _reading(path), path.open("rb") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
+        return _read_array(file, shown(path))
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    arrays = {}
     with _reading(path), zipfile.ZipFile(path) as archive:
         _limit(path, sum(member.file_size for member in archive.infolist()))
-        arrays = {
-            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-            for name in archive.namelist()
-        }
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name in arrays:
+                raise UsageError(f"{shown(path)} holds two arrays named {name}")
+            arrays[name] = _read_array(archive.open(member), f"{member.filename} in {shown(path)}")
     if not arrays:
         raise UsageError(f"{shown(path)} holds no array")
     return arrays

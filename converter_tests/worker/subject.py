@@ -221,7 +221,8 @@ def build(case: Case, tools: Toolchain) -> Subject:
     if needs.budget is not None and (rule.rtol, rule.atol) != (None, None):
         subject.unchecked.append("--rtol and --atol, which do not apply: the file is quantized, so it got a budget")
     if case.recipe.labels:
-        subject.labels = labels.read_labels(case.recipe, feed.files, labels.class_count(subject.expected[0][0]))
+        count = labels.class_count(subject.expected[0][0])
+        subject.labels = labels.read_labels(case.recipe, feed.files, count, subject.unchecked)
     return subject
 
 

@@ -1,6 +1,7 @@
 """Inputs and labels are read rightly, or refused by name."""
 
 import unicodedata
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,13 @@ import pytest
 from conftest import NET, QUICK, write
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFile
+from scipy.io import wavfile
 
 from converter_tests.core.case import Recipe
 from converter_tests.core.errors import UsageError
 from converter_tests.sources.built import Hints
+from converter_tests.sources.media import read_sound
 from converter_tests.worker.inputs import input_files
 from converter_tests.worker.inputs.labels import read_labels
 
@@ -119,3 +122,78 @@ def test_titled_columns_may_come_in_any_order(titles, separator, numbers):
     ]
     lines = [titles, *([str(row[title]) for title in titles] for row in rows)]
     assert labels("\n".join(map(separator.join, lines))) == [{numbers[0]}, {numbers[1]}]
+
+
+@pytest.mark.parametrize("titles", ["file,width", "file,fold", "# file,fold", "file,cat"])
+def test_numbers_under_another_title_are_not_labels(titles):
+    with pytest.raises(UsageError, match="line 2: 1 stands under"):
+        labels(f"{titles}\na.png,1\nb.png,0")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,breed\na.png,fox\nb.png,dog",
+        "species,filename\nfox,a.png\ndog,b.png",
+        "file,class_idx\na.png,2\nb.png,1",
+        '"file","label"\n"1","a.png",2\n"2","b.png",1',
+        "id,label,fold\nz,cat,train\na,fox,train\nb,dog,test",
+    ],
+)
+def test_labels_that_are_in_no_doubt_are_read(text):
+    assert labels(text) == [{2}, {1}]
+
+
+def test_a_run_names_the_rows_that_have_no_image(cli):
+    image("photos/a.png")
+    write("net.py", NET)
+    Path("labels.csv").write_text("file,label\ngone.png,0\na.png,1\n,\nlost,2\n")
+    run = cli("run", "net.py", "--target", QUICK, "--input", "photos", "--labels", "labels.csv")
+    assert (
+        "2 of the rows in labels.csv, which name no input: line 2 (gone.png), line 5 (lost)" in run.result["unchecked"]
+    )
+
+
+def test_an_image_of_another_format_reaches_no_program():
+    Image.new("RGB", (8, 6)).save("a.png", "EPS")
+    with pytest.raises(UsageError, match="cannot identify"):
+        read("a.png")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "bmp", "gif", "tiff", "webp", "ppm", "avif"])
+def test_a_truncated_image_is_refused_whatever_the_models_code_has_set(monkeypatch, suffix):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    file = Path(f"a.{suffix}")
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(file)
+    file.write_bytes(file.read_bytes()[:-500])
+    with pytest.raises(UsageError, match="not a readable image"):
+        read(file)
+
+
+def test_arrays_that_would_be_read_in_part_are_refused():
+    with open("two.npy", "wb") as file:
+        np.save(file, np.ones(2))
+        np.save(file, np.ones(2))
+    with pytest.raises(UsageError, match="holds more after its first array"):
+        read("two.npy")
+    np.savez("a.npz", x=np.ones(2))
+    with zipfile.ZipFile("a.npz", "a") as archive:
+        archive.writestr("notes.txt", "taken on Monday")
+    with pytest.raises(UsageError, match=r"notes\.txt in a\.npz is not a numpy array"):
+        read("a.npz")
+
+
+def test_a_truncated_sound_is_refused():
+    wavfile.write("a.wav", 8000, np.ones(800, np.int16))
+    Path("a.wav").write_bytes(Path("a.wav").read_bytes()[:844])
+    with pytest.raises(UsageError, match=r"a\.wav is truncated: it holds 800 of its 1600 bytes"):
+        read_sound(Path("a.wav"), 8000)
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_streamed_sound_is_read_to_its_end(size):
+    wavfile.write("a.wav", 8000, np.ones(800, np.int16))
+    data = bytearray(Path("a.wav").read_bytes())
+    data[4:8] = data[40:44] = size.to_bytes(4, "little")
+    Path("a.wav").write_bytes(data)
+    assert len(read_sound(Path("a.wav"), 8000)) == 800

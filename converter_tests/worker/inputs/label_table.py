@@ -13,16 +13,32 @@ from ...core.files import INPUT_SUFFIXES, MIB, read_text, shown
 from .classes import Classes, plain
 
 _MAX_LINE = 10_000
-_LABEL_TITLES = ("label", "labels", "class", "class id", "class name", "class index", "category", "target", "y")
+_LABEL_TITLES = (
+    *(
+        f"{word}{end}"
+        for word in ("label", "class", "category", "target")
+        for end in ("", " id", " name", " index", " idx")
+    ),
+    *("labels", "classes", "true label", "true class", "ground truth", "gt", "y"),
+)
 _INDEX_TITLES = ("", "index", "unnamed: 0")  # as pandas writes its row numbers
+_NUMBER = re.compile(r"[-\d.]+")
 _SUFFIX = "|".join(map(re.escape, INPUT_SUFFIXES))
 
 
 @dataclass(frozen=True)
 class _Row:
+    number: int
     place: str
     cells: list[str]
     separator: str
+    is_comment: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    labels: dict[Path, set[int]]
+    unused: list[str]  # the rows that name none of the inputs, in words
 
 
 def _key(name: str) -> str:
@@ -35,52 +51,82 @@ def _rows(path: Path) -> Iterator[_Row]:
         place, line = f"{shown(path)}, line {number}", line.replace("\u00a0", " ").strip(" ")
         if len(line) > _MAX_LINE:
             raise UsageError(f"{place}: longer than the limit of {_MAX_LINE} characters")
-        if not line.strip() or line.lstrip().startswith("#"):
+        is_comment = line.lstrip().startswith("#")
+        line = line.lstrip("# \t") if is_comment else line
+        if not line.strip():
             continue
         # The separator is whatever follows the file's name, so that a label may hold commas or spaces.
         after_name = re.search(rf"""(?:{_SUFFIX})["']? *([,;\t|])(?!$(?<=\t))""", line, re.IGNORECASE)
         if spaced := not after_name and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE):
-            yield _Row(place, list(spaced.groups()), " ")
+            yield _Row(number, place, list(spaced.groups()), " ", is_comment)
             continue
         marks = (mark for text in (line.strip(), line) for mark in "\t;,|" if mark in text)
         separator = after_name[1] if after_name else next(marks, " ")
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        yield _Row(place, [cell.strip() for cell in cells], separator)
+        yield _Row(number, place, [cell.strip() for cell in cells], separator, is_comment)
 
 
 def _could_be_header(row: _Row) -> bool:
-    return not any(_key(cell).endswith(INPUT_SUFFIXES) or re.fullmatch(r"[-\d.]+", cell) for cell in row.cells)
+    return not any(_key(cell).endswith(INPUT_SUFFIXES) or _NUMBER.fullmatch(cell) for cell in row.cells)
 
 
-def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> dict[Path, set[int]]:
-    """Rows that name none of the inputs are passed over."""
+def _is_header(row: _Row, above: _Row | None, classes: Classes) -> bool:
+    """Say whether a row that comes before the first input's gives the titles, in place of the row `above`."""
+    if not _could_be_header(row):
+        return False
+    if row.is_comment:  # np.savetxt writes its titles as a comment
+        return row.separator != " " and (above is None or above.is_comment)
+    under_titles = above is not None and sum(map(bool, above.cells)) == len(row.cells)
+    return not (under_titles and _has_one_label(row, classes))
+
+
+def _has_one_label(row: _Row, classes: Classes) -> bool:
+    has_title = any(plain(cell) in _LABEL_TITLES for cell in row.cells)
+    return not has_title and sum(bool(classes.find(cell)) for cell in row.cells) == 1
+
+
+def _titles(header: _Row | None, row: _Row) -> list[str]:
+    if header is None or header.separator != row.separator:
+        return []
+    # R gives its row numbers no title, not even an empty one.
+    is_numbered = len(row.cells) == len(header.cells) + 1 and row.cells[0].isdigit() and bool(row.cells[-1])
+    return ["", *header.cells] if is_numbered else header.cells
+
+
+def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
     by_name: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         for start in range(len(file.parts)):
             name = _key("/".join(file.parts[start:]).replace("//", "/"))
             for key in {name, name.removesuffix(file.suffix.casefold())}:
                 by_name[key].append(file)
-    rows = list(_rows(path))
-    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    rows = [row for row in _rows(path) if any(row.cells)]
+    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell and not row.is_comment}
     table: dict[Path, set[int]] = {}
+    unused: list[str] = []
     header: _Row | None = None
     for row in rows:
-        titles = header.cells if header and header.separator == row.separator else []
-        at = _name_column(row, titles, by_name)
+        titles = _titles(header, row)
+        at = None if row.is_comment else _name_column(row, titles, by_name)
         if at is None:
-            header = row if not table and _could_be_header(row) else header
+            if not table and _is_header(row, header, classes):
+                header = row
+            is_titles = header is not None and row.cells == header.cells and not _has_one_label(row, classes)
+            if not is_titles and not row.is_comment:
+                name = next((cell for cell in row.cells if _key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
+                unused.append(f"line {row.number} ({name})")
             continue
         if len(matching := by_name[_key(row.cells[at])]) > 1:
             raise UsageError(
                 f"{row.place}: {row.cells[at]} could be any of {some(map(shown, matching))}; add its folder"
             )
-        if at < len(titles) and len(titles) > 2:
+        if at < len(titles) and sum(map(bool, titles)) > 1:
             label = _under_titles(row, at, titles, classes)
         else:
             label = _beside_name(row, at, filled, classes)
         if table.setdefault(matching[0], label) != label:
             raise UsageError(f"{row.place}: {row.cells[at]} already has another label")
-    return table
+    return Table(table, unused)
 
 
 def _name_column(row: _Row, titles: Sequence[str], by_name: dict[str, list[Path]]) -> int | None:
@@ -104,7 +150,14 @@ def _under_titles(row: _Row, at: int, titles: Sequence[str], classes: Classes) -
         if named := [column for column in columns if plain(titles[column]) == wanted]:
             return _require(row, at, named[0], classes)
     if len(columns) < 2:
-        return _require(row, at, next(iter(columns), None), classes)
+        label = _require(row, at, next(iter(columns), None), classes)
+        # A class's name speaks for itself, but any small number looks like a class's index.
+        if _NUMBER.fullmatch(row.cells[columns[0]]):
+            raise UsageError(
+                f"{row.place}: {row.cells[columns[0]]} stands under `{titles[columns[0]]}`, so it may not be a class. "
+                "If it is, title that column `label`"
+            )
+        return label
     if not all(classes.find(titles[column]) for column in columns):
         names = some(titles[column] for column in columns)
         raise UsageError(

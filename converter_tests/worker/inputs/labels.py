@@ -14,7 +14,10 @@ from .classes import Classes
 from .label_table import read_table
 
 
-def read_labels(recipe: Recipe, files: Sequence[Path], count: int) -> list[set[int]]:
+def read_labels(
+    recipe: Recipe, files: Sequence[Path], count: int, unchecked: list[str] | None = None
+) -> list[set[int]]:
+    """Return each file's right classes. A line on the labels that have no file is added to `unchecked`."""
     if not files:
         raise UsageError("--labels needs images: give them with --input")
     classes = Classes(count, recipe.classes)
@@ -23,9 +26,12 @@ def read_labels(recipe: Recipe, files: Sequence[Path], count: int) -> list[set[i
     if recipe.labels == "filename":
         return [_from_name(file, classes) for file in files]
     table = read_table(Path(recipe.labels), classes, files)
-    if absent := [shown(file) for file in files if file not in table]:
+    if absent := [shown(file) for file in files if file not in table.labels]:
         raise UsageError(f"{shown(recipe.labels)} has no label for {some(absent)}")
-    return [table[file] for file in files]
+    if table.unused and unchecked is not None:
+        rows = some(table.unused, 5)
+        unchecked.append(f"{len(table.unused)} of the rows in {shown(recipe.labels)}, which name no input: {rows}")
+    return [table.labels[file] for file in files]
 
 
 def _from_name(file: Path, classes: Classes) -> set[int]:
