@@ -69,9 +69,9 @@ def save_llava():
     "settings",
     [
         {"attn_implementation": {"text_config": "./kernel"}},
-        {"text_config": {"model_type": "llama", "_attn_implementation_internal": "./kernel"}},
+        {"text_config": {**SMALL, "model_type": "llama", "_attn_implementation_internal": "./kernel"}},
         {"experts_implementation": {"text_config": "./kernel"}},
-        {"text_config": {"model_type": "llama", "quantization_config": {"quant_method": "mxfp4"}}},
+        {"text_config": {**SMALL, "model_type": "llama", "quantization_config": {"quant_method": "mxfp4"}}},
         {"vision_config": {"model_type": "timm_wrapper", "architecture": "local-dir:other"}},
         {"vision_config": {"model_type": "timm_wrapper", "model_args": {"checkpoint_path": "other.pt"}}},
         {"vision_config": {"model_type": "timm_backbone", "backbone": "local-dir:other"}},
