@@ -1,7 +1,9 @@
 """How and where a runtime computes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Arithmetic(StrEnum):
@@ -33,3 +35,11 @@ class GpuUse:
     partitions: int  # stretches of operators that it accepts, between those that it refuses
     partitions_on_gpu: int
     refused: tuple[Refusal, ...] = ()
+
+
+@dataclass(frozen=True)
+class Saturating:
+    """A file whose int8 products can saturate on x86 without VNNI. Its runtime has made them exact."""
+
+    run: Callable[[Mapping[str, Any]], Mapping[str, Any]]  # runs it unchanged, as an app would
+    here: bool  # whether this processor is such a one

@@ -72,13 +72,40 @@ class StoredWeights:
     operator: Operator
     rows: np.ndarray  # real numbers, with a row for each output channel
     step: np.ndarray  # between two values that the file can hold, for each row
+    sources: Set[Hashable] = frozenset()  # the keys of the stored tensors that belong to this layer
 
     @classmethod
-    def along(cls, axis: int, operator: Operator, values: np.ndarray, steps: np.ndarray | None) -> "StoredWeights":
+    def along(
+        cls, axis: int, operator: Operator, values: np.ndarray, steps: np.ndarray | None, sources: Set[Hashable]
+    ) -> "StoredWeights":
         """`steps` broadcasts against `values`. Floats have none: theirs is that of each row's largest value."""
         rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
         if steps is None:
             step = np.spacing(np.maximum(rows.max(axis=1), -rows.min(axis=1)))
         else:
             step = np.moveaxis(np.broadcast_to(steps, values.shape), axis, 0).max(axis=tuple(range(1, values.ndim)))
-        return cls(operator, rows.astype(np.float32, copy=False), step.astype(np.float32))
+        return cls(operator, rows.astype(np.float32, copy=False), step.astype(np.float32), sources)
+
+
+@dataclass(frozen=True)
+class ReducedConstant:
+    """A tensor that a file stores with less precision than float32."""
+
+    key: Hashable
+    name: str
+    size: int  # in values
+
+
+@dataclass(frozen=True)
+class Roundings:
+    """All the precision that a file loses, if it only rounds values and then computes with them in float32."""
+
+    constants: Sequence[np.ndarray]  # those that it stores in float16
+    to_float16: bool  # whether it rounds a result to float16
+    grids: int  # the number of different grids on which it rounds results
+
+
+def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Split each byte of the last axis into values of so many bits, lowest first. They are signed if `packed` is."""
+    parts = [(packed << (8 - bits - shift)) >> (8 - bits) for shift in range(0, 8, bits)]
+    return np.stack(parts, axis=-1).reshape(*packed.shape[:-1], -1)

@@ -72,7 +72,6 @@ class Runtime(Tool):
     suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
     checker: str = ""  # a module in ``formats`` with ``check(artifact, options)``
     inspector: str = ""  # a module in ``formats`` that looks inside quantized files
-    keeps_tolerances: bool = False  # given --rtol or --atol, `verify` holds a quantized file to those, not to a budget
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads

@@ -12,7 +12,7 @@ from ..core.artifact import Port, TensorInfo
 if TYPE_CHECKING:
     import torch
 
-    from ..core.arithmetic import GpuUse
+    from ..core.arithmetic import GpuUse, Saturating
 
 Options = Mapping[str, Any]  # all of a target's, with their defaults
 
@@ -27,7 +27,6 @@ class Model:
     outputs: tuple[Port, ...]
     dynamic_axes: Mapping[int, Mapping[int, str]] = field(default_factory=dict)  # by input, each axis with its name
     calibration: Sequence[Sequence[torch.Tensor]] = ()  # inputs for a quantizer to observe
-    calibration_is_generated: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,3 +50,4 @@ class OpenFile:
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
     unchecked: tuple[str, ...] = ()  # what the file can do that this runtime does not try
     gpu: GpuUse | None = None
+    saturating: Saturating | None = None

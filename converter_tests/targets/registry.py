@@ -29,7 +29,7 @@ _AI_EDGE_QUANTIZER = Converter(
     ("ai_edge_quantizer",),
     {
         **_QUANTIZING,
-        "calibrator": choice("how int8 ranges are taken; auto averages over real data", "auto", "average", "minmax"),
+        "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),
         "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path),
     },
 )
@@ -92,7 +92,6 @@ _ONNX_RUNTIME = Runtime(
     suffix=".onnx",
     checker="onnx",
     inspector="onnx_inspector",
-    keeps_tolerances=True,
     plain={"providers": ("cpu",), "optimization": "off"},
     plain_words="in ONNX Runtime without optimisations",
     needs_gpu=rules.providers_need_gpu,

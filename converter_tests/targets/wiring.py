@@ -12,7 +12,7 @@ from ..core.errors import CannotHold, CaseError, some
 from .interface import OpenFile
 
 if TYPE_CHECKING:
-    from ..core.arithmetic import GpuUse
+    from ..core.arithmetic import GpuUse, Saturating
 
 # The ranks that may be channels last. Shapes are matched with the first, and then with the second.
 LAYOUT_RANKS = ((4,), (3, 4, 5))
@@ -27,6 +27,7 @@ class Runner:
     lacks: tuple[int, ...] = ()  # the positions of the model's inputs that the file does not have
     as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
     gpu: "GpuUse | None" = None
+    saturating: "Saturating | None" = None
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:
@@ -51,7 +52,7 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
         return [from_file(results[tensor.name], tensor.layout) for tensor in outputs]
 
     lacks = tuple(position for position, tensor in enumerate(inputs) if tensor is None)
-    return Runner(run, tuple(filter(None, inputs)), outputs, file.reset, lacks, as_held, file.gpu)
+    return Runner(run, tuple(filter(None, inputs)), outputs, file.reset, lacks, as_held, file.gpu, file.saturating)
 
 
 def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:

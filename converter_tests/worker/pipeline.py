@@ -21,6 +21,7 @@ from ..targets.interface import Workspace
 from . import conditioned_copy, process
 from .heap import return_free_memory
 from .hunting.support import as_one_trial
+from .reduced.roundings import rounds_only_as_the_model_does
 from .reference import ModelReference, Reference
 from .sharing import convert_once
 from .stages import Stages
@@ -120,6 +121,9 @@ def _test_model(job: Job, stage: Stages) -> None:
     with stage(Stage.BUILD):
         tools = toolchain_for(job.case)
         subject = build(job.case, tools)
+        if rounds_only_as_the_model_does(job.case, tools, subject):
+            tools = replace(tools, precision=Precision.FP32)
+            subject = build(job.case, tools)
         if not (job.case.self_contained or job.case.existing or job.case.target.file):
             stage.record(fingerprint=subject.fingerprint())
     if job.case.model.in_catalogue and _resume(job, stage):

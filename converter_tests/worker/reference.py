@@ -26,6 +26,7 @@ from .inputs import labels
 from .pairing import pair_inputs, pair_outputs
 from .reduced.arithmetic import with_cpus_answer, with_gpu_use
 from .reduced.assessment import Assessment
+from .reduced.saturation import describe_saturation
 from .saving import save_data
 from .stages import Stages
 from .subject import Subject
@@ -130,6 +131,7 @@ class ModelReference:
             one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4
         ]:
             stage.note(f"the file has channels last in {some(last)}")
+        stage.note(*describe_saturation(runner, subject, outputs))
         if runner.gpu:
             verdict = with_gpu_use(verdict, runner.gpu)
         if verdict.failing is not None:

@@ -55,7 +55,6 @@ class Subject:
     hides_layers: bool = False  # those weights would let a fault pass
     calibration: list[Tensors] = field(default_factory=list)
     calibration_order: list[str] = field(default_factory=list)
-    calibration_is_generated: bool = False
     dynamic_axes: Axes = field(default_factory=dict)
     labels: list[set[int]] = field(default_factory=list)  # the right classes of the first samples
     notes: list[str] = field(default_factory=list)
@@ -97,8 +96,7 @@ class Subject:
     def to_convert(self) -> Model:
         """With a copy of the first input to trace."""
         example = tuple(tensor.clone() for tensor in self.samples[0])
-        more = self.dynamic_axes, self.calibration, self.calibration_is_generated
-        return Model(self.model, example, self.inputs, self.outputs, *more)
+        return Model(self.model, example, self.inputs, self.outputs, self.dynamic_axes, self.calibration)
 
     def arrays(self, sample: int) -> list[np.ndarray]:
         return [to_numpy(tensor) for tensor in self.samples[sample]]
@@ -333,7 +331,6 @@ def _add_calibration(subject: Subject, case: Case, feed: Feed, may_generate: boo
         seeds = range(CALIBRATION, CALIBRATION + _CALIBRATION_INPUTS)
         subject.calibration = [feed.draw(seed) for seed in seeds]
         subject.calibration_order = [f"generated, seeds {seeds[0]} to {seeds[-1]}"]
-        subject.calibration_is_generated = True
     else:
         raise UsageError(
             "int8 needs real data to calibrate trained weights on: give --calibration. "

@@ -117,9 +117,6 @@ def toolchain_for(case: Case) -> Toolchain:
         return Toolchain(flow, options, Precision(options.get("precision", Precision.FP32)))
     refuse_lfs_pointer(case.existing.path)
     tools = Toolchain(flow, {**options, "signature": case.existing.signature})
-    criteria = case.criteria
-    if flow.runtime.keeps_tolerances and (criteria.rtol, criteria.atol) != (None, None) and not criteria.min_snr:
-        return tools
     # A file that cannot be read counts as float, and the later stages say what is wrong with it.
     with contextlib.suppress(Exception):
         if tools.inspector:

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from converter_tests.targets.formats.onnx_graph import DEQUANTIZE, WEIGHTED, Graph, read_graph
+from converter_tests.targets.formats.onnx_graph import DEQUANTIZE, Graph, read_graph
+from converter_tests.targets.formats.onnx_operators import WEIGHTED
 
 Fault = Callable[[Graph, Any], bool]
 

@@ -86,7 +86,7 @@ def subject_of(case: Case, part: Part, as_graph: bool = False) -> Subject:
         flat.evaluate(inputs[0])
     rule = replace(parent.rule, row_axes=()) if replace(part, target=None) != Part() else parent.rule
     subject = Subject.of(flat, Samples(inputs, expected, origins), rule)
-    subject.calibration, subject.calibration_is_generated = samples[len(origins) :], parent.calibration_is_generated
+    subject.calibration = samples[len(origins) :]
     subject.layouts = parent.layouts if module == Part() else {}
     if parent.dynamic_axes:
         subject.dynamic_axes = _varying_axes(inputs)

@@ -86,7 +86,7 @@ def attempt(number: int) -> str:
     _held = [torch.empty(size, dtype=torch.uint8) for size in sizes for _ in range(197 * (number - 1))]
     inputs, outputs = (tuple(Port(*port) for port in side) for side in (case.INPUTS, case.OUTPUTS))
     example, calibration = tuple(x.clone() for x in DATA["example"]), DATA["calibration"]
-    model = Model(module, example, inputs, outputs, case.DYNAMIC_AXES, calibration, case.GENERATED_CALIBRATION)
+    model = Model(module, example, inputs, outputs, case.DYNAMIC_AXES, calibration)
     if case.USERS_CLASS:
         options["target"] = getattr(tool("converter"), case.USERS_CLASS)(**options["arguments"])
     artifact: Any = model

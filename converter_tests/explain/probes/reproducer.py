@@ -63,7 +63,9 @@ def write(request: Request) -> tuple[str | None, str]:
             chosen = _choose_samples(subject, failure, min_snr is not None)
             code, weights = _as_code(subject) if as_code else _as_trace(subject, folder)
             _write_data(folder, subject, chosen, weights)
-            settings = {**_copy_tools(folder, request, tools, min_snr is not None), **_rule(subject, chosen, min_snr)}
+            quantized = tools.quantizes or "quantize" in code
+            settings = _copy_tools(folder, request, tools, min_snr is not None, quantized)
+            settings |= _rule(subject, chosen, min_snr)
             settings["BUDGET_RULE"] = _copy(judge_quantized.__module__, folder) if whole_rule else None
             lines = "".join(f"{name} = {value!r}\n" for name, value in settings.items())
             write_text(folder / "case.py", f"{_CASE}{lines}{code}")
@@ -138,7 +140,6 @@ def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[st
         "INPUTS": [(port.name, port.shape, port.layout) for port in model.inputs],
         "OUTPUTS": [(port.name, port.shape, port.layout) for port in model.outputs],
         "DYNAMIC_AXES": model.dynamic_axes,
-        "GENERATED_CALIBRATION": model.calibration_is_generated,
         "WRITES_TO_INPUTS": subject.model.copies_inputs,
         "KEEPS_STATE": bool(subject.state),
         "FIRST_COMPARED": len(chosen) - 1 if min_snr is None else 0,
@@ -151,7 +152,7 @@ def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[st
     }
 
 
-def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool) -> dict[str, Any]:
+def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool, quantized: bool) -> dict[str, Any]:
     """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
     assert request.failure is not None
     target = request.job.case.target
@@ -170,7 +171,7 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool)
         "CONVERTERS": converters,
         "CHECKERS": [_copy(module.__name__, folder, unusual=reduced) for module in checkers],
         "QUANTIZER": _copy(tools.quantizer.__name__, folder, unusual) if reduced and tools.quantizes else None,
-        "RUNTIME": _copy(tools.runtime.__name__, folder, unusual),
+        "RUNTIME": _copy(tools.runtime.__name__, folder, unusual or (quantized and targets.starts_as_onnx(target))),
         "USERS_CLASS": target.name.rpartition(":")[2] if target.file else None,
         "OPTIONS": {key: value for key, value in tools.options.items() if key != "target"},
     }

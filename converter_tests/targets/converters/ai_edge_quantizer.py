@@ -1,8 +1,11 @@
 """Google's ai-edge-quantizer: from a float ``.tflite`` file to a quantized one."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from ai_edge_quantizer import algorithm_manager, calibrator, qtyping, quantizer, recipe, recipe_manager
 from ai_edge_quantizer.utils import qsv_utils
 
@@ -10,6 +13,8 @@ from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
 from ..interface import Model, Options, Workspace
 from ..wiring import to_file
+
+Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
 
 
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
@@ -21,12 +26,10 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
             raise UsageError("the recipe quantizes activations: give it with precision=int8")
         rules = recipe_manager.RecipeManager()
         rules.load_quantization_recipe(tool.get_quantization_recipe())
-        # Users' data gets the quantizer's own moving average of ranges, as they would ship it. Generated inputs differ
-        # so much that an average would clip them, so they get the union.
-        choice = options["calibrator"]
-        union = model.calibration_is_generated if choice == "auto" else choice == "minmax"
-        update = {"qsv_update_func": qsv_utils.min_max_update} if union else {}
-        observer = calibrator.Calibrator(str(artifact.path), num_threads=workspace.threads, **update)
+        update = _mean_range if options["calibrator"] == "average" else qsv_utils.min_max_update
+        observer = calibrator.Calibrator(
+            str(artifact.path), num_threads=workspace.threads, qsv_update_func=functools.partial(_merge, update)
+        )
         data = [
             {port.name_in_file: to_file(x.numpy(), port.layout) for port, x in zip(artifact.inputs, one, strict=True)}
             for one in model.calibration
@@ -41,6 +44,30 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
 
         path.write_bytes(with_uint8_ends(read_graph(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
+
+
+def _merge(
+    update_range: Callable[[Statistics, Statistics], Statistics], old: Statistics, new: Statistics
+) -> Statistics:
+    """Add one input's statistics to those so far. Two algorithms that a recipe can choose keep more than a range."""
+    if not old:
+        return new
+    others: Statistics = {}
+    if "hessian" in new:
+        others = qsv_utils.gptq_and_moving_average_update(old, new)
+    elif "mu2" in new:
+        others = qsv_utils.oscar_and_moving_average_update(old, new)
+    return {**others, **update_range(old, new)}
+
+
+def _mean_range(old: Statistics, new: Statistics) -> Statistics:
+    """Return the mean of each input's own range. The ends are sorted first, so that even its rounding has no order."""
+    merged: Statistics = {}
+    for end in ("min", "max"):
+        seen = [*old.get(f"every {end}", [old[end]]), new[end]]
+        merged[f"every {end}"] = seen
+        merged[end] = np.sort(seen, axis=0).mean(axis=0, dtype=np.float64).astype(np.asarray(new[end]).dtype)
+    return merged
 
 
 def _load_recipe(tool: Any, options: Options) -> None:

@@ -5,7 +5,10 @@ with the types of ``core.trace``.
 
 - ``read_graph(path, signature)`` returns an object with the file's `precision`, a finer `label` for that, the operators
   left in float as ``float_ops()``, and the `Grid` of each input or output as ``ranges("inputs")`` and so on.
+  Its ``reduced_constants()`` lists every `ReducedConstant`, and its ``roundings()`` returns the file's `Roundings`, or
+  None if the file stores quantized weights or computes in reduced precision.
 - ``traces(graph, artifact, options, watch)`` yields a `Trace` for each call that the `Watch` lists.
 - ``twins(graph, artifact, options, watch)`` yields `Twins` for each layer in each of those calls.
-- ``stored_weights(graph)`` yields each layer's `StoredWeights`.
+- ``stored_weights(graph)`` yields each layer's `StoredWeights`. A reduced constant that is among the sources of none
+  is reported as not checked.
 """

@@ -4,23 +4,65 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from ...core.artifact import Artifact, Precision, TensorInfo
 from ...core.errors import CaseError
 from ..interface import Options
+from .onnx_editing import graphs_in
+
+_RUNTIMES_DOMAIN = "com.microsoft"
 
 
 def check(artifact: Artifact, options: Options) -> None:
     try:
         onnx.checker.check_model(str(artifact.path))  # by path, which also works past 2 GB
     except Exception:
-        read_model(artifact.path)  # it says more plainly that a file cannot be read at all
-        raise
+        model = read_model(artifact.path)  # it says more plainly that a file cannot be read at all
+        if not _set_aside_runtimes_operators(model):
+            raise
+        onnx.checker.check_model(model)
     if artifact.precision is not Precision.FP32:
         from .onnx_graph import check_precision
 
         check_precision(artifact)
+
+
+def _set_aside_runtimes_operators(model: Any) -> bool:
+    """Prepare a model that was written for ONNX Runtime for the checker. Return whether that changed an operator.
+
+    Its optimiser puts operators of its own, such as SimplifiedLayerNormalization, in ONNX's domain. They are moved to
+    its own domain, which the checker leaves alone. One that ONNX Runtime does not know either then fails to load.
+    """
+    versions = {entry.domain: entry.version for entry in model.opset_import}
+    if _RUNTIMES_DOMAIN not in versions:
+        return False
+    moved = False
+    for graph in graphs_in(model.graph):
+        for node in graph.node:
+            if not node.domain and not onnx.defs.has(node.op_type, versions.get("", 1)):
+                node.domain = _RUNTIMES_DOMAIN
+                moved = True
+        # The checker would look for these in the working folder. ONNX Runtime checks them as it loads them.
+        for tensor in filter(onnx.external_data_helper.uses_external_data, graph.initializer):
+            tensor.CopyFrom(onnx.helper.make_tensor(tensor.name, tensor.data_type, [0], []))
+    return moved
+
+
+def read_inlined(path: Path) -> Any:
+    """Return the model with each call of a local function replaced by its body, as ONNX Runtime runs it."""
+    model = read_model(path)
+    if not model.functions:
+        return model
+    # The inliner skips a function of another opset. ONNX allows that only where the operators mean the same in both.
+    versions = {entry.domain: entry.version for entry in model.opset_import}
+    for entry in (entry for function in model.functions for entry in function.opset_import):
+        if entry.domain not in versions:
+            versions[entry.domain] = entry.version
+            model.opset_import.append(entry)
+        entry.version = versions[entry.domain]
+    return onnx.inliner.inline_local_functions(model)
 
 
 def read_model(path: Path) -> Any:

@@ -3,27 +3,36 @@
 import functools
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import CaseError, some
-from ...core.trace import OWN_FORWARD, Grid
-from .onnx import read_model
+from ...core.trace import OWN_FORWARD, Grid, Operator, ReducedConstant, Roundings
+from .onnx import read_inlined
 from .onnx_editing import graphs_in
+from .onnx_operators import FUSED, PRODUCTS, WEIGHTED, attribute, input_at
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "MatMulIntegerToFloat"}
-_DYNAMIC |= {"QAttention", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
-
-
-def attribute(node: Any, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(one) for one in node.attribute if one.name == name), default)
+# Operators that only a quantized file has.
+_QUANTIZED = {*PRODUCTS, "DynamicQuantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+_QUANTIZED |= {"QEmbedLayerNormalization", "QMoE"}
+_LIMITS: dict[int, tuple[int, int]] = {
+    TensorProto.INT4: (-8, 7),
+    TensorProto.UINT4: (0, 15),
+    TensorProto.INT8: (-128, 127),
+    TensorProto.UINT8: (0, 255),
+    TensorProto.INT16: (-32768, 32767),
+    TensorProto.UINT16: (0, 65535),
+}
+_NOT_REDUCED = ("FLOAT", "DOUBLE", "INT32", "INT64", "UINT32", "UINT64", "BOOL", "STRING", "COMPLEX64", "COMPLEX128")
+# These only move values, so their first output has the type of their first input, and none of its values is new.
+_MOVING = {"Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile"}
+_MOVING |= {"Concat", "Split", "Pad", "MaxPool", "DepthToSpace", "SpaceToDepth"}
 
 
 def _scope(node: Any) -> list[str] | None:
@@ -56,10 +65,54 @@ class Graph:
     def constants(self) -> set[str]:
         """The tensors that do not depend on the input: stored ones, and what is computed from those alone."""
         known = set(self.stored)
-        for node in self.nodes:
-            if node.op_type not in ("If", "Loop") and known.issuperset(filter(None, node.input)):
-                known.update(node.output)
+        # A body may read what the graph around it has computed, so that comes first.
+        for graph in reversed(list(graphs_in(self.model.graph))):
+            for node in graph.node:
+                if node.op_type not in ("If", "Loop") and known.issuperset(filter(None, node.input)):
+                    known.update(node.output)
         return known
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, list[Any]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for name in node.input:
+                readers[name].append(node)
+        return readers
+
+    def readers(self, name: str, kind: str = "") -> list[Any]:
+        """Return the nodes that read a tensor, or only those of one kind."""
+        return [node for node in self._readers.get(name, ()) if kind in ("", node.op_type)]
+
+    @functools.cached_property
+    def _declared_types(self) -> dict[str, int]:
+        values = (
+            one for graph in graphs_in(self.model.graph) for one in (*graph.input, *graph.value_info, *graph.output)
+        )
+        return {one.name: one.type.tensor_type.elem_type for one in values}
+
+    def type_of(self, name: str) -> int:
+        """Return the element type of a tensor that is stored, declared or quantized, or else UNDEFINED."""
+        if name in self.stored:
+            return int(self.stored[name].data_type)
+        maker = self.makers.get(name)
+        if self._declared_types.get(name) or maker is None:
+            return self._declared_types.get(name, TensorProto.UNDEFINED)
+        if maker.op_type == QUANTIZE:
+            zero = input_at(maker, 2)
+            return self.type_of(zero) if zero else attribute(maker, "output_dtype") or TensorProto.UINT8
+        if maker.op_type == "Cast":
+            return int(attribute(maker, "to"))
+        if maker.op_type in ("QLinearConcat", "QLinearWhere"):
+            return self.type_of(maker.input[-1])
+        keeps_type = maker.op_type in (*_MOVING, "Relu", "Clip", "Resize", "NhwcMaxPool", "QGemm")
+        return (
+            self.type_of(maker.input[0]) if keeps_type or maker.op_type.startswith("QLinear") else TensorProto.UNDEFINED
+        )
+
+    def limits_of(self, name: str) -> tuple[int, int] | None:
+        """Return the lowest and the highest value of a quantized tensor's type."""
+        return _LIMITS.get(self.type_of(name))
 
     @functools.cached_property
     def _is_wrapped(self) -> bool:
@@ -72,6 +125,10 @@ class Graph:
         if (scope := _scope(node)) is None:
             return str(node.name or node.output[0])[:120]
         return ".".join(scope[self._is_wrapped :]) or OWN_FORWARD
+
+    def describe(self, node: Any) -> Operator:
+        inputs = tuple(filter(None, node.input))
+        return Operator(self.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)))
 
     def array(self, name: str) -> np.ndarray | None:
         """A stored tensor's values."""
@@ -96,15 +153,40 @@ class Graph:
             return Precision.INT8
         if any(kind.startswith("QLinear") for kind in kinds):
             return Precision.INT8
-        if kinds & _DYNAMIC or DEQUANTIZE in kinds:
+        if kinds & _QUANTIZED or DEQUANTIZE in kinds:
             return Precision.INT8_DYNAMIC
-        # A model that only rounds a tensor to float16 and back is still a float32 one.
-        halves = {name for name, tensor in self.stored.items() if tensor.data_type == TensorProto.FLOAT16}
-        weights = any(math.prod(self.stored[name].dims) > 1 for name in halves)
-        halves |= {node.output[0] for node in self._casts("Cast") if attribute(node, "to") == TensorProto.FLOAT16}
-        halves |= {one.name for one in self.model.graph.input if one.type.tensor_type.elem_type == TensorProto.FLOAT16}
-        computes = any(node.op_type != "Cast" and halves.intersection(node.input) for node in self.nodes)
-        return Precision.FP16 if weights or computes else Precision.FP32
+        return Precision.FP16 if self._halves() else Precision.FP32
+
+    def _halves(self) -> list[str]:
+        """Return the float16 tensors that operators read and that are stored, given or made by a cast."""
+        names = [*self.stored, *(node.output[0] for node in self._casts("Cast"))]
+        names += [value.name for value in self.model.graph.input]
+        return [name for name in names if self.type_of(name) == TensorProto.FLOAT16 and self.readers(name)]
+
+    def reduced_constants(self) -> list[ReducedConstant]:
+        return [
+            ReducedConstant(name, name, math.prod(tensor.dims))
+            for name, tensor in self.stored.items()
+            if TensorProto.DataType.Name(tensor.data_type) not in _NOT_REDUCED and self.readers(name)
+        ]
+
+    def roundings(self) -> Roundings | None:
+        """Return None if the file stores quantized weights or computes in reduced precision."""
+        if any(node.op_type in _QUANTIZED or node.op_type.startswith("QLinear") for node in self.nodes):
+            return None
+        if any(node.input[0] in self.constants for node in self._casts(DEQUANTIZE)):
+            return None
+        halves = self._halves()
+        reduced = [*halves, *(node.output[0] for node in self._casts(QUANTIZE))]
+        for name in reduced:
+            for node in self.readers(name):
+                if node.op_type in _MOVING:
+                    reduced += set(node.output).difference(reduced)
+                elif node.op_type not in ("Cast", "Shape", DEQUANTIZE):
+                    return None
+        constants = [values for values in map(self.array, halves) if values is not None]
+        grids = {self.grid_of(node) or node.output[0] for node in self._casts(DEQUANTIZE)}
+        return Roundings(constants, to_float16=len(constants) < len(halves), grids=len(grids))
 
     @property
     def label(self) -> str:
@@ -124,25 +206,25 @@ class Graph:
         """The operators whose weights are still float32."""
         floats = {name for name, tensor in self.stored.items() if tensor.data_type == TensorProto.FLOAT}
         cast = {node.input[0] for node in self._casts(QUANTIZE)}
-        kinds = (*WEIGHTED, "LSTM", "GRU", "RNN")
+        kinds = (*WEIGHTED, *FUSED, "LSTM", "GRU", "RNN")
         counts = Counter(one.op_type for one in self.nodes if one.op_type in kinds and one.input[1] in floats - cast)
         return tuple(f"{name} x{count}" for name, count in counts.most_common())
 
     def grid_of(self, node: Any, position: int = 0) -> Grid | None:
         """Of a node's input whose one stored scale and zero point follow it, as those of a cast do."""
-        scale, name = self.array(node.input[position + 1]), "".join(node.input[position + 2 : position + 3])
-        zero = self.array(name) if name else np.zeros((), np.uint8)
-        if (
-            scale is None
-            or zero is None
-            or scale.size != 1
-            or scale.dtype.kind != "f"
-            or zero.size != 1
-            or zero.dtype.kind not in "iu"
-        ):
+        scale = self.array(node.input[position + 1])
+        zero_name = input_at(node, position + 2)
+        zero = self.array(zero_name) if zero_name else np.zeros(())
+        # Without a zero point, only the quantized tensor itself tells the type.
+        quantized = node.output[0] if node.op_type == QUANTIZE else node.input[position]
+        limits = self.limits_of(zero_name or quantized)
+        if scale is None or zero is None or limits is None:
             return None
-        limits, step = np.iinfo(zero.dtype), float(scale.item())
-        return Grid(step, (limits.min - zero.item()) * step, (limits.max - zero.item()) * step)
+        if scale.size != 1 or scale.dtype.kind != "f" or zero.size != 1:
+            return None
+        step = float(scale.item())
+        low, high = (limit - int(zero.item()) for limit in limits)
+        return Grid(step, low * step, high * step)
 
     def ranges(self, side: str) -> dict[str, Grid]:
         """What each of the "inputs" or "outputs" can represent, by name."""
@@ -171,7 +253,7 @@ class Graph:
 
 
 def read_graph(path: Path, signature: str = "") -> Graph:
-    return Graph(read_model(path), path.parent)
+    return Graph(read_inlined(path), path.parent)
 
 
 def check_precision(artifact: Artifact) -> None:

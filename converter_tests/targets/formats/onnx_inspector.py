@@ -1,6 +1,7 @@
 """Looks inside an ``.onnx`` file of reduced precision, as the package's docstring describes."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import onnx
 from onnx import helper
 
 from ...core.artifact import Artifact, Precision
-from ...core.trace import Grid, Operator, StoredWeights, Trace, Twins, Watch
+from ...core.trace import Grid, Operator, Trace, Twins, Watch
 from ..interface import Options
 from ..runtimes.onnx_runtime import make_session
-from .onnx import read_model
 from .onnx_editing import in_float32, round_every_result
-from .onnx_graph import DEQUANTIZE, QUANTIZE, WEIGHTED, Graph, attribute, read_graph
+from .onnx_graph import DEQUANTIZE, QUANTIZE, Graph, read_graph
+from .onnx_signs import make_unsigned
+from .onnx_weights import stored_weights
 
 __all__ = ["read_graph", "stored_weights", "traces", "twins"]
 
@@ -26,12 +28,23 @@ def _session(model: Any, names: Sequence[str], path: Path, threads: int) -> Any:
     return make_session(model.SerializeToString(), path, ["CPUExecutionProvider"], "off", threads)
 
 
+def _editable(path: Path, names: Sequence[str], widened: bool) -> Any:
+    """Return a copy of the model that is exact on every processor, and in which the named tensors keep their type."""
+    copy = read_graph(path)
+    if widened:
+        onnx.load_external_data_for_model(copy.model, str(path.parent))
+        return in_float32(copy.model)
+    copy.model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    make_unsigned(copy)
+    return copy.model
+
+
 def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Trace]:
     """A tensor that is quantized and dequantized at once counts as one tensor, with the values that come back."""
     nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
     names = [name for node in nodes for name in node.output if name and (name in watch.only or not watch.only)]
     widened = artifact.precision is Precision.FP16 and not watch.narrow
-    model = in_float32(onnx.load(str(artifact.path), format="protobuf")) if widened else read_model(artifact.path)
+    model = _editable(artifact.path, names, widened)
     session = _session(round_every_result(model) if watch.narrow else model, names, artifact.path, watch.threads)
     del model
     same: dict[str, str] = {}
@@ -65,8 +78,8 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
 
 
 def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:
-    inputs = tuple(same.get(name, name) for name in node.input if name)
-    return Operator(graph.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)))
+    operator = graph.describe(node)
+    return replace(operator, inputs=tuple(same.get(str(name), name) for name in operator.inputs))
 
 
 def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Twins]:
@@ -99,41 +112,9 @@ def _cut(floats: Graph, shared: set[Hashable], inputs: set[str]) -> dict[str, Op
             # A quantizer drops a ReLU whose range does its work, and the layer is the operator before that.
             before = floats.makers.get(node.input[0]) if node.input else None
             fused = before is not None and node.op_type in ("Relu", "Clip") and node.input[0] not in shared
-            cuts[node.output[0]] = _describe(floats, before if fused else node, {})
+            cuts[node.output[0]] = floats.describe(before if fused else node)
     fed = cuts.keys() | (inputs & single)
     for node in graph.node:
         node.input[:] = [f"{name}#fed" if name in fed else name for name in node.input]
     graph.input.extend(helper.make_tensor_value_info(f"{name}#fed", onnx.TensorProto.FLOAT, None) for name in fed)
     return cuts
-
-
-def stored_weights(graph: Graph) -> Iterator[StoredWeights]:
-    for node in graph.model.graph.node:
-        kind = node.op_type.removeprefix("QLinear").removesuffix("Integer")
-        if kind not in WEIGHTED or not (found := _dequantized(graph, node)) or found[0].ndim < 2:
-            continue
-        axis = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1 - attribute(node, "transB", 0), "MatMul": -1}[kind]
-        yield StoredWeights.along(axis, _describe(graph, node, {}), *found)
-
-
-def _dequantized(graph: Graph, node: Any) -> tuple[np.ndarray, np.ndarray | None] | None:
-    """The real values of a node's weights, and the step at each."""
-    name, axis = node.input[1], 0 if "Conv" in node.op_type else -1
-    maker = graph.makers.get(name)
-    if node.op_type.startswith("QLinear"):
-        names = node.input[3:6]
-    elif node.op_type.endswith("Integer"):  # the scale is applied some nodes later, and known by ONNX Runtime's name
-        names = [name, f"{name.removesuffix('_quantized')}_scale", *node.input[3:]]
-    elif maker is not None and maker.op_type == DEQUANTIZE and not attribute(maker, "block_size"):
-        names, axis = maker.input, attribute(maker, "axis", 1)
-    else:
-        values = graph.array(maker.input[0] if maker is not None and maker.op_type == "Cast" else name)
-        if values is None or values.dtype.kind != "f":
-            return None
-        return values, None
-    values, scale, zero = (graph.array(one) for one in [*names, ""][:3])
-    if values is None or scale is None:
-        return None
-    along = [-1 if place == axis % values.ndim else 1 for place in range(values.ndim)]
-    scale, zero = (np.reshape(0 if one is None else one, along).astype(np.float32) for one in (scale, zero))
-    return (values.astype(np.float32) - zero) * scale, scale

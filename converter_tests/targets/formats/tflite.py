@@ -1,5 +1,6 @@
 """What a ``.tflite`` file holds, read from its flatbuffer."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +12,14 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import CaseError, some
-from ...core.trace import OWN_FORWARD, Grid, Operator
+from ...core.trace import OWN_FORWARD, Grid, Operator, ReducedConstant, Roundings
 from ..interface import Options
 
 _LIMITS = {"INT8": "int8", "UINT8": "uint8", "INT16": "int16"}
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
+# These only move values, so they round nothing.
+_MOVING = {"RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "TILE"}
+_MOVING |= {"CONCATENATION", "SPLIT", "PAD", "BROADCAST_TO", "SHAPE"}
 _SCOPE = re.compile(r"[\w.<>]*\w\._?[A-Z]\w*(/|$)")  # package.Class/package.Class_attribute/...
 # For each operator with weights, the positions of its activation, its weights and its bias.
 WEIGHTED = {
@@ -99,13 +103,22 @@ class Graph:
         name = layer_name(self.main.tensors[op.outputs[0]], *stored, of_two_activations=two) if len(op.outputs) else ""
         return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)))
 
-    def _ops(self) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    def parts(self) -> Iterator["Graph"]:
+        """Yield a graph for the signature's own subgraph, and one for each subgraph that it calls."""
         reached = [self.index]
-        for subgraph in (self.model.subgraphs[index] for index in reached):
-            for op in subgraph.operators or ():
+        for index in reached:
+            part = copy.copy(self)
+            part.index = index
+            part.main = self.model.subgraphs[index]
+            yield part
+            for op in part.main.operators or ():
                 settings = (vars(options) for options in (op.builtinOptions, op.builtinOptions2) if options)
                 called = {value for one in settings for key, value in one.items() if key.endswith("SubgraphIndex")}
                 reached += called.difference(reached)
+
+    def _ops(self) -> Iterator[tuple[str, list[Any], list[Any]]]:
+        for subgraph in (part.main for part in self.parts()):
+            for op in subgraph.operators or ():
                 sides = ([subgraph.tensors[i] if i >= 0 else None for i in side] for side in (op.inputs, op.outputs))
                 yield self.op_name(op), next(sides), next(sides)
 
@@ -114,6 +127,36 @@ class Graph:
 
     def _is_integer(self, tensor: Any) -> bool:
         return (is_quantized(tensor) or is_blockwise(tensor)) and "INT" in self.type_name(tensor)
+
+    def _is_reduced(self, tensor: Any) -> bool:
+        return self._is_integer(tensor) or self.type_name(tensor).startswith(("FLOAT16", "BFLOAT16", "FLOAT8"))
+
+    def reduced_constants(self) -> list[ReducedConstant]:
+        found = []
+        for part in self.parts():
+            read = {int(index) for op in part.main.operators or () for index in op.inputs if index >= 0}
+            for index in sorted(read):
+                tensor = part.main.tensors[index]
+                if self._is_reduced(tensor) and self.data(tensor) is not None:
+                    size = 1 if tensor.shape is None else int(np.prod(tensor.shape))
+                    found.append(ReducedConstant((part.index, index), layer_name(tensor), size))
+        return found
+
+    def roundings(self) -> Roundings | None:
+        """Return None if the file stores quantized weights or computes in reduced precision."""
+        for name, inputs, _ in self._ops():
+            if name not in (*_CASTS, "CAST", *_MOVING) and any(map(self._is_reduced, filter(None, inputs))):
+                return None
+        reduced = list(filter(self._is_reduced, self._tensors()))
+        stored = [tensor for tensor in reduced if self.data(tensor) is not None]
+        if any(self.type_name(tensor) != "FLOAT16" for tensor in stored):
+            return None
+        results = [tensor for tensor in reduced if self.data(tensor) is None]
+        return Roundings(
+            constants=[np.frombuffer(self.data(tensor), np.float16) for tensor in stored],
+            to_float16=not all(map(self._is_integer, results)),
+            grids=len({self.grid_of(tensor) for tensor in results if self._is_integer(tensor)}),
+        )
 
     @property
     def precision(self) -> Precision:

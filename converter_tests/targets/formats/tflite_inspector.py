@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ...core.artifact import Artifact
-from ...core.trace import StoredWeights, Trace, Twins, Watch
+from ...core.trace import Trace, Twins, Watch
 from ..interface import Options
 from ..runtimes.tflite import TFLiteFile, make_interpreter
-from .tflite import WEIGHTED, Graph, is_blockwise, is_quantized, read_graph, serialise
+from .tflite import Graph, is_quantized, read_graph, serialise
 from .tflite_editing import with_outputs
+from .tflite_weights import stored_weights
 
 __all__ = ["read_graph", "stored_weights", "traces", "twins"]
 
@@ -114,41 +115,3 @@ def _cut(floats: Graph, quantized: Graph, pairs: Sequence[tuple[Any, Any]]) -> d
     main.inputs, main.outputs = list(feeds), [int(float_op.outputs[0]) for float_op, _ in pairs]
     floats.model.signatureDefs = []
     return feeds
-
-
-def stored_weights(graph: Graph) -> Iterator[StoredWeights]:
-    ops = graph.main.operators or ()
-    behind = {op.outputs[0]: op.inputs[0] for op in ops if graph.op_name(op) == "DEQUANTIZE"}
-    for op in ops:
-        if (name := graph.op_name(op)) not in WEIGHTED:
-            continue
-        index = op.inputs[WEIGHTED[name][1]]
-        if found := _dequantized(graph, graph.main.tensors[behind.get(index, index)]):
-            axis = -1 if name in ("DEPTHWISE_CONV_2D", "CONV_3D") else 0
-            yield StoredWeights.along(axis, graph.describe(op), *found)
-
-
-def _dequantized(graph: Graph, tensor: Any) -> tuple[np.ndarray, np.ndarray | None] | None:
-    """A constant's real values, and the step at each."""
-    kind, data, parameters = graph.type_name(tensor), graph.data(tensor), tensor.quantization
-    if data is None or tensor.sparsity or kind not in ("FLOAT32", "FLOAT16", "INT8", "UINT8", "INT4"):
-        return None
-    values = np.frombuffer(data, "int8" if kind == "INT4" else kind.lower())
-    if kind == "INT4" and values.size < np.prod(tensor.shape):  # two to a byte, the lower half first
-        values = np.stack([(values << 4) >> 4, values >> 4], axis=1).ravel()[: np.prod(tensor.shape)]
-    values = values.reshape(tensor.shape)
-    if values.dtype.kind == "f":
-        return values, None
-    if is_blockwise(tensor):
-        if not (scales := _dequantized(graph, graph.main.tensors[parameters.details.scales])):
-            return None
-        scale, zero = (
-            np.repeat(scales[0].astype(np.float32), parameters.details.blockSize).reshape(tensor.shape),
-            np.zeros((), np.float32),
-        )
-    elif is_quantized(tensor):
-        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(values.ndim)]
-        scale, zero = (np.reshape(one, along).astype(np.float32) for one in (parameters.scale, parameters.zeroPoint))
-    else:
-        return None
-    return (values - zero) * scale, scale

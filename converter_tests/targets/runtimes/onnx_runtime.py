@@ -22,12 +22,13 @@ _CPU = "CPUExecutionProvider"
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
     providers, level = _providers(options["providers"]), options["optimization"]
     source: str | bytes = str(artifact.path)
-    if artifact.precision is Precision.FP16 and providers == [_CPU] and not options.get("hide_float16"):
-        from ..formats.onnx import read_model
-        from ..formats.onnx_editing import round_every_result
+    saturating = None
+    narrow = artifact.precision is Precision.FP16 and not options.get("hide_float16")
+    if providers == [_CPU] and (narrow or _mentions_quantization(artifact.path)):
+        from . import onnx_cpu
 
-        source, level = round_every_result(read_model(artifact.path)).SerializeToString(), "off"
-    session = make_session(source, artifact.path, providers, level, threads, exact=artifact.unquantized is not None)
+        source, level, saturating = onnx_cpu.prepare(artifact.path, narrow, level, threads)
+    session = make_session(source, artifact.path, providers, level, threads)
     outputs = tuple(map(_info, session.get_outputs()))
 
     def run(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,24 +40,23 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
         for axis, size in enumerate(value.shape or ())
         if isinstance(size, str)
     }
-    yield OpenFile(tuple(map(_info, session.get_inputs())), outputs, run, axis_names=axis_names)
+    yield OpenFile(tuple(map(_info, session.get_inputs())), outputs, run, axis_names=axis_names, saturating=saturating)
 
 
-def make_session(
-    source: str | bytes, path: Path, providers: Sequence[str], level: str, threads: int, exact: bool = False
-) -> Any:
-    """`source` is the file at `path`, or a changed copy of it whose large weights still lie beside that.
+def _mentions_quantization(path: Path) -> bool:
+    """Search the file's bytes, which spares a float file the time of being parsed."""
+    data = path.read_bytes()
+    return any(word in data for word in (b"Quantize", b"QLinear", b"Integer", b"QGemm", b"QAttention"))
 
-    Unless `exact`, int8 products saturate on x86 processors that lack VNNI. With it, some files of others do not load.
-    """
+
+def make_session(source: str | bytes, path: Path, providers: Sequence[str], level: str, threads: int) -> Any:
+    """`source` is the file at `path`, or a changed copy of it whose large weights still lie beside that."""
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     level = "ORT_DISABLE_ALL" if level == "off" else f"ORT_ENABLE_{level.upper()}"
     settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     if isinstance(source, bytes):
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    if exact:
-        settings.add_session_config_entry("session.x64quantprecision", "1")
     if _CPU not in providers:
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=False)

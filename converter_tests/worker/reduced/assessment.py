@@ -24,6 +24,7 @@ from . import arithmetic
 from .findings import Findings
 from .inside import Inside
 from .padding import without_padding
+from .roundings import require_noise_of_float16
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,9 @@ class Assessment:
             arithmetic.examine(verdict, inside, found)
         if found.blind or (runner.gpu and not runner.gpu.on_gpu):
             figures = replace(figures, arithmetic=Arithmetic.FLOAT32.value)
-        if verdict.status is Status.MISMATCH and artifact.precision is Precision.INT8 and self._averages_ranges:
-            found.causes.append("ranges were calibrated by a moving average, which clips; try calibrator=minmax")
+        if verdict.status is Status.MISMATCH and tools.options.get("calibrator") == "average":
+            found.causes.append("ranges were calibrated by their average, which clips; try calibrator=minmax")
         return found.added_to(verdict), replace(figures, out_of_range=found.out_of_range)
-
-    @property
-    def _averages_ranges(self) -> bool:
-        choice = self.tools.options.get("calibrator")
-        return choice == "average" or (choice == "auto" and not self.subject.calibration_is_generated)
 
     def _by_budget(self, ran: FileOutputs, tools: Toolchain) -> Verdict:
         subject, given = self.subject, dict(self.criteria.min_snr)
@@ -126,6 +122,8 @@ class Assessment:
         if artifact.unquantized is None:
             model = functools.cache(self.rebuild)
             inside.compare_weights_with_pytorch(model, ran, found)
+            if artifact.precision is Precision.FP16 and inside.computes_in_float32 and not self.criteria.min_snr:
+                require_noise_of_float16(model(), self.subject, ran.ran, found)
             return with_lacking_inputs(verdict, self.subject, ran, model), figures
         # A recipe may choose 4 bits for a layer, and need not round to the nearest step. Only its author can say.
         budget = self.criteria.min_layer_snr

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...compare.layers import flattened_layers, layer_noise, unrounded_weights
 from ...core.artifact import Artifact
-from ...core.errors import CaseError
+from ...core.errors import CaseError, some
 from ...core.result import LayerNoise
-from ...core.trace import Trace, Watch
+from ...core.trace import StoredWeights, Trace, Watch
 from ...targets.wiring import Runner
 from .. import process
 from ..comparison import FileOutputs
@@ -21,6 +21,7 @@ from .weights import rescaled_weights
 _LAYER_INPUTS = 2
 _FLAT_INPUTS = 6
 _LAYERS_KEPT = 20
+_SIZEABLE = 32  # values. Smaller constants are scales, limits and the like
 _LINES = 3  # of one kind, in a message
 
 
@@ -36,6 +37,11 @@ class Inside:
         if not self.tools.inspector:
             raise CaseError(f"nothing here looks inside a {self._artifact.suffix} file")
         return self.tools.inspector
+
+    @property
+    def computes_in_float32(self) -> bool:
+        """Whether all of the file does, or at least some of its layers."""
+        return bool(self.graph and (self.graph.float_ops() or self.graph.roundings()))
 
     def _watch(self, samples: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Watch:
         feeds = [self.runner.as_held(self.subject.arrays(sample)) for sample in samples]
@@ -88,12 +94,23 @@ class Inside:
         ]
         return tuple(dict.fromkeys([*layers[:_LAYERS_KEPT], *worst]))
 
+    def _weights(self, found: Findings) -> Iterator[StoredWeights]:
+        """Yield each layer's weights. After the last, report the reduced constants that belong to none of them."""
+        read: set[Hashable] = set()
+        for weights in self._inspector.stored_weights(self.graph):
+            read |= weights.sources
+            yield weights
+        unread = [one for one in self.graph.reduced_constants() if one.key not in read and one.size >= _SIZEABLE]
+        if unread:
+            names = some((one.name for one in sorted(unread, key=lambda one: -one.size)), 3)
+            found.unchecked.append(f"stored values that could not be read as a layer's weights: {names}")
+
     def compare_weights_with_floats(self, found: Findings) -> None:
         assert self._artifact.unquantized
         with found.trying("whether the weights are the float file's"):
-            graphs = self._inspector.read_graph(self._artifact.unquantized.path), self.graph
-            found.faults += unrounded_weights(*map(self._inspector.stored_weights, graphs))[:_LINES]
+            floats = self._inspector.stored_weights(self._inspector.read_graph(self._artifact.unquantized.path))
+            found.faults += unrounded_weights(floats, self._weights(found))[:_LINES]
 
     def compare_weights_with_pytorch(self, model: Callable[[], Flat], ran: FileOutputs, found: Findings) -> None:
         with found.trying("whether the weights are PyTorch's"):
-            rescaled_weights(self._inspector.stored_weights(self.graph), model, self.subject, ran.ran, found)
+            rescaled_weights(self._weights(found), model, self.subject, ran.ran, found)

@@ -27,6 +27,7 @@ from .findings import Findings
 
 _ROWS = 16  # enough to tell one layer from another
 _SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
+_BIAS = 0.125  # of a step, by which a quantizer that clips the largest values may shrink the average one
 _TRIED = 24  # layers, each for a few passes through the model
 _CERTAIN = 3.0  # standard errors
 _ENLARGED = 0.25  # of its effect is enough for a factor that enlarges, since later layers clip it too
@@ -185,10 +186,24 @@ def _unexplained(weights: StoredWeights, layer: _Layer) -> _Suspect:
     for folded in (1.0, *([layer.folded] if layer.folded is not None and len(layer.folded) == len(own) else [])):
         wanted = own * folded
         off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (wanted > 0)
+        if _has_common_factor(held, wanted, step, width):
+            off = (held > 0) & (wanted > 0)
         size = math.sqrt(metrics.power([(held - wanted)[off]]) / (metrics.power([wanted]) or 1))
         factors = np.where(off, held / np.where(off, wanted, 1), 1.0)
         answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
     return min(answers, key=lambda answer: answer.size)
+
+
+def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, width: int) -> bool:
+    """Return whether the rows are too long or too short together. With few bits, one row alone may not show it."""
+    usable = (held > 0) & (wanted > 0)
+    if not usable.any():
+        return False
+    held, wanted, step = held[usable], wanted[usable], step[usable]
+    chance = 1.5 * step / math.sqrt(len(held))
+    noise = width * step**2 / (12 * held)
+    bias = _BIAS * step * math.sqrt(width)
+    return bool(abs(np.median(held / wanted) - 1) > np.median((chance + noise + bias) / wanted) + _SLIGHT)
 
 
 @contextlib.contextmanager

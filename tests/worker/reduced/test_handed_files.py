@@ -30,6 +30,21 @@ class Folded(Wide):
         return self[2](self[1](self[0](x) * 3)) * 0.25
 """
 
+EMBEDDED = """
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(50, 64)
+        self.heads = nn.Parameter(torch.randn(2, 32, 24))
+
+    def example_inputs(self):
+        return (torch.arange(0, 48, 3),)
+
+    def forward(self, ids):
+        return self.table(ids).view(16, 2, 32).transpose(0, 1) @ self.heads
+"""
+
 TWO_SIGNATURES = """
 import litert_torch
 from a import Folded, Wide
@@ -68,11 +83,12 @@ def test_an_onnx_file_is_recognised_and_gets_its_budget(cli, converted, precisio
     assert "under its budget of 95 dB" in cli("verify", *model, file, "--min-snr=95").text
 
 
-def test_tolerances_given_for_a_quantized_onnx_file_still_hold_it(cli, converted):
-    file = converted("net.py:fixed", f"{QUICK},precision=int8-dynamic")
-    command = ("verify", "net.py:fixed", file, "--no-probes")
-    assert [cli(*command, "--atol", atol).status for atol in (1e-7, 0.003)] == [1, 0]
-    assert "--rtol and --atol, which do not apply" in cli(*command, "--atol=1e-7", "--min-snr=5").text
+@pytest.mark.parametrize("target", ["litert:", f"{QUICK},"])
+def test_tolerances_do_not_change_the_rule_of_a_quantized_file(cli, converted, target):
+    file = converted("net.py:fixed", f"{target}precision=int8-dynamic")
+    result = cli("verify", "net.py:fixed", file, "--atol=1e-7").result
+    assert (result["status"], result["quantization"]["precision"]) == ("pass", "int8-dynamic")
+    assert any("--rtol and --atol, which do not apply" in line for line in result["unchecked"])
 
 
 @pytest.mark.parametrize(
@@ -113,6 +129,19 @@ def test_a_wrong_scale_that_the_budget_passes_is_found_by_its_weights(cli, conve
     planter.plant(file, fault, planter.sites(file, fault)[0], file)
     result = cli("verify", "a.py:Wide", file).result
     assert result["message"] == "layer 0 has weights 1.06 times PyTorch's, and the outputs show it"
+
+
+def test_an_embedding_and_a_batch_of_matrices_are_read(cli, converted):
+    write("a.py", EMBEDDED)
+    file = converted("a.py:Embedded", "litert:precision=int8-dynamic")
+    graph = read_graph(file)
+    assert {one.operator.op for one in stored_weights(graph)} == {"EMBEDDING_LOOKUP", "BATCH_MATMUL"}
+    assert cli("verify", "a.py:Embedded", file).result["status"] == "pass"
+    (lookup,) = [op for op in graph.main.operators if graph.op_name(op) == "EMBEDDING_LOOKUP"]
+    parameters = graph.main.tensors[lookup.inputs[1]].quantization
+    parameters.scale = parameters.scale * np.float32(1.08)
+    file.write_bytes(serialise(graph))
+    assert "layer table has weights 1.08 times" in cli("verify", "a.py:Embedded", file).result["message"]
 
 
 def test_buffers_outside_the_flatbuffer_are_written_back_as_arrays(converted):

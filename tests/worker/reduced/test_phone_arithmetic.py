@@ -105,7 +105,7 @@ def test_an_onnx_overflow_that_the_cpu_provider_hides(cli, converted):
     with np.errstate(all="ignore"):
         tensors = reference.run(None, {"x": np.ones((1, 5, 16), np.float32)}, intermediate=True)
     assert any(np.isinf(one).any() for one in tensors.values() if one is not None)
-    assert cli("verify", *model, file, "--atol=0.02", "--no-probes").status == 0
+    assert cli("verify", *model, file, "--atol=0.02", "--no-probes").status == 1
 
 
 def test_a_harmless_mask_passes_in_onnx(cli):

@@ -127,6 +127,20 @@ def test_minmax_calibration_covers_every_file_where_the_average_clips(cli):
     assert (average["quantization"]["saturated"]["input args_0"], minmax["quantization"]["saturated"]) == (3, {})
 
 
+@pytest.mark.parametrize("calibrator", ["auto", "average"])
+def test_the_order_of_calibration_files_does_not_change_the_file(cli, calibrator):
+    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
+    arrays = [np.random.default_rng(size).uniform(-size, size, (1, 3, 6, 8)) for size in (1, 2, 3, 5)]
+    hashes = set()
+    for folder, ordered in (("forwards", arrays), ("backwards", arrays[::-1])):
+        Path(folder).mkdir()
+        for number, array in enumerate(ordered):
+            np.save(f"{folder}/{number}.npy", array)
+        target = f"--target=litert:precision=int8,calibrator={calibrator}"
+        hashes.add(cli("run", "net.py:trained", target, "--calibration", folder, "--keep").result["sha256"])
+    assert len(hashes) == 1 and all(hashes)
+
+
 @pytest.mark.parametrize("target", ["litert:precision=int8", f"{QUICK},precision=int8"])
 def test_useless_int8_files_fail_with_their_cause_and_their_twins_pass(cli, target):
     causes = {"PackedScores": "channels 4 to 13: they have one value left", "SeparateScores": "", "SmallMask": ""}
