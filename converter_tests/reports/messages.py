@@ -216,7 +216,7 @@ def facts(result: Result) -> list[str]:
         lines.append(f"file: {shown(result.artifact)}")
     if result.artifact and result.sha256:
         if result.weights == Weights.CONDITIONED:
-            lines.append("do not ship it: its untrained weights were replaced with ones made for the test")
+            lines.append("do not ship it: its weights were replaced with ones made for the test")
         lines.append(f"sha256: {result.sha256}")
         lines += [f"input: {tensor_line(tensor)}" for tensor in result.file_inputs]
         lines += [f"output: {tensor_line(tensor)}" for tensor in result.file_outputs]

@@ -51,8 +51,8 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         save_data=settings.save_data,
         low_memory=settings.ci,
         skip=f"blacklisted: {entry.reason}" if entry else "",
-        # A user's converter may read or start anything, so nothing shows that it is unchanged.
-        resumable=not (settings.force or settings.ci or target.file),
+        # Nothing shows that a cluster is unchanged, or a user's converter, which may read or start anything.
+        resumable=not (settings.force or settings.ci or settings.ray or target.file),
     )
 
 

@@ -146,7 +146,7 @@ class Session:
                 settled.append(self.ledger.add(_with_blacklist_note(job, passed), owner))
                 continue
             job = replace(job, earlier_pass=passed)  # only a worker can tell whether such a model has changed
-            keys[job.folder] = cache.key(job.case)
+            keys[job.folder] = "" if self.settings.ray else cache.key(job.case)  # it describes this machine
             if record and record.result.stage is Stage.COMPARE:  # a case that stopped sooner never reached its peak
                 job = replace(job, measured_memory=record.result.peak_memory or 0)
             waiting.append((record.result.seconds if record else order.estimate(job), job))

@@ -87,12 +87,12 @@ def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, c
     assert "Segmentation fault" in Path(run.results[2]["log"]).read_text()
 
 
-def test_a_client_outside_the_cluster_runs_and_resumes_a_users_model(cluster):
+def test_a_client_outside_the_cluster_runs_a_users_model_anew_each_time(cluster):
     write("net.py", NET)
     address = f"ray://127.0.0.1:{cluster[2]}"
-    for cached in (False, True):
+    for _ in range(2):  # Nothing tells the client that the packages of the cluster are still the same.
         run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", address)
-        assert (run.status, run.result["cached"]) == (0, cached)
+        assert (run.status, run.result["cached"]) == (0, False)
 
 
 @pytest.mark.parametrize("cluster", [{"memory_usage_threshold": 0.001}], indirect=True)
