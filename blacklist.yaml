@@ -181,10 +181,6 @@
   targets: [litert, tinynn, tvm, 'executorch:kernels=xnnpack']
   reason: wrong values; it samples by the ratio of the rounded sizes, not by scale_factor
   stage: compare
-- pattern: hf/families/(clip|gpt2|gpt_neox|llama|qwen3)
-  targets: [litert, 'onnx:exporter=dynamo']
-  reason: wrong values; padding on the left leaves a row nothing to attend to, which gives NaN or a mean in place of zeros
-  stage: compare
 
 # LiteRT's float16 kernels, which depend on the processor, and its GPU
 - pattern: custom/Moments

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
 import os
 import shutil
@@ -16,12 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .config.idle import idle_settings
-from .config.options import OPTIONS
-from .config.settings import Settings, load_settings
-from .core.case import Criteria, ModelRef, Recipe, Weights
+from .config.settings import MODEL_OPTIONS, OPTIONS, Settings, load_settings
+from .core.case import ModelRef
 from .core.errors import UsageError, describe, suggest
 from .core.files import folder_name, shown
 from .core.job import Job
+from .core.model_settings import Recipe, Weights
 from .core.result import Result
 from .reports.messages import failure_text, unchecked_summary
 from .run.selection import make_job, resolve_targets
@@ -32,9 +31,9 @@ from .sources import LIVE
 if TYPE_CHECKING:
     import torch
 
-_KEYWORDS = {field.name for kind in (Recipe, Criteria) for field in dataclasses.fields(kind)} | {"keep"}
+_KEYWORDS = {*MODEL_OPTIONS, "keep"}
 # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
-_ONLY_AS_KEYWORDS = ("checkpoint", "checkpoint_key", "input", "input_shape", "labels", "outputs", "feedback")
+_ONLY_AS_KEYWORDS = [name for name, option in MODEL_OPTIONS.items() if option.names_data]
 
 
 def check(

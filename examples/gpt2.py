@@ -18,10 +18,7 @@ class Gpt2(nn.Module):
         self.gpt2 = AutoModelForCausalLM.from_pretrained(NAME)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
-        logits = self.gpt2(input_ids, attention_mask=attention_mask, use_cache=False).logits
-        # Padding on the left has nothing to attend to. There the ONNX file really differs from PyTorch, and nobody
-        # reads those logits, so they are left out of the comparison.
-        return {"logits": logits.masked_fill(attention_mask[..., None] == 0, 0)}
+        return {"logits": self.gpt2(input_ids, attention_mask=attention_mask, use_cache=False).logits}
 
     def example_inputs(self) -> list[dict[str, Tensor]]:
         tokenizer = AutoTokenizer.from_pretrained(NAME)

@@ -110,6 +110,36 @@ def stored(folder="out"):
     return json.loads(Path(folder, "results.json").read_text())["results"]
 
 
+def codes(result):
+    """Return the codes of a result's findings. It may be an object, or as results.json holds it."""
+    if isinstance(result, dict):
+        return [finding["code"] for finding in result["findings"]]
+    return [finding.code for finding in result.findings]
+
+
+def finding(result, code):
+    """Return the first finding with this code: its subject and its data, in one dict."""
+    assert code in codes(result)
+    found = result["findings"] if isinstance(result, dict) else list(map(vars, result.findings))
+    return next({"subject": one["subject"], **one["data"]} for one in found if one["code"] == code)
+
+
+def samples_of(expected, probes=0):
+    """Return a sample for each of these lists of outputs. The last few may be probes."""
+    from converter_tests.core.sample import Sample, SampleKind
+
+    kinds = [SampleKind.GIVEN] * (len(expected) - probes) + [SampleKind.PROBE] * probes
+    return [Sample(str(n), kind, f"on input {n + 1}", expected=expected[n]) for n, kind in enumerate(kinds)]
+
+
+def status_of(judgement):
+    """Return the status that a case would have if this were all that its checks found."""
+    from converter_tests.checks.blind_outputs import blindness
+    from converter_tests.core.verdict import verdict
+
+    return verdict([*judgement.findings, *blindness(judgement.outputs)])
+
+
 @dataclass
 class Run:
     status: int
@@ -123,6 +153,10 @@ class Run:
     def result(self):
         (result,) = self.results
         return result
+
+    @property
+    def codes(self):
+        return codes(self.result)
 
 
 @pytest.fixture

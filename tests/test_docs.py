@@ -1,5 +1,6 @@
 """The manual's figures are those that were measured, and its links lead somewhere."""
 
+import ast
 import re
 
 import pytest
@@ -30,3 +31,18 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_reference_lists_every_finding_under_its_severity():
+    declared = set()
+    for file in (ROOT / "converter_tests").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "FindingKind":
+                declared.add((node.args[1].attr.lower(), node.args[0].value))
+    listed = set()
+    for severity, table in re.findall(
+        r"### Severity `(\w+)`\n\n((?:\|.*\n)+)", (ROOT / "docs/reference.md").read_text()
+    ):
+        cells = re.findall(r"(?m)^\| (`.*?) \|", table)
+        listed |= {(severity, code) for cell in cells for code in re.findall(r"`(.*?)`", cell)}
+    assert listed == declared != set()

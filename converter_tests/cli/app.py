@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..config.options import OPTIONS
-from ..config.settings import load_settings, output_folder
+from ..config.settings import OPTIONS, load_settings, output_folder
 from ..core.errors import UsageError
 
 app = typer.Typer(
@@ -22,34 +21,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-RUNNING = ("jobs", "memory", "timeout", "out")
-MODEL = (
-    "weights",
-    "checkpoint",
-    "checkpoint_key",
-    "input",
-    "input_shape",
-    "probes",
-    "all_samples",
-    "outputs",
-    "feedback",
-    "image_size",
-    "mean",
-    "std",
-    "labels",
-    "classes",
-    "max_errors",
-)
-TOLERANCE = ("rtol", "atol", "compare")
-BUDGET = ("min_snr", "max_flips")
-QUANTIZING = ("calibration", "min_layer_snr")
-
 
 def _flag(name: str) -> inspect.Parameter:
-    option, flag = OPTIONS[name], "--" + name.replace("_", "-")
-    kind: Any = list[str] if option.repeatable else str if option.metavar else bool
-    spelling = flag if option.metavar else f"{flag}/--no-{flag[2:]}"
-    info = typer.Option(spelling, help=option.help, metavar=option.metavar or None, show_default=False)
+    option = OPTIONS[name]
+    word = name.replace("_", "-")
+    metavar = option.form.metavar
+    kind: Any = bool
+    spelling = f"--{word}/--no-{word}"
+    if metavar:
+        kind = list[str] if option.repeatable else str
+        spelling = f"--{word}"
+    info = typer.Option(spelling, help=option.help, metavar=metavar or None, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
     )
@@ -79,8 +61,10 @@ class _ReplacesResults(TyperCommand):
 Command = Callable[..., int]
 
 
-def command(name: str, *flags: str, replaces_results: bool = False) -> Callable[[Command], Command]:
+def command(name: str, replaces_results: bool = False) -> Callable[[Command], Command]:
     """Register a function that takes the settings, then its own arguments, and returns the exit status."""
+
+    flags = [flag for flag, option in OPTIONS.items() if name in option.commands]
 
     def register(function: Command) -> Command:
         def call(**given: Any) -> None:

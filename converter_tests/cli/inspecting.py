@@ -13,7 +13,7 @@ from .app import command
 from .running import Models
 
 
-@command("list", "target", "blacklist", "shard", "timeout", "out")
+@command("list")
 def list_models(settings: Settings, models: Models = None) -> int:
     """List the models, and why any is skipped."""
     from ..config.blacklist import load_blacklist
@@ -79,7 +79,7 @@ def report(
     return int(bool(gaps) or any(result.failed for result in merged.results))
 
 
-@command("diff", "factor", "snr_drop")
+@command("diff")
 def diff(
     settings: Settings,
     old: Annotated[Path, typer.Argument(metavar="OLD", help="A results.json file, or its folder.")],

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..config.options import existing_path
 from ..config.settings import Settings
 from ..core.case import ModelRef
 from ..core.errors import UsageError, some
 from ..core.files import shown
 from ..core.job import Job
+from ..core.options import existing_path
 from ..core.result import Result
 from ..core.store import Report
-from .app import BUDGET, MODEL, QUANTIZING, RUNNING, TOLERANCE, command
+from .app import command
 
 if TYPE_CHECKING:
     from ..run.catalogue import Catalogue
@@ -27,7 +27,6 @@ MODEL_HELP = (
 )
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
 OneModel = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
-_SELECTING = ("target", "force", "keep", "shard", "blacklist")
 
 
 def _status(results: Sequence[Result]) -> int:
@@ -76,20 +75,7 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
     return report.with_missing().results
 
 
-@command(
-    "run",
-    *_SELECTING,
-    *RUNNING,
-    *MODEL,
-    *TOLERANCE,
-    *BUDGET,
-    *QUANTIZING,
-    "save_data",
-    "audit_blacklist",
-    "ray",
-    "ship",
-    replaces_results=True,
-)
+@command("run", replaces_results=True)
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
     from ..config.blacklist import load_blacklist
@@ -127,7 +113,7 @@ def _one_model(settings: Settings, text: str) -> ModelRef:
     return models[0]
 
 
-@command("verify", "timeout", "out", *MODEL, *TOLERANCE, *BUDGET, replaces_results=True)
+@command("verify", replaces_results=True)
 def verify(
     settings: Settings,
     model: OneModel,
@@ -149,7 +135,7 @@ def verify(
         return _status(_execute(session, [verifying_job(settings, _one_model(settings, model), existing, spec)]))
 
 
-@command("explain", "target", "budget", "repeats", "blacklist", *RUNNING, *MODEL, *TOLERANCE, *BUDGET, *QUANTIZING)
+@command("explain")
 def explain(
     settings: Settings, models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)]
 ) -> int:
@@ -165,10 +151,10 @@ def explain(
     with _session(settings, adding=True) as session:
         catalogue = Catalogue(settings)
         first, *others = catalogue.select(models)
-        if others or first.is_operator:
+        jobs = [make_job(settings, first, spec) for spec in specs]
+        if others or jobs[0].case.procedure.has_samples:
             results = _explain_selection(session, catalogue, models)
         else:
-            jobs = [make_job(settings, first, spec) for spec in specs]
             _warn(settings, jobs)
             for result in explain_all(jobs, settings, session.ledger, say):
                 results.append(result)
@@ -202,7 +188,7 @@ def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[
     return [*results, *nothing_checked]
 
 
-@command("onnx-data", *_SELECTING, *RUNNING, *TOLERANCE, replaces_results=True)
+@command("onnx-data", replaces_results=True)
 def onnx_data(
     settings: Settings,
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders, folders of them, or archives.")],

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -16,6 +18,29 @@ _REACH = 12  # operators between the cause and its first gross effect; a decompo
 _SATURATING = {"SOFTMAX", "LOG_SOFTMAX", "EXP", "LOGISTIC", "TANH", "Softmax", "LogSoftmax", "Exp", "Sigmoid", "Tanh"}
 # These turn a small last input into a large effect.
 _STEEP = {"RSQRT", "SQRT", "DIV", "LOG", "Sqrt", "Div", "Log", "Reciprocal"}
+
+
+class Loss(Enum):
+    """What leaves the range of float16 in an operator."""
+
+    CONSTANT = auto()
+    RESULT = auto()
+    SUM = auto()  # inside a mean
+    INSIDE = auto()  # some other partial result
+    UNDERFLOW = auto()
+
+
+@dataclass(frozen=True)
+class OutOfRange:
+    loss: Loss
+    operator: Operator
+    value: float  # as float32 has it
+
+
+@dataclass(frozen=True, order=True)
+class Peak:
+    value: float = 0.0
+    layer: str = ""
 
 
 def wrong_layers(wide: Trace, narrow: Trace) -> list[Operator]:
@@ -48,17 +73,18 @@ def leading_to(ends: Sequence[Operator], wrong: Sequence[Operator]) -> list[Oper
     return found[::-1]
 
 
-def first_loss(wide: Trace, narrow: Trace, wrong: Sequence[Operator]) -> str:
-    """The first overflow or underflow that makes one of those layers wrong, in words, or nothing."""
+def first_loss(wide: Trace, narrow: Trace, wrong: Sequence[Operator]) -> OutOfRange | None:
+    """Return the first overflow or underflow that makes one of those layers wrong, if there is one."""
     makers = {key: operator for operator in wide.operators for key in operator.outputs}
     places, steep = {operator: place for place, operator in enumerate(wide.operators)}, _steep_inputs(wide)
     seen: set[Operator] = set()
     for operator in wrong:
         for cause in sorted(set(_before(operator, makers)) - seen, key=places.__getitem__):
             seen.add(cause)
-            if words := _overflow(cause, wide, narrow) or _underflow(cause, wide, narrow, steep):
-                return words
-    return ""
+            found = _overflow(cause, wide, narrow) or _underflow(cause, wide, narrow, steep)
+            if found:
+                return found
+    return None
 
 
 def is_at_risk(wide: Trace) -> bool:
@@ -116,56 +142,49 @@ def _is_gross(wide: Trace, narrow: Trace, key: Hashable, read: bool) -> bool:
     return bool(errors.max(initial=0) > _GROSS * max(abs(_peak(expected[in_range] * 1.0)), SMALLEST * read))
 
 
-def _overflow(operator: Operator, wide: Trace, narrow: Trace) -> str:
-    start, limit = f"float16 overflows in {operator}", f"and float16 ends at {LARGEST:.0f}"
+def _overflow(operator: Operator, wide: Trace, narrow: Trace) -> OutOfRange | None:
     for key in operator.inputs:
         constant = wide.values.get(key) if key in wide.constants else None
         if constant is not None and constant.dtype.kind == "f" and abs(_peak(constant)) > LARGEST:
-            return f"{start}: it has a constant of {_peak(constant):.3g}, {limit}. For a mask, -1e4 will do"
-    advice = "Scale its input down, or run that part in float32"
+            return OutOfRange(Loss.CONSTANT, operator, _peak(constant))
     for expected, actual in filter(None, (_pair(wide, narrow, key) for key in operator.outputs)):
         if expected.dtype.kind != "f":
             continue
-        if abs(peak := _peak(expected)) > LARGEST:
-            return f"{start}: it reaches {peak:.3g}, {limit}. {advice}"
+        peak = _peak(expected)
+        if abs(peak) > LARGEST:
+            return OutOfRange(Loss.RESULT, operator, peak)
         total = peak * wide.values.get(operator.inputs[0], expected).size / expected.size
-        if (
-            operator.op == "MEAN"
-            and abs(total) > LARGEST
-            and metrics.errors(expected, actual).max() > _GROSS * abs(peak)
-        ):
-            return f"{start}: the sum inside it reaches {total:.3g}, {limit}. {advice}"
+        is_gross = metrics.errors(expected, actual).max() > _GROSS * abs(peak)
+        if operator.op == "MEAN" and abs(total) > LARGEST and is_gross:
+            return OutOfRange(Loss.SUM, operator, total)
         given = (narrow.values[key] for key in operator.inputs if key in narrow.values)
         appears = (np.isinf(actual) & np.isfinite(expected)).any() and all(np.isfinite(one).all() for one in given)
         if appears and abs(peak) * _INSIDE > LARGEST:
-            return f"{start}: its result reaches {peak:.3g}, and a value inside it passes {LARGEST:.0f}. {advice}"
-    return ""
+            return OutOfRange(Loss.INSIDE, operator, peak)
+    return None
 
 
-def _underflow(operator: Operator, wide: Trace, narrow: Trace, steep: set[Hashable]) -> str:
+def _underflow(operator: Operator, wide: Trace, narrow: Trace, steep: set[Hashable]) -> OutOfRange | None:
     for key in operator.outputs:
-        if not (pair := _pair(wide, narrow, key)) or pair[0].dtype.kind != "f":
+        pair = _pair(wide, narrow, key)
+        if pair is None or pair[0].dtype.kind != "f":
             continue
-        size, errors = np.abs(pair[0]), metrics.errors(*pair)
-        lost = (size > 0) & (size < SMALLEST) & (errors > _GROSS * size)
+        size = np.abs(pair[0])
+        lost = (size > 0) & (size < SMALLEST) & (metrics.errors(*pair) > _GROSS * size)
         if lost.any() and (key in steep or (size.max() < SMALLEST and 2 * lost.sum() > np.count_nonzero(size))):
-            return (
-                f"float16 underflows in {operator}: it falls to {float(np.median(size[lost])):.3g}, and float16 loses "
-                f"what is under {SMALLEST:.2g}. Scale its input up, or use a larger epsilon"
-            )
-    return ""
+            return OutOfRange(Loss.UNDERFLOW, operator, float(np.median(size[lost])))
+    return None
 
 
-def largest_value(wide: Trace) -> tuple[float, str]:
-    """The largest magnitude that any layer computes, masks aside, and that layer."""
-    found = (0.0, "")
+def largest_value(wide: Trace) -> Peak:
+    """Return the largest magnitude that any layer computes, masks aside."""
+    found = Peak()
     for operator in wide.operators:
-        for values in (
-            wide.values[key] for key in operator.outputs if key in wide.values and key not in wide.constants
-        ):
-            if values.dtype.kind == "f" and values.size and not max(values.max(), -values.min()) <= found[0]:
+        results = [wide.values[key] for key in operator.outputs if key in wide.values and key not in wide.constants]
+        for values in results:
+            if values.dtype.kind == "f" and values.size and not max(values.max(), -values.min()) <= found.value:
                 peak = _peak(metrics.unmasked(values) if values.min() < -LARGEST / 8 else values)
-                found = max(found, (abs(peak), str(operator)))
+                found = max(found, Peak(abs(peak), str(operator)))
     return found
 
 

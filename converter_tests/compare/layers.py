@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 from ..core.result import LayerNoise
-from ..core.trace import Operator, StoredWeights, Trace, Twins
+from ..core.trace import Grid, Operator, StoredWeights, Trace, Twins
 from . import metrics
 
 # Operators that can put a mask among other values, in TFLite's words and in ONNX's.
@@ -24,7 +24,7 @@ def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
         error = excess = actual - expected
         if pair.grid:
             excess = np.maximum(np.abs(actual - expected.clip(pair.grid.low, pair.grid.high)) - pair.grid.step, 0)
-        plain = metrics.ordinary(np.abs(expected))  # a mask is no signal, and a quantizer may make it smaller
+        plain = metrics.countable(np.abs(expected))  # a mask is no signal, and a quantizer may make it smaller
         found = [metrics.power([values]) for values in (expected[plain], error[plain], expected, excess[plain])]
         powers[pair.operator] = powers.get(pair.operator, 0) + np.array(found)
     layers = [
@@ -34,8 +34,10 @@ def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
     return sorted(layers, key=lambda layer: layer.snr_db)
 
 
-def unrounded_weights(floats: Iterable[StoredWeights], quantized: Iterable[StoredWeights]) -> list[str]:
-    """A line for each layer whose weights are not the float file's, rounded. That leaves each within half a step.
+def unrounded_weights(
+    floats: Iterable[StoredWeights], quantized: Iterable[StoredWeights]
+) -> list[tuple[Operator, float]]:
+    """Return each layer whose weights are not the float file's, rounded, with their distance in steps.
 
     Quantizers rename and reorder operators, so a layer's twin is the one of its shape whose weights are most alike.
     """
@@ -53,32 +55,25 @@ def unrounded_weights(floats: Iterable[StoredWeights], quantized: Iterable[Store
             twin for twin in by_shape[one.rows.shape] if metrics.cosine(twin.rows[some_rows], one.rows[some_rows]) > 0.5
         ]
         twin = min(alike, key=lambda twin: steps(one, twin, some_rows), default=None)
-        if twin and (distance := steps(one, twin)) > 1:
-            found.append(f"layer {twin.operator} has weights {distance:.3g} steps from the float file's")
+        if twin and steps(one, twin) > 1:  # rounding leaves each within half a step
+            found.append((twin.operator, steps(one, twin)))
     return found
 
 
-def flattened_layers(trace: Trace) -> dict[Operator, str]:
-    """The layers in which all that depends on the input is smaller than a step, with what to say about each.
+def flattened_layers(trace: Trace) -> dict[Operator, Grid]:
+    """Return the layers in which all that depends on the input is smaller than a step, each with its grid.
 
     That happens where a mask or an outlier takes the whole range. The outputs may hardly show it: attention that is
     flattened still returns a mean of its values.
     """
     makers, found = {key: one for one in trace.operators for key in one.outputs}, {}
     for operator in trace.operators:
-        if operator.op not in _MASKING or not (grid := trace.grids.get(operator.outputs[0])):
+        grid = trace.grids.get(operator.outputs[0]) if operator.op in _MASKING else None
+        if grid is None:
             continue
         given = [key for key in operator.inputs if _carries_signal(key, grid.step, trace, makers)]
         if given and all(trace.values[key].std() < grid.step / 2 for key in given):
-            share = (
-                f"its values vary by less than their scale of {grid.step:.3g}, which they share with one of "
-                f"{max(grid.low, grid.high, key=abs):.3g}"
-            )
-            why = share if math.isfinite(grid.step) else "an infinity takes its range"
-            found[operator] = (
-                f"layer {operator} is flattened: {why}. "
-                "If that is a mask, use a small one such as -20, or leave this layer in float"
-            )
+            found[operator] = grid
     return found
 
 

@@ -39,7 +39,7 @@ def finite(value: float) -> float:
     return min(float(value), INFINITE) if not math.isnan(value) else INFINITE
 
 
-def ordinary(size: np.ndarray) -> np.ndarray:
+def countable(size: np.ndarray) -> np.ndarray:
     """Where magnitudes are finite, and not a mask such as -1e9 that stands far above all the rest."""
     usable = np.isfinite(size)
     large = np.unique(size[usable & (size >= _MASK * 0.99)])
@@ -55,7 +55,7 @@ def ordinary(size: np.ndarray) -> np.ndarray:
 
 def still_masked(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Where a mask such as -1e9 has become another, as it must in float16."""
-    return np.asarray((expected < 0) & (actual <= -0.99 * _MASK) & ~ordinary(np.abs(wide(expected))))
+    return np.asarray((expected < 0) & (actual <= -0.99 * _MASK) & ~countable(np.abs(wide(expected))))
 
 
 def scale_of(expected: np.ndarray) -> np.ndarray:
@@ -65,7 +65,7 @@ def scale_of(expected: np.ndarray) -> np.ndarray:
     ones such as scores, the small slices get a scale of their own. An output of zeros has scale 1.
     """
     size = np.abs(wide(expected))
-    usable = ordinary(size)
+    usable = countable(size)
     size = np.where(usable, size, 0.0)
     peak = size.max(initial=0.0)
     if peak == 0:
@@ -109,7 +109,7 @@ def decibels(signal: float, noise: float) -> float:
 def unmasked(array: np.ndarray) -> np.ndarray:
     """Wide, with zeros for masks and non-finite values."""
     values = wide(array)
-    return np.where(ordinary(np.abs(values)), values, 0.0)
+    return np.where(countable(np.abs(values)), values, 0.0)
 
 
 def centred(arrays: Sequence[np.ndarray], usable: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
@@ -139,7 +139,7 @@ def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
 
 def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
     """The cosine of the angle between two arrays, without masks. It is 0 if only one of them is all zeros."""
-    usable = ordinary(np.abs(wide(expected)))
+    usable = countable(np.abs(wide(expected)))
     one, other = wide(expected)[usable], wide(actual)[usable]
     lengths = math.sqrt(power([one])) * math.sqrt(power([other]))
     return float(one @ other) / lengths if 0 < lengths < math.inf else float(np.array_equal(one, other))

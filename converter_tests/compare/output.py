@@ -1,6 +1,8 @@
-"""One output on one input: its figures, and its problem in words."""
+"""One output on one input: how far it is from PyTorch's, and whether that is too far."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,24 @@ from ..core.result import OutputResult
 from . import metrics
 from .leeway import WIDEST, Leeway
 from .tolerance import Rule, Usual, tolerance
+
+
+class Defect(Enum):
+    SHAPE = auto()
+    DTYPE = auto()
+    VALUES = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Difference:
+    figures: OutputResult
+    expected: np.ndarray
+    actual: np.ndarray
+    defect: Defect | None = None  # None if it matches
+    badness: np.ndarray | None = None  # where values differ, each one's error in units of its tolerance
+
+    def with_figures(self, **changes: Any) -> "Difference":
+        return replace(self, figures=replace(self.figures, **changes))
 
 
 def compare_output(
@@ -18,44 +38,36 @@ def compare_output(
     usually: Usual | None = None,
     probe: bool = False,
     leeway: Leeway | None = None,
-    plots: bool = True,
-) -> OutputResult:
-    result = OutputResult(name, expected.shape, expected.dtype.name)
+) -> Difference:
+    figures = OutputResult(name, expected.shape, expected.dtype.name)
     if metrics.kind(expected) == "complex" and actual.dtype.kind == "f" and actual.shape == (*expected.shape, 2):
         actual = np.asarray(actual[..., 0] + 1j * actual[..., 1])  # as formats without complex numbers hold them
     if expected.shape != actual.shape:
-        return replace(result, problem=f"has shape {actual.shape}, but {expected.shape} is expected")
+        return Difference(figures, expected, actual, Defect.SHAPE)
     if metrics.kind(expected) != metrics.kind(actual):
-        return replace(result, problem=f"has dtype {actual.dtype.name}, but {expected.dtype.name} is expected")
+        return Difference(figures, expected, actual, Defect.DTYPE)
     if not expected.size:
-        return result
+        return Difference(figures, expected, actual)
+    compared = np.where(leeway.left_out(actual), expected, actual) if leeway else actual
     if metrics.is_float(expected):
-        result, badness = _floats(result, expected, actual, rule, usually, probe, leeway)
+        figures, badness = _floats(figures, expected, compared, rule, usually, probe, leeway)
     else:
-        result, badness = _exact(result, expected, actual, leeway)
+        figures, badness = _exact(figures, expected, compared, leeway)
     worst = tuple(map(int, np.unravel_index(np.argmax(badness), expected.shape)))
-    result = replace(result, worst_index=worst, mismatched=int((badness > 1).sum()), widened=bool(result.excused))
-    if not result.mismatched:
-        return result
-    problem = (
-        f"differs in {result.mismatched} of {expected.size} values; worst at {list(worst)}: "
-        f"{actual[worst]!s} where {expected[worst]!s} is expected"
-    )
+    figures = replace(figures, worst_index=worst, mismatched=int((badness > 1).sum()), widened=bool(figures.excused))
+    if not figures.mismatched:
+        return Difference(figures, expected, actual)
     if metrics.is_float(expected):
-        off = metrics.errors(np.asarray(expected[worst]), np.asarray(actual[worst]))
-        terms = f"rtol={result.rtol:g}, atol={result.atol:.3g}"
-        if (result.tolerance or 0) < 0.99 * ((result.atol or 0) + (result.rtol or 0) * abs(complex(expected[worst]))):
-            terms = f"{result.tolerance:.3g}, since little of the output depends on the input"
-        result = replace(result, nans=int((np.isnan(expected) != np.isnan(actual)).sum()))
-        nans = f"{result.nans} are NaN on one side only"
-        problem += f" ({nans})" if result.nans else f" (error {off:.3g}; tolerance {terms})"
-    if metrics.kind(expected) == "string" or not plots:
-        return replace(result, problem=problem)
-    if expected.size > 1 and not actual.any():
-        problem += ". The converted output is all zeros"
+        figures = replace(figures, nans=int((np.isnan(expected) != np.isnan(compared)).sum()))
+    return Difference(figures, expected, actual, Defect.VALUES, badness)
+
+
+def with_plots(figures: OutputResult, expected: np.ndarray, actual: np.ndarray, badness: np.ndarray) -> OutputResult:
+    """Add what the report draws of a mismatch."""
+    if metrics.kind(expected) == "string":
+        return figures
     return replace(
-        result,
-        problem=problem,
+        figures,
         scatter=metrics.scatter(expected, actual, badness),
         error_map=metrics.error_map(badness),
         map_shape=np.atleast_2d(np.squeeze(badness)).shape[-2:],
@@ -85,11 +97,15 @@ def _floats(
     """The figures, and each error in units of its tolerance."""
     plain, error = tolerance(expected, rule, usually, probe), metrics.errors(expected, actual)
     allowed = plain.allowed
-    if leeway and (probe or rule.atol is None):
-        allowed = leeway.allowed(plain)
-        excused = (error > plain.allowed) & (error <= allowed)
-        far = excused & (error > WIDEST * plain.scale)
-        result = replace(result, excused=int(excused.sum()), unstable=bool(2 * far.sum() > expected.size))
+    if leeway:
+        reordered = (error > allowed) & leeway.has_seen(actual, allowed)
+        error = np.where(reordered, 0.0, error)
+        if probe or rule.atol is None:
+            allowed = leeway.allowed(plain)
+        rounded = (error > plain.allowed) & (error <= allowed)
+        far = rounded & (error > WIDEST * plain.scale)
+        excused = int(rounded.sum() + reordered.sum())
+        result = replace(result, excused=excused, unstable=bool(2 * far.sum() > expected.size))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         badness = np.where((error == 0) | np.isinf(allowed), 0.0, error / allowed)
         in_scales = (error / plain.scale).max()

@@ -22,7 +22,9 @@ class Rule:
     rtol: float | None = None
     atol: float | None = None  # absolute, and never widened on an ordinary input
     unordered: bool = False
-    stored: bool = False  # stored test data is not judged for blindness
+    needs_variation: bool = (
+        True  # an output that does not tell the inputs apart is blind. An operator's may be constant
+    )
     row_axes: tuple[tuple[str, int], ...] = ()  # as the model declares them, by output; "" for all the others
     floor: float = 0.0  # an error that is always allowed, unless `atol` is given
 

@@ -14,17 +14,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core import resources
-from ..core.case import Criteria, ModelRef, Recipe
+from ..core import options, resources
+from ..core.case import ModelRef
 from ..core.errors import UsageError, suggest
 from ..core.files import read_text, shown
+from ..core.model_settings import Criteria, Recipe
+from ..core.options import LINES, SWITCH, WORDS, WORDS_OR_COMMAS, Form, options_of, setting
 from ..core.syntax import split, unquote
-from .options import OPTIONS
 
 PREFIX = "CONVERTER_TESTS_"
 SECTION = "converter_tests"
 _CONFIG = Path("setup.cfg")
-_PER_MODEL = {f.name for kind in (Recipe, Criteria) for f in dataclasses.fields(kind)}
+_SELECTING = ("run", "onnx-data")
+_RUNNING = (*_SELECTING, "explain")
+_WITH_WORKERS = (*_RUNNING, "verify", "list")
 _Group = TypeVar("_Group", Recipe, Criteria)
 
 
@@ -36,24 +39,63 @@ def is_ci(environ: Mapping[str, str] = os.environ) -> bool:
 class Settings:
     """The settings of a run, and the layers from which each model's own are drawn."""
 
-    models: tuple[str, ...] = ()
-    target: tuple[str, ...] = ("tflite",)
-    jobs: int | None = None
-    memory: float | None = None
-    timeout: float = 1800
-    out: Path = field(default_factory=lambda: Path("out").absolute())
-    force: bool = False
-    keep: bool = False
-    save_data: bool = False
-    shard: tuple[int, int] | None = None
-    blacklist: Path | None = None
-    audit_blacklist: bool = False
-    ray: str = ""
-    ship: tuple[Path, ...] = ()
-    budget: float = 900
-    repeats: int = 3
-    factor: float = 10
-    snr_drop: float = 3
+    models: tuple[str, ...] = setting(
+        (), options.text("MODEL"), "The models to take when none is named.", (), separators=WORDS_OR_COMMAS
+    )
+    target: tuple[str, ...] = setting(
+        ("tflite",),
+        options.text("T"),
+        "NAME[:option=value,...] or file.py:Class. Repeatable. Default: tflite.",
+        (*_RUNNING, "list"),
+        separators=WORDS,
+    )
+    jobs: int | None = setting(
+        None, options.count(least=1), "Cases at once. Default: as many as cores and memory allow.", _RUNNING
+    )
+    memory: float | None = setting(
+        None, options.number("GIB", least=0.5), "Memory that running cases may share. Default: what is free.", _RUNNING
+    )
+    timeout: float = setting(
+        1800, options.number("SECONDS", least=0.1), "Time limit of one case. Default: 1800.", _WITH_WORKERS
+    )
+    out: Path = setting(
+        lambda: options.any_path("out"),
+        Form("DIR", options.any_path),
+        "The output folder. Default: out.",
+        _WITH_WORKERS,
+    )
+    force: bool = setting(False, SWITCH, "Run cases that have already passed.", _SELECTING)
+    keep: bool = setting(False, SWITCH, "Keep the converted files of passing cases.", _SELECTING)
+    save_data: bool = setting(False, SWITCH, "Keep the ONNX file with test_data_set_* folders beside it.", ("run",))
+    shard: tuple[int, int] | None = setting(
+        None, options.SHARD, "Run the I-th of N balanced parts of the selection.", (*_SELECTING, "list")
+    )
+    blacklist: Path | None = setting(
+        None, options.existing("FILE"), "Default: blacklist.yaml here, or else the package's own.", (*_RUNNING, "list")
+    )
+    audit_blacklist: bool = setting(
+        False, SWITCH, "Run the blacklisted cases, and fail on entries that are untrue.", ("run",)
+    )
+    ray: str = setting("", options.text("ADDRESS"), "Run the cases on this Ray cluster.", ("run",))
+    ship: tuple[Path, ...] = setting(
+        (),
+        options.existing("PATH"),
+        "A file or folder that models read on Ray's nodes. Repeatable.",
+        ("run",),
+        separators=LINES,
+    )
+    budget: float = setting(
+        900, options.number("SECONDS", least=0), "Time limit of the search. Default: 900.", ("explain",)
+    )
+    repeats: int = setting(
+        3, options.count(least=1), "Conversions before a part counts as sound. Default: 3.", ("explain",)
+    )
+    factor: float = setting(
+        10, options.number("X", least=1), "Growth of an error that counts as a regression. Default: 10.", ("diff",)
+    )
+    snr_drop: float = setting(
+        3, options.number("DB", least=0), "Drop in SNR that counts as a regression. Default: 3.", ("diff",)
+    )
     ci: bool = False
     warnings: tuple[str, ...] = ()
     general: Mapping[str, Any] = field(default_factory=dict)
@@ -70,6 +112,10 @@ class Settings:
             if section_matches(pattern, model):
                 values.update(section)
         return kind(**_taken_by(kind, {**values, **self.overrides}))
+
+
+MODEL_OPTIONS = options_of(Recipe, Criteria)
+OPTIONS = options_of(Settings, Recipe, Criteria)
 
 
 def section_matches(pattern: str, model: ModelRef) -> bool:
@@ -92,11 +138,11 @@ def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` holds text as typed: a list for a repeatable flag, and None for one not given."""
     general, sections, warnings = _read_config(_CONFIG)
-    overrides = {
-        (name := key.removeprefix(PREFIX).lower()): _parse(name, value, key)
-        for key, value in os.environ.items()
-        if key.startswith(PREFIX) and value.strip()
-    }
+    overrides = {}
+    for key, value in os.environ.items():
+        if key.startswith(PREFIX) and value.strip():
+            name = key.removeprefix(PREFIX).lower()
+            overrides[name] = _parse(name, value, key)
     for name, value in (flags or {}).items():
         if value is not None and value != []:
             overrides[name] = _parse(name, value, "--" + name.replace("_", "-"))
@@ -112,11 +158,11 @@ def _parse(name: str, value: Any, origin: str) -> Any:
     option = OPTIONS[name]
     try:
         if not option.repeatable:
-            return option.parse(unquote(str(value).strip()))
+            return option.form.parse(unquote(str(value).strip()))
         words = value if isinstance(value, list) else [unquote(word) for word in split(value, option.separators)]
         if option.commas_in_flag:
             words = [word.strip() for one in words for word in one.split(",")]
-        return tuple(option.parse(word) for word in words)
+        return tuple(option.form.parse(word) for word in words)
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
 
@@ -156,14 +202,15 @@ def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, 
             if any(difflib.get_close_matches(word, [SECTION], cutoff=0.8) for word in words):
                 warnings.append(f"{path}: [{title}] is ignored. Did you mean [{SECTION}], or [{SECTION}:MODEL]?")
             continue
-        values = {
-            (name := key.replace("-", "_")): _parse(name, value, f"{path}, [{title}] {key}")
-            for key, value in parser.items(title)
-            if value.strip()
-        }
+        values = {}
+        for key, value in parser.items(title):
+            if value.strip():
+                name = key.replace("-", "_")
+                values[name] = _parse(name, value, f"{path}, [{title}] {key}")
+        stray = values.keys() - MODEL_OPTIONS.keys()
         if not pattern:
             general.update(values)
-        elif stray := values.keys() - _PER_MODEL:
+        elif stray:
             raise UsageError(f"{path}, [{title}]: {min(stray)} applies to a whole run; move it to [{SECTION}]")
         else:
             sections.append((pattern, values))

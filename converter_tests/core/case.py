@@ -1,9 +1,12 @@
 """What to test: plain frozen data that crosses processes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
+
+from . import procedures
+from .model_settings import Criteria, Recipe, Weights
 
 
 class SourceKind(StrEnum):
@@ -29,19 +32,6 @@ class Source:
     hub: bool = False  # any ORG/NAME that it does not list is a published model
 
 
-class Weights(StrEnum):
-    AUTO = "auto"
-    CONDITIONED = "conditioned"
-    PRETRAINED = "pretrained"
-    UNTOUCHED = "untouched"
-
-
-class Mode(StrEnum):
-    AUTO = "auto"
-    ELEMENTS = "elements"
-    ROWS = "rows"
-
-
 @dataclass(frozen=True)
 class ModelRef:
     """Where a model comes from. Holding one imports nothing."""
@@ -62,11 +52,6 @@ class ModelRef:
         return self.source.kind is SourceKind.CATALOGUE
 
     @property
-    def is_operator(self) -> bool:
-        """Whether it stands for several samples, rather than for one model."""
-        return self.source.hunts and not self.source.numbered and not self.arguments
-
-    @property
     def short_name(self) -> str:
         """The name without its source."""
         return self.attribute + self.arguments or self.name
@@ -81,51 +66,6 @@ class TargetSpec:
     label: str = ""  # as results show it
     typed: str = ""  # as the user wrote it
     file: str = ""  # of a user's own converter
-
-
-@dataclass(frozen=True)
-class InputShape:
-    sizes: tuple[int, ...]
-    dtype: str = "float32"
-    keyword: str = ""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """A model's weights and inputs. The fields are named after their settings."""
-
-    weights: Weights = Weights.AUTO
-    checkpoint: Path | None = None
-    checkpoint_key: str = ""
-    input: tuple[Path, ...] = ()
-    input_shape: tuple[InputShape, ...] = ()
-    calibration: tuple[Path, ...] = ()
-    image_size: tuple[int, ...] = ()
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
-    labels: str | Path = ""
-    classes: Path | None = None
-    probes: bool = True
-    all_samples: bool = False
-    outputs: tuple[str, ...] = ()
-    feedback: tuple[str, ...] = ()
-
-    def paths(self) -> list[Path]:
-        named = (self.checkpoint, self.labels, self.classes, *self.input, *self.calibration)
-        return [path for path in named if isinstance(path, Path)]
-
-
-@dataclass(frozen=True)
-class Criteria:
-    """What counts as a pass. None stands for the default rule."""
-
-    rtol: float | None = None
-    atol: float | None = None
-    compare: Mode = Mode.AUTO
-    min_snr: tuple[tuple[str, float], ...] = ()  # by output; "" for all the others
-    min_layer_snr: float | None = None
-    max_flips: int = 0
-    max_errors: int | None = None
 
 
 @dataclass(frozen=True)
@@ -146,23 +86,36 @@ class Case:
 
     model: ModelRef
     target: TargetSpec
-    recipe: Recipe = Recipe()
-    criteria: Criteria = Criteria()
+    recipe: Recipe = field(default_factory=Recipe)
+    criteria: Criteria = field(default_factory=Criteria)
     existing: Existing | None = None
-    only_probe: str = ""  # in words; `explain` replays the one that failed
+    only_probe: str = ""  # a probe's id; `explain` replays the one that failed
+
+    @property
+    def procedure(self) -> procedures.Procedure:
+        source = self.model.source
+        if self.existing:
+            return procedures.VERIFY
+        if source.kind is SourceKind.DATA:
+            return procedures.STORED_DATA
+        if not source.hunts:
+            return procedures.RUN
+        if source.numbered:
+            return procedures.RANDOM_GRAPH
+        return procedures.OPERATOR_SAMPLE if self.model.arguments else procedures.OPERATOR
 
     @property
     def weights(self) -> Weights:
         """The weights in force. AUTO is left only for a user's model, where it takes building it to tell."""
         if self.recipe.weights is not Weights.AUTO:
             return self.recipe.weights
-        if self.recipe.checkpoint or (self.model.source.hunts and not self.model.source.numbered):
+        if self.recipe.checkpoint:
             return Weights.UNTOUCHED
-        if not self.model.in_catalogue:
-            return Weights.UNTOUCHED if self.existing else Weights.AUTO
         if self.model.trained:
             return Weights.PRETRAINED
-        return Weights.UNTOUCHED if self.existing else Weights.CONDITIONED
+        if self.procedure.keeps_weights:
+            return Weights.UNTOUCHED
+        return Weights.CONDITIONED if self.model.in_catalogue else Weights.AUTO
 
     @property
     def self_contained(self) -> bool:

@@ -30,8 +30,9 @@ class Job:
     @property
     def record(self) -> Path:
         """Its result, for resuming. A hunt's cases are so many that one that passes keeps no folder."""
-        hunts = self.case.model.source.hunts
-        return self.folder.with_name(f"{self.folder.name}.json") if hunts else self.folder / RECORD
+        if self.case.procedure.is_hunt:
+            return self.folder.with_name(f"{self.folder.name}.json")
+        return self.folder / RECORD
 
     @property
     def log(self) -> Path:

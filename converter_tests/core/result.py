@@ -6,6 +6,7 @@ from enum import StrEnum
 from .arithmetic import GpuUse
 from .artifact import TensorInfo
 from .errors import Fault
+from .finding import Finding
 
 
 class Status(StrEnum):
@@ -85,6 +86,13 @@ class Visibility:
     visible: int
     hidden: tuple[str, ...] = ()  # even a fault as large as the layer's whole output would pass
     unmeasured: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # those of the hidden ones on which no compared output depends at all
+
+    @property
+    def is_mostly_hidden(self) -> bool:
+        """Whether half or more of the layers that the outputs depend on are hidden."""
+        hidden = len(self.hidden) - len(self.unused)
+        return hidden > 0 and 2 * hidden >= self.layers - len(self.unused)
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,7 @@ class FailingInput:
     words: str
     probe: bool = False
     file: str | None = None
+    id: str = ""  # of its sample
 
 
 @dataclass(frozen=True)
@@ -205,6 +214,7 @@ class Result:
     drift: tuple[float, ...] = ()  # with `feedback`, each step's largest error in units of the output's scale
     hints: tuple[str, ...] = ()  # what would explain a mismatch
     checkpoint: str | None = None
+    findings: tuple[Finding, ...] = ()  # `notes`, `unchecked` and `hints` are made from them, and so is a verdict
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

@@ -3,9 +3,9 @@
 import ast
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from .case import InputShape
 from .errors import UsageError
 
 MAX_TEXT = 10_000
@@ -13,6 +13,19 @@ MAX_NESTING = 8
 MAX_ELEMENTS = 1 << 28
 DTYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class InputShape:
+    sizes: tuple[int, ...]
+    dtype: str = "float32"
+    keyword: str = ""
+
+    def __str__(self) -> str:
+        """As `parse_shape` reads it."""
+        keyword = f"{self.keyword}=" if self.keyword else ""
+        dtype = "" if self.dtype == "float32" else f":{self.dtype}"
+        return keyword + "x".join(map(str, self.sizes)) + dtype
 
 
 def split(text: str, separators: str) -> list[str]:

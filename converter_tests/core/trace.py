@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OWN_FORWARD = "(the model's own forward)"
-Feed = Mapping[str, np.ndarray]  # one call's inputs, as the file takes them
+HeldInputs = Mapping[str, np.ndarray]  # one call's inputs, as the file takes them
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Trace:
 class Watch:
     """What to trace."""
 
-    feeds: Sequence[Feed]  # consecutive calls
+    feeds: Sequence[HeldInputs]  # consecutive calls
     threads: int = 1
     narrow: bool = False  # in the arithmetic that the options choose, rather than in float32
     only: Sequence[Hashable] = ()  # with `narrow`, show just these tensors, so that the rest may be fused

@@ -12,7 +12,7 @@ from ..core.errors import Fault
 from ..core.job import Job
 from ..core.result import OutputResult, Result
 
-WORKER = "converter_tests.explain.probes"
+WORKER = "converter_tests.explain.parts.answers"  # the module whose functions workers call
 _SAME_SNR = 3  # dB
 _SAME_ERROR = 10  # times
 
@@ -60,7 +60,7 @@ class Request:
 
 
 def _probe_of(result: Result) -> str:
-    return result.failing_input.words if result.failing_input and result.failing_input.probe else ""
+    return result.failing_input.id if result.failing_input and result.failing_input.probe else ""
 
 
 def fails_alike(whole: Result, part: Result) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..core.arithmetic import Arithmetic, GpuUse, Refusal
 from ..core.artifact import TensorInfo
-from ..core.case import Weights
 from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
+from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
 from . import support
 

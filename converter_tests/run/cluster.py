@@ -99,7 +99,7 @@ def _drive(
 def _collect(job: Job, out: Path, result: Result, code_files: tuple[str, ...], parcel: Parcel) -> Finished:
     make_room(job.folder, out)
     unpack({name: data for name, data in parcel.items() if Path(name).is_relative_to(job.folder)}, Path("/"))
-    if job.case.model.source.hunts and not parcel:
+    if job.case.procedure.is_hunt and not parcel:
         shutil.rmtree(job.folder)
     return Finished(job, result, code_files)
 

@@ -48,7 +48,7 @@ def _key(case: Case) -> str:
     """Equal for cases whose flows start with the same converter and the same options for it."""
     flow = targets.flow_of(case.target)
     # Users' code need not build the same weights in two processes, nor convert them alike.
-    if not case.model.in_catalogue or case.model.is_operator or case.target.file or case.existing:
+    if not case.model.in_catalogue or case.procedure.has_samples or case.target.file or not case.procedure.converts:
         return ""
     first = flow.converters[0]
     options = [(key, value) for key, value in case.target.options if key in first.options or key not in flow.options]

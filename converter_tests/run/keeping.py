@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.case import Case, Weights
+from ..core.case import Case
 from ..core.errors import UsageError
 from ..core.files import contents_digest, folder_name, shown
 from ..core.job import Job
+from ..core.model_settings import Weights
 from ..core.ownership import case_files
 from ..core.result import Result, Status
 from ..sources import LIVE

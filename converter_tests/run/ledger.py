@@ -11,11 +11,17 @@ from typing import Any
 from ..core import ownership, store
 from ..core.errors import UsageError
 from ..core.files import write_bytes, write_text
+from ..core.finding import FindingKind, Severity
 from ..core.result import Key, Result
+from ..core.verdict import with_findings
 from ..reports import FILES, set_aside_others, write_reports
 
 PREVIOUS = "results.previous.json"
 _EARLIER = "an earlier run"
+
+PASSED_ELSEWHERE = FindingKind(
+    "passed-elsewhere", Severity.NOTE, "another run of this case did not fail, which does not undo this failure"
+)
 
 
 def _read(place: Path) -> store.Report | None:
@@ -104,8 +110,7 @@ class Ledger:
         results[owner] = result
         counted = max(reversed(results.values()), key=lambda one: (one.failed, not one.wrong_call))
         if counted.failed and not all(one.failed for one in results.values()):
-            note = "another run of this case did not fail, which does not undo this failure"
-            counted = replace(counted, notes=tuple(dict.fromkeys((*counted.notes, note))))
+            counted = with_findings(counted, [PASSED_ELSEWHERE()])
         self._rows[result.key] = counted, store.to_json(counted)
 
     def of_others(self, key: Key, owner: str = "") -> list[Result]:

@@ -60,22 +60,29 @@ def largest_first(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task
 
 def memory_of(job: Job) -> int:
     """The bytes to reserve before it starts."""
-    if job.case.model.source.hunts:
+    if job.case.procedure.is_hunt:
         return _HUNTER
     return resources.with_margin(job.measured_memory) or resources.memory_for(4 * job.case.model.parameters)
 
 
-def task_for(
-    job: Job, timeout: float, function: str = "converter_tests.worker.pipeline:run_case", argument: Any = None
-) -> Task:
+def task_for(job: Job, timeout: float, function: str = "", argument: Any = None) -> Task:
+    """Return the task that tests the job, or that calls another function with the job's needs."""
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
-    if model.is_operator:  # its worker must be one that has never converted
-        function, code = "converter_tests.worker.hunting.operator:run_operator", model.source.name
-    code, gpu = code + job.case.target.file, targets.needs_gpu(job.case.target)
-    task = Task(function, argument or job, timeout, job.log, memory_of(job), code, group=job.shared_export, gpu=gpu)
-    # A user's model may have grown since it was measured, so its worker may still ask for more.
-    return replace(task, memory_is_known=bool(job.measured_memory) and job.case.self_contained)
+    if job.case.procedure.has_samples:  # its worker must be one that has never converted
+        code = model.source.name
+    return Task(
+        function or f"converter_tests.{job.case.procedure.entry}",
+        argument or job,
+        timeout,
+        log=job.log,
+        memory=memory_of(job),
+        user_code=code + job.case.target.file,
+        group=job.shared_export,
+        gpu=targets.needs_gpu(job.case.target),
+        # A user's model may have grown since it was measured, so its worker may still ask for more.
+        memory_is_known=bool(job.measured_memory) and job.case.self_contained,
+    )
 
 
 def result_of(job: Job, outcome: Outcome) -> Result:
@@ -108,7 +115,7 @@ def finish(job: Job, outcome: Outcome) -> Finished:
         result = replace(result, status=Status.ERROR, message=message, wrong_call=True, artifact=None, log=None)
     elif result.failed or job.keeps_files:
         record_case(job.folder)
-    elif job.case.model.source.hunts:
+    elif job.case.procedure.is_hunt:
         shutil.rmtree(job.folder)
         result = replace(result, artifact=None, log=None)
     else:
@@ -127,11 +134,12 @@ def run_locally(
     """Starts the cases in about the order given. Closing the iterator kills what is running."""
 
     def reuse(outcome: Outcome) -> bool:
-        if outcome.task.argument.case.model.is_operator:  # it only waits for a child of its own
-            return not outcome.task.argument.case.target.file
+        case = outcome.task.argument.case
+        if case.procedure.has_samples:  # it only waits for a child of its own
+            return not case.target.file
         # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
         # Users' code can change anything in a process.
-        fresh = settings.ci and not outcome.task.argument.case.model.source.hunts
+        fresh = settings.ci and not case.procedure.is_hunt
         return not (fresh or outcome.value[0].status is not Status.PASS or outcome.task.user_code)
 
     def tick(running: Sequence[tuple[Task, Any]]) -> None:

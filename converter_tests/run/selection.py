@@ -6,10 +6,11 @@ from dataclasses import replace
 from .. import targets
 from ..config.blacklist import Entry, find
 from ..config.settings import Settings
-from ..core.case import Case, Criteria, ModelRef, Recipe, TargetSpec
+from ..core.case import Case, ModelRef, TargetSpec
 from ..core.errors import UsageError
 from ..core.files import folder_name
 from ..core.job import Job
+from ..core.model_settings import Criteria, Recipe
 from .catalogue import Catalogue, is_pattern
 
 
@@ -40,12 +41,13 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         raise UsageError(f"--save-data stores tolerances for a float32 file, which {target.label} is not")
     if settings.save_data and not targets.starts_as_onnx(target):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
-    if model.is_operator and (targets.is_reduced(target) or settings.save_data):
+    case = Case(model, target, settings.for_model(Recipe, model), settings.for_model(Criteria, model))
+    if case.procedure.has_samples and (targets.is_reduced(target) or settings.save_data):
         raise UsageError(f"{model.name} is several samples, which are compared in float32 and whose data is not saved")
     source, _, rest = model.name.partition("/")
     parts = [source, rest] if model.in_catalogue else [model.source.name, model.name]
     return Job(
-        Case(model, target, settings.for_model(Recipe, model), settings.for_model(Criteria, model)),
+        case,
         settings.out.joinpath(*map(folder_name, [target.label, *parts])),
         keep=settings.keep,
         save_data=settings.save_data,

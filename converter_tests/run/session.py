@@ -19,8 +19,10 @@ from ..core import store
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, folder_name, shown
+from ..core.finding import FindingKind, Severity
 from ..core.job import Job
 from ..core.result import Result, Stage, Status
+from ..core.verdict import with_findings
 from ..reports import FILES
 from ..sources import CATALOGUES
 from . import order
@@ -32,6 +34,8 @@ from .next_step import with_next_step
 
 # Those whose versions the results name.
 PACKAGES = (*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES)
+
+BLACKLISTED = FindingKind("blacklisted", Severity.NOTE, "it ran because it was named, though it is {reason}")
 
 
 @contextlib.contextmanager
@@ -60,9 +64,7 @@ def _command() -> str:
 
 
 def _with_blacklist_note(job: Job, result: Result) -> Result:
-    if not job.run_despite:
-        return result
-    return replace(result, notes=(*result.notes, f"it ran because it was named, though it is {job.run_despite}"))
+    return with_findings(result, [BLACKLISTED(reason=job.run_despite)]) if job.run_despite else result
 
 
 def record_refusal(out: Path, reason: str) -> None:
@@ -158,7 +160,7 @@ class Session:
         with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
                 result = with_lasting_file(done.job, done.result, self.settings.out)
-                result = with_next_step(done.job.case, result)
+                result = with_next_step(done.job.case, result, self.settings.out)
                 shown_result = self.ledger.add(_with_blacklist_note(done.job, result), owner)
                 self.ledger.save()
                 if not result.cached:

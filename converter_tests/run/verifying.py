@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ..config.options import existing_path
 from ..config.settings import Settings
 from ..core.artifact import NCHW, NHWC
 from ..core.case import Existing, ModelRef, TargetSpec
 from ..core.errors import UsageError
 from ..core.job import Job
+from ..core.options import existing_path
 from ..core.syntax import parse_options, split
 from ..targets import spec_for_file
 from .selection import make_job

@@ -1,10 +1,6 @@
 """Where models come from. To add a source, write its module and add a line to `CATALOGUES`.
 
-A source's module is imported only in workers. It defines:
-
-- ``list_models(location) -> Listing``, where `location` is empty for a catalogue. A numbered source has none.
-- ``load(model, seed, trained) -> Built``, which builds the `ModelRef` afresh. The random generators are already seeded
-  with `seed`, and `trained` asks for published weights.
+A source's module is a `ModelLoader`, and mostly a `ModelLister` too. Only workers import it.
 """
 
 from dataclasses import dataclass, field

@@ -4,13 +4,16 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from ..core.case import ModelRef
 from ..core.errors import CaseError, describe
+from ..core.finding import Finding
+from . import Listing
 
 _Made = TypeVar("_Made")
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a model's positional and keyword arguments
@@ -40,7 +43,21 @@ class Built:
     module: nn.Module
     hints: Hints = field(default_factory=Hints)
     source: str = ""  # of a generated model, as Python
-    notes: tuple[str, ...] = ()  # on where its weights came from
+    findings: tuple[Finding, ...] = ()  # on where its weights came from
+
+
+class ModelLoader(Protocol):
+    """The module of a `Source`."""
+
+    def load(self, model: ModelRef, seed: int, trained: bool, /) -> Built:
+        """Build the model afresh. The generators are seeded with `seed`, and `trained` asks for published weights."""
+
+
+class ModelLister(Protocol):
+    """The module of a source whose models have names that only importing something can tell."""
+
+    def list_models(self, location: str, /) -> Listing:
+        """`location` is empty for a catalogue."""
 
 
 def seed_everything(seed: int) -> None:

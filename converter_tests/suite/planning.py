@@ -10,8 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config.blacklist import load_blacklist
-from ..config.options import OPTIONS
-from ..config.settings import Settings, load_settings, output_folder
+from ..config.settings import OPTIONS, Settings, load_settings, output_folder
 from ..core import store
 from ..core.case import Case
 from ..core.errors import UsageError

@@ -10,9 +10,9 @@ from typing import Any
 
 from ..config.idle import idle_settings
 from ..config.settings import Settings
-from ..core.case import Weights
 from ..core.errors import UsageError, some
 from ..core.job import Job
+from ..core.model_settings import Weights
 from ..core.result import Key, Result
 from ..reports.messages import printable, unchecked_summary
 from ..reports.progress import Lines, header, say

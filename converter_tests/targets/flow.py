@@ -53,12 +53,7 @@ class Takes(Enum):
 
 @dataclass(frozen=True)
 class Converter(Tool):
-    """Its module defines ``convert(source, options, workspace) -> Artifact``.
-
-    `source` is the `Model` for a flow's first converter, and otherwise the `Artifact` of the one before. A quantizer
-    defines ``quantize(artifact, model, options, workspace) -> Artifact`` instead. Either may also define
-    ``check(artifact, options)``, which raises if the result is not what the options asked for.
-    """
+    """Its module is an `Exporter` if it comes first in its flow, and otherwise a `Compiler` or the `Quantizer`."""
 
     takes_other_options: bool = False  # it finds them in ``options["arguments"]``
     takes: Callable[[Options], Takes] = lambda options: Takes.ANY
@@ -66,12 +61,12 @@ class Converter(Tool):
 
 @dataclass(frozen=True)
 class Runtime(Tool):
-    """Its module defines the context manager ``open_file(artifact, options, threads)``, which gives an `OpenFile`."""
+    """Its module is a `FileOpener`."""
 
     extra: str = ""  # the one that installs all that its flows need
     suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
-    checker: str = ""  # a module in ``formats`` with ``check(artifact, options)``
-    inspector: str = ""  # a module in ``formats`` that looks inside quantized files
+    checker: str = ""  # a module in ``formats`` that is a `Checker`
+    inspector: str = ""  # a module in ``formats`` that is an `Inspector`
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads

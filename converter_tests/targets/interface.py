@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.artifact import Port, TensorInfo
+from ..core.finding import Finding
 
 if TYPE_CHECKING:
     import torch
@@ -48,6 +49,6 @@ class OpenFile:
     reset: Callable[[], None] = lambda: None  # forgets the state that calls have left in the file
     in_order: bool = True  # False for a format whose converters are known to shuffle the tensors
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
-    unchecked: tuple[str, ...] = ()  # what the file can do that this runtime does not try
+    findings: tuple[Finding, ...] = ()  # on what the file can do that this runtime does not try
     gpu: GpuUse | None = None
     saturating: Saturating | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..compare import metrics
 from ..compare.tolerance import ATOL, RTOL
 from ..core.files import write_text
-from .subject import Subject
+from ..model.subject import Subject
 
 
 def save_data(model: Path, subject: Subject) -> None:
@@ -16,7 +16,7 @@ def save_data(model: Path, subject: Subject) -> None:
 
     graph = read_model(model).graph
     # Without the probes: one atol cannot serve inputs that differ a hundredfold in size.
-    expected = subject.expected[: subject.ordinary]
+    expected = [sample.expected for sample in subject.ordinary]
     for number, outputs in enumerate(expected):
         folder = model.with_name(f"test_data_set_{number}")
         folder.mkdir()

@@ -12,7 +12,7 @@ from torch.jit import TracerWarning
 
 from ..core import store
 from ..core.artifact import Artifact, Port
-from .tracing import TracedLine, traced_lines
+from ..model.tracing import TracedLine, traced_lines
 
 _DESCRIPTION = "export.json"
 

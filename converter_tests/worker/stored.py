@@ -1,6 +1,7 @@
 """A folder of ONNX test data as the reference: its stored outputs stand in for PyTorch's."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,55 +9,73 @@ from typing import Any
 
 import numpy as np
 
+from ..checks.differences import Judgement, figures_of, finding_of
 from ..compare import rows
 from ..compare.output import compare_output
 from ..compare.tolerance import Rule
-from ..compare.verdict import Verdict
 from ..core.artifact import Artifact
-from ..core.case import Mode
 from ..core.errors import CaseError, UsageError
+from ..core.files import sha256
+from ..core.finding import Finding, FindingKind, Severity
 from ..core.job import Job
-from ..core.result import OutputResult, Status
+from ..core.model_settings import Matching
+from ..core.result import OutputResult, Stage
 from ..sources.onnx_data.finding import is_archive, unpack
-from ..sources.onnx_data.reading import DataSet, read_folder
-from ..targets.interface import OpenFile
-from ..targets.wiring import Runner
+from ..sources.onnx_data.reading import DataSet, StoredTest, read_folder
+from ..targets.interface import Workspace
+from .converted import compiled
+from .pipeline import Answer, answer
 from .stages import Stages
+from .toolchain import toolchain_for
+
+OUTPUT_STRUCTURE = FindingKind(
+    "output-structure", Severity.FAULT, "output '{subject}' is {found}, but {wanted} is expected [{input}]"
+)
 
 
-class StoredReference:
-    def __init__(self, job: Job) -> None:
-        place, given = Path(job.case.model.location), job.case.criteria
-        try:
-            self._test = read_folder(unpack(place, job.folder / "unpacked") if is_archive(place) else place)
-        except UsageError as error:  # a damaged folder among many is that case's failure, not a wrong call
-            raise CaseError(str(error)) from None
-        stored = self._test.rule
-        self._rule = replace(
-            stored,
-            rtol=stored.rtol if given.rtol is None else given.rtol,
-            atol=stored.atol if given.atol is None else given.atol,
-            unordered=stored.unordered if given.compare is Mode.AUTO else given.compare is Mode.ROWS,
-        )
+def test_stored_data(job: Job) -> Answer:
+    """Go through the stages of `pipeline`, with no model. The data already has the file's own names and layouts."""
 
-    def start(self, stage: Stages) -> contextlib.AbstractContextManager[Artifact]:
-        return contextlib.nullcontext(Artifact(self._test.model))
+    def steps(stages: Stages) -> None:
+        with stages(Stage.BUILD):
+            tools = toolchain_for(job.case)
+            test = _read(job)
+        with stages(Stage.CONVERT):
+            workspace = Workspace(job.folder, tools.threads, job.low_memory)
+            artifact = compiled(stages.produced(Artifact(test.model)), tools, workspace)
+        with stages(Stage.CHECK, fatal=False):
+            if job.keeps_files:
+                stages.record(sha256=sha256(artifact.path))
+            tools.check(artifact)
+        with contextlib.ExitStack() as open_files:
+            with stages(Stage.LOAD):
+                file = open_files.enter_context(tools.open(artifact))
+                stages.record(file_inputs=file.inputs, file_outputs=file.outputs)
+            with stages(Stage.RUN):
+                outputs = [file.run(data.inputs) for data in test.sets]
+        with stages(Stage.COMPARE):
+            judgement = _judge(test.sets, outputs, test.rule)
+            stages.record(outputs=judgement.outputs)
+            stages.conclude(judgement.findings)
 
-    def converted(self, artifact: Artifact) -> None:
-        """There is no model to free."""
+    return answer(job, steps)
 
-    def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
-        return artifact
 
-    def connect(self, file: OpenFile, artifact: Artifact) -> Runner:
-        """The data already has the file's own names and layouts."""
-        return Runner(file.run, file.inputs, file.outputs)
-
-    def run(self, runner: Runner) -> list[Mapping[str, Any]]:
-        return [runner.run(data.inputs) for data in self._test.sets]
-
-    def compare(self, outputs: list[Mapping[str, Any]], artifact: Artifact, runner: Runner, stage: Stages) -> None:
-        stage.judged(_judge(self._test.sets, outputs, self._rule))
+def _read(job: Job) -> StoredTest:
+    """Return the folder's data, with the user's tolerances in place of its own."""
+    place = Path(job.case.model.location)
+    try:
+        test = read_folder(unpack(place, job.folder / "unpacked") if is_archive(place) else place)
+    except UsageError as error:  # a damaged folder among many is that case's failure, not a wrong call
+        raise CaseError(str(error)) from None
+    given = job.case.criteria
+    rule = replace(
+        test.rule,
+        rtol=test.rule.rtol if given.rtol is None else given.rtol,
+        atol=test.rule.atol if given.atol is None else given.atol,
+        unordered=test.rule.unordered if given.compare is Matching.AUTO else given.compare is Matching.ROWS,
+    )
+    return replace(test, rule=rule)
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:
@@ -79,26 +98,34 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:
         yield name, array
 
 
-def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[OutputResult]:
-    pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+def _form(leaf: np.ndarray | str) -> str:
+    return leaf if isinstance(leaf, str) else "a tensor"
+
+
+def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[tuple[OutputResult, Finding | None]]:
+    names = []
+    expected = []
+    actual = []
     for output, value in data.outputs.items():
         for (name, wanted), (_, found) in zip(_leaves(output, value), _leaves(output, outputs[output]), strict=False):
+            if _form(wanted) != _form(found):
+                fault = OUTPUT_STRUCTURE(name, found=_form(found), wanted=_form(wanted), input=data.name)
+                return [(OutputResult(name, problem=fault.message), fault)]
             if not isinstance(wanted, str) and not isinstance(found, str):
-                pairs[name] = wanted, found
-                continue
-            wanted_form, found_form = (one if isinstance(one, str) else "a tensor" for one in (wanted, found))
-            if wanted_form != found_form:
-                return [OutputResult(name, problem=f"is {found_form}, but {wanted_form} is expected")]
-    expected, actual = [pair[0] for pair in pairs.values()], [pair[1] for pair in pairs.values()]
-    actual = rows.align(list(pairs), expected, actual, rule)
-    return [compare_output(*output, rule) for output in zip(pairs, expected, actual, strict=True)]
+                names.append(name)
+                expected.append(wanted)
+                actual.append(found)
+    aligned = rows.align(names, expected, actual, rule)
+    differences = [compare_output(*output, rule) for output in zip(names, expected, aligned, strict=True)]
+    faults = [finding_of(difference, data.name) for difference in differences]
+    return list(zip(map(figures_of, differences, faults), faults, strict=True))
 
 
-def _judge(sets: Sequence[DataSet], actual: Sequence[Mapping[str, Any]], rule: Rule) -> Verdict:
-    worst: dict[str, OutputResult] = {}
+def _judge(sets: Sequence[DataSet], actual: Sequence[Mapping[str, Any]], rule: Rule) -> Judgement:
+    """Each output is described on the set where it did worst."""
+    by_name: dict[str, list[tuple[OutputResult, Finding | None]]] = defaultdict(list)
     for number, (data, outputs) in enumerate(zip(sets, actual, strict=True)):
-        for result in _compare_set(data, outputs, rule):
-            candidates = (replace(result, sample=number), *([worst[result.name]] if result.name in worst else ()))
-            worst[result.name] = max(candidates, key=lambda one: (bool(one.problem), one.max_error or 0.0))
-    lines = [f"output '{one.name}' {one.problem} [{sets[one.sample].name}]" for one in worst.values() if one.problem]
-    return Verdict(Status.MISMATCH if lines else Status.PASS, "\n".join(lines[:3]), tuple(worst.values()))
+        for figures, fault in _compare_set(data, outputs, rule):
+            by_name[figures.name].append((replace(figures, sample=number), fault))
+    worst = [max(pairs, key=lambda pair: (pair[1] is not None, pair[0].max_error or 0.0)) for pairs in by_name.values()]
+    return Judgement([fault for _, fault in worst if fault], tuple(figures for figures, _ in worst))

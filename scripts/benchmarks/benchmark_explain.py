@@ -43,14 +43,16 @@ def choose_victims(job: Job) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
-    from converter_tests.worker.subject import build
+    from converter_tests.worker.building import build
+    from converter_tests.worker.converted import Converted
     from converter_tests.worker.toolchain import toolchain_for
 
-    subject, stack = build(job.case, toolchain_for(job.case)), [""]
-    for name, module in subject.model.model.named_modules():
+    subject = build(job.case, Converted(job, toolchain_for(job.case)))
+    stack = [""]
+    for name, module in subject.model.get().model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: stack.append(name))
         module.register_forward_hook(lambda *_: stack.__delitem__(-1))
-    calls = calls_of(subject.model, subject.to_convert().example, lambda: stack[-1])
+    calls = calls_of(subject.model.get(), subject.to_convert().example, lambda: stack[-1])
     return job.case.model.attribute, random.Random(job.case.model.name).sample(calls, FAULTS)
 
 

@@ -18,8 +18,8 @@ from dataclasses import dataclass, replace
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.case import Recipe, Weights
 from converter_tests.core.job import Job
+from converter_tests.core.model_settings import Recipe, Weights
 
 MODELS = (
     "densenet121 convnext_tiny efficientnet_b0 vit_b_32 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 "
@@ -45,35 +45,38 @@ def try_model(job: Job) -> list[Trial]:
     import numpy as np
     import torch
 
+    from converter_tests.checks.file_run import run_file
+    from converter_tests.checks.strict.rule import judge
     from converter_tests.compare.leeway import Rerun
-    from converter_tests.compare.verdict import judge
     from converter_tests.core.artifact import Artifact
-    from converter_tests.core.result import Status
+    from converter_tests.inputs.preparing import prepare
+    from converter_tests.model.flat import to_numpy
+    from converter_tests.model.rounding.reruns import reruns
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.comparison import run_file
-    from converter_tests.worker.flat import to_numpy
-    from converter_tests.worker.rounding.reruns import reruns
-    from converter_tests.worker.subject import build, prepare
+    from converter_tests.worker.building import build
+    from converter_tests.worker.converted import Converted
     from converter_tests.worker.toolchain import toolchain_for
 
-    tools, subject, workspace = toolchain_for(job.case), build(job.case, toolchain_for(job.case)), Workspace(job.folder)
-    (converter,) = tools.converters
+    tools = toolchain_for(job.case)
+    subject = build(job.case, Converted(job, tools))
+    workspace = Workspace(job.folder)
+    converter = tools.exporter
     conditioned = converter.convert(subject.to_convert(), tools.options, workspace).set_aside()
     feed = prepare(job.case).feed
     held_out = [[to_numpy(tensor) for tensor in feed.draw(seed)] for seed in HELD_OUT]
 
     @functools.cache
-    def made(sample: int) -> Iterator[Rerun]:
-        probe = subject.origins[sample].probe
-        return itertools.tee(reruns(feed.flat, subject.samples[sample], (), subject.expected[sample], probe), 1)[0]
+    def made(place: int) -> Iterator[Rerun]:
+        sample = subject.samples[place]
+        return itertools.tee(reruns(feed.flat, sample, (), sample.expected), 1)[0]
 
-    def rerun(sample: int) -> Iterator[Rerun]:
-        """Each rerun is made once, for all the faulty files."""
-        return copy.copy(made(sample))
+    def rerun(place: int, actual: object) -> Iterator[Rerun]:
+        """Each rerun is made once, for all the faulty files. Only a model that sorts would need `actual`."""
+        return copy.copy(made(place))
 
     plain = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
-    ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0])
+    ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0].inputs)
     wanted = plain.evaluate(ones)
     untrained = converter.convert(replace(subject.to_convert(), module=plain, example=ones), tools.options, workspace)
 
@@ -85,11 +88,11 @@ def try_model(job: Job) -> list[Trial]:
     def trial(name: str, site: str, for_suite: Artifact, for_convention: Artifact) -> tuple[Trial, list[bytes]]:
         with tools.open(for_suite) as file:
             runner = connect(file, for_suite)
-            actual = run_file(runner, subject).outputs
+            actual = run_file(tools, for_suite, runner, subject).outputs
             bits = [(output + 0).tobytes() for arrays in held_out for output in runner.run(arrays)]
-        verdict = judge(subject.names, subject.expected, actual, subject.rule, rerun, subject.origins)
-        error = max(output.relative_error or 0 for output in verdict.outputs)
-        objections = conventional(for_convention), verdict.status is not Status.PASS
+        judgement = judge(subject.names, subject.samples, actual, subject.rule, rerun)
+        error = max(output.relative_error or 0 for output in judgement.outputs)
+        objections = conventional(for_convention), judgement.has_fault
         return Trial(job.case.model.name, name, site, "", *objections, error), bits
 
     untouched, sound = trial("", "", conditioned, untrained)

@@ -20,6 +20,8 @@ from benchmarking import in_workers, print_table
 
 from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.job import Job
+from converter_tests.core.result import Status
+from converter_tests.core.verdict import message_of, verdict
 
 MODELS = (
     "efficientnet_b0 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 mnasnet0_5 shufflenet_v2_x0_5 "
@@ -77,18 +79,25 @@ def _spoilers() -> dict[str, Spoiler]:
 
 
 def try_model(job: Job) -> list[Trial]:
+    from converter_tests.checks import run_checks
+    from converter_tests.checks.evidence import Evidence
+    from converter_tests.checks.file_run import open_and_run, run_file
     from converter_tests.core.errors import CaseError
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.comparison import FileOutputs, run_file
-    from converter_tests.worker.reduced.assessment import Assessment
-    from converter_tests.worker.subject import build
+    from converter_tests.worker.building import build
+    from converter_tests.worker.converted import Converted
     from converter_tests.worker.toolchain import toolchain_for
 
-    case = replace(job.case, recipe=replace(job.case.recipe, probes=False))  # they run on the float file alone
-    int8, workspace, target = toolchain_for(case), Workspace(job.folder), case.target.name
-    subject, planter = build(case, int8), importlib.import_module(_PLANTERS[target])
-    unquantized = int8.converters[0].convert(subject.to_convert(), int8.options, workspace).set_aside()
+    case = job.case
+    target = case.target.name
+    planter = importlib.import_module(_PLANTERS[target])
+    int8 = toolchain_for(case)
+    workspace = Workspace(job.folder)
+    probed = build(case, Converted(job, int8))
+    subject = replace(probed, samples=probed.ordinary)
+    unquantized = int8.exporter.convert(subject.to_convert(), int8.options, workspace).set_aside()
+    floats = open_and_run(int8, unquantized, subject)
 
     def quantize(precision: Precision) -> Artifact:
         options = {**int8.options, "precision": precision}
@@ -97,22 +106,33 @@ def try_model(job: Job) -> list[Trial]:
     def trial(kind: str, fault: str, artifact: Artifact, spoil: Spoiler = list) -> Trial:
         refused = Trial(case.model.name, target, artifact.precision, kind, fault)
         tools = replace(int8, precision=artifact.precision)
+        # Only a sound file gets the probes of `verify`. They may raise a false alarm, but no fault is credited to them.
+        has_probes = not kind and not tools.has_ranges
         with contextlib.ExitStack() as files:
             try:
                 tools.check(artifact)
                 runner = connect(files.enter_context(tools.open(artifact)), artifact)
-                outputs = run_file(runner, subject, probes=False).ran
+                file = run_file(tools, artifact, runner, probed if has_probes else subject)
             except (CaseError, RuntimeError):
                 return refused
-            first = spoil([one[0] for one in outputs])
-            ran = FileOutputs([[array, *one[1:]] for array, one in zip(first, outputs, strict=True)])
-            (verdict, figures), (verified, _) = (
-                Assessment(tools, case.criteria, subject, one, lambda: subject.model).assess(runner, ran)
-                for one in (artifact, replace(artifact, unquantized=None))
-            )
-        layer_snr = min((layer.arithmetic_snr_db for layer in figures.layers), default=None)
-        snr = verdict.outputs[0].snr_db
-        return replace(refused, by_run=verdict.message, by_verify=verified.message, snr=snr, layer_snr=layer_snr)
+            first = spoil([one[0] for one in file.ran])
+            file = replace(file, outputs=[[array, *one[1:]] for array, one in zip(first, file.ran, strict=True)])
+            converted = replace(file, outputs=file.outputs[: len(subject.samples)])
+            handed = replace(file, artifact=replace(artifact, unquantized=None))
+            by_run = Evidence(case, job.folder, subject, converted, runner, strict=floats)
+            by_verify = Evidence(case, job.folder, probed if has_probes else subject, handed, runner, strict=None)
+            for evidence in (by_run, by_verify):
+                run_checks(evidence)
+                if verdict(evidence.findings) is Status.ERROR:
+                    raise RuntimeError(message_of(evidence.findings))
+        assert by_run.figures.quantization
+        return replace(
+            refused,
+            by_run=message_of(by_run.findings),
+            by_verify=message_of(by_verify.findings),
+            snr=by_run.figures.outputs[0].snr_db,
+            layer_snr=min((layer.arithmetic_snr_db for layer in by_run.figures.quantization.layers), default=None),
+        )
 
     trials = []
     for precision in PRECISIONS:
@@ -125,10 +145,11 @@ def try_model(job: Job) -> list[Trial]:
                 trials.append(trial(kind, name, replace(sound, path=faulty)))
     trials += [trial(GROSS, name, sound, spoil) for name, spoil in _spoilers().items()]
     # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.
-    normalised = subject.calibration
     for top in (1, 255):
-        subject.calibration = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in sample) for sample in normalised]
-        trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", quantize(Precision.INT8)))
+        pixels = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in one.inputs) for one in subject.calibration]
+        model = replace(subject.to_convert(), calibration=pixels)
+        miscalibrated = int8.quantizer.quantize(unquantized, model, int8.options, workspace)
+        trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", miscalibrated))
     return trials
 
 

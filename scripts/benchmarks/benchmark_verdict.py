@@ -21,9 +21,10 @@ from benchmarking import print_table
 
 from converter_tests import sources, targets
 from converter_tests.config.settings import Settings
-from converter_tests.core.case import ModelRef, Recipe, Weights
+from converter_tests.core.case import ModelRef
 from converter_tests.core.files import clear
 from converter_tests.core.job import Job
+from converter_tests.core.model_settings import Recipe, Weights
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
@@ -48,9 +49,9 @@ class Trial:
 
 
 def try_case(job: Job) -> tuple[bool, Result]:
-    from converter_tests.worker.pipeline import run_case
+    from converter_tests.worker.pipeline import test_conversion
 
-    result = run_case(job)[0]
+    result = test_conversion(job)[0]
     clear(job.folder)
     return _conventional(job), result
 
@@ -59,13 +60,13 @@ def _conventional(job: Job) -> bool:
     import numpy as np
     import torch
 
-    from converter_tests.compare.verdict import Origin
+    from converter_tests.core.sample import Sample, SampleKind
+    from converter_tests.inputs.preparing import prepare
+    from converter_tests.model.state import Snapshot
+    from converter_tests.model.subject import Subject
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.inputs.samples import Samples
-    from converter_tests.worker.needs import Needs
-    from converter_tests.worker.state import Snapshot
-    from converter_tests.worker.subject import Subject, prepare
+    from converter_tests.worker.converted import Converted
     from converter_tests.worker.toolchain import toolchain_for
 
     prepared = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED)))
@@ -74,9 +75,10 @@ def _conventional(job: Job) -> bool:
     feed.flat.initial = Snapshot(feed.flat.model)
     try:
         wanted = feed.flat.evaluate(ones)
-        subject = Subject.of(feed.flat, Samples([ones], [wanted], [Origin("")]), prepared.rule)
-        subject.dynamic_axes = Needs(job.case, tools).dynamic_axes(subject.inputs)
-        artifact = tools.converters[0].convert(subject.to_convert(), tools.options, Workspace(job.folder))
+        sample = Sample("ones", SampleKind.GIVEN, "on ones", ones, wanted)
+        subject = Subject.of(feed.flat, lambda: feed.flat, [sample], prepared.rule)
+        subject = replace(subject, dynamic_axes=Converted(job, tools).dynamic_axes(subject.inputs))
+        artifact = tools.exporter.convert(subject.to_convert(), tools.options, Workspace(job.folder))
         with tools.open(artifact) as file:
             got = connect(file, artifact).run([tensor.numpy() for tensor in ones])
         return all(np.allclose(b, a, rtol=1e-2, atol=1e-5) for a, b in zip(wanted, got, strict=True))
@@ -143,7 +145,7 @@ def main(arguments: Sequence[str]) -> int:
     for kind, chosen in listed.items():
         for result in (trial.result for trial in chosen):
             print(f"{kind}: {result.model} on {result.target}: {result.message or '; '.join(result.notes)}")
-    unexplained = [t for t in false_alarms if "rounding may be the cause" not in t.result.message]
+    unexplained = [t for t in false_alarms if all(one.code != "near-miss" for one in t.result.findings)]
     too_many = len(false_alarms) > MOST_FALSE_ALARMS * sum(trial.is_right for trial in counted)
     return int(bool(false_passes or unexplained or too_many or listed["not compared"]))
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests import sources, targets
-from converter_tests.config.options import OPTIONS
+from converter_tests.config.settings import OPTIONS
 from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.core.job import Job
 from converter_tests.run import order

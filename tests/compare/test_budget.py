@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from conftest import codes, finding, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from converter_tests.checks.reduced.budget_rule import judge_quantized
 from converter_tests.compare import metrics
-from converter_tests.compare.budget import judge_quantized
 
 seeds = st.integers(0, 10_000)
 INT8 = 4.0
@@ -27,8 +28,8 @@ def test_snr_ignores_what_does_not_depend_on_the_input(seed, offset):
 
 def test_a_budget_fails_the_wrong_input_and_is_blind_when_a_constant_would_meet_it():
     expected = logits()
-    assert quantized(expected, expected[::-1]).status == "mismatch"
-    assert quantized(expected, expected, budget=0).status == "blind"
+    assert status_of(quantized(expected, expected[::-1])) == "mismatch"
+    assert status_of(quantized(expected, expected, budget=0)) == "blind"
 
 
 @pytest.mark.parametrize(("margin", "status"), [(0.01, "pass"), (2.0, "mismatch")])
@@ -38,7 +39,7 @@ def test_a_top1_flip_counts_only_for_a_clear_winner(margin, status):
     actual = [e + 0.02 * (n + 10.8) for e, n in zip(expected, logits(1), strict=True)]
     actual[0][0, :2] = [-margin, 0]
     result = quantized(expected, actual)
-    assert result.status == status
+    assert status_of(result) == status
     assert result.outputs[0].top1_agreement < 1
 
 
@@ -57,18 +58,18 @@ def test_plain_noise_well_within_the_budget_passes(seed, shape, count):
     expected = draws(seed, shape, count + 6)
     noise = 0.1 * np.std(expected, axis=0).mean()
     actual = [e + noise * n for e, n in zip(expected, draws(seed + 1, shape, count + 6), strict=True)]
-    assert quantized(expected, actual, INT8).message == ""
+    assert status_of(quantized(expected, actual, INT8)) == "pass"
 
 
 @given(seeds, st.sampled_from([1, 2]), st.sampled_from([1, 20, 80]), st.sampled_from([1, 1e-3]))
 def test_scores_packed_beside_boxes_are_judged_by_themselves(seed, axis, classes, confidence):
     rows = [1 / (1 + np.exp(-one)) for one in draws(seed, (1, 4 + classes, 50))]
     expected = [np.moveaxis(np.concatenate([640 * r[:, :4], confidence * r[:, 4:]], 1), 1, axis) for r in rows]
-    assert quantized(expected, [e.astype(np.float16) for e in expected], INT8).status == "pass"
+    assert status_of(quantized(expected, [e.astype(np.float16) for e in expected], INT8)) == "pass"
     result = quantized(expected, to_int8(expected), INT8)
-    assert (f"channels 4 to {3 + classes}" if classes > 1 else "channel 4") in result.message
-    assert "one value left" in result.message
-    assert "separate output" in result.message
+    lost = finding(result, "part-lost")
+    assert lost["part"] == (f"channels 4 to {3 + classes}" if classes > 1 else "channel 4") + " of axis 2" * (axis - 1)
+    assert (lost["left"], bool(lost["sharing"])) == (1, True)
     assert result.outputs[0].snr_db < 1
 
 
@@ -77,7 +78,7 @@ def test_rare_classes_and_dead_channels_are_not_parts(seed):
     probabilities = [np.exp(4 * one) / np.exp(4 * one).sum() for one in draws(seed, (1, 20))]
     features = [np.maximum(one - np.array([0, 0, 0, 3.2])[:, None, None], 0) for one in draws(seed, (1, 4, 9, 9))]
     for expected in (probabilities, features):
-        assert quantized(expected, to_int8(expected), INT8).message == ""
+        assert status_of(quantized(expected, to_int8(expected), INT8)) == "pass"
 
 
 def with_columns(array, count, change):
@@ -85,24 +86,25 @@ def with_columns(array, count, change):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("spoil", "code", "data"),
     [
-        (lambda i, e: e * 0.5, "varies 0.50 times"),
-        (lambda i, e: e * 1.15, "varies 1.15 times"),
-        (lambda i, e: e + 0.4, "off by +0.4"),
-        (lambda i, e: e.clip(max=1.8), "is clipped"),
-        (lambda i, e: e * (i != 7), "is 0 throughout for 1 of 50 inputs: on input 8"),
-        (lambda i, e: np.roll(e, i == 3), "for 1 of 50 inputs, far under its budget of 4 dB: on input 4"),
-        (lambda i, e: with_columns(e, 30, np.zeros_like), "one value left in channels 0 to 29"),
-        (lambda i, e: with_columns(e, 30, lambda part: -part), "more noise than signal in channels 0 to 29"),
-        (lambda i, e: np.where((i == 2) & (e > 3), np.nan, e), "has nan"),
+        (lambda i, e: e * 0.5, "wrong-gain", {"gain": pytest.approx(0.5, abs=0.01)}),
+        (lambda i, e: e * 1.15, "wrong-gain", {"gain": pytest.approx(1.15, abs=0.01)}),
+        (lambda i, e: e + 0.4, "wrong-offset", {"offset": pytest.approx(0.4, abs=0.01)}),
+        (lambda i, e: e.clip(max=1.8), "top-class-clipped", {}),
+        (lambda i, e: e * (i != 7), "inputs-flat", {"inputs": ["on input 8"]}),
+        (lambda i, e: np.roll(e, i == 3), "inputs-noisy", {"inputs": ["on input 4"]}),
+        (lambda i, e: with_columns(e, 30, np.zeros_like), "channels-stuck", {"channels": "channels 0 to 29"}),
+        (lambda i, e: with_columns(e, 30, lambda part: -part), "channels-noisy", {"channels": "channels 0 to 29"}),
+        (lambda i, e: np.where((i == 2) & (e > 3), np.nan, e), "not-finite", {"inputs": ["on input 3"]}),
     ],
 )
 @pytest.mark.parametrize("seed", range(2))
-def test_faults_that_an_overall_snr_passes(seed, spoil, words):
+def test_faults_that_an_overall_snr_passes(seed, spoil, code, data):
     expected = draws(seed, (1, 1000), 50)
     expected[2][0, 0] = 3.5
-    assert words in quantized(expected, [spoil(i, e) for i, e in enumerate(expected)], INT8).message
+    found = finding(quantized(expected, [spoil(i, e) for i, e in enumerate(expected)], INT8), code)
+    assert {key: found[key] for key in data} == data
 
 
 @given(seeds, st.floats(0, 0.5))
@@ -111,9 +113,7 @@ def test_more_noise_never_excuses_a_flip(seed, noise):
     expected[5][0, :2] = [6, 3.5]
     actual = [e + noise * n for e, n in zip(expected, draws(seed + 1, (1, 200), 20), strict=True)]
     actual[5][0, :2] = [3.5, 9]
-    message = quantized(expected, actual, INT8).message
-    assert "loses a clear top class" in message
-    assert "on input 6" in message
+    assert "on input 6" in finding(quantized(expected, actual, INT8), "top-class-lost")["inputs"]
 
 
 @pytest.mark.parametrize(
@@ -141,21 +141,22 @@ def masks(seed, shares):
 @given(seeds, st.floats(0.05, 0.35))
 def test_a_mask_must_beat_the_best_constant(seed, foreground):
     expected = masks(seed, [1 - foreground, foreground])
-    assert "ignores its input" in quantized(expected, [0 * e for e in expected], INT8).message
+    assert codes(quantized(expected, [0 * e for e in expected], INT8)) == ["near-a-constant"]
     rough = [e ^ flips for e, flips in zip(expected, masks(seed + 1, [0.99, 0.01]), strict=True)]
-    assert quantized(expected, rough, INT8).status == "pass"
+    assert status_of(quantized(expected, rough, INT8)) == "pass"
 
 
 def test_a_mask_may_lose_neither_a_class_nor_an_input():
     expected = masks(0, [0.5, 0.45, 0.05])
-    assert "lost the value 2" in quantized(expected, [e * (e < 2) for e in expected], INT8).message
-    assert "1 of 8 inputs: on input 1" in quantized(expected, [0 * expected[0], *expected[1:]], INT8).message
+    assert finding(quantized(expected, [e * (e < 2) for e in expected], INT8), "value-lost")["values"] == [2]
+    blank = quantized(expected, [0 * expected[0], *expected[1:]], INT8)
+    assert finding(blank, "inputs-blank")["inputs"] == ["on input 1"]
 
 
 def test_pixels_may_be_off_by_one():
     expected = list(np.random.default_rng(0).integers(0, 255, (8, 1, 3, 9, 9), np.uint8))
-    assert quantized(expected, [e + 1 for e in expected], INT8).status == "pass"
-    assert quantized(expected, [e // 2 for e in expected], INT8).status == "mismatch"
+    assert status_of(quantized(expected, [e + 1 for e in expected], INT8)) == "pass"
+    assert status_of(quantized(expected, [e // 2 for e in expected], INT8)) == "mismatch"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_pixels_may_be_off_by_one():
 def test_a_mask_in_an_output_only_has_to_stay_one(mask, status):
     scores, masked = draws(0, (1, 6, 6)), np.triu(np.ones((6, 6), bool), 1)
     expected, actual = ([np.where(masked, value, one) for one in scores] for value in (-1e9, mask))
-    assert quantized(expected, actual, 35).status == status
+    assert status_of(quantized(expected, actual, 35)) == status
 
 
 @pytest.mark.parametrize(("side", "status"), [(4, "mismatch"), (150, "pass")])
@@ -172,11 +173,11 @@ def test_boxes_must_keep_their_size(side, status):
     corners = np.random.default_rng(0).uniform(0, 1280, (8, 1, 30, 2))
     expected = list(np.concatenate([corners, corners + side], axis=-1))
     result = quantized(expected, to_int8(expected), INT8)
-    assert (result.status, "corners of boxes" in result.message) == (status, status == "mismatch")
+    assert (status_of(result), "boxes-lost" in codes(result)) == (status, status == "mismatch")
 
 
 def test_a_pass_says_when_many_small_values_became_zero():
     depths = [np.where(one > 1, 0.7, 1000 + 100 * one) for one in draws(0, (1, 20, 20))]
-    assert "of its values are far under its scale" in quantized(depths, to_int8(depths), INT8).unchecked[0]
+    assert codes(quantized(depths, to_int8(depths), INT8)) == ["small-values"]
     smooth = draws(0, (1, 20, 20))
-    assert quantized(smooth, to_int8(smooth), INT8).unchecked == ()
+    assert codes(quantized(smooth, to_int8(smooth), INT8)) == []

@@ -10,10 +10,11 @@ from converter_tests import sources, targets
 from converter_tests.config.blacklist import find, load_blacklist
 from converter_tests.config.settings import is_ci, load_settings
 from converter_tests.core import syntax
-from converter_tests.core.case import Criteria, ModelRef, Recipe
+from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import UsageError
 from converter_tests.core.files import folder_name, read_text
-from converter_tests.worker.inputs.labels import read_labels
+from converter_tests.core.model_settings import Criteria, Recipe
+from converter_tests.inputs.labels import read_labels
 
 SAVED = {
     "plain": str.encode,
@@ -207,7 +208,7 @@ IMAGES = [Path("/data/Egyptian_cat/285_a.png"), Path("/data/967/espresso-02.JPG"
 
 @pytest.mark.parametrize("source", ["filename", "folder"])
 def test_labels_from_names(source):
-    assert read_labels(Recipe(labels=source), IMAGES, 1000) == [{285}, {967}]
+    assert read_labels(Recipe(labels=source), IMAGES, 1000) == ([{285}, {967}], [])
 
 
 @as_saved
@@ -222,7 +223,7 @@ def test_labels_from_names(source):
 )
 def test_labels_from_a_file(text, save):
     Path("labels.csv").write_bytes(save(text))
-    assert read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000) == [{285}, {967}]
+    assert read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000) == ([{285}, {967}], [])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from conftest import QUICK, write
 from torch import nn
 
-from converter_tests.explain.probes.remedies import REMEDIES, STRIDED, WRITE, remedied
+from converter_tests.explain.parts.remedies import REMEDIES, STRIDED, WRITE, remedied
 
 TWICE = """
 class Net(nn.Module):

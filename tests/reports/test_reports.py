@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from converter_tests.checks.differences import figures_of, finding_of
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core import store
@@ -29,6 +30,11 @@ def failing(model="a", message="no kernel for node 3"):
     return Result(model, "litert", Status.ERROR, Stage.LOAD, message, stages={"build": "success", "load": "fail"})
 
 
+def compared(expected, actual):
+    difference = compare_output("y", expected, actual, Rule())
+    return figures_of(difference, finding_of(difference))
+
+
 @pytest.fixture
 def report():
     expected = np.random.default_rng(0).standard_normal((1, 2, 4, 6))
@@ -40,7 +46,7 @@ def report():
         Status.MISMATCH,
         Stage.COMPARE,
         "differs",
-        outputs=(compare_output("y", expected, actual, Rule()),),
+        outputs=(compared(expected, actual),),
     )
     results = (
         failing(HOSTILE, HOSTILE),
@@ -133,7 +139,7 @@ def test_what_every_pass_left_unchecked_does_not_crowd_out_what_one_did():
 
 
 def test_a_nan_is_called_one_in_every_report():
-    output = compare_output("y", np.arange(9.0), np.full(9, np.nan), Rule())
+    output = compared(np.arange(9.0), np.full(9, np.nan))
     result = Result("a", "onnx", Status.MISMATCH, Stage.COMPARE, output.problem, outputs=(output,))
     write_reports(store.Report({}, (result,)), Path())
     for name in ("report.html", "results.csv", "summary.md"):

@@ -17,10 +17,9 @@ from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage
 from converter_tests.run.pool import Pool, Task
 from converter_tests.run.server import Server
-from converter_tests.worker.pipeline import run_stages
-from converter_tests.worker.reference import ModelReference
+from converter_tests.worker.building import build
+from converter_tests.worker.converted import Converted
 from converter_tests.worker.stages import Stages
-from converter_tests.worker.subject import build
 from converter_tests.worker.toolchain import toolchain_for
 
 
@@ -227,9 +226,9 @@ def test_list_obeys_the_timeout(cli):
 def test_the_model_is_freed_before_the_runtime_loads(target):
     (job,) = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
     job.folder.mkdir(parents=True)
-    subject, stage, freed = build(job.case, toolchain_for(job.case)), Stages(job.case), []
-    weights = StorageWeakRef(subject.model.model.head.weight.untyped_storage())
-    tools = toolchain_for(job.case)
-    reference = ModelReference(job, tools, subject, pytest.fail)
-    run_stages(job, tools, reference, stage, lambda artifact: freed.append(weights.expired()))
-    assert (stage.result.status, freed) == ("pass", [True])
+    origin = Converted(job, toolchain_for(job.case))
+    subject = build(job.case, origin)
+    weights = StorageWeakRef(subject.model.get().model.head.weight.untyped_storage())
+    assert not weights.expired()
+    artifact = origin.supply(subject, Stages(job.case))
+    assert (artifact.path.is_file(), weights.expired()) == (True, True)

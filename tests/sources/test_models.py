@@ -14,28 +14,32 @@ from safetensors.torch import save_file
 
 from converter_tests import sources
 from converter_tests.config.settings import Settings
-from converter_tests.core.case import Case, ModelRef, Recipe, TargetSpec
+from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
+from converter_tests.core.job import Job
+from converter_tests.core.model_settings import Recipe
+from converter_tests.inputs import generate
+from converter_tests.inputs.input_files import Reader
+from converter_tests.model.checkpoint import load_checkpoint
+from converter_tests.model.fingerprint import fingerprint
+from converter_tests.model.rounding.reruns import reruns
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.sources.built import Hints
-from converter_tests.worker.inputs import generate
-from converter_tests.worker.inputs.input_files import Reader
-from converter_tests.worker.rounding.reruns import reruns
-from converter_tests.worker.subject import build
+from converter_tests.worker.building import build
+from converter_tests.worker.converted import Converted
 from converter_tests.worker.toolchain import toolchain_for
-from converter_tests.worker.weights.checkpoint import load_checkpoint
 
 
 def subject(name):
     source, _, attribute = name.rpartition("/")
     model = ModelRef(name, {s.name: s for s in sources.CATALOGUES}[source or "torchvision"], attribute)
     case = Case(model, TargetSpec("onnx"))
-    return build(case, toolchain_for(case))
+    return build(case, Converted(Job(case, Path()), toolchain_for(case)))
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "efficientnet_b0", "vit_b_32"])
 def test_conditioning_brings_dead_models_to_life(name):
-    (first,), (second,) = subject(name).expected[:2]
+    (first,), (second,) = (sample.expected for sample in subject(name).samples[:2])
     assert 0.5 < first.std() < 2
     assert (first - second).std() > 0.09
 
@@ -44,14 +48,15 @@ def test_conditioning_brings_dead_models_to_life(name):
 def test_no_ordinary_input_is_one_on_which_pytorch_itself_is_unreliable(name):
     """One multiplies features, and the other magnifies what its batch norms have not seen."""
     built = subject(name)
-    for sample, (output,) in list(zip(built.samples, built.expected, strict=True))[: built.ordinary]:
+    for sample in built.ordinary:
+        (output,) = sample.expected
         assert output.std() < 4
-        for again in itertools.islice(reruns(built.model, sample, (), [output], probe=False), 2):
+        for again in itertools.islice(reruns(built.model.get(), sample, (), [output]), 2):
             assert np.abs(again.outputs[0] - output).max() < 5e-5 * output.std()
 
 
 def test_building_is_deterministic():
-    assert subject("squeezenet1_1").fingerprint() == subject("squeezenet1_1").fingerprint()
+    assert fingerprint(subject("squeezenet1_1")) == fingerprint(subject("squeezenet1_1"))
 
 
 def test_a_varied_input_keeps_integers_marks_and_range():

@@ -115,7 +115,7 @@ def test_a_sample_without_one_right_answer_is_left_out():
 
 def test_a_lone_tiny_value_is_not_held_to_its_own_scale():
     def problem(expected, actual):
-        return compare_output("y", np.float32([expected]), np.float32([actual]), Rule(floor=SAMPLE_FLOOR)).problem
+        return compare_output("y", np.float32([expected]), np.float32([actual]), Rule(floor=SAMPLE_FLOOR)).defect
 
     assert not problem(-2.8e-8, 0)  # sinc(1), which is 0
     assert problem(2e-6, 0)

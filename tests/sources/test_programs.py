@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import QUICK, write
+from conftest import QUICK, codes, write
 from torch import nn
 
 from converter_tests import check
@@ -28,7 +28,7 @@ def test_an_exported_program_brings_its_input(cli, programs):
 def test_torchscript_as_a_file_and_alive(cli, programs):
     targets = [f"--target={target}" for target in (QUICK, "onnx", "litert")]
     results = cli("run", "scripted.pt", "--input-shape", "2x6", *targets).results
-    assert [(one["status"], "unmeasured" in " ".join(one["unchecked"])) for one in results] == [("pass", True)] * 3
+    assert [(one["status"], "unmeasured-layers" in codes(one)) for one in results] == [("pass", True)] * 3
     assert not check(programs[1], torch.randn(2, 6), target=QUICK).failed
 
 

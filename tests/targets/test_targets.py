@@ -13,12 +13,16 @@ import pytest
 from conftest import NET, QUICK, ROOT, python, write
 
 from converter_tests import sources, targets
+from converter_tests.core.artifact import Artifact
 from converter_tests.core.case import Case, ModelRef
 from converter_tests.core.errors import CaseError
+from converter_tests.core.job import Job
+from converter_tests.targets.formats.tflite import read_graph, serialise
 from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
 from converter_tests.targets.wiring import connect
-from converter_tests.worker.subject import build
+from converter_tests.worker.building import build
+from converter_tests.worker.converted import Converted, compiled
 from converter_tests.worker.toolchain import toolchain_for
 
 AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
@@ -178,9 +182,9 @@ def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
 def convert(text):
     model = ModelRef("m", sources.CUSTOM, "CubeConv", "converter_tests.sources.custom.convolution")
     case = Case(model, targets.resolve(text, must_be_installed=False))
-    tools, artifact = toolchain_for(case), build(case, toolchain_for(case)).to_convert()
-    for converter in tools.converters:
-        artifact = converter.convert(artifact, tools.options, Workspace(Path()))
+    tools = toolchain_for(case)
+    model = build(case, Converted(Job(case, Path()), tools)).to_convert()
+    artifact = compiled(tools.exporter.convert(model, tools.options, Workspace(Path())), tools, Workspace(Path()))
     tools.check(artifact)
     return tools, artifact
 
@@ -308,6 +312,26 @@ def test_a_flex_operator_is_named_as_one_that_cannot_run(cli, runtime):
     write("net.py", "class Erf(nn.Module):\n    def forward(self, x): return x.erf()")
     run = cli("verify", "net.py", "flex.tflite", "--input-shape", "2x3", "--runtime-options", f"runtime={runtime}")
     assert (run.status, "has Flex operators (FlexErf" in run.result["message"]) == (1, True)
+
+
+@pytest.mark.parametrize("signature", [True, False])
+def test_an_empty_output_of_a_tflite_file_is_read(cli, signature):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.window = tf.function(lambda frames, end: (frames[3 : end[0]], frames * 2))
+    function = module.window.get_concrete_function(tf.TensorSpec((9, 4)), tf.TensorSpec((1,), tf.int64))
+    Path("file.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert())
+    graph = read_graph(Path("file.tflite"))
+    assert graph.model.signatureDefs
+    if not signature:
+        graph.model.signatureDefs = []
+        Path("file.tflite").write_bytes(serialise(graph))
+    tools = toolchain_for(Case(ModelRef("m", sources.CUSTOM, ""), targets.resolve("litert")))
+    with tools.open(Artifact(Path("file.tflite"))) as file:
+        for end, rows in ((6, 3), (2, 0), (5, 2)):
+            feed = {one.name: np.full(one.shape, end, one.dtype) for one in file.inputs}
+            assert sorted(output.shape for output in file.run(feed).values()) == [(rows, 4), (9, 4)]
 
 
 def test_tensorrts_parser_errors_reach_the_message(gpu_boundary):

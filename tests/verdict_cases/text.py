@@ -100,9 +100,9 @@ class Hashes(_Text):
         return self.attend(ids * 1000003 % 997, mask)
 
 
-@wrong(LITERT, ONNX)
+@right(LITERT, ONNX)
 class RowWithNothingToAttendTo(nn.Module):
-    """PyTorch gives zeros there; litert-torch NaN, and the ONNX file a mean."""
+    """Such a row is undefined. PyTorch gives zeros there, litert-torch NaN, and the ONNX file a mean."""
 
     def example_inputs(self):
         return torch.randn(1, 2, 6, 4), torch.ones(1, 6, dtype=torch.bool)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK
+from conftest import QUICK, codes, finding
 from torch import nn
 
 from converter_tests import Status, assert_converts, check, verify
@@ -43,6 +43,15 @@ def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, words):
     assert [words in hint for hint in result.hints] == ([True] if words else [])
 
 
+def test_a_wrong_epsilon_is_not_put_down_to_the_range_of_the_input():
+    """Louder input makes any epsilon negligible, so the file would indeed match then."""
+    conv, x = nn.Conv2d(3, 4, 3, bias=False), torch.randn(1, 3, 16, 16)
+    model = Around(conv, lambda net, x: nn.functional.instance_norm(net(x), eps=1e-5))
+    file = exported(conv, lambda net, x: nn.functional.instance_norm(net(x), eps=1e-3), x)
+    result = verify(model, file, x)
+    assert (result.status, result.hints) == (Status.MISMATCH, ())
+
+
 def test_a_file_that_takes_pixels_says_how_to_verify_it():
     net, pixels = nn.Conv2d(3, 4, 3), torch.randint(256, (1, 3, 5, 6), dtype=torch.uint8)
     wrapped = Around(net, lambda net, x: net(x / 255))
@@ -61,9 +70,9 @@ def test_swapped_outputs_are_a_mismatch_with_the_flag_that_settles_it():
 def test_a_file_with_some_of_the_outputs():
     model, x = Around(nn.Linear(4, 9), lambda net, x: {"all": net(x), "mean": net(x).mean(1)}), torch.randn(2, 4)
     result = verify(model, exported(model, lambda net, x: net(x)["all"], x, output_names=["all"]), x)
-    assert (result.failed, result.unchecked) == (False, ("the outputs that the file does not have: mean",))
+    assert (result.failed, finding(result, "outputs-absent")["names"]) == (False, ["mean"])
     unnamed = exported(model, lambda net, x: net(x)["all"], x)
-    assert "--outputs" in verify(model, unnamed, x).hints[0]
+    assert "hint-some-outputs" in codes(verify(model, unnamed, x))
     assert not verify(model, unnamed, x, outputs="all").failed
 
 
@@ -72,7 +81,7 @@ def test_channels_last_with_three_and_five_axes(net, shape):
     x = torch.randn(shape)
     file = exported(net, lambda net, x: net(x.movedim(len(shape) - 1, 1)).movedim(1, len(shape) - 1), x.movedim(1, -1))
     result = verify(net, file, x)
-    assert (result.failed, "channels last" in " ".join(result.notes)) == (False, True)
+    assert (result.failed, "channels-last" in codes(result)) == (False, True)
 
 
 def test_a_small_error_that_builds_up_shows_only_on_the_files_own_state():
@@ -81,7 +90,7 @@ def test_a_small_error_that_builds_up_shows_only_on_the_files_own_state():
     file = exported(model, lambda net, x, total: net(x, total * 1.00008), *inputs)
     assert not verify(model, file, inputs, probes=False).failed
     result = verify(model, file, inputs, probes=False, feedback={"output": "input_1"})
-    assert (result.status, "drifts away" in result.message) == (Status.MISMATCH, True)
+    assert (result.status, "drifts" in codes(result)) == (Status.MISMATCH, True)
     assert result.drift[-1] > 3 * result.drift[1]
 
 

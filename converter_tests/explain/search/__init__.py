@@ -7,23 +7,31 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 from ...config.settings import Settings
-from ...core.case import Case, Weights
+from ...core.case import Case
 from ...core.files import clear
+from ...core.finding import FindingKind, Severity
 from ...core.job import Job
+from ...core.model_settings import Weights
 from ...core.ownership import make_room, record_case
 from ...core.result import Result, Stage, Status
+from ...core.verdict import with_findings
 from ...reports.messages import outcome
 from ...run.cache import write_record
 from ...run.keeping import folder_clear_of, named_files
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
 from ...run.pool import Outcome, Pool
-from ..part import WORKER, CallTree, Part
+from ..part import WORKER, Part
 from .description import Description
 from .narrowing import candidates, narrow
-from .prober import OutOfTime, Prober
+from .searcher import OutOfTime, Searcher
 
 _WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
+
+NOTHING_TO_EXPLAIN = FindingKind(
+    "nothing-to-explain", Severity.NOTE, "nothing to explain: it passed {count} conversions"
+)
+NO_LAYER = FindingKind("no-layer", Severity.NOTE, "there is no layer to find: the converter is not what failed")
 
 
 def explain_all(
@@ -56,11 +64,11 @@ def explain_case(
     own = replace(job, folder=folder_clear_of(job.folder / "explain", named_files([job.case])))
     make_room(own.folder, settings.out)
     try:
-        with Pool([*preload_for([own]), f"{WORKER}.probe"], settings.workers, settings.memory, _is_sound) as pool:
-            prober = Prober(
+        with Pool([*preload_for([own]), WORKER], settings.workers, settings.memory, _is_sound) as pool:
+            searcher = Searcher(
                 own, pool, settings.timeout, lambda line: say(f"[{time.monotonic() - began:4.0f} s] {line}")
             )
-            result = _explain(prober, settings, began + settings.budget, known)
+            result = _explain(searcher, settings, began + settings.budget, known)
     finally:
         shutil.rmtree(own.folder / "search", ignore_errors=True)
         record_case(own.folder)
@@ -76,50 +84,47 @@ def _is_sound(outcome: Outcome) -> bool:
     return not (isinstance(answer, Result) and answer.failed)
 
 
-def _explain(prober: Prober, settings: Settings, deadline: float, known: Container[object] | None) -> Result:
-    job = prober.job
-    prober.say(f"converting {job.case.model.name} on {job.case.target.label}")
-    running = prober.submit(task_for(job, settings.timeout))
-    surveyed = prober.wait(prober.start(f"{WORKER}.probe:survey", Part()))
-    tree: CallTree = surveyed.value or CallTree(Part())
+def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Container[object] | None) -> Result:
+    job = searcher.job
+    searcher.say(f"converting {job.case.model.name} on {job.case.target.label}")
+    running = searcher.submit(task_for(job, settings.timeout))
+    tree = searcher.call_tree()
     ahead = [one.part for one in candidates(tree)[0]]
     while True:
-        whole = finish(replace(job, keep=True), prober.wait(running, meanwhile=ahead)).result
-        prober.history[Part()].append(whole)
-        prober.say(f"the whole model: {outcome(whole)}")
-        attempts = len(prober.history[Part()])
+        whole = finish(replace(job, keep=True), searcher.wait(running, meanwhile=ahead)).result
+        searcher.history[Part()].append(whole)
+        searcher.say(f"the whole model: {outcome(whole)}")
+        attempts = len(searcher.history[Part()])
         if whole.failed or attempts >= settings.repeats or time.monotonic() > deadline:
             break
-        running, ahead = prober.submit(task_for(job, settings.timeout)), []
+        running, ahead = searcher.submit(task_for(job, settings.timeout)), []
     if not whole.failed:
-        prober.abandon()
+        searcher.abandon()
         clear(job.folder, (job.log.name,))
-        return replace(
-            whole, artifact=None, notes=(*whole.notes, f"nothing to explain: it passed {attempts} conversions")
-        )
+        return with_findings(replace(whole, artifact=None), [NOTHING_TO_EXPLAIN(count=attempts)])
     if whole.status is Status.BLIND or whole.stage is Stage.BUILD or whole.wrong_call:
-        return replace(whole, notes=(*whole.notes, "there is no layer to find: the converter is not what failed"))
+        return with_findings(whole, [NO_LAYER()])
 
-    prober.whole, prober.deadline = whole, deadline
+    searcher.whole, searcher.deadline = whole, deadline
     if (replay := _replaying(job.case, whole)) != job.case:
-        prober.abandon()
-        prober.job = replace(job, case=replay)
-        prober.history = defaultdict(list, {Part(): prober.history[Part()]})
+        searcher.abandon()
+        searcher.job = replace(job, case=replay)
+        searcher.history = defaultdict(list, {Part(): searcher.history[Part()]})
     best, complete = Part(), True
     try:
-        for best in narrow(prober, tree, settings.repeats):
-            prober.say(f"narrowed to {best}")
+        for best in narrow(searcher, tree, settings.repeats):
+            searcher.say(f"narrowed to {best}")
     except OutOfTime:
-        prober.abandon()
+        searcher.abandon()
         complete = False
-    prober.deadline = max(deadline, time.monotonic()) + _WRAP_UP
-    return replace(whole, culprit=Description(prober, best, complete, settings.repeats).find(known))
+    searcher.deadline = max(deadline, time.monotonic()) + _WRAP_UP
+    return replace(whole, culprit=Description(searcher, best, complete, settings.repeats).find(known))
 
 
 def _replaying(case: Case, failure: Result) -> Case:
     """The case with the weights and the probe on which it failed, so that no part is tried on any other."""
-    if failure.conditioned_copy not in (None, Status.PASS):
+    if failure.conditioned_copy not in (None, Status.PASS, Status.BLIND):
         case = replace(case, recipe=replace(case.recipe, weights=Weights.CONDITIONED))
     if failure.failing_input and failure.failing_input.probe:
-        case = replace(case, only_probe=failure.failing_input.words)
+        case = replace(case, only_probe=failure.failing_input.id)
     return case

@@ -7,19 +7,19 @@ from dataclasses import replace
 from ...core.errors import NoOutputs
 from ...core.result import Culprit, Result, Stage, Status
 from ...reports.messages import outcome
-from ..part import WORKER, Part
+from ..part import Part
 from .causes import cause_of
 from .fixes import Fix, find_fix, passes, same_line_again
-from .prober import OutOfTime, Prober
+from .searcher import OutOfTime, Searcher
 
 
 class Description:
     """Each finding is added as it comes, so that running out of time loses only the rest."""
 
-    def __init__(self, prober: Prober, part: Part, complete: bool, repeats: int) -> None:
-        assert prober.whole is not None
-        self._prober, self._whole, self._part, self._repeats = prober, prober.whole, part, repeats
-        self._failure = prober.failures(part)[0]
+    def __init__(self, searcher: Searcher, part: Part, complete: bool, repeats: int) -> None:
+        assert searcher.whole is not None
+        self._searcher, self._whole, self._part, self._repeats = searcher, searcher.whole, part, repeats
+        self._failure = searcher.failures(part)[0]
         self._culprit = Culprit(part.module, error=self._failure.message, complete=complete)
         if not complete:
             self._note("the time budget ended the search, so a smaller part may fail too; see --budget")
@@ -28,7 +28,7 @@ class Description:
 
     def find(self, known: Container[object] | None) -> Culprit:
         """`known` is given for a failure among many. One with a known cause is only named."""
-        self._prober.say("looking for a fix and for other faults, and writing the reproducer")
+        self._searcher.say("looking for a fix and for other faults, and writing the reproducer")
         with contextlib.suppress(OutOfTime):
             self._locate()
             fix = self._find_fix() if self._culprit.complete and self._culprit.blame != "model" else None
@@ -46,39 +46,39 @@ class Description:
     @property
     def _attempts(self) -> int:
         """Conversions that something must pass before it counts as sound."""
-        return 2 * self._repeats if self._prober.intermittent else 1
+        return 2 * self._repeats if self._searcher.intermittent else 1
 
     def _locate(self) -> None:
-        if located := self._prober.ask(f"{WORKER}.probe:locate", self._part, failure=self._failure):
+        located = self._searcher.locate(self._part, self._failure)
+        if located:
             self._culprit = replace(
                 self._culprit, module=located.module, ops=located.ops, source=located.source, blame=located.blame
             )
             self._note(*located.notes)
 
     def _find_fix(self) -> Fix | None:
-        if fix := find_fix(self._prober, self._part, max(self._attempts, self._repeats)):
+        if fix := find_fix(self._searcher, self._part, max(self._attempts, self._repeats)):
             self._culprit = replace(self._culprit, fix=fix.text, cause=fix.cause)
         return fix
 
     def _examine(self) -> None:
-        prober, part = self._prober, self._part
+        searcher, part = self._searcher, self._part
         rests = self._rests() if self._culprit.complete else []
-        for _ in range(max(self._repeats - len(prober.history[part]), 1)):
-            prober.probe(part, blame=True)
+        for _ in range(max(self._repeats - len(searcher.history[part]), 1)):
+            searcher.try_part(part, blame=True)
         for rest in rests:
-            prober.probe(rest)
-        prober.settle([part])
+            searcher.try_part(rest)
+        searcher.settle([part])
         for _ in range(3 * self._repeats):  # only a conversion that fails can say who is at fault
-            if prober.intermittent and not any(result.culprit for result in prober.failures(part)):
-                prober.probe(part, blame=True)
-                prober.settle([part])
+            if searcher.intermittent and not any(result.culprit for result in searcher.failures(part)):
+                searcher.try_part(part, blame=True)
+                searcher.settle([part])
         if "model" not in (self._culprit.blame, self._blamed.blame):  # otherwise there is nothing to report upstream
             failure = replace(self._failure, culprit=self._culprit)
-            written = prober.wait(prober.start(f"{WORKER}.reproducer:write", part, failure=failure))
-            folder, note = written.value or (None, f"no reproducer could be written: {written.detail}")
+            folder, note = searcher.write_reproducer(part, failure)
             self._culprit = replace(self._culprit, reproducer=folder)
             self._note(note)
-        prober.settle(rests)
+        searcher.settle(rests)
         if self._culprit.complete:
             remain, note = self._others(rests)
             self._culprit = replace(self._culprit, others_remain=remain)
@@ -89,13 +89,13 @@ class Description:
         part = self._part
         rests = [Part(part.module, part.call, inverted=True)] if part.module else []
         if part.nodes:
-            listed = self._prober.ask(f"{WORKER}.probe:operators", replace(part, nodes=()))
-            rests.append(replace(part, nodes=tuple(name for name in listed or () if name not in part.nodes)))
+            listed = self._searcher.operators(replace(part, nodes=()))
+            rests.append(replace(part, nodes=tuple(name for name in listed if name not in part.nodes)))
         return rests
 
     def _others(self, rests: list[Part]) -> tuple[bool | None, str]:
-        self._prober.first_failing(rests, self._attempts)
-        results = [one for rest in rests for one in self._prober.history[rest] if one.status is not Status.BLIND]
+        self._searcher.first_failing(rests, self._attempts)
+        results = [one for rest in rests for one in self._searcher.history[rest] if one.status is not Status.BLIND]
         for result in results:
             if result.failed and result.stage is not Stage.BUILD:
                 return True, f"without this part: {outcome(result)}: {result.message.partition(chr(10))[0]}"
@@ -105,20 +105,20 @@ class Description:
         return False, ""
 
     def _follow_up(self, fix: Fix | None) -> None:
-        if self._culprit.others_remain and (note := same_line_again(self._prober, self._part, self._attempts)):
+        if self._culprit.others_remain and (note := same_line_again(self._searcher, self._part, self._attempts)):
             self._culprit = replace(self._culprit, same_line=True)
             self._note(note)
         if fix:
-            fixed = passes(self._prober, fix.whole, self._attempts)
-            if self._prober.history[fix.whole][-1].stage is not Stage.BUILD:
+            fixed = passes(self._searcher, fix.whole, self._attempts)
+            if self._searcher.history[fix.whole][-1].stage is not Stage.BUILD:
                 self._culprit = replace(self._culprit, fixes_model=fixed)
 
     @property
     def _blamed(self) -> Culprit:
-        return next((result.culprit for result in self._prober.failures(self._part) if result.culprit), Culprit(""))
+        return next((result.culprit for result in self._searcher.failures(self._part) if result.culprit), Culprit(""))
 
     def _with_blame(self) -> Culprit:
-        failures, blamed = self._prober.failures(self._part), self._blamed
+        failures, blamed = self._searcher.failures(self._part), self._blamed
         if any(result.quantization and result.quantization.out_of_range for result in failures):
             note = "its values leave the range of float16, which no runtime can help"
             blamed = Culprit("", blame="model", notes=(note,))
@@ -127,7 +127,7 @@ class Description:
         elif self._whole.stage in (Stage.CONVERT, Stage.QUANTIZE, Stage.CHECK):
             blamed = replace(blamed, blame="converter")
         self._note(*blamed.notes)
-        attempts, source = len(self._prober.history[self._part]), blamed.source or self._culprit.source
+        attempts, source = len(self._searcher.history[self._part]), blamed.source or self._culprit.source
         return replace(self._culprit, failures=len(failures), attempts=attempts, blame=blamed.blame, source=source)
 
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..part import WORKER, CallTree, Part
-from .prober import Prober
+from ..part import CallTree, Part
+from .searcher import Searcher
 
 _DOMINANT = 0.6
 
@@ -27,25 +27,25 @@ def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
     return first, later
 
 
-def narrow(prober: Prober, tree: CallTree, attempts: int) -> Iterator[Part]:
+def narrow(searcher: Searcher, tree: CallTree, attempts: int) -> Iterator[Part]:
     """Ever smaller parts that fail as the whole does."""
     while True:
         first, later = candidates(tree)
         trees = {one.part: one for one in (*first, *later)}
-        quick = prober.first_failing([one.part for one in first], 1)
+        quick = searcher.first_failing([one.part for one in first], 1)
         # One by one, innermost first: whichever ended first would otherwise win.
-        quick = quick or next(filter(None, (prober.first_failing([one.part], 1) for one in later)), None)
-        found = quick or prober.first_failing(list(trees), attempts)
+        quick = quick or next(filter(None, (searcher.first_failing([one.part], 1) for one in later)), None)
+        found = quick or searcher.first_failing(list(trees), attempts)
         if found is None:
             break
         tree = trees[found]
         yield found
-    listed = prober.wait(prober.start(f"{WORKER}.probe:operators", tree.part))
-    if not listed.failure and len(listed.value) > 1:
-        yield from _minimise(prober, tree.part, listed.value, attempts)
+    operators = searcher.operators(tree.part)
+    if len(operators) > 1:
+        yield from _minimise(searcher, tree.part, operators, attempts)
 
 
-def _minimise(prober: Prober, module: Part, nodes: tuple[str, ...], attempts: int) -> Iterator[Part]:
+def _minimise(searcher: Searcher, module: Part, nodes: tuple[str, ...], attempts: int) -> Iterator[Part]:
     """Delta debugging: try pieces, then all but a piece, with ever smaller pieces.
 
     What remains fails, and fails no more without any one operator, so a fault that takes several is kept whole.
@@ -57,7 +57,7 @@ def _minimise(prober: Prober, module: Part, nodes: tuple[str, ...], attempts: in
         rests = [nodes[:start] + nodes[end:] for start, end in itertools.pairwise(bounds)]
         parts = [replace(module, nodes=subset) for subset in dict.fromkeys((*pieces, *rests))]
         finest = count >= len(nodes)
-        found = prober.first_failing(parts, attempts if finest or prober.intermittent else 1)
+        found = searcher.first_failing(parts, attempts if finest or searcher.intermittent else 1)
         if found:
             count = 2 if found.nodes in pieces else max(count - 1, 2)
             nodes = found.nodes

@@ -6,6 +6,8 @@ Only classes of the `transformers` package are used. A repository's own code is 
 import os
 from typing import Any
 
+from ...core.finding import Finding, FindingKind, Severity
+
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # it would ask the hub to open a pull request
 os.environ["USE_HUB_KERNELS"] = "NO"  # by default, it replaces some layers with code from the hub
@@ -30,6 +32,10 @@ dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
 
 _STEP = "step"
 
+WEIGHTS_MISSING = FindingKind(
+    "weights-missing", Severity.NOTE, "{subject} has no weights for {keys:4}, which are random"
+)
+
 
 def list_models(location: str) -> Listing:
     models = tuple(Listed(f"families/{name}", parameters=families.PARAMETERS) for name in families.FAMILIES)
@@ -48,16 +54,16 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     without = kwargs.pop("without", ())
     if length is not None and (type(length) is not int or length < 1):
         raise UsageError(f"length must be a positive whole number of tokens, not {length!r}")
-    whole, notes = _published(place, kwargs, trained)
+    whole, findings = _published(place, kwargs, trained)
     module = _part(whole.eval(), part)
     processor = Processor(place, module, kwargs.get("revision"), length, str(without).split(",") if without else ())
     usual = processor.built_in()
     calls = [call for _, call in usual]
     if part == _STEP:
         hints = Hints(usual_calls=decoding_steps(module, calls))
-        return Built(module, hints, notes=notes)
+        return Built(module, hints, findings=findings)
     return Built(
-        module, Hints(usual_calls=calls, usual_words=[w for w, _ in usual], process=processor.read), notes=notes
+        module, Hints(usual_calls=calls, usual_words=[w for w, _ in usual], process=processor.read), findings=findings
     )
 
 
@@ -86,8 +92,8 @@ def _configuration(place: str, keywords: dict[str, Any]) -> Any:
     return config
 
 
-def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, tuple[str, ...]]:
-    """Return the model as the class that its configuration names, and notes on its weights."""
+def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, tuple[Finding, ...]]:
+    """Return the model as the class that its configuration names, and findings on its weights."""
     config = _configuration(place, kwargs)
     kinds = [getattr(transformers, name, None) for name in config.architectures or ()]
     kinds = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)]
@@ -102,7 +108,7 @@ def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, 
         sizes = (f"{key} is stored as {tuple(stored)}, not {tuple(wanted)}" for key, stored, wanted in unfit)
         raise UsageError(f"the weights of {place} do not fit these settings: {some(sizes, 2)}")
     missing = sorted(loading["missing_keys"])
-    return module, (f"{place} has no weights for {some(missing, 4)}, which are random",) if missing else ()
+    return module, (WEIGHTS_MISSING(place, keys=missing),) if missing else ()
 
 
 def _part(whole: Any, name: str) -> nn.Module:

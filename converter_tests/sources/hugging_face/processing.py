@@ -26,7 +26,7 @@ _LOADERS = {_TEXT: "AutoTokenizer", _IMAGE: "AutoImageProcessor", _SOUND: "AutoF
 _MEDIA = {_IMAGE: "images", _SOUND: "audio"}  # as a processor names its arguments
 _UNLIMITED = 10**9  # a tokenizer that has no limit states a larger one
 _DECODED = 4  # tokens that a decoder is given
-Tensors = dict[str, torch.Tensor]
+NamedTensors = dict[str, torch.Tensor]
 
 
 class Processor:
@@ -95,7 +95,7 @@ class Processor:
         columns = []
         if self._in_text:
             columns.append(self._prompts(items.pop(_TEXT), {kind: items.pop(kind) for kind in self._in_text}))
-        steps: dict[str, Callable[[list[Any]], Iterable[Tensors]]] = {
+        steps: dict[str, Callable[[list[Any]], Iterable[NamedTensors]]] = {
             _TEXT: self._tokens,
             _IMAGE: self._pixels,
             _SOUND: self._features,
@@ -117,7 +117,7 @@ class Processor:
         limits = (most_tokens(self._module), stated if 0 < stated < _UNLIMITED else None)
         return min((int(limit) for limit in limits if limit), default=None)
 
-    def _tokens(self, sentences: list[str]) -> Iterable[Tensors]:
+    def _tokens(self, sentences: list[str]) -> Iterable[NamedTensors]:
         length = self._length or self._most_tokens()
         padding = "max_length" if self._length else "longest"
         tokenizer = self._tools[_TEXT]
@@ -125,7 +125,7 @@ class Processor:
             tokenizer(sentences, padding=padding, truncation=bool(length), max_length=length, return_tensors="pt")
         )
 
-    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> list[Tensors]:
+    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> list[NamedTensors]:
         rows = _side_by_side([sentences, *media.values()])
         arguments = [_MEDIA[kind] for kind in media]
         items = [dict(zip(arguments, row[1:], strict=True)) for row in rows]
@@ -140,7 +140,7 @@ class Processor:
             return images
         return [ImageOps.fit(image, images[0].size) for image in images]
 
-    def _pixels(self, images: list[Image.Image]) -> Iterable[Tensors]:
+    def _pixels(self, images: list[Image.Image]) -> Iterable[NamedTensors]:
         processor = self._tools[_IMAGE]
         how: dict[str, Any] = {}
         if images[0].mode != "RGB":
@@ -151,7 +151,7 @@ class Processor:
                     how[name] = values.tolist() * len(images[0].getbands())
         return (dict(processor(images=image, **how, return_tensors="pt")) for image in images)
 
-    def _features(self, sounds: list[np.ndarray]) -> Iterable[Tensors]:
+    def _features(self, sounds: list[np.ndarray]) -> Iterable[NamedTensors]:
         extractor = self._tools[_SOUND]
         # Some extractors always pad to a length that the model needs, and asking them to pad would shorten that.
         alone = [dict(extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")) for sound in sounds]
@@ -159,7 +159,7 @@ class Processor:
             return alone
         return _rows(extractor(sounds, sampling_rate=extractor.sampling_rate, padding=True, return_tensors="pt"))
 
-    def _decoder_ids(self) -> Tensors:
+    def _decoder_ids(self) -> NamedTensors:
         if "decoder_input_ids" not in self._arguments:
             return {}
         config = self._module.config
@@ -181,7 +181,7 @@ def _side_by_side(columns: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
     return list(itertools.islice(zip(*map(itertools.cycle, columns), strict=False), max(map(len, columns))))
 
 
-def _rows(batch: Any) -> list[Tensors]:
+def _rows(batch: Any) -> list[NamedTensors]:
     count = len(next(iter(batch.values())))
     return [{name: tensor[row : row + 1] for name, tensor in batch.items()} for row in range(count)]
 

@@ -74,7 +74,7 @@ def _rule(path: Path) -> Rule:
     axes = data.get("row_axis", {})
     if not (isinstance(axes, dict) and all(type(axis) is int for axis in axes.values())):
         raise CaseError(f"row_axis in {shown(path)} must be an object that gives an axis for each output's name")
-    return Rule(rtol, atol, data.get("unordered") is True, stored=True, row_axes=tuple(axes.items()))
+    return Rule(rtol, atol, data.get("unordered") is True, needs_variation=False, row_axes=tuple(axes.items()))
 
 
 def _read_set(folder: Path, graph: Any) -> DataSet:

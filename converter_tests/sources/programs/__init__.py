@@ -8,11 +8,18 @@ from torch import nn
 
 from ...core.case import ModelRef
 from ...core.errors import UsageError, describe
+from ...core.finding import Finding, FindingKind, Severity
 from .. import TORCHSCRIPT
 from ..built import Built, Hints
 from .exported import read_exported
 from .rules import Refused
 from .torchscript import read_torchscript
+
+EXPORTED_IN_TRAINING = FindingKind(
+    "exported-in-training",
+    Severity.NOTE,
+    "it was exported in training mode, so batch norm uses each batch's statistics; export after eval()",
+)
 
 
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
@@ -39,16 +46,14 @@ def as_built(program: Any) -> Built:
     return Built(module, Hints(usual_calls=[program.example_inputs] if program.example_inputs else []))
 
 
-def training_note(model: nn.Module) -> tuple[str, ...]:
-    """A note, if the model holds a program that was exported in training mode, which `eval()` cannot change."""
+def training_findings(model: nn.Module) -> tuple[Finding, ...]:
+    """Return one, if the model holds a program that was exported in training mode, which `eval()` cannot change."""
     graphs = (module.graph for module in model.modules() if isinstance(module, torch.fx.GraphModule))
     for node in (node for graph in graphs for node in graph.nodes):
         names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
         given = dict(zip(names, node.args, strict=False)) | node.kwargs
         if given.get("training") and given.get("running_mean") is not None:
-            return (
-                "it was exported in training mode, so batch norm uses each batch's statistics; export after eval()",
-            )
+            return (EXPORTED_IN_TRAINING(),)
     return ()
 
 

@@ -1,1 +1,1 @@
-"""One module a converter. `flow.Converter` says what a module defines."""
+"""One module a converter: an `Exporter`, a `Compiler` or a `Quantizer`."""

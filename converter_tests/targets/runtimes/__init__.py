@@ -1,1 +1,1 @@
-"""One module a runtime. `flow.Runtime` says what a module defines."""
+"""One module a runtime, each a `FileOpener`."""

@@ -15,6 +15,7 @@ from ...core.errors import CaseError, Reworded, UsageError, some
 from ..interface import OpenFile, Options
 
 _RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+_EMPTY_OUTPUT = "Invalid tensor size."  # what a signature raises once it has run, as it reads its outputs
 
 
 @contextlib.contextmanager
@@ -101,7 +102,7 @@ class TFLiteFile:
     def _invoke(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         interpreter = self.interpreter
         if self._signature:
-            return dict(interpreter.get_signature_runner(self._signature)(**feed))
+            return self._invoke_signature(feed)
         for tensor, index in self._inputs.items():
             if -1 in tensor.shape:
                 interpreter.resize_tensor_input(index, feed[tensor.name].shape)
@@ -109,7 +110,33 @@ class TFLiteFile:
         for tensor, index in self._inputs.items():
             interpreter.set_tensor(index, feed[tensor.name])
         interpreter.invoke()
-        return {tensor.name: interpreter.get_tensor(index) for tensor, index in self._outputs.items()}
+        return self._read(_by_name(interpreter.get_output_details()), subgraph=0)
+
+    def _invoke_signature(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        entry = self.interpreter.get_signature_runner(self._signature)
+        try:
+            return dict(entry(**feed))
+        except ValueError as error:
+            if str(error) != _EMPTY_OUTPUT:
+                raise
+        model = _model(self._path)
+        signatures = map(model.SignatureDefs, range(model.SignatureDefsLength()))
+        subgraph = next(one.SubgraphIndex() for one in signatures if one.SignatureKey().decode() == self._signature)
+        return self._read(entry.get_output_details(), subgraph)
+
+    def _read(self, outputs: Mapping[str, Any], subgraph: int) -> dict[str, np.ndarray]:
+        """The interpreter computes an empty tensor, but refuses to hand it over."""
+        arrays = {}
+        for name, detail in outputs.items():
+            if 0 in detail["shape"]:
+                arrays[name] = np.empty(detail["shape"], detail["dtype"])
+            else:
+                arrays[name] = self.interpreter.get_tensor(detail["index"], subgraph)
+        return arrays
+
+
+def _model(path: Path) -> Any:
+    return schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
 
 
 def _by_name(details: Sequence[Any]) -> dict[str, Any]:
@@ -132,7 +159,7 @@ def _naming_flex(path: Path) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        model = schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
+        model = _model(path)
         codes = (model.OperatorCodes(index).CustomCode() or b"" for index in range(model.OperatorCodesLength()))
         if flex := [code.decode(errors="replace") for code in codes if code.startswith(b"Flex")]:
             raise Reworded(
@@ -144,7 +171,7 @@ def _naming_flex(path: Path) -> Iterator[None]:
 
 def _has_state(path: Path) -> bool:
     """Whether any subgraph has a variable."""
-    model = schema.Model.GetRootAs(np.memmap(path, np.uint8, "r").data)
+    model = _model(path)
     graphs = map(model.Subgraphs, range(model.SubgraphsLength()))
     tensors = (graph.Tensors(index) for graph in graphs for index in range(graph.TensorsLength()))
     return any(tensor.IsVariable() or tensor.Type() == schema.TensorType.RESOURCE for tensor in tensors)

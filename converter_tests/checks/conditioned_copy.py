@@ -1,0 +1,96 @@
+"""Weights that may hide a fault are tested again: a conditioned copy of the model is converted and compared too.
+
+What either of the two shows counts as shown. The model's own file stays the case's artifact, whichever fails.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..core.files import shown
+from ..core.finding import Finding, FindingKind, Raised, Severity
+from ..core.result import Result, Stage, Status, Visibility
+from .evidence import Evidence, Figures
+
+COPY_COMPARED = FindingKind(
+    "copy-compared",
+    Severity.NOTE,
+    "its own weights may hide a fault, so a conditioned copy was converted and compared as well",
+)
+COPY_BLIND = FindingKind(
+    "copy-blind", Severity.NOTE, "its own weights may hide a fault, and a conditioned copy is blind too"
+)
+COPY_UNBUILT = FindingKind(
+    "copy-unbuilt",
+    Severity.UNCHECKED,
+    "faults that its own weights may hide, since a conditioned copy cannot be built: {error}",
+)
+COPY_FAILS = FindingKind(
+    "copy-fails",
+    Severity.CAUSE,
+    "its own weights show no fault, but a conditioned copy, which shows more of its layers, fails:",
+)
+COPY_ERROR = FindingKind("copy-error", Severity.FAULT, "{error}")
+COPY_FILE = FindingKind("copy-file", Severity.CAUSE, "the copy's file is {file}")
+ONLY_IN_COPY = FindingKind(
+    "only-in-copy", Severity.UNCHECKED, "blind with the model's own weights, so only the copy shows anything: {outputs}"
+)
+
+
+def applies(evidence: Evidence) -> bool:
+    if evidence.test_copy is None or evidence.has_fault:
+        return False
+    weights = evidence.subject.weights
+    visibility = evidence.figures.visibility
+    if visibility and visibility.is_mostly_hidden:
+        return weights.may_be_conditioned
+    shows_little = weights.hide_layers or any(output.blind for output in evidence.figures.outputs)
+    return weights.may_be_untrained and shows_little
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    assert evidence.test_copy is not None
+    copy = evidence.test_copy()
+    if copy.stage is Stage.BUILD:
+        yield COPY_UNBUILT(error=copy.message.partition("\n")[0])
+    elif copy.status in (Status.PASS, Status.BLIND):
+        yield from _merged(evidence.figures, copy)
+    else:
+        yield from _failure(evidence.figures, copy)
+
+
+def _merged(figures: Figures, copy: Result) -> Iterator[Finding]:
+    """An output is blind, and a layer hidden, only if it is so in both. Later checks report what is left."""
+    seen = {output.name for output in copy.outputs if not output.blind}
+    rescued = [output.name for output in figures.outputs if output.blind and output.name in seen]
+    figures.outputs = tuple(replace(one, blind=False) if one.name in rescued else one for one in figures.outputs)
+    if not seen:
+        yield COPY_BLIND()
+        return
+    figures.conditioned_copy = copy.status
+    figures.visibility = _either(figures.visibility, copy.visibility)
+    yield COPY_COMPARED()
+    if rescued:
+        yield ONLY_IN_COPY(outputs=rescued)
+
+
+def _either(own: Visibility | None, copy: Visibility | None) -> Visibility | None:
+    if own is None or copy is None:
+        return own
+    unseen = {*copy.hidden, *copy.unmeasured}
+    hidden = tuple(name for name in own.hidden if name in unseen)
+    unmeasured = tuple(name for name in own.unmeasured if name in unseen)
+    unused = tuple(name for name in own.unused if name in unseen)
+    return Visibility(own.layers, own.layers - len(hidden) - len(unmeasured), hidden, unmeasured, unused)
+
+
+def _failure(figures: Figures, copy: Result) -> Iterator[Finding]:
+    figures.conditioned_copy = copy.status
+    figures.outputs = copy.outputs or figures.outputs
+    figures.failing_input = copy.failing_input
+    yield COPY_FAILS()
+    if copy.status is Status.MISMATCH:
+        yield from (finding for finding in copy.findings if finding.severity in (Severity.FAULT, Severity.CAUSE))
+    else:
+        yield COPY_ERROR(raised=Raised(copy.stage or Stage.COMPARE, copy.fault), error=copy.message)
+    if copy.artifact:
+        yield COPY_FILE(file=shown(copy.artifact))

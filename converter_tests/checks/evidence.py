@@ -1,0 +1,101 @@
+"""All that a check may look at."""
+
+import functools
+import zipfile
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.artifact import Precision
+from ..core.case import Case
+from ..core.finding import Finding, FindingKind, Severity
+from ..core.result import FailingInput, OutputResult, Quantization, Recognition, Result, Status, Visibility
+from ..core.trace import Trace, Watch
+from ..model.subject import Subject
+from ..targets.protocols import FileGraph
+from ..targets.wiring import Runner
+from .file_run import FileRun
+
+
+@dataclass
+class Figures:
+    """What the checks have measured. Each field becomes the result's field of that name."""
+
+    outputs: tuple[OutputResult, ...] = ()
+    probes: tuple[str, ...] = ()
+    failing_input: FailingInput | None = None
+    quantization: Quantization | None = None
+    drift: tuple[float, ...] = ()
+    recognition: Recognition | None = None
+    visibility: Visibility | None = None
+    conditioned_copy: Status | None = None
+
+    def update_quantization(self, **fields: Any) -> None:
+        assert self.quantization is not None
+        self.quantization = replace(self.quantization, **fields)
+
+
+@dataclass
+class Evidence:
+    case: Case
+    folder: Path  # the case's own, for files that a failure leaves
+    subject: Subject  # PyTorch's side: the model, and the samples with their expected outputs
+    file: FileRun  # the converted file as the target runs it, with what it returned for each sample
+    runner: Runner  # the same file, still open. ``runner.run(subject.arrays(0))`` calls it again
+    # The run that is held to the strict rule: `file` itself, or in reduced precision the float file in float32.
+    # A quantized file from elsewhere has none.
+    strict: FileRun | None
+    on_cpu: FileRun | None = None  # a quantized file on the CPU in float32, if the target runs it elsewhere
+    test_copy: Callable[[], Result] | None = (
+        None  # tests the case anew with conditioned weights, where that can be done
+    )
+    findings: list[Finding] = field(default_factory=list)  # those of the checks so far
+    figures: Figures = field(default_factory=Figures)
+
+    @property
+    def has_fault(self) -> bool:
+        return any(finding.severity is Severity.FAULT for finding in self.findings)
+
+    def has(self, kind: FindingKind) -> bool:
+        """Whether an earlier check has made such a finding."""
+        return any(finding.code == kind.code for finding in self.findings)
+
+    @property
+    def judges_reduced(self) -> bool:
+        """Whether the precision is reduced. Once the float file has failed, what quantizing it cost says nothing."""
+        quantization = self.figures.quantization
+        return quantization is not None and not quantization.float_failed
+
+    @property
+    def judges_quantized(self) -> bool:
+        """The same, if it is the file that has less precision, and not only the arithmetic that runs it."""
+        return self.judges_reduced and self.file.artifact.precision is not Precision.FP32
+
+    @functools.cached_property
+    def graph(self) -> FileGraph:
+        """What the file holds. Only the formats that can have reduced precision are read."""
+        tools = self.file.tools
+        return tools.inspector.read_graph(self.file.artifact.path, tools.options.get("signature", ""))
+
+    def watch(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Watch:
+        """Return the request to look inside the file on these samples."""
+        feeds = [self.runner.as_held(self.subject.arrays(place)) for place in places]
+        return Watch(feeds, self.file.tools.threads, narrow, only)
+
+    def traces(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Iterator[Trace]:
+        """Yield what each of the file's operators computes on these samples."""
+        tools = self.file.tools
+        return tools.inspector.traces(self.graph, self.file.artifact, tools.options, self.watch(places, narrow, only))
+
+    def save_failing_input(self, place: int) -> None:
+        """Keep the sample that a failure is about, in a form that `--input` reads."""
+        sample = self.subject.samples[place]
+        path = self.folder / "failing-input.npz"
+        with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an input called `file` for its own argument
+            for name, array in zip(self.subject.input_names, self.subject.arrays(place), strict=True):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+        self.figures.failing_input = FailingInput(place, sample.words, sample.is_probe, str(path), sample.id)

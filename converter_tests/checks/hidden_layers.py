@@ -1,0 +1,47 @@
+"""A pass says in which layers no fault would have shown. If that is half of them, it is no pass."""
+
+from collections.abc import Iterator
+
+from ..core.finding import Finding, FindingKind, Severity
+from .blind_outputs import ALL_BLIND
+from .evidence import Evidence
+
+MOSTLY_HIDDEN = FindingKind(
+    "mostly-hidden",
+    Severity.BLIND,
+    "this comparison shows too little: even a gross fault would pass in {count} of {total} layers: {layers:5}. "
+    "Give real inputs with --input, and trained weights or --weights conditioned.",
+)
+HIDDEN = FindingKind(
+    "hidden-layers",
+    Severity.UNCHECKED,
+    "{count} of {total} layers are hidden, so even a gross fault there would pass: {layers:5}",
+)
+HIDDEN_FROM_BUDGET = FindingKind(
+    "hidden-from-budget",
+    Severity.UNCHECKED,
+    "{count} of {total} layers are hidden from the budget, so even a gross fault there may pass: {layers:5}",
+)
+UNMEASURED = FindingKind(
+    "unmeasured-layers",
+    Severity.UNCHECKED,
+    "whether a fault would show in {count} of {total} layers is unmeasured: {layers:3}",
+)
+
+
+def applies(evidence: Evidence) -> bool:
+    return evidence.figures.visibility is not None and not evidence.has_fault
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    seen = evidence.figures.visibility
+    assert seen is not None
+    if seen.is_mostly_hidden and not evidence.has(ALL_BLIND):
+        used = [name for name in seen.hidden if name not in seen.unused]
+        yield MOSTLY_HIDDEN(count=len(used), total=seen.layers - len(seen.unused), layers=used)
+    elif seen.hidden:
+        # Without its float file, a quantized one is held to a budget, and other checks may still see the fault.
+        kind = HIDDEN_FROM_BUDGET if evidence.strict is None else HIDDEN
+        yield kind(count=len(seen.hidden), total=seen.layers, layers=list(seen.hidden))
+    if seen.unmeasured:
+        yield UNMEASURED(count=len(seen.unmeasured), total=seen.layers, layers=list(seen.unmeasured))

@@ -1,0 +1,199 @@
+"""The rule for reduced precision: noise within a budget, against the part of the output that depends on the input.
+
+A reproducer copies this module, so it imports no model and no runtime.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...compare import class_scores, metrics, rows
+from ...compare.blindness import is_blind
+from ...compare.output import Defect, compare_output, with_plots
+from ...compare.strict import Outputs
+from ...compare.tolerance import Rule
+from ...core.finding import Finding, FindingKind, Severity
+from ...core.result import OutputResult
+from ..differences import Judgement, figures_of, finding_of, wrong_count
+from .integers import integer_fault
+from .noise import Noise
+
+SNR_UNDER_BUDGET = FindingKind(
+    "snr-under-budget",
+    Severity.FAULT,
+    "output '{subject}' has an SNR of {snr:.1f} dB, under its budget of {budget:g} dB",
+)
+NOT_FINITE = FindingKind(
+    "not-finite",
+    Severity.FAULT,
+    "output '{subject}' has {found} where {wanted} is expected, for {count} of {total} inputs: {inputs:;}",
+)
+TOP_CLASS_LOST = FindingKind(
+    "top-class-lost",
+    Severity.FAULT,
+    "output '{subject}' loses a clear top class in {count} of {total} rows, and --max-flips is {allowed}: {inputs:;}",
+)
+TOP_CLASS_CLIPPED = FindingKind(
+    "top-class-clipped",
+    Severity.FAULT,
+    "output '{subject}' is clipped, so that the top class is lost in a tie in {count} of {total} rows; "
+    "calibrate on a wider range: {inputs:;}",
+)
+
+
+def judge_quantized(
+    names: Sequence[str],
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    budgets: Mapping[str, float],
+    rule: Rule | None = None,
+    max_flips: int = 0,
+    words: Sequence[str] = (),
+    labelled: bool = False,
+) -> Judgement:
+    """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched.
+
+    `words` says where each input came from. With `labelled`, the first output is known to hold class scores.
+    """
+    count = wrong_count(names, actual)
+    if count:
+        return Judgement([count])
+    if rule:
+        actual = [rows.align(names, *pair, rule) for pair in zip(expected, actual, strict=True)]
+    words = words or [f"on input {number + 1}" for number in range(len(expected))]
+    findings: list[Finding] = []
+    outputs = []
+    for index, name in enumerate(names):
+        wanted = [one[index] for one in expected]
+        found = [one[index] for one in actual]
+        output = _Output(name, wanted, found, budgets[name], words)
+        findings += output.judge(max_flips, labelled and not index)
+        outputs.append(output.figures)
+    return Judgement(findings, tuple(outputs))
+
+
+class _Output:
+    """One output on all the inputs."""
+
+    def __init__(
+        self, name: str, expected: list[np.ndarray], actual: list[np.ndarray], budget: float, words: Sequence[str]
+    ) -> None:
+        self.name = name
+        self.expected = expected
+        self.actual = actual
+        self.budget = budget
+        self.words = words
+        self.constant = is_blind(expected, Rule())  # no part of it depends on the input
+        self.figures = OutputResult(name)
+
+    def _record(self, **fields: Any) -> None:
+        self.figures = replace(self.figures, **fields)
+
+    def judge(self, max_flips: int, labelled: bool) -> list[Finding]:
+        """Return its findings, and leave its numbers in `figures`."""
+        candidates = []
+        for sample, pair in enumerate(zip(self.expected, self.actual, strict=True)):
+            difference = compare_output(self.name, *pair, Rule())
+            if difference.defect in (Defect.SHAPE, Defect.DTYPE):
+                malformed = finding_of(difference)
+                self.figures = figures_of(difference, malformed)
+                return list(filter(None, [malformed]))
+            candidates.append(replace(difference.figures, sample=sample, input=self.words[sample]))
+        self.figures = max(candidates, key=lambda figures: figures.max_error or 0.0)
+        self._record(mismatched=0, rtol=None, atol=None, tolerance=None, in_tolerances=None, min_snr_db=self.budget)
+        # The best constant scores 0 dB, so a budget of that or less passes a file that ignores its input.
+        self._record(blind=self.budget <= 0 or self.constant)
+        if not any(one.size for one in self.expected):
+            return []
+        is_float = metrics.is_float(self.expected[0])
+        findings = list(self._floats(max_flips, labelled) if is_float else self._integers())
+        faults = [finding.message for finding in findings if finding.severity is Severity.FAULT]
+        self._record(problem="; ".join(faults))
+        if faults and is_float:
+            self._plot()
+        return findings
+
+    def _integers(self) -> Iterator[Finding]:
+        equal = np.concatenate([np.ravel(e == a) for e, a in zip(self.expected, self.actual, strict=True)])
+        self._record(agreement=round(float(equal.mean()), 6))
+        fault = integer_fault(self.name, self.expected, self.actual, self.budget, self.words, self.constant)
+        if fault:
+            yield fault
+
+    def _floats(self, max_flips: int, labelled: bool) -> Iterator[Finding]:
+        expected = list(map(_real, self.expected))
+        actual = list(map(_real, self.actual))
+        actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
+        noise = Noise(self.name, expected, actual, self.words)
+        # Where no part depends on the input, the noise is set against all of it.
+        scales = (float(metrics.scale_of(one).max()) ** 2 * one.size for one in expected)
+        signal = sum(scales) if self.constant else metrics.power(noise.signal)
+        snr = round(metrics.decibels(signal, metrics.power(noise.errors)), 2)
+        cosine = round(min(map(metrics.cosine, expected, actual)), 6) if expected[0].size > 1 else None
+        self._record(snr_db=snr, cosine=cosine)
+        odd = [sample for sample, error in enumerate(noise.errors) if np.isinf(error).any()]
+        if odd:
+            at = np.unravel_index(np.argmax(noise.errors[odd[0]]), expected[odd[0]].shape)
+            found = str(actual[odd[0]][at])
+            wanted = str(expected[odd[0]][at])
+            yield NOT_FINITE(
+                self.name, found=found, wanted=wanted, count=len(odd), total=len(actual), inputs=noise.on(odd)
+            )
+            return
+        meets_budget = snr >= self.budget
+        if not meets_budget:
+            yield SNR_UNDER_BUDGET(self.name, snr=snr, budget=self.budget)
+        if self.constant or not signal or self.budget <= 0:
+            return
+        parts = sorted(noise.in_parts(), key=lambda part: part.snr)
+        self._record(snr_db=round(min([snr, *(part.snr for part in parts)]), 2))
+        # The first that applies says most about the cause.
+        fault = (
+            next((part.lost for part in parts if part.snr < self.budget), None)
+            or (noise.wrong_inputs(self.budget) if meets_budget else None)
+            or noise.gain_or_offset(meets_budget)
+            or (noise.wrong_channels(self.budget) or noise.small_boxes() if meets_budget else None)
+        )
+        faults = [fault] if fault else []
+        is_named = labelled and class_scores.are_rows(expected)
+        if is_named or (not parts and class_scores.look_like_class_scores(self.name, expected)):
+            ranking = class_scores.rank(expected, actual, self.budget)
+            changed = tuple(dict.fromkeys(noise.on(ranking.changed)))
+            self._record(top1_agreement=ranking.top1, top5_agreement=ranking.top5, top1_changed=changed)
+            if meets_budget:
+                faults += self._flips(ranking, max_flips, noise)
+        yield from faults
+        coarse = noise.under_a_step() if meets_budget and not faults else None
+        if coarse:
+            self._record(coarse=coarse.message)
+            yield coarse
+
+    def _flips(self, ranking: class_scores.Ranking, max_flips: int, noise: Noise) -> Iterator[Finding]:
+        total = sum(map(len, self.expected))
+        if len(ranking.flipped) > max_flips:
+            inputs = noise.on(sorted(set(ranking.flipped)))
+            yield TOP_CLASS_LOST(self.name, count=len(ranking.flipped), total=total, allowed=max_flips, inputs=inputs)
+        elif len(ranking.clipped) > max(max_flips, total / 4):
+            inputs = noise.on(sorted(set(ranking.clipped)))
+            yield TOP_CLASS_CLIPPED(self.name, count=len(ranking.clipped), total=total, inputs=inputs)
+
+    def _plot(self) -> None:
+        expected = self.expected[self.figures.sample]
+        actual = self.actual[self.figures.sample]
+        if not expected.size:
+            return
+        # In units of the error that the budget allows, at each part's own scale.
+        scale = metrics.scale_of(expected)
+        signal = metrics.power(metrics.centred([metrics.unmasked(one) for one in self.expected]))
+        level = math.sqrt(signal / sum(one.size for one in self.expected)) or float(scale.max())
+        allowed = level * 10 ** (-self.budget / 20) * scale / scale.max()
+        badness = np.minimum(metrics.errors(expected, actual), 1e30) / np.maximum(allowed, 1e-30)
+        self.figures = with_plots(self.figures, expected, actual, badness)
+
+
+def _real(array: np.ndarray) -> np.ndarray:
+    """Return complex numbers as pairs along one more axis."""
+    return np.stack([array.real, array.imag], -1) if metrics.kind(array) == "complex" else array

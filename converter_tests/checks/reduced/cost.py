@@ -1,0 +1,71 @@
+"""What reduced precision costs and saves: size, latency, saturated tensors, and operators that stayed in float."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...core.arithmetic import Arithmetic
+from ...core.artifact import Precision
+from ...core.finding import Finding, FindingKind, Severity
+from ...core.result import Quantization
+from ..evidence import Evidence
+
+SATURATES = FindingKind("saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs")
+LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {operators:100}")
+NO_FLOAT_FILE = FindingKind(
+    "no-float-file",
+    Severity.UNCHECKED,
+    "without the float file, the conversion is checked only as closely as the budget allows",
+)
+
+
+def applies(evidence: Evidence) -> bool:
+    return evidence.file.tools.is_reduced
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    file = evidence.file
+    strict = evidence.strict
+    gpu = evidence.runner.gpu
+    is_quantized = file.artifact.precision is not Precision.FP32
+    arithmetic = Arithmetic.FLOAT32 if gpu and not gpu.on_gpu else file.tools.arithmetic
+    figures = Quantization(
+        evidence.graph.label,
+        size=file.artifact.path.stat().st_size,
+        latency_ms=file.latency_ms,
+        float_outputs=evidence.figures.outputs,
+        float_failed=strict is not None and evidence.has_fault,
+        float_ops=evidence.graph.float_ops() if is_quantized else (),
+        calibration=evidence.subject.calibration_order,
+        saturated=_saturated(evidence),
+        arithmetic=arithmetic.value,
+    )
+    if strict is not None and is_quantized:
+        figures = replace(figures, float_size=strict.artifact.path.stat().st_size, float_latency_ms=strict.latency_ms)
+    evidence.figures.quantization = figures
+    if figures.float_failed:
+        return
+    for name, count in figures.saturated.items():
+        yield SATURATES(name, count=count, total=len(evidence.subject.ordinary))
+    if figures.float_ops:
+        yield LEFT_IN_FLOAT(operators=list(figures.float_ops))
+    if strict is None:
+        yield NO_FLOAT_FILE()
+
+
+def _saturated(evidence: Evidence) -> dict[str, int]:
+    """Return on how many inputs a value lies outside what its tensor can represent, by more than a step of int8."""
+    samples = evidence.subject.ordinary
+    names = [tensor.name for tensor in evidence.runner.outputs]
+    calls = {
+        "input": evidence.watch(range(len(samples))).feeds,
+        "output": [dict(zip(names, sample.expected, strict=False)) for sample in samples],
+    }
+    counts = {}
+    for side, values in calls.items():
+        for name, grid in evidence.graph.ranges(f"{side}s").items():
+            step = (grid.high - grid.low) / 255
+            arrays = [call[name] for call in values if name in call and call[name].dtype.kind == "f"]
+            count = sum(bool(((array < grid.low - step) | (array > grid.high + step)).any()) for array in arrays)
+            if count:
+                counts[f"{side} {name}"] = count
+    return counts

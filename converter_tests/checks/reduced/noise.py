@@ -1,0 +1,212 @@
+"""The ways in which the noise in a float output is not just noise, whatever the SNR of the whole."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...compare import metrics, parts
+from ...core.finding import Finding, FindingKind, Severity
+
+_GAINS = (0.75, 1.33)  # sound int8 files of deep models shrink their outputs, but not by this much
+_CLEAN_GAIN = 0.1  # a smaller error of gain counts if it is most of the noise
+_OFFSET = 0.25  # in units of the part that depends on the input
+_INDEPENDENT = 16  # neighbouring values err together, so a slice counts as no more independent ones than this
+_DESTROYED = 4.0  # dB. Channels differ in size, so a single one is only asked to meet this much of the budget
+_LARGE, _INPUT_SLACK = 100, 3.0  # with so many values, one input may fall only so many dB short of the budget
+_FIELDS = 100  # of a detection, at most
+_IOU = 0.5  # under which a box counts as missed
+_ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
+_CHANCE = 1e-3  # of blaming one input or one channel of a file that only just meets its budget
+
+
+def _part_lost(subject: str, part: str, snr: float, left: int, sharing: dict[str, Any] | None) -> str:
+    state = f"an SNR of {snr:.1f} dB"
+    if left <= 4:
+        state = "one value left" if left == 1 else f"{left} values left"
+    words = f"output '{subject}' has lost {part}, with {state}"
+    if sharing:
+        words += (
+            ". Values of up to {narrow:.3g} share a scale of {step:.3g} with {beside} (up to {wide:.3g}); "
+            "return them as a separate output, or bring both into one range"
+        ).format(**sharing)
+    return words
+
+
+PART_LOST = FindingKind("part-lost", Severity.FAULT, _part_lost)
+BOXES_LOST = FindingKind(
+    "boxes-lost",
+    Severity.FAULT,
+    "output '{subject}' holds the corners of boxes with sides of about {side:.3g}, whose median IoU with PyTorch's is "
+    "{iou:.2f}; decode the boxes outside the file",
+)
+SMALL_VALUES = FindingKind(
+    "small-values",
+    Severity.UNCHECKED,
+    "the small values of {subject}: {share:.0%} of its values are far under its scale of {step:.3g}, and become 0",
+)
+IGNORES_INPUT = FindingKind("ignores-input", Severity.FAULT, "output '{subject}' does not depend on the input")
+WRONG_GAIN = FindingKind(
+    "wrong-gain",
+    Severity.FAULT,
+    "output '{subject}' varies {gain:.2f} times as much as PyTorch's; look for a wrong scale, or a range that clips",
+)
+WRONG_OFFSET = FindingKind(
+    "wrong-offset",
+    Severity.FAULT,
+    "output '{subject}' is off by {offset:+.3g} on average, where it varies by {level:.3g}; "
+    "look for a wrong zero point or bias",
+)
+INPUTS_FLAT = FindingKind(
+    "inputs-flat",
+    Severity.FAULT,
+    "output '{subject}' is {value:.3g} throughout for {count} of {total} inputs: {inputs:;}",
+)
+INPUTS_NOISY = FindingKind(
+    "inputs-noisy",
+    Severity.FAULT,
+    "output '{subject}' has an SNR as low as {snr:.1f} dB for {count} of {total} inputs, far under its budget of "
+    "{budget:g} dB: {inputs:;}",
+)
+CHANNELS_STUCK = FindingKind("channels-stuck", Severity.FAULT, "output '{subject}' has one value left in {channels}")
+CHANNELS_NOISY = FindingKind(
+    "channels-noisy", Severity.FAULT, "output '{subject}' is more noise than signal in {channels}"
+)
+
+
+@dataclass(frozen=True)
+class NarrowPart:
+    snr: float
+    lost: Finding  # what to say if that is too low
+
+
+class Noise:
+    """One float output on all the inputs. `words` says where each input came from."""
+
+    def __init__(
+        self, name: str, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], words: Sequence[str]
+    ) -> None:
+        self._name = name
+        self._words = words
+        self.errors = [metrics.errors(e, a) for e, a in zip(expected, actual, strict=True)]
+        usable = [metrics.countable(np.abs(metrics.wide(e))) for e in expected]
+        self.expected = [np.where(where, metrics.wide(e), 0.0) for where, e in zip(usable, expected, strict=True)]
+        self.actual = [np.where(where, metrics.wide(a), 0.0) for where, a in zip(usable, actual, strict=True)]
+        self.signal, self._varying = (metrics.centred(side, usable) for side in (self.expected, self.actual))
+        self._usable, self._sizes = usable, [int(where.sum()) for where in usable]
+        self._count = max(sum(self._sizes), 1)
+        self._level = metrics.power(self.signal) / self._count  # the mean square of what depends on the input
+
+    def on(self, samples: Sequence[int]) -> list[str]:
+        return [self._words[sample] for sample in samples]
+
+    def in_parts(self) -> Iterator[NarrowPart]:
+        """Yield each part that has a range of its own."""
+        for part, beside in parts.narrow_parts(self.expected):
+            signal = metrics.power(metrics.centred(part.of(self.expected), part.of(self._usable)))
+            if signal < 1e-8 * metrics.power(part.of(self.expected)):
+                continue  # it does not depend on the input
+            snr = metrics.decibels(signal, metrics.power(part.of(self.errors)))
+            left = len(np.unique(np.concatenate([one.ravel() for one in part.of(self.actual)])))
+            step = parts.grid_step(self.actual)
+            sharing = None
+            if step:
+                sharing = {"narrow": self._peak(part), "step": step, "beside": str(beside), "wide": self._peak(beside)}
+            yield NarrowPart(snr, PART_LOST(self._name, part=str(part), snr=snr, left=left, sharing=sharing))
+
+    def _peak(self, part: parts.Slices) -> float:
+        return float(max(np.abs(one).max(initial=0) for one in part.of(self.expected)))
+
+    def small_boxes(self) -> Finding | None:
+        """The corners of a box can each be close while its size is lost."""
+        for axis in parts.shared_axes(self.expected):
+            if not (4 <= self.expected[0].shape[axis] <= _FIELDS and self._count >= 32):
+                continue
+            expected, actual = (parts.by_slice(side, axis)[:4] for side in (self.expected, self.actual))
+            used = expected.any(axis=0)  # the rest is padding
+            expected, actual = expected[:, used], actual[:, used]
+            sizes = expected[2:] - expected[:2]
+            if used.sum() < 8 or not (sizes > 0).all() or np.median(sizes) > expected[:2].std() / 2:
+                continue
+            shared = (np.minimum(expected, actual)[2:] - np.maximum(expected, actual)[:2]).clip(0).prod(axis=0)
+            areas = sizes.prod(axis=0) + (actual[2:] - actual[:2]).clip(0).prod(axis=0)
+            overlap = float(np.median(shared / (areas - shared)))
+            if overlap < _IOU:
+                return BOXES_LOST(self._name, side=float(np.median(sizes)), iou=overlap)
+        return None
+
+    def under_a_step(self) -> Finding | None:
+        """Many values that a coarse scale turns into zeros. Only the model's owner knows whether they matter."""
+        step = parts.grid_step(self.actual)
+        if not step or all(one.min(initial=0) >= 0 and one.max(initial=0) <= 1 for one in self.expected):
+            return None
+        pairs = zip(self.expected, self.actual, strict=True)
+        share = sum(int(((e != 0) & (a == 0) & (np.abs(e) < step / 4)).sum()) for e, a in pairs) / self._count
+        return SMALL_VALUES(self._name, share=share, step=step) if share > _ZEROED else None
+
+    def gain_or_offset(self, meets_budget: bool) -> Finding | None:
+        """An output that is mostly noise has a low gain too, so there each is named only if it explains the noise."""
+        cross = sum(float((s * a).sum()) for s, a in zip(self.signal, self._varying, strict=True))
+        gain, noise = cross / (self._level * self._count), metrics.power(self.errors) / self._count
+        rest = max(noise - (gain - 1) ** 2 * self._level, 0.0)
+        # With few values, noise alone can look like a gain.
+        beyond_chance = abs(gain - 1) > 4 * math.sqrt(rest / self._level / max(self._count - 1, 1))
+        clean = abs(gain - 1) > _CLEAN_GAIN and self._residual(gain) < noise / 10
+        if metrics.power(self._varying) < 1e-9 * self._level * self._count:
+            return IGNORES_INPUT(self._name)
+        if beyond_chance and (clean or (meets_budget and not _GAINS[0] < gain < _GAINS[1])):
+            return WRONG_GAIN(self._name, gain=gain)
+        offset = sum(float((a - e).sum()) for e, a in zip(self.expected, self.actual, strict=True)) / self._count
+        size = self._count / len(self.expected)
+        large = abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level)
+        if large and (meets_budget or offset**2 > noise / 2):
+            return WRONG_OFFSET(self._name, offset=offset, level=math.sqrt(self._level))
+        return None
+
+    def _residual(self, gain: float) -> float:
+        pairs = zip(self.signal, self._varying, strict=True)
+        return metrics.power(actual - gain * signal for signal, actual in pairs) / self._count
+
+    def by_input(self) -> list[float]:
+        """Each input's SNR. A quiet one is judged at the level of the rest."""
+        return [
+            metrics.decibels(max(metrics.power([signal]), self._level * size), metrics.power([error]))
+            for signal, error, size in zip(self.signal, self.errors, self._sizes, strict=True)
+        ]
+
+    def wrong_inputs(self, budget: float) -> Finding | None:
+        ratios, count = self.by_input(), len(self.expected)
+        flat = [
+            sample
+            for sample, (expected, actual) in enumerate(zip(self.expected, self.actual, strict=True))
+            if actual.size >= 4 and not np.ptp(actual) and expected.var() > self._level / 10
+        ]
+        if flat:
+            value = self.actual[flat[0]].flat[0] + 0.0  # not -0
+            return INPUTS_FLAT(self._name, value=float(value), count=len(flat), total=count, inputs=self.on(flat))
+        limits = [budget - (_slack(one.size, count) if one.size < _LARGE else _INPUT_SLACK) for one in self.expected]
+        low = sorted((sample for sample in range(count) if ratios[sample] < limits[sample]), key=ratios.__getitem__)
+        if low:
+            snr = ratios[low[0]]
+            return INPUTS_NOISY(self._name, snr=snr, count=len(low), total=count, budget=budget, inputs=self.on(low))
+        return None
+
+    def wrong_channels(self, budget: float) -> Finding | None:
+        for axis in parts.shared_axes(self.expected):
+            signal, noise = (np.square(parts.by_slice(side, axis)).mean(axis=1) for side in (self.signal, self.errors))
+            actual = parts.by_slice(self.actual, axis)
+            limit = min(budget, _DESTROYED) - _slack(actual.shape[1], len(actual))
+            stuck = (np.ptp(actual, axis=1) == 0) & (signal > self._level / 2) & (actual.shape[1] >= 6)
+            wrong = noise > np.maximum(signal, self._level) * 10 ** (-limit / 10)
+            for where, kind in ((stuck, CHANNELS_STUCK), (wrong, CHANNELS_NOISY)):
+                if where.any():
+                    return kind(self._name, channels=str(parts.Slices(axis, tuple(np.flatnonzero(where).tolist()))))
+        return None
+
+
+def _slack(values: int, groups: int) -> float:
+    """In dB, how far chance raises the noise in the worst of so many groups. It is Laurent and Massart's bound."""
+    tail = math.log(groups / _CHANCE) / min(max(values, 1), _INDEPENDENT)
+    return 10 * math.log10(1 + 2 * math.sqrt(tail) + 2 * tail)

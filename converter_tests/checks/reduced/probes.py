@@ -1,0 +1,107 @@
+"""A quantized file from elsewhere has no float file to take the probes, so it gets those that it can take itself.
+
+A probe is too unusual to be held to the budget. It fails if its shape is wrong, or if the file misses much of what the
+probe changes in PyTorch and errs far more than on any ordinary input.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...compare import metrics, rows
+from ...compare.output import Defect, compare_output
+from ...compare.strict import Outputs
+from ...compare.tolerance import Rule
+from ...core.finding import Finding, FindingKind, Severity
+from ...core.sample import Sample
+from ...model.subject import Subject
+from ..differences import Judgement, finding_of
+from ..evidence import Evidence
+from ..file_run import FileRun
+from ..strict.outputs import with_context, with_error
+from ..strict.rule import ON_A_PROBE
+from .padding import without_padding
+
+_NOISIER = 30  # times the power of the noise on the worst ordinary input
+_MISSED = 0.25  # of the power of the probe's effect: half of its amplitude
+
+PROBE_MISSED = FindingKind(
+    "probe-missed",
+    Severity.FAULT,
+    "output '{subject}' errs by {error:.3g}, where the probe moves PyTorch's by {effect:.3g}, and the file errs by at "
+    "most {usual:.3g} on your inputs",
+)
+PROBES_LOOSELY = FindingKind(
+    "probes-loosely",
+    Severity.UNCHECKED,
+    "small faults on the probes, and probes outside the ranges of your inputs, since the file is quantized",
+)
+
+
+def applies(evidence: Evidence) -> bool:
+    wants_probes = evidence.case.recipe.probes and evidence.strict is None
+    return evidence.judges_quantized and wants_probes and not evidence.has_fault
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    judgement = with_error(evidence.subject, evidence.file, _judge(evidence.subject, evidence.file))
+    evidence.figures.probes = judgement.probes
+    yield from with_context(evidence, judgement)
+    yield PROBES_LOOSELY()
+
+
+def _judge(subject: Subject, file: FileRun) -> Judgement:
+    usual = without_padding(subject, subject.ordinary, file.ran)
+    usual_errors = [_errors(subject, *pair) for pair in zip(usual.expected, usual.actual, strict=True)]
+    worst = np.max(usual_errors, axis=0)
+    compared = []
+    for place, (sample, outputs) in enumerate(zip(subject.samples, file.outputs, strict=True)):
+        if not sample.is_probe or outputs is None:
+            continue
+        compared.append(sample.words)
+        faults = list(_faults(subject, sample, outputs, worst, sample.in_range or not file.tools.has_ranges))
+        if faults:
+            return Judgement([ON_A_PROBE(input=sample.words), *faults], failing=place, probes=tuple(compared))
+    return Judgement([], probes=tuple(compared))
+
+
+def _faults(
+    subject: Subject, probe: Sample, outputs: list[np.ndarray], worst: Sequence[float], judges_values: bool
+) -> Iterator[Finding]:
+    unpadded = without_padding(subject, [probe], [outputs])
+    errors = _errors(subject, unpadded.expected[0], unpadded.actual[0])
+    for index, name in enumerate(subject.names):
+        expected = unpadded.expected[0][index]
+        difference = compare_output(name, expected, outputs[index], Rule())
+        others = [sample.expected[index] for sample in subject.ordinary]
+        # A shape that follows the values, as a detector's does, may change with the noise.
+        is_steady = not subject.rule.unordered and len({other.shape for other in others}) == 1
+        if difference.defect in (Defect.SHAPE, Defect.DTYPE) and is_steady:
+            yield from filter(None, [finding_of(difference)])
+        elif judges_values and math.isfinite(errors[index]):
+            effect = _effect(expected, others)
+            if effect and errors[index] > max(_NOISIER * worst[index], _MISSED * effect):
+                usual = math.sqrt(worst[index])
+                yield PROBE_MISSED(name, error=math.sqrt(errors[index]), effect=math.sqrt(effect), usual=usual)
+
+
+def _errors(subject: Subject, expected: Outputs, actual: Outputs) -> list[float]:
+    """Return each output's mean squared error. It is infinite where that says nothing, as for labels."""
+    aligned = rows.align(subject.names, expected, actual, subject.rule)
+    return [_mean_square(wanted, found) for wanted, found in zip(expected, aligned, strict=True)]
+
+
+def _mean_square(expected: np.ndarray, other: np.ndarray) -> float:
+    if expected.shape != other.shape or not metrics.is_float(expected):
+        return math.inf
+    usable = metrics.countable(np.abs(metrics.wide(expected)))
+    return metrics.power([metrics.errors(expected[usable], other[usable])]) / max(int(usable.sum()), 1)
+
+
+def _effect(expected: np.ndarray, others: Sequence[np.ndarray]) -> float:
+    """Return the mean square of what a probe changes: how far its output is from the nearest ordinary one."""
+    if any(other.shape == expected.shape for other in others):
+        return min(_mean_square(expected, other) for other in others)
+    varying = metrics.centred([metrics.unmasked(other) for other in others])
+    return metrics.power(varying) / max(sum(other.size for other in others), 1)

@@ -1,0 +1,210 @@
+"""For a quantized file without its float file: are its weights PyTorch's, or has some layer the wrong scales?
+
+Such a fault can be smaller than the noise of a sound file, so the outputs' budget does not show it. Each of the file's
+weights is found among PyTorch's, channel by channel and up to a factor. A factor that no batch normalisation explains
+may still be one that a converter rightly folded in. So PyTorch is given that factor too. If it then agrees better with
+the file, the factor is the file's fault. So is one too small to show, if it varies by channel and has no source.
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...compare import metrics
+from ...core.finding import Finding, FindingKind, Severity
+from ...core.trace import StoredWeights
+from ...model.flat import Mode, to_numpy
+from ...model.subject import Subject
+from ..evidence import Evidence
+from .stored_weights import WeightReader
+from .weight_layers import PATTERN, Clipping, Layer, Watcher, layers_of, scaled
+
+_ROWS = 16  # enough to tell one layer from another
+_SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
+_BIAS = 0.125  # of a step, by which a quantizer that clips the largest values may shrink the average one
+_TRIED = 24  # layers, each for a few passes through the model
+_CERTAIN = 3.0  # standard errors
+_ENLARGED = 0.25  # of its effect is enough for a factor that enlarges, since later layers clip it too
+_PIECES = 32  # that the outputs are cut into, to estimate that error
+
+Batch = Sequence[Sequence[np.ndarray]]  # the outputs for each input
+
+_RESCALED = "layer {subject} has weights {times} times PyTorch's, "
+RESCALED = FindingKind("weights-rescaled", Severity.FAULT, _RESCALED + "and the outputs show it")
+RESCALED_BY_CHANNEL = FindingKind(
+    "weights-unexplained",
+    Severity.FAULT,
+    _RESCALED + "which nothing in the model or in the file's other weights explains",
+)
+UNMATCHED = FindingKind(
+    "weights-unmatched",
+    Severity.UNCHECKED,
+    "the weights of {count} of {total} layers, which are not like any of PyTorch's: {layers:3}",
+)
+UNDECIDED = FindingKind(
+    "weights-undecided", Severity.UNCHECKED, "why the weights of {layers:3} are PyTorch's times a factor"
+)
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    size: float  # of the difference, against the weights
+    factors: np.ndarray
+    layer: Layer
+
+    @property
+    def times(self) -> str:
+        odd = self.factors[self.factors != 1]
+        digits = 2 if self.size > 0.02 else 3
+        return " to ".join(dict.fromkeys(f"{factor:.{digits}f}" for factor in (odd.min(), odd.max())))
+
+    def is_unlike(self, multipliers: Iterable[torch.Tensor]) -> bool:
+        """Whether its factors differ from channel to channel, in a way that nothing in the model does."""
+        if len(self.factors) < PATTERN or min((self.factors > 1).sum(), (self.factors < 1).sum()) < 2:
+            return False
+        rows = (
+            np.log(np.abs(to_numpy(one).ravel()) + 1e-30) for one in multipliers if one.numel() == len(self.factors)
+        )
+        own = np.log(self.factors + 1e-30)
+        return not any(abs(metrics.cosine(own - own.mean(), row - row.mean())) > 0.8 for row in rows)
+
+
+def applies(evidence: Evidence) -> bool:
+    return evidence.judges_quantized and evidence.file.artifact.unquantized is None
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    subject = evidence.subject
+    model = subject.model.get()
+    layers = layers_of(model.model)
+    watcher = Watcher(layers)
+    model.evaluate(subject.samples[0].inputs, mode=lambda: watcher)
+    stored = WeightReader(evidence)
+    suspects, unmatched = _match(stored, layers)
+    yield from stored.unread()
+    if unmatched:
+        yield UNMATCHED(count=len(unmatched), total=stored.count, layers=unmatched)
+
+    actual = (evidence.on_cpu or evidence.file).ran[: len(subject.ordinary)]
+    undecided = [suspect.layer.name for suspect in suspects[_TRIED:]]
+    for suspect in suspects[:_TRIED]:
+        name = suspect.layer.name
+        shares = list(_shares(suspect, subject, actual))
+        print(f"{name} is {suspect.times} times PyTorch's; the share of that in the outputs, with its error: {shares}")
+        enough = _ENLARGED if np.median(suspect.factors) > 1.1 else 0.5
+        if any(share > max(enough, _CERTAIN * error) for share, error in shares):
+            yield RESCALED(name, times=suspect.times)
+        elif all(1 - share > _CERTAIN * error for share, error in shares):
+            continue  # the converter folded it in
+        elif len(suspects) == 1 and not unmatched and suspect.is_unlike(watcher.multipliers):
+            yield RESCALED_BY_CHANNEL(name, times=suspect.times)
+        else:
+            undecided.append(name)
+    if undecided:
+        yield UNDECIDED(layers=undecided)
+
+
+def _match(stored: Iterable[StoredWeights], layers: Sequence[Layer]) -> tuple[list[_Suspect], list[str]]:
+    """Return the layers that differ by a factor, worst first, and the file's modules that are like none."""
+    by_shape = defaultdict(list)
+    for layer in layers:
+        by_shape[layer.shape].append(layer)
+    suspects = []
+    unmatched = []
+    for weights in stored:
+        answers = [_unexplained(weights, one) for one in by_shape[weights.rows.shape] if _is_same(weights, one)]
+        best = min(answers, key=lambda answer: answer.size, default=None)
+        if best is None:
+            unmatched.append(weights.operator.module)
+        elif best.size:
+            suspects.append(best)
+    return sorted(suspects, key=lambda suspect: -suspect.size), unmatched
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+
+
+def _is_same(weights: StoredWeights, layer: Layer) -> bool:
+    """Up to rounding, a factor for each row, and the order within a row, which depends on the layout."""
+    held, own = (np.sort(np.abs(rows), axis=1) for rows in (weights.rows[:_ROWS], layer.rows(_ROWS)))
+    factors = np.einsum("ij,ij->i", held, own) / np.maximum(np.square(_lengths(own)), 1e-60)
+    allowed = weights.step[:_ROWS] + 1e-3 * held[:, -1]
+    return bool((np.abs(held - factors[:, None] * own).max(axis=1) <= allowed).all())
+
+
+def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
+    """How far the file's rows are from the length that they should have. Its size is 0 if they have it."""
+    held, own = _lengths(weights.rows), _lengths(layer.rows())
+    step, width = weights.step.astype(np.float64), weights.rows.shape[1]
+    # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
+    rounding = np.where(held > 2 * step * math.sqrt(width), 1.5 * step + width * step**2 / (12 * held + 1e-300), np.inf)
+    answers = []
+    for folded in (1.0, *([layer.folded] if layer.folded is not None and len(layer.folded) == len(own) else [])):
+        wanted = own * folded
+        off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (wanted > 0)
+        if _has_common_factor(held, wanted, step, width):
+            off = (held > 0) & (wanted > 0)
+        size = math.sqrt(metrics.power([(held - wanted)[off]]) / (metrics.power([wanted]) or 1))
+        factors = np.where(off, held / np.where(off, wanted, 1), 1.0)
+        answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
+    return min(answers, key=lambda answer: answer.size)
+
+
+def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, width: int) -> bool:
+    """Return whether the rows are too long or too short together. With few bits, one row alone may not show it."""
+    usable = (held > 0) & (wanted > 0)
+    if not usable.any():
+        return False
+    held, wanted, step = held[usable], wanted[usable], step[usable]
+    chance = 1.5 * step / math.sqrt(len(held))
+    noise = width * step**2 / (12 * held)
+    bias = _BIAS * step * math.sqrt(width)
+    return bool(abs(np.median(held / wanted) - 1) > np.median((chance + noise + bias) / wanted) + _SLIGHT)
+
+
+def _shares(suspect: _Suspect, subject: Subject, actual: Batch) -> Iterator[tuple[float, float]]:
+    """How much of the factors' effect on PyTorch's outputs the file has too, and the standard error of that.
+
+    A wrong scale applies to the weights alone where activations are floats. Where they are quantized it applies to the
+    bias too, and the result may be clipped. Each of those is tried.
+    """
+    model = subject.model.get()
+    calls = [sample.inputs for sample in subject.ordinary]
+    expected = [sample.expected for sample in subject.ordinary]
+    layer = suspect.layer
+    ways: list[tuple[Sequence[torch.Tensor], Mode]] = [((layer.weight,), contextlib.nullcontext)]
+    if layer.last:
+        ways += [(layer.last, contextlib.nullcontext), (layer.last, lambda: Clipping(layer))]
+    for tensors, mode in ways:
+        # Clipping has a little effect of its own, which is not the factors'.
+        before = expected if mode is contextlib.nullcontext else model.evaluate_each(calls, mode)
+        with scaled(tensors, layer.axis, suspect.factors):
+            changed = model.evaluate_each(calls, mode)
+        after, start, noise = (_deviations(expected, outputs, actual) for outputs in (changed, before, actual))
+        effect = after - start
+        if not (total := float(effect @ effect)):
+            yield 0.0, math.inf
+            continue
+        share = float(effect @ noise) / total
+        pieces = [piece.sum() for piece in np.array_split(effect * (noise - share * effect), _PIECES)]
+        yield share, max(math.sqrt(np.square(pieces).sum()) / total, 1e-9)
+
+
+def _deviations(expected: Batch, outputs: Batch, actual: Batch) -> np.ndarray:
+    """How far `outputs` are from PyTorch's floats, in one row. Each output is in units of the file's noise in it."""
+    found = [np.zeros(0)]
+    for wanted, got, of_file in zip(*(zip(*side, strict=True) for side in (expected, outputs, actual)), strict=False):
+        if metrics.kind(wanted[0]) == "float" and (noise := _apart(wanted, of_file)).any():
+            found.append(_apart(wanted, got) / math.sqrt(metrics.power([noise]) / noise.size))
+    return np.concatenate(found)
+
+
+def _apart(expected: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> np.ndarray:
+    pairs = zip(expected, other, strict=True)
+    return np.concatenate([metrics.unmasked(b - a if a.shape == b.shape else a * 0).ravel() for a, b in pairs])

@@ -1,0 +1,1 @@
+"""The checks of a float file, which must compute what PyTorch does up to rounding."""

@@ -1,0 +1,178 @@
+"""The strict rule on all the inputs: which one fails, once rounding is allowed for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.errors import CaseError
+from ..core.result import OutputResult
+from ..core.sample import Sample, SampleKind, by_output, ordinary
+from . import rows
+from .blindness import is_blind
+from .leeway import Leeway, Rerun, RerunKind
+from .output import Defect, Difference, compare_output
+from .tolerance import Rule, usual
+
+Outputs = Sequence[np.ndarray]  # for one input
+# From a sample's place and the file's outputs there to PyTorch's other answers. It raises CaseError if it cannot tell.
+Rerunner = Callable[[int, Outputs], Iterable[Rerun]]
+_GROSS = 30  # tolerances, past which more reruns of the same kind are not worth their time
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Samples are given by their places."""
+
+    outputs: Sequence[Difference]  # on the failing sample, or else each on the ordinary one where it did worst
+    failing: int | None = None
+    doubt: str = ""  # the error that kept rounding from being ruled out there
+    unstable: Sequence[int] = ()  # rounding moves most of some output so far there that they show nothing
+    undefined: Sequence[int] = ()  # some values there are undefined, and were left out
+    spread: Sequence[int] = ()  # the file makes those NaN, and so spoils others, which were left out too
+
+
+def no_reruns(place: int, actual: Outputs) -> Iterable[Rerun]:
+    return ()
+
+
+def compare_strictly(
+    names: Sequence[str],
+    samples: Sequence[Sample],
+    actual: Sequence[Outputs | None],
+    rule: Rule,
+    rerun: Rerunner = no_reruns,
+) -> Comparison:
+    """`actual` holds the file's outputs for each sample, or None for a probe that it was not run on.
+
+    `rerun` is slow, so it is asked only about a sample that fails, and only for as long as that still fails.
+    """
+    reference = _Reference(names, samples, rule)
+    ran = {place: outputs for place, outputs in enumerate(actual) if outputs is not None}
+    differences = {place: reference.compare(place, outputs) for place, outputs in ran.items()}
+    failing = None
+    doubt = ""
+    for place in [place for place in ran if _fails(differences[place])]:
+        differences[place], doubt = reference.reconsider(place, ran[place], differences[place], rerun)
+        if _fails(differences[place]):
+            failing = place
+            break
+    by_name = list(zip(*(differences[place] for place in range(reference.ordinary)), strict=True))
+    outputs = [max(row, key=_closeness) for row in by_name] if failing is None else differences[failing]
+    blind = [rule.needs_variation and reference.is_blind(index, row) for index, row in enumerate(by_name)]
+    outputs = [output.with_figures(blind=flag) for output, flag in zip(outputs, blind, strict=True)]
+    if failing is not None:
+        return Comparison(outputs, failing, doubt)
+
+    def is_unstable(row: Sequence[Difference]) -> bool:
+        return any(one.figures.unstable and not flag for one, flag in zip(row, blind, strict=True))
+
+    def has_spread(place: int) -> bool:
+        pairs = zip(reference.leeways[place], differences[place], strict=True)
+        return any(
+            one.actual.shape == leeway.expected.shape and leeway.spread(one.actual).any() for leeway, one in pairs
+        )
+
+    undefined = [place for place, row in reference.leeways.items() if any(leeway.undefined.any() for leeway in row)]
+    return Comparison(
+        outputs,
+        unstable=[place for place, row in differences.items() if is_unstable(row)],
+        undefined=undefined,
+        spread=list(filter(has_spread, reference.leeways)),
+    )
+
+
+def agree(names: Sequence[str], expected: Outputs, again: Outputs, rule: Rule) -> bool:
+    """Whether two of PyTorch's own results would pass as each other."""
+    if len(expected) != len(again):
+        return False
+    sample = Sample("", SampleKind.GIVEN, "", expected=expected)
+    return not _fails(_Reference(names, [sample], rule).compare(0, again))
+
+
+def _fails(differences: Iterable[Difference]) -> bool:
+    return any(difference.defect for difference in differences)
+
+
+def _is_gross(difference: Difference) -> bool:
+    if difference.defect is Defect.VALUES:
+        return (difference.figures.in_tolerances or 0) > _GROSS
+    return difference.defect is not None
+
+
+def _closeness(difference: Difference) -> tuple[bool, float]:
+    figures = difference.figures
+    return figures.widened, figures.relative_error or figures.max_error or 0.0
+
+
+class _Reference:
+    """PyTorch's side of the comparison, and the questions that are asked of one sample at a time."""
+
+    def __init__(self, names: Sequence[str], samples: Sequence[Sample], rule: Rule) -> None:
+        self.ordinary = len(ordinary(samples))
+        self.leeways: dict[int, list[Leeway]] = {}
+        self._names = names
+        self._samples = samples
+        self._rule = rule
+        self._values = by_output(samples)
+        self._usual = [usual(values[: self.ordinary], values[self.ordinary :]) for values in self._values]
+
+    def _aligned(self, expected: Outputs, actual: Outputs) -> Outputs:
+        return rows.align(self._names, expected, actual, self._rule)
+
+    def compare(self, place: int, actual: Outputs, instead: Outputs | None = None) -> list[Difference]:
+        """Compare with whatever leeway the sample has earned so far, or `instead` with another of PyTorch's answers."""
+        sample = self._samples[place]
+        leeways = self.leeways.get(place) if instead is None else None
+        expected = sample.expected if instead is None else instead
+        differences = []
+        for index, array in enumerate(self._aligned(expected, actual)):
+            name = self._names[index]
+            leeway = leeways[index] if leeways else None
+            if leeway and leeway.changes_shape and sample.is_probe:
+                figures = OutputResult(name, expected[index].shape, expected[index].dtype.name, unstable=True)
+                difference = Difference(figures, expected[index], array)
+            else:
+                usually = self._usual[index]
+                difference = compare_output(name, expected[index], array, self._rule, usually, sample.is_probe, leeway)
+            differences.append(difference.with_figures(sample=place, input=sample.words))
+        return differences
+
+    def reconsider(
+        self, place: int, actual: Outputs, differences: list[Difference], rerun: Rerunner
+    ) -> tuple[list[Difference], str]:
+        """Return the differences once PyTorch's other answers are allowed for, and the reason if it had too few."""
+        sample = self._samples[place]
+        leeways = self.leeways[place] = [Leeway(array, sample.is_probe) for array in sample.expected]
+        try:
+            for again in rerun(place, actual):
+                for leeway, array in zip(leeways, self._aligned(sample.expected, again.outputs), strict=True):
+                    leeway.add(array, again.kind)
+                # A score at the very threshold adds or drops a row. That answer is PyTorch's too, as a whole.
+                has_other_rows = again.kind in (RerunKind.ROUNDING, RerunKind.STEPS) and any(
+                    leeway.changes_shape for leeway in leeways
+                )
+                if again.kind is RerunKind.TIE_ORDER or has_other_rows:
+                    whole = self.compare(place, actual, instead=again.outputs)
+                    if not _fails(whole):
+                        return whole, ""
+                differences = self.compare(place, actual)
+                if not _fails(differences) or (again.optional and any(map(_is_gross, differences))):
+                    break
+        except CaseError as error:
+            return differences, str(error)
+        return differences, ""
+
+    def is_blind(self, index: int, differences: Sequence[Difference]) -> bool:
+        """`differences` are one output's, on the ordinary samples."""
+        values = self._values[index]
+        if all(difference.figures.unstable for difference in differences):
+            return True
+        if self.ordinary == 1 and len(values) > 1 and is_blind(values, self._rule):
+            return True
+        leeways = []
+        for place, difference in enumerate(differences):
+            leeway = self.leeways[place][index] if place in self.leeways else None
+            was_used = leeway is not None and (difference.figures.widened or leeway.undefined.any())
+            leeways.append(leeway if was_used else None)
+        return is_blind(values[: self.ordinary], self._rule, leeways)

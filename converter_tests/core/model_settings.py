@@ -1,0 +1,184 @@
+"""The settings that each model can have for itself."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from . import options
+from .options import LINES, SWITCH, WORDS_OR_COMMAS, Form, Requires, setting
+from .syntax import InputShape, parse_shape
+
+_CONVERTING = ("run", "explain")
+_WITH_A_MODEL = (*_CONVERTING, "verify")
+_COMPARING = (*_WITH_A_MODEL, "onnx-data")
+_PREPROCESSING = (Requires.IMAGES, Requires.NO_PROCESSOR)
+
+
+class Weights(StrEnum):
+    AUTO = "auto"
+    CONDITIONED = "conditioned"
+    PRETRAINED = "pretrained"
+    UNTOUCHED = "untouched"
+
+
+class Matching(StrEnum):
+    AUTO = "auto"
+    ELEMENTS = "elements"
+    ROWS = "rows"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model's weights and inputs."""
+
+    weights: Weights = setting(
+        Weights.AUTO, options.choice("KIND", Weights), "auto, conditioned, pretrained or untouched.", _WITH_A_MODEL
+    )
+    checkpoint: Path | None = setting(
+        None,
+        options.existing("FILE"),
+        "A state dict, safetensors file or training checkpoint.",
+        _WITH_A_MODEL,
+        names_data=True,
+    )
+    checkpoint_key: str = setting(
+        "",
+        options.text("KEY"),
+        "Which of a checkpoint's sets of weights, such as ema.",
+        _WITH_A_MODEL,
+        requires=(Requires.CHECKPOINT,),
+        names_data=True,
+    )
+    input: tuple[Path, ...] = setting(
+        (),
+        options.existing("PATH"),
+        "A .npy, .npz, image, text or WAV file, or a folder. Repeatable.",
+        _WITH_A_MODEL,
+        separators=LINES,
+        names_data=True,
+    )
+    input_shape: tuple[InputShape, ...] = setting(
+        (),
+        Form("SHAPE", parse_shape),
+        "[keyword=]1x3x224x224[:dtype], once for each input.",
+        _WITH_A_MODEL,
+        separators=LINES + ";",
+        requires=(Requires.NO_PROCESSED_INPUT,),
+        names_data=True,
+    )
+    calibration: tuple[Path, ...] = setting(
+        (),
+        options.existing("PATH"),
+        "Data to calibrate int8 with, in the forms of --input.",
+        _CONVERTING,
+        separators=LINES,
+        requires=(Requires.INT8,),
+    )
+    image_size: tuple[int, ...] = setting(
+        (),
+        options.IMAGE_SIZE,
+        "The size to which images are scaled and cropped.",
+        _WITH_A_MODEL,
+        requires=_PREPROCESSING,
+    )
+    mean: tuple[float, ...] = setting(
+        (), options.numbers("R,G,B"), "Subtracted from pixels in [0, 1].", _WITH_A_MODEL, requires=_PREPROCESSING
+    )
+    std: tuple[float, ...] = setting(
+        (),
+        options.numbers("R,G,B", least=1e-9),
+        "Pixels are divided by it, after the mean.",
+        _WITH_A_MODEL,
+        requires=_PREPROCESSING,
+    )
+    labels: str | Path = setting(
+        "",
+        options.LABELS,
+        "Where images' labels are: filename, folder or a labels file.",
+        _WITH_A_MODEL,
+        names_data=True,
+    )
+    classes: Path | None = setting(
+        None,
+        options.existing("FILE"),
+        "Class names, one a line. Default: ImageNet's, for 1000 classes.",
+        _WITH_A_MODEL,
+        requires=(Requires.LABELS,),
+    )
+    probes: bool = setting(
+        True, SWITCH, "Also compare on louder, padded, longer and other unusual inputs. Default: on.", _WITH_A_MODEL
+    )
+    all_samples: bool = setting(
+        False,
+        SWITCH,
+        "Try every sample of an operator, not only a few that cover its arguments.",
+        _WITH_A_MODEL,
+        requires=(Requires.OPERATOR,),
+    )
+    outputs: tuple[str, ...] = setting(
+        (),
+        options.text("NAME"),
+        "Only these of the model's outputs. Repeatable.",
+        _WITH_A_MODEL,
+        separators=WORDS_OR_COMMAS,
+        commas_in_flag=True,
+        requires=(Requires.MODEL,),
+        names_data=True,
+    )
+    feedback: tuple[str, ...] = setting(
+        (),
+        options.text("OUTPUT[=INPUT]"),
+        "An output that is the next call's input. Repeatable.",
+        _WITH_A_MODEL,
+        separators=WORDS_OR_COMMAS,
+        commas_in_flag=True,
+        requires=(Requires.MODEL,),
+        names_data=True,
+    )
+
+    def paths(self) -> list[Path]:
+        """Return the files and folders that its settings name."""
+        values = (one for value in vars(self).values() for one in (value if isinstance(value, tuple) else [value]))
+        return [value for value in values if isinstance(value, Path)]
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What counts as a pass. None stands for the default rule."""
+
+    rtol: float | None = setting(None, options.number("X", least=0), "Relative tolerance. Default: 1e-4.", _COMPARING)
+    atol: float | None = setting(
+        None, options.number("X", least=0), "Absolute tolerance. Default: 1e-4 of each output's scale.", _COMPARING
+    )
+    compare: Matching = setting(
+        Matching.AUTO, options.choice("MODE", Matching), "auto, elements, or rows for rows in any order.", _COMPARING
+    )
+    min_snr: tuple[tuple[str, float], ...] = setting(  # by output; "" stands for all the others
+        (),
+        options.DECIBELS_BY_OUTPUT,
+        "The budget of reduced precision. Repeatable.",
+        _WITH_A_MODEL,
+        separators=WORDS_OR_COMMAS,
+        requires=(Requires.REDUCED,),
+    )
+    min_layer_snr: float | None = setting(
+        None,
+        options.number("DB"),
+        "The budget of each quantized layer's arithmetic.",
+        _CONVERTING,
+        requires=(Requires.QUANTIZED,),
+    )
+    max_flips: int = setting(
+        0,
+        options.count(least=0),
+        "Clear top classes that reduced precision may lose. Default: 0.",
+        _WITH_A_MODEL,
+        requires=(Requires.REDUCED,),
+    )
+    max_errors: int | None = setting(
+        None,
+        options.count(least=0),
+        "Recognition errors allowed. Default: as many as PyTorch makes.",
+        _WITH_A_MODEL,
+        requires=(Requires.LABELS,),
+    )

@@ -1,0 +1,43 @@
+"""One call of a model, with what PyTorch returns for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+
+class SampleKind(StrEnum):
+    GIVEN = "given"
+    GENERATED = "generated"
+    PROBE = "probe"
+    CALIBRATION = "calibration"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    id: str  # the same in every build of the case, so that a failure can be replayed
+    kind: SampleKind
+    words: str  # they complete "it differs ...": "on photos/a.png", "when `mask` is padded on the left"
+    inputs: tuple[torch.Tensor, ...] = ()
+    expected: Sequence[np.ndarray] = ()  # a calibration sample has none
+    in_range: bool = True  # its values lie where those of the ordinary inputs do, which not every probe's do
+
+    @property
+    def is_probe(self) -> bool:
+        return self.kind is SampleKind.PROBE
+
+
+def ordinary(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples that are not probes. They always come first."""
+    return [sample for sample in samples if not sample.is_probe]
+
+
+def by_output(samples: Sequence[Sample]) -> list[list[np.ndarray]]:
+    """Return, for each output, its expected value on each of the samples."""
+    return [list(values) for values in zip(*(sample.expected for sample in samples), strict=True)]

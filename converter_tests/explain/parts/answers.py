@@ -1,0 +1,130 @@
+"""The worker's side of the search. Each public function answers the method of `Searcher` that has its name."""
+
+import contextlib
+import traceback
+from collections import Counter
+from dataclasses import replace
+
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ...checks.file_run import open_and_run
+from ...checks.strict.outputs import judge_file
+from ...core.artifact import Artifact, Precision
+from ...core.errors import CaseError, describe
+from ...core.job import Job
+from ...core.result import Culprit, Result, Stage
+from ...model.source_lines import is_model_code, source_line
+from ...model.subject import Subject
+from ...targets.toolchain import Toolchain
+from ...worker import process
+from ...worker.converted import Converted
+from ...worker.pipeline import examine
+from ...worker.stages import Stages
+from ...worker.toolchain import toolchain_for
+from ..part import CallTree, Part, Request
+from . import modules
+from .frozen import frozen_line
+from .remedies import REMEDIES, remedied
+from .reproducer import write_reproducer
+from .subjects import exported, subject_of, whole
+
+__all__ = ["call_tree", "locate", "operators", "remedies", "same_lines", "test_part", "write_reproducer"]
+
+_OPERATORS_SHOWN = 30
+_UNFREEZE = "Keep it in tensors: torch.where for an `if`, and no int(), float(), len() or .item()"
+
+
+def call_tree(request: Request) -> CallTree:
+    subject = whole(request.job)
+    return modules.call_tree(subject.model.get(), subject.samples[0].inputs)
+
+
+def operators(request: Request) -> tuple[str, ...]:
+    return exported(request.job, request.part).operators()
+
+
+def remedies(request: Request) -> tuple[tuple[str, ...], dict[str, str]]:
+    subject = subject_of(request.job, request.part, as_graph=True)
+    names = [name for name in REMEDIES if remedied(subject.model.get().model, name, subject.samples[0].inputs)]
+    return request.part.nodes or operators(request), {name: REMEDIES[name].text for name in names}
+
+
+def same_lines(request: Request) -> tuple[int, tuple[str, ...]]:
+    part = request.part
+    own = exported(request.job, replace(part, nodes=()))
+    graph = exported(request.job, Part())
+    caller = _caller(request.job, part)
+    places = Counter((own.source_of([n]) or caller, own.nodes[n].target) for n in part.nodes or own.operators())
+    everywhere = {name: (graph.source_of([name]), graph.nodes[name].target) for name in graph.operators()}
+    found = Counter(everywhere.values())
+    rest = tuple(name for name, place in everywhere.items() if place not in places)
+    return min(found[place] // count for place, count in places.items()), rest
+
+
+def _caller(job: Job, part: Part) -> str:
+    if not part.module:
+        return ""
+    return modules.capture(whole(job).model.get(), whole(job).samples[0].inputs, part).caller
+
+
+def test_part(request: Request) -> Result:
+    """Convert one part, and compare its file with it."""
+    case = request.job.case
+    # The budget of one of the whole model's outputs does not hold for a part's.
+    criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
+    job = Job(replace(case, criteria=criteria), request.folder, low_memory=request.job.low_memory)
+
+    def steps(stages: Stages) -> None:
+        with stages(Stage.BUILD):
+            origin = Converted(job, toolchain_for(replace(case, target=request.part.target or case.target)))
+            subject = subject_of(request.job, request.part)
+        artifact = origin.supply(subject, stages)
+        if request.blame and artifact.precision is Precision.FP32:
+            process.report((Stage.LOAD, stages.result))  # the plain runtime may crash too
+            stages.record(culprit=_blame(origin.tools, subject, artifact))
+        examine(job, origin, subject, artifact, stages)
+
+    return Stages(case).run(steps)
+
+
+def _blame(tools: Toolchain, subject: Subject, artifact: Artifact) -> Culprit | None:
+    plain = tools.without_optimisations(artifact)
+    if plain is None:
+        return None
+    how = plain.flow.runtime.plain_words
+    try:
+        file = open_and_run(plain, artifact, subject)
+    except Exception as error:
+        return Culprit("", blame="converter", notes=(f"the same file also fails {how}: {describe(error)}",))
+    judgement = judge_file(subject, file)
+    with contextlib.suppress(Exception):  # not every model can be traced
+        line = frozen_line(subject, file, judgement.failing) if judgement.failing else ""
+        if line:
+            note = f"tracing froze a Python decision on that line, in PyTorch's own trace too. {_UNFREEZE}"
+            return Culprit("", source=line, blame="model", notes=(note,))
+    if judgement.has_fault:
+        return Culprit("", blame="converter", notes=(f"the same file is also wrong {how}",))
+    return Culprit("", blame="runtime", notes=(f"the same file is right {how}",))
+
+
+def locate(request: Request) -> Culprit:
+    part = request.part
+    caller = _caller(request.job, part)
+    try:
+        graph = exported(request.job, replace(part, nodes=()))
+    except Exception as error:
+        frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
+        fault = None if request.failure is None else request.failure.fault
+        refused = fault is not None and fault.kind == type(error).__name__
+        if isinstance(error, GuardOnDataDependentSymNode) and refused and frames:
+            note = f"that line makes a Python decision on a tensor's values, which no file can hold. {_UNFREEZE}"
+            line = source_line(frames[-1].filename, frames[-1].lineno or 0)
+            return Culprit(part.module, source=line, blame="model", notes=(note,))
+        note = "torch.export cannot trace this part, so it has no operators to list"
+        return Culprit(part.module, source=caller, notes=(str(error) if isinstance(error, CaseError) else note,))
+    names = part.nodes or graph.operators()
+    module = ".".join(filter(None, (part.module, graph.module_of(names) if part.nodes else "")))
+    ops = [graph.describe(name) for name in names[:_OPERATORS_SHOWN]]
+    if len(names) > _OPERATORS_SHOWN:
+        ops.append(f"and {len(names) - _OPERATORS_SHOWN} more")
+    return Culprit(module, tuple(ops), source=graph.source_of(names) or caller)

@@ -1,0 +1,121 @@
+"""The test of one operator. Samples are converted together, and a pack that fails is split."""
+
+import itertools
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..core.errors import Fault, some
+from ..core.exits import cause_of_death
+from ..core.files import clear
+from ..core.finding import FindingKind, Severity
+from ..core.job import Job
+from ..core.result import Result, Stage, Status, Support, not_compared, with_failure
+from ..core.verdict import with_findings
+from ..sources.ops import opinfo, sampling
+from ..sources.ops.calls import Call
+from ..worker import process
+from . import packs
+from .sandbox import Death, Sandbox
+from .support import conclude, trial_of
+
+_PACK = 24  # samples
+_SECONDS = 120  # for one stage of one pack
+_sandbox = Sandbox()
+
+ONLY_TOGETHER = FindingKind(
+    "wrong-only-together",
+    Severity.UNCHECKED,
+    "why samples {samples} differ when converted with others, although each is right alone",
+)
+
+
+def test_operator(job: Job) -> tuple[Result, tuple[str, ...]]:
+    torch.set_num_threads(1)
+    opinfo.names()  # imported here, so that every child starts with it
+    chosen = _sandbox.call(_choose, (job,), _SECONDS)
+    if isinstance(chosen, Death):
+        return _death(job, chosen), ()
+    calls, kinds, left_out = chosen
+    hunt = _Hunt(job)
+    for start in range(0, len(calls), _PACK):
+        numbers = list(calls)[start : start + _PACK]
+        hunt.settle(numbers, [list(group) for _, group in itertools.groupby(numbers, kinds.get)])
+    results = dict(sorted(hunt.results.items()))
+    trials = [trial_of(number, calls[number], result) for number, result in results.items()]
+    result = conclude(job.case, trials, list(results.values()))
+    reasons = some(f"it {reason}" for reason, _ in left_out.most_common())
+    if not calls:
+        return replace(result, message=f"left out: {reasons or 'it has no samples'}"), ()
+    if hunt.only_together:
+        result = with_findings(result, [ONLY_TOGETHER(samples=hunt.only_together)])
+    return result, ()
+
+
+def _choose(job: Job) -> tuple[dict[int, str], dict[int, object], Counter[str]]:
+    """Each sample's line and its kind, which its neighbours are likely to be refused for too."""
+    calls, left_out = sampling.choose(job.case.model.attribute, job.case.recipe.all_samples)
+    return {number: str(call) for number, call in calls.items()}, _kinds(calls), left_out
+
+
+def _kinds(calls: Mapping[int, Call]) -> dict[int, object]:
+    return {number: (str(call.inputs[0].dtype), any(call.constant)) for number, call in calls.items()}
+
+
+class _Hunt:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.results: dict[int, Result] = {}
+        self.only_together: list[int] = []
+
+    def settle(self, numbers: Sequence[int], groups: Sequence[Sequence[int]] = (), split: int = 0) -> None:
+        """`groups` are where to split first, and `split` is how many failed packs these came from."""
+        if len(numbers) == 1:
+            self.results[numbers[0]] = self._alone(numbers[0])
+            return
+        result, right = self._convert(numbers, "pack")
+        shutil.rmtree(self._job.folder / "pack")
+        self.results.update(dict.fromkeys(right, replace(result, artifact=None)))
+        if right or result.stage is Stage.COMPARE:
+            for number in (number for number in numbers if number not in right):
+                self.settle([number])
+                if not self.results[number].failed:
+                    self.only_together.append(number)
+            return
+        for part in groups if len(groups) > 1 else _parts(numbers, split):
+            self.settle(part, split=split + 1)
+
+    def _alone(self, number: int) -> Result:
+        name = f"sample-{number}"
+        fresh = not _sandbox.calls
+        result, _ = self._convert([number], name)
+        if result.status in (Status.CRASH, Status.TIMEOUT) and not fresh:  # an earlier file may have damaged the heap
+            result, _ = self._convert([number], name)
+        if trial_of(number, "", result).support in (Support.RIGHT, Support.REFUSED):
+            shutil.rmtree(self._job.folder / name)
+            result = replace(result, artifact=None)
+        return result
+
+    def _convert(self, numbers: Sequence[int], name: str) -> tuple[Result, list[int]]:
+        job = Job(self._job.case, self._job.folder / name)
+        clear(job.folder, ())
+        print(f"converting samples {some(numbers, _PACK)}", flush=True)
+        process.report((Stage.CONVERT, not_compared(*job.case.key)))
+        answer = _sandbox.call(packs.convert, (job, numbers), _SECONDS)
+        return (_death(job, answer), []) if isinstance(answer, Death) else answer
+
+
+def _parts(numbers: Sequence[int], split: int) -> Iterator[Sequence[int]]:
+    """Halves at first. Where a small part of a failed pack fails again, halving costs more than it saves."""
+    size = 1 if split and len(numbers) <= 8 else -(-len(numbers) // 2)
+    return (numbers[start : start + size] for start in range(0, len(numbers), size))
+
+
+def _death(job: Job, death: Death) -> Result:
+    stage, result = death.progress or (Stage.BUILD, not_compared(*job.case.key))
+    if death.exit_code is None:
+        return with_failure(result, stage, Status.TIMEOUT, f"no result within {_SECONDS} s")
+    return with_failure(result, stage, Status.CRASH, cause_of_death(death.exit_code), Fault(str(death.exit_code)))

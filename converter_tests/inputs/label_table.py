@@ -1,0 +1,184 @@
+"""A labels file: which of its cells names an image, and which holds that image's label. In doubt, it is refused."""
+
+import csv
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.errors import UsageError, some
+from ..core.files import INPUT_SUFFIXES, MIB, read_text, shown
+from .classes import Classes, plain
+
+_MAX_LINE = 10_000
+_LABEL_TITLES = (
+    *(
+        f"{word}{end}"
+        for word in ("label", "class", "category", "target")
+        for end in ("", " id", " name", " index", " idx")
+    ),
+    *("labels", "classes", "true label", "true class", "ground truth", "gt", "y"),
+)
+_INDEX_TITLES = ("", "index", "unnamed: 0")  # as pandas writes its row numbers
+_NUMBER = re.compile(r"[-\d.]+")
+_SUFFIX = "|".join(map(re.escape, INPUT_SUFFIXES))
+
+
+@dataclass(frozen=True)
+class _Row:
+    number: int
+    place: str
+    cells: list[str]
+    separator: str
+    is_comment: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    labels: dict[Path, set[int]]
+    unused: list[str]  # the rows that name none of the inputs, in words
+
+
+def _key(name: str) -> str:
+    # macOS stores an accent as a character of its own, and editors do not.
+    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold().removeprefix("./")
+
+
+def _rows(path: Path) -> Iterator[_Row]:
+    for number, line in enumerate(read_text(path, 16 * MIB).split("\n"), 1):
+        place, line = f"{shown(path)}, line {number}", line.replace("\u00a0", " ").strip(" ")
+        if len(line) > _MAX_LINE:
+            raise UsageError(f"{place}: longer than the limit of {_MAX_LINE} characters")
+        is_comment = line.lstrip().startswith("#")
+        line = line.lstrip("# \t") if is_comment else line
+        if not line.strip():
+            continue
+        # The separator is whatever follows the file's name, so that a label may hold commas or spaces.
+        after_name = re.search(rf"""(?:{_SUFFIX})["']? *([,;\t|])(?!$(?<=\t))""", line, re.IGNORECASE)
+        if spaced := not after_name and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE):
+            yield _Row(number, place, list(spaced.groups()), " ", is_comment)
+            continue
+        marks = (mark for text in (line.strip(), line) for mark in "\t;,|" if mark in text)
+        separator = after_name[1] if after_name else next(marks, " ")
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        yield _Row(number, place, [cell.strip() for cell in cells], separator, is_comment)
+
+
+def _could_be_header(row: _Row) -> bool:
+    return not any(_key(cell).endswith(INPUT_SUFFIXES) or _NUMBER.fullmatch(cell) for cell in row.cells)
+
+
+def _is_header(row: _Row, above: _Row | None, classes: Classes) -> bool:
+    """Say whether a row that comes before the first input's gives the titles, in place of the row `above`."""
+    if not _could_be_header(row):
+        return False
+    if row.is_comment:  # np.savetxt writes its titles as a comment
+        return row.separator != " " and (above is None or above.is_comment)
+    under_titles = above is not None and sum(map(bool, above.cells)) == len(row.cells)
+    return not (under_titles and _has_one_label(row, classes))
+
+
+def _has_one_label(row: _Row, classes: Classes) -> bool:
+    has_title = any(plain(cell) in _LABEL_TITLES for cell in row.cells)
+    return not has_title and sum(bool(classes.find(cell)) for cell in row.cells) == 1
+
+
+def _titles(header: _Row | None, row: _Row) -> list[str]:
+    if header is None or header.separator != row.separator:
+        return []
+    # R gives its row numbers no title, not even an empty one.
+    is_numbered = len(row.cells) == len(header.cells) + 1 and row.cells[0].isdigit() and bool(row.cells[-1])
+    return ["", *header.cells] if is_numbered else header.cells
+
+
+def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    for file in files:
+        for start in range(len(file.parts)):
+            name = _key("/".join(file.parts[start:]).replace("//", "/"))
+            for key in {name, name.removesuffix(file.suffix.casefold())}:
+                by_name[key].append(file)
+    rows = [row for row in _rows(path) if any(row.cells)]
+    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell and not row.is_comment}
+    table: dict[Path, set[int]] = {}
+    unused: list[str] = []
+    header: _Row | None = None
+    for row in rows:
+        titles = _titles(header, row)
+        at = None if row.is_comment else _name_column(row, titles, by_name)
+        if at is None:
+            if not table and _is_header(row, header, classes):
+                header = row
+            is_titles = header is not None and row.cells == header.cells and not _has_one_label(row, classes)
+            if not is_titles and not row.is_comment:
+                name = next((cell for cell in row.cells if _key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
+                unused.append(f"line {row.number} ({name})")
+            continue
+        if len(matching := by_name[_key(row.cells[at])]) > 1:
+            raise UsageError(
+                f"{row.place}: {row.cells[at]} could be any of {some(map(shown, matching))}; add its folder"
+            )
+        if at < len(titles) and sum(map(bool, titles)) > 1:
+            label = _under_titles(row, at, titles, classes)
+        else:
+            label = _beside_name(row, at, filled, classes)
+        if table.setdefault(matching[0], label) != label:
+            raise UsageError(f"{row.place}: {row.cells[at]} already has another label")
+    return Table(table, unused)
+
+
+def _name_column(row: _Row, titles: Sequence[str], by_name: dict[str, list[Path]]) -> int | None:
+    keys = list(map(_key, row.cells))
+    columns = [column for column, key in enumerate(keys) if key.endswith(INPUT_SUFFIXES)]
+    if not columns:  # a name without its suffix may look just like a label or a row's number
+        taken = {column for column, title in enumerate(titles) if plain(title) in (*_LABEL_TITLES, *_INDEX_TITLES)}
+        columns = [column for column in range(len(keys)) if column not in taken or len(taken) == len(titles)]
+    return next((column for column in columns if keys[column] in by_name), None)
+
+
+def _require(row: _Row, at: int, column: int | None, classes: Classes) -> set[int]:
+    if column is None or column >= len(row.cells) or not row.cells[column]:
+        raise UsageError(f"{row.place}: {row.cells[at]} has no label")
+    return classes.require(row.cells[column], row.place)
+
+
+def _under_titles(row: _Row, at: int, titles: Sequence[str], classes: Classes) -> set[int]:
+    columns = [column for column, title in enumerate(titles) if column != at and plain(title) not in _INDEX_TITLES]
+    for wanted in _LABEL_TITLES:
+        if named := [column for column in columns if plain(titles[column]) == wanted]:
+            return _require(row, at, named[0], classes)
+    if len(columns) < 2:
+        label = _require(row, at, next(iter(columns), None), classes)
+        # A class's name speaks for itself, but any small number looks like a class's index.
+        if _NUMBER.fullmatch(row.cells[columns[0]]):
+            raise UsageError(
+                f"{row.place}: {row.cells[columns[0]]} stands under `{titles[columns[0]]}`, so it may not be a class. "
+                "If it is, title that column `label`"
+            )
+        return label
+    if not all(classes.find(titles[column]) for column in columns):
+        names = some(titles[column] for column in columns)
+        raise UsageError(
+            f"{row.place}: the label could be in any of the columns {names}. Title the right one `label`; "
+            "or, for a column to each class, name the classes with --classes"
+        )
+    marks = {column: re.sub(r"\.0*$", "", cell).lower() for column, cell in enumerate(row.cells) if column in columns}
+    marked = [column for column, mark in marks.items() if mark not in ("", "0", "false")]
+    if len(marked) != 1 or marks[marked[0]] not in ("1", "true"):
+        raise UsageError(f"{row.place}: {row.cells[at]} needs a 1 under exactly one class, and 0 under the others")
+    return classes.find(titles[marked[0]])
+
+
+def _beside_name(row: _Row, at: int, filled: set[int], classes: Classes) -> set[int]:
+    """Without titles, the label follows the name, or else comes before it. No other cell there may be a class."""
+    columns = sorted(column for column in filled if at < column < len(row.cells))
+    columns = columns or sorted((column for column in filled if column < at), reverse=True)
+    label = _require(row, at, next(iter(columns), None), classes)
+    if others := [row.cells[c] for c in columns[1:] if (found := classes.find(row.cells[c])) and not found & label]:
+        raise UsageError(
+            f"{row.place}: the label of {row.cells[at]} could be {row.cells[columns[0]]} or {others[0]}. "
+            "Add a row of titles, with `label` above the right column"
+        )
+    return label

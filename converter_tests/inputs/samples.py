@@ -1,0 +1,144 @@
+"""Chooses the ordinary inputs to compare on: the given ones, and generated ones like them."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..compare import metrics
+from ..compare.blindness import is_blind
+from ..compare.strict import agree
+from ..compare.tolerance import Rule
+from ..core.errors import CaseError, UsageError, describe
+from ..core.sample import Sample, SampleKind
+from ..model.flat import Tensors, to_numpy
+from ..model.state import Snapshot
+from . import generate
+from .feed import CANDIDATES, Feed
+from .validity import evaluate_if_valid
+
+# Seeds: inputs to compare on count up from 0, and stay clear of these.
+CONDITIONING, CALIBRATION, _NUDGE, _TELLING = 1000, 2000, 3000, 4000
+_TELLING_DRAWS = 12
+
+
+@contextlib.contextmanager
+def calling(feed: Feed, sample: Tensors) -> Iterator[None]:
+    """Say which input it was, if the model raises."""
+    try:
+        yield
+    except CaseError:
+        raise
+    except Exception as error:
+        shapes = ", ".join("x".join(map(str, tensor.shape)) or "a scalar" for tensor in sample)
+        kind = UsageError if feed.from_flags else CaseError
+        raise kind(f"PyTorch cannot run the model on {shapes} (from {feed.origin}): {describe(error)}") from error
+
+
+def same(one: Tensors, other: Tensors) -> bool:
+    pairs = zip(one, other, strict=True)
+    return all(a is b or np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True) for a, b in pairs)
+
+
+def choose_style(feed: Feed) -> None:
+    """Generate inputs in the first of the feed's styles that the model can take, such as positive ones for a log."""
+    flat = feed.flat
+    flat.initial = Snapshot(flat.model)
+    try:
+        usual: list[np.ndarray] = []
+        if feed.given:
+            with calling(feed, feed.given[0]):
+                usual = flat.evaluate(feed.given[0])
+        for style in feed.styles:
+            with contextlib.suppress(Exception):
+                evaluate_if_valid(flat, style(CONDITIONING), usual)
+                feed.styles = feed.styles[feed.styles.index(style) :]
+                return
+        if feed.given:
+            feed.styles = [lambda seed: feed.given[0]]
+    finally:
+        flat.initial = None
+
+
+def choose_samples(feed: Feed, rule: Rule, count: int, keep_repeats: bool) -> list[Sample]:
+    """Return the given inputs, and unless those differ among themselves, generated ones up to `count`."""
+    samples = []
+    for number, (inputs, words) in enumerate(zip(feed.given, feed.given_words, strict=True)):
+        with calling(feed, inputs):
+            samples.append(Sample(f"given-{number}", SampleKind.GIVEN, words, inputs, feed.flat.evaluate(inputs)))
+    varied = any(not same(feed.given[0], other) for other in feed.given[1:])
+    if not varied and not keep_repeats:
+        del samples[1:]
+    for number in () if varied else range(bool(feed.given), count):
+        drawn = _draw(feed, rule, number, samples[0].expected if samples else ())
+        if drawn and not any(same(drawn[0], other.inputs) for other in samples):
+            samples.append(_generated(feed, number, f"generated-{number}", *drawn))
+    return [*samples, *_telling_inputs(samples, feed, rule)]
+
+
+def _generated(feed: Feed, number: int, name: str, inputs: Tensors, outputs: list[np.ndarray]) -> Sample:
+    words = f"on generated input {number + 1}" + (", a variation of yours" if feed.given else "")
+    return Sample(name, SampleKind.GENERATED, words, inputs, outputs)
+
+
+def _draw(feed: Feed, rule: Rule, number: int, usual: Sequence[np.ndarray]) -> tuple[Tensors, list[np.ndarray]] | None:
+    """A valid input, and for rows one on which no threshold is a near-tie, if a few draws find one."""
+    found = None
+    seeds = range(number * CANDIDATES, (number + 1) * CANDIDATES)
+    for style, seed in itertools.product(feed.styles, seeds):
+        if found and seed == seeds[0]:
+            break
+        sample = style(seed)
+        try:
+            known = feed.known.get(seed) if style is feed.styles[0] else None
+            clean = known and all(metrics.is_float(output) and np.isfinite(output).all() for output in known)
+            found = sample, known if known and clean else evaluate_if_valid(feed.flat, sample, usual)
+            if not rule.unordered:
+                break
+            nudged = feed.flat.evaluate(generate.nudge(sample, _NUDGE))
+        except Exception:
+            continue
+        if agree(feed.flat.output_names, found[1], nudged, Rule(rtol=1e-2, unordered=True, row_axes=rule.row_axes)):
+            break
+    if found or usual:
+        return found
+    # No input is valid. Either the model's error or its NaN says more than giving up would.
+    sample = feed.draw(seeds[0])
+    with calling(feed, sample):
+        return sample, feed.flat.evaluate(sample)
+
+
+def _telling_inputs(samples: Sequence[Sample], feed: Feed, rule: Rule) -> list[Sample]:
+    """Two inputs may well get the same label. Look among very different ones for some that do not."""
+
+    def blind(expected: Sequence[Sequence[np.ndarray]]) -> list[bool]:
+        return [is_blind(values[:8], rule) for values in zip(*expected, strict=True)]
+
+    first = samples[0].expected
+    wanted = blind([sample.expected for sample in samples])
+    if not all(wanted):
+        wanted = [flag and not metrics.is_float(output) for flag, output in zip(wanted, first, strict=True)]
+    found: list[Sample] = []
+    for draw, inputs in enumerate(_unlike_inputs(feed)):
+        if not any(wanted):
+            break
+        with contextlib.suppress(Exception):
+            outputs = evaluate_if_valid(feed.flat, inputs, first)
+            still = [was and is_now for was, is_now in zip(wanted, blind([first, outputs]), strict=True)]
+            if still != wanted:
+                found.append(_generated(feed, len(samples) + len(found), f"telling-{draw}", inputs, outputs))
+                wanted = still
+    return found
+
+
+def _unlike_inputs(feed: Feed) -> Iterator[Tensors]:
+    """Yield inputs with other floats, and then with other integers: a model may use a float only for its type."""
+    seeds = range(_TELLING, _TELLING + _TELLING_DRAWS)
+    if not feed.given:
+        yield from map(feed.draw, seeds)
+        return
+    for seed in seeds:
+        yield feed.keeping_masks(generate.vary(feed.given[0], seed, afresh=True))
+    for seed in seeds[:CANDIDATES]:
+        yield feed.keeping_masks(generate.redraw_integers(feed.given[0], seed))

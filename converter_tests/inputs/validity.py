@@ -1,0 +1,118 @@
+"""Lets PyTorch say whether an input of our making is one that the model can take."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..compare import metrics
+from ..model.flat import Flat, Tensors
+from ..model.rounding.operators import ORDERING, arguments_of, cast_to_integer, name_of
+
+_MOST_OPERATORS = 200_000  # of a call with large integers, past which one of them must be counting a loop
+
+
+class Invalid(Exception):
+    """PyTorch's result for this input is undefined, so no file can be held to it."""
+
+
+class _Watch(TorchDispatchMode):
+    """Raises where an undefined value would become an ordinary number, and so not show in the outputs."""
+
+    def __init__(self, not_sizes: Collection[int], undefined: int | None = None) -> None:
+        """`undefined` is what a cast gives for a value that its type cannot hold, in place of this CPU's answer."""
+        super().__init__()
+        self._not_sizes, self._undefined, self._calls = not_sizes, undefined, 0
+        self.overflowed: torch.dtype | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if name_of(func) in ORDERING and args[0].is_floating_point() and args[0].isnan().any():
+            raise Invalid("it ranks NaN")
+        if (dtype := cast_to_integer(func, args, kwargs)) and args[0].numel():
+            limits = torch.iinfo(dtype)
+            if not limits.min - 1 < float(args[0].min()) <= float(args[0].max()) < limits.max + 1:
+                self.overflowed = dtype
+                if self._undefined is not None:
+                    held = (args[0].double() > limits.min - 1.0) & (args[0].double() < limits.max + 1.0)
+                    return func(*args, **kwargs).masked_fill(~held, self._undefined)
+        self._calls += 1
+        self._refuse_sizes(args)
+        result = func(*args, **kwargs)
+        self._refuse_sizes([result])
+        if _lost_a_write(func, args, kwargs, result):
+            raise Invalid("it writes two values to one place, and PyTorch does not say which stays")
+        return result
+
+    def _refuse_sizes(self, values: Sequence[Any]) -> None:
+        if not self._not_sizes:
+            return
+        if self._calls > _MOST_OPERATORS or any(number in self._not_sizes for number in _numbers(values)):
+            raise Invalid("it takes the value for a size")
+
+
+def _lost_a_write(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
+    """Whether a repeated index made one write replace another. Sums, and repeats of one value, are well defined."""
+    name = name_of(func)
+    if name not in ("index_put", "_index_put_impl", "scatter", "index_copy", "put", "max_unpool2d", "max_unpool3d"):
+        return False
+    given = arguments_of(func, args, kwargs)
+    if given.get("accumulate") or given.get("reduce") or "value" in given or not result.numel():
+        return False
+    if name == "scatter":
+        stored = result.gather(given["dim"], given["index"])
+        written = given["src"][tuple(map(slice, given["index"].shape[: given["src"].ndim]))]
+    elif name == "index_copy":
+        stored = result.index_select(given["dim"], given["index"])
+        written = given["source"]
+    elif name == "put":
+        stored = result.take(given["index"])
+        written = given["source"].reshape(stored.shape)
+    elif name.startswith("max_unpool"):
+        first = -int(name[-2])
+        stored = result.flatten(first).gather(-1, given["indices"].flatten(first))
+        written = given["self"].flatten(first)
+    else:
+        stored = torch.ops.aten.index(result, given["indices"])
+        written = given["values"]
+    written = written.to(stored.dtype)
+    return bool(((stored != written) & (written == written)).any())
+
+
+def _numbers(values: Sequence[Any]) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _numbers(value)
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield int(value)
+
+
+def evaluate_if_valid(
+    flat: Flat,
+    sample: Tensors,
+    usual: Sequence[np.ndarray] = (),
+    after: Sequence[Tensors] = (),
+    not_sizes: Collection[int] = (),
+) -> list[np.ndarray]:
+    """PyTorch's outputs. It raises Invalid, or whatever the model does.
+
+    `usual` are the outputs on an input that is known to be valid: what is not finite there need not be here, and
+    without them only NaN counts. `not_sizes` are values too large to allocate or to loop over.
+    """
+    watch = _Watch(not_sizes)
+    outputs = flat.evaluate(sample, after, lambda: watch)
+    # Such a cast does no harm where its result is thrown away, as log(0) is in T5's relative positions.
+    for other in (0, 1, 100) if watch.overflowed else ():
+        again = flat.evaluate(sample, after, functools.partial(_Watch, not_sizes, other))
+        if not all(a.tobytes() == b.tobytes() for a, b in zip(outputs, again, strict=True)):
+            raise Invalid(f"it casts values that {watch.overflowed} cannot hold")
+    for index, output in enumerate(outputs):
+        if metrics.is_float(output) and not np.isfinite(output).all():
+            for test in (np.isnan, np.isinf) if usual else (np.isnan,):
+                if test(output).any() and not (usual and test(usual[index]).any()):
+                    raise Invalid(f"{flat.output_names[index]} is not finite")
+    return outputs

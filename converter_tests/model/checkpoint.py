@@ -1,0 +1,156 @@
+"""Finds the sets of weights in a checkpoint that fit a model, and loads one of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.errors import UsageError, some
+from ..core.files import shown
+from ..core.finding import Finding, FindingKind, Severity
+from .checkpoint_file import SAVE_WEIGHTS, read_checkpoint
+
+_USUAL = ("state_dict", "model_state_dict", "model", "net", "module")  # in the order of preference
+_WRAPPERS = ("module", "_orig_mod")
+_DEPTH = 4  # of dicts in dicts
+
+
+def _choice_words(subject: str, file: str, unfit: dict[str, str], others: list[str], unused: list[str]) -> str:
+    words = f"the weights are `{subject}` of {file}"
+    for name, problems in unfit.items():
+        words += f", since `{name}` does not fit the model ({problems})"
+    if others:
+        words += f"; it also has {some(f'`{name}`' for name in others)}, which --checkpoint-key chooses"
+    if unused:
+        words += f"; not used: {some(unused, 4)}"
+    return words
+
+
+CHECKPOINT_CHOICE = FindingKind("checkpoint-choice", Severity.NOTE, _choice_words)
+
+
+@dataclass(frozen=True, eq=False)
+class _Weights:
+    """The tensors of one dict in the file, or those of them whose keys share a prefix."""
+
+    nest: tuple[str, ...]  # the keys that lead to the dict
+    prefix: str
+    state: dict[str, Any]  # by the model's own keys, where they have one
+    beside: tuple[str, ...] = ()  # the dict's keys outside the prefix
+
+    @property
+    def name(self) -> str:
+        return ".".join([*self.nest, *filter(None, [self.prefix])]) or "top"
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """The usual places come first, and the model's own weights before their moving average."""
+        places = [_USUAL.index(key) if key in _USUAL else len(_USUAL) for key in (*self.nest, *self.prefix.split("."))]
+        return "ema" in self.name.lower(), bool(self.prefix), places
+
+
+def load_checkpoint(module: nn.Module, path: Path, key: str = "") -> list[Finding]:
+    """`key` chooses among several sets of weights. Return a finding on the choice, if there was one to make."""
+    wanted = module.state_dict()
+    data, passed_over = read_checkpoint(path)
+    found = sorted(
+        (one for nest, state in _dicts(data) for one in _sets(nest, state, wanted)), key=lambda one: one.rank
+    )
+    if not found and passed_over:
+        raise UsageError(
+            f"{shown(path)} holds no state dict, but a pickled {some(passed_over, 3)}, and loading that could run "
+            f"code. {SAVE_WEIGHTS}"
+        )
+    if not found:
+        held = f"its keys are {some(data)}" if isinstance(data, dict) else f"it holds a {type(data).__name__}"
+        raise UsageError(f"{shown(path)} has no state dict: {held}")
+    fitting = [one for one in found if not _problems(one.state, wanted)]
+    named = [one for one in found if one.name == key] or [one for one in found if f".{key}." in f".{one.name}."]
+    if key and not named:
+        names = some(one.name for one in fitting or found)
+        raise UsageError(f"{shown(path)} has no weights under {key!r}; --checkpoint-key can be: {names}")
+    # Of sets that do not fit, the nearest one makes the most useful message.
+    used = max(named or found, key=lambda one: len(wanted) + 1 if one in fitting else len(one.state.keys() & wanted))
+    if problems := _problems(used.state, wanted):
+        raise UsageError(f"{shown(path)} does not fit the model: {problems}")
+    module.load_state_dict(used.state, strict=False)
+
+    others = [one for one in fitting if one is not used]
+    preferred = [one for one in found[: found.index(used)] if 2 * len(one.state.keys() & wanted) > len(wanted)]
+    unfit = [one for one in preferred if one not in fitting and not key]
+    if not (others or unfit or used.prefix or set(used.nest) - set(_USUAL)):
+        return []
+    prefixes = tuple(f"{one.prefix}." for one in others)
+    finding = CHECKPOINT_CHOICE(
+        used.name,
+        file=shown(path),
+        unfit={unfit[0].name: _problems(unfit[0].state, wanted)} if unfit else {},
+        others=[one.name for one in others],
+        unused=[name for name in used.beside if not name.startswith(prefixes)],
+    )
+    return [finding]
+
+
+def _dicts(data: Any, nest: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Those that hold tensors."""
+    if not isinstance(data, dict) or len(nest) > _DEPTH:
+        return
+    items = {str(key): value for key, value in dict.items(data)}  # a passed-over object may have its own `items`
+    if any(isinstance(value, torch.Tensor) for value in items.values()):
+        yield nest, items
+    for key, value in items.items():
+        yield from _dicts(value, (*nest, key))
+
+
+def _sets(nest: tuple[str, ...], state: dict[str, Any], wanted: Mapping[str, Any]) -> Iterator[_Weights]:
+    """The whole dict, and its part under each prefix that stands before one of the model's keys."""
+    by_bare_key = {_bare(key): key for key in wanted}
+
+    def renamed(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {key if key in wanted else by_bare_key.get(_bare(key), key): value for key, value in tensors.items()}
+
+    whole, prefixes = renamed(state), dict[str, None]()
+    for parts in (key.split(".") for key in whole if key not in wanted):
+        cuts = [cut for cut in range(1, len(parts)) if _bare(".".join(parts[cut:])) in by_bare_key]
+        if cuts := [cut for cut in cuts if parts[cut] not in _WRAPPERS]:
+            prefixes[".".join(parts[: cuts[0]])] = None
+    for prefix in prefixes:
+        inside = {key[len(prefix) + 1 :]: value for key, value in state.items() if key.startswith(f"{prefix}.")}
+        beside = tuple(key for key in state if not key.startswith(f"{prefix}."))
+        if not _problems(renamed(inside), wanted):  # it is a set of its own, and no stray part of the whole
+            whole = {key: value for key, value in whole.items() if key in wanted or key in beside}
+        yield _Weights(nest, prefix, renamed(inside), beside)
+    if whole:
+        yield _Weights(nest, "", whole)
+
+
+def _bare(key: str) -> str:
+    """Wrappers can sit at any depth, and a model may itself have a child called `module`."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _problems(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    sized = {key: x for key, x in wanted.items() if isinstance(x, torch.Tensor) and not nn.parameter.is_lazy(x)}
+    # safetensors stores tied weights once, and old checkpoints have no batch counters.
+    present = {sized[key].data_ptr() for key in state if key in sized}
+    missing = [
+        key
+        for key in wanted
+        if key not in state
+        and not key.endswith("num_batches_tracked")
+        and not (key in sized and sized[key].data_ptr() in present)
+    ]
+    problems = {
+        "missing keys": missing,
+        "unexpected keys": [key for key in state if key not in wanted],
+        "wrong shapes": [
+            f"{key} {tuple(value.shape)} instead of {tuple(sized[key].shape)}"
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor) and key in sized and value.shape != sized[key].shape
+        ],
+        "no tensors": [key for key, value in state.items() if key in sized and not isinstance(value, torch.Tensor)],
+    }
+    return "; ".join(f"{kind}: {some(keys, 20)}" for kind, keys in problems.items() if keys)

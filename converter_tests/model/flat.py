@@ -1,0 +1,184 @@
+"""The wrapper that every converter gets: tensors in, tensors out."""
+
+import contextlib
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ..core.errors import CaseError, NoOutputs, UsageError
+from ..sources.built import Call
+from . import objects
+from .state import Snapshot
+
+Tensors = tuple[torch.Tensor, ...]
+Mode = Callable[[], contextlib.AbstractContextManager[Any]]
+_Item = TypeVar("_Item")
+MAX_NESTING = 32
+
+
+def named_leaves(value: Any, name: str = "", depth: int = 0, in_objects: bool = True) -> Iterator[tuple[str, Any]]:
+    """Everything inside nested tuples, lists, dicts, dataclasses and objects, by dotted name. None is left out."""
+    if depth > MAX_NESTING:
+        raise CaseError(f"the output is nested deeper than the limit of {MAX_NESTING}")
+    items: Any
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    elif isinstance(value, tuple | list):
+        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif in_objects and (fields := objects.fields_of(value)):
+        items = fields.items()
+    else:
+        if value is not None:
+            yield name, value
+        return
+    for key, item in items:
+        yield from named_leaves(item, f"{name}.{key}" if name else str(key), depth + 1, in_objects)
+
+
+def tensors_in(value: Any) -> Tensors:
+    return tuple(leaf for _, leaf in named_leaves(value) if isinstance(leaf, torch.Tensor))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy that shares nothing with the model."""
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().resolve_conj()
+    return np.array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), order="C")
+
+
+def _unique(names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
+    seen = list(taken)
+    for name in names:
+        while name in seen:
+            name += "_"
+        seen.append(name)
+    return tuple(seen[len(taken) :])
+
+
+class Flat(nn.Module):
+    """Calls `model` as in an example call, with the example's tensors replaced by its own arguments."""
+
+    def __init__(self, model: nn.Module, example: Call) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        self.copies_inputs = False  # set when the model turns out to write to an input
+        self.output_names: tuple[str, ...] = ()
+        self.selected: tuple[int, ...] | None = None  # the places of the outputs that it returns, if not all
+        self.in_objects: set[str] = set()  # the inputs and outputs that an object holds, as a cache does
+        self.ignored: tuple[str, ...] = ()
+        self.initial: Snapshot | None = None  # the state to return to after each evaluation
+        self.changed: dict[str, None] = {}  # the names of what evaluations have changed in it
+        self.state: tuple[str, ...] = ()  # those names, once they are known to affect the outputs
+        paths, self._spec = pytree.tree_flatten_with_path(objects.opened(example))
+        self._slots = [index for index, (_, leaf) in enumerate(paths) if isinstance(leaf, torch.Tensor)]
+        self._constants = [None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in paths]
+        self.input_names = _unique([self._input_name(paths[index][0]) for index in self._slots])
+        plain = {pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(example)[0]}
+        slots = zip(self.input_names, self._slots, strict=True)
+        self.in_objects.update(name for name, index in slots if pytree.keystr(paths[index][0]) not in plain)
+        self._has_objects = bool(self.in_objects)
+
+    def _input_name(self, path: Sequence[Any]) -> str:
+        keys = [next(getattr(key, kind) for kind in ("idx", "key", "name") if hasattr(key, kind)) for key in path]
+        if keys[0] == 0:
+            names = positional_names(self.model)
+            keys[1] = names[keys[1]] if keys[1] < len(names) else f"input_{keys[1]}"
+        return re.sub(r"\W", "_", "_".join(map(str, keys[1:])))
+
+    def flatten(self, call: Call) -> Tensors:
+        leaves, spec = pytree.tree_flatten(objects.opened(call))
+        others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        if spec != self._spec or others != self._constants:
+            raise UsageError("the inputs differ from one another in more than their tensors' values")
+        return tuple(leaves[index].detach().cpu() for index in self._slots)
+
+    def nested(self, *tensors: torch.Tensor) -> Any:
+        """The model's own output."""
+        leaves = list(self._constants)
+        for index, tensor in zip(self._slots, tensors, strict=True):
+            leaves[index] = tensor.clone() if self.copies_inputs else tensor
+        call = pytree.tree_unflatten(leaves, self._spec)
+        args, kwargs = objects.closed(call) if self._has_objects else call
+        return self.model(*args, **kwargs)
+
+    def forward(self, *tensors: torch.Tensor) -> Tensors:
+        return self._chosen(tensors_in(self.nested(*tensors)))
+
+    def select(self, places: Sequence[int]) -> None:
+        """From now on, return only these of the model's outputs."""
+        self.selected = tuple(places)
+        self.output_names = self._chosen(self.output_names) if self.output_names else ()
+
+    def _chosen(self, outputs: Sequence[_Item]) -> tuple[_Item, ...]:
+        return tuple(outputs if self.selected is None else (outputs[place] for place in self.selected))
+
+    @contextlib.contextmanager
+    def called(self, after: Sequence[Tensors] = ()) -> Iterator[None]:
+        """For whatever calls the model: one with state first gets the calls in `after`, and is reset at the end."""
+        try:
+            for sample in after if self.state else ():
+                self._call(sample, contextlib.nullcontext)
+            yield
+        finally:
+            if self.initial:
+                self.changed.update(dict.fromkeys(self.initial.changed()))
+                self.initial.restore()
+
+    def evaluate(
+        self, tensors: Tensors, after: Sequence[Tensors] = (), mode: Mode = contextlib.nullcontext
+    ) -> list[np.ndarray]:
+        """The outputs of one call, made within `mode()`."""
+        with self.called(after):
+            return self._call(tensors, mode)
+
+    def evaluate_each(self, calls: Sequence[Tensors], mode: Mode = contextlib.nullcontext) -> list[list[np.ndarray]]:
+        """Return the outputs for each call. With state they are consecutive calls, and otherwise separate ones."""
+        return self.evaluate_calls(calls, mode) if self.state else [self.evaluate(call, mode=mode) for call in calls]
+
+    def evaluate_calls(self, calls: Sequence[Tensors], mode: Mode = contextlib.nullcontext) -> list[list[np.ndarray]]:
+        """The outputs of consecutive calls, with no reset between them."""
+        with self.called():
+            return [self._call(tensors, mode) for tensors in calls]
+
+    @torch.no_grad()
+    def _call(self, tensors: Tensors, mode: Mode) -> list[np.ndarray]:
+        """Run eagerly on copies, and learn the outputs' names."""
+        copies = [tensor.clone() for tensor in tensors]
+        versions = [copy._version for copy in copies]
+        with mode():
+            result = self.nested(*copies)
+        leaves = list(named_leaves(result))
+        self.copies_inputs |= versions != [copy._version for copy in copies]
+        outputs = self._chosen([(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)])
+        self.ignored = tuple(name or "output" for name, leaf in leaves if not isinstance(leaf, torch.Tensor))
+        if not outputs:
+            raise NoOutputs("the model returns no tensor, so there is nothing to compare")
+        if not self.output_names:
+            names = [f"output_{name}" if name[:1].isdigit() else name or "output" for name, _ in outputs]
+            # Siblings keep a common parent, by which rows that belong together are known.
+            self.output_names = _unique(names, self.input_names)
+            plain = dict(named_leaves(result, in_objects=False))
+            pairs = zip(self.output_names, outputs, strict=True)
+            self.in_objects.update(name for name, (place, _) in pairs if place not in plain)
+        elif len(outputs) != len(self.output_names):
+            raise CaseError("the number of the model's outputs depends on its input, which no converted file can do")
+        return [to_numpy(leaf) for _, leaf in outputs]
+
+
+def positional_names(model: nn.Module, required: bool = False) -> list[str]:
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and not (required and p.default is not p.empty)
+    ]

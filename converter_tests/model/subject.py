@@ -1,0 +1,120 @@
+"""What a file is compared with: a model, the inputs to compare on, and what PyTorch returns for them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..compare.tolerance import Rule
+from ..core.artifact import Port
+from ..core.finding import Finding
+from ..core.model_settings import Weights
+from ..core.result import Visibility
+from ..core.sample import Sample, ordinary
+from ..targets.interface import Model
+from .flat import Flat, Tensors, to_numpy
+
+Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names. Axes of one name vary together
+
+
+def axis_name(axis: int, size: int) -> str:
+    """Axes of one number and size are taken to vary together, as a text's ids and mask do."""
+    return f"axis{axis}_of_{size}"
+
+
+class HeldModel:
+    """A model that is freed once it has been converted, and built again only if a check asks for it."""
+
+    def __init__(self, flat: Flat, rebuild: Callable[[], Flat]) -> None:
+        self._flat: Flat | None = flat
+        self._rebuild = rebuild
+
+    def get(self) -> Flat:
+        if self._flat is None:
+            self._flat = self._rebuild()
+        return self._flat
+
+    def release(self) -> None:
+        self._flat = None
+
+
+@dataclass(frozen=True)
+class WeightsInUse:
+    kind: Weights = Weights.UNTOUCHED  # never AUTO
+    replaced: str = ""  # a digest of a user's own, where they were conditioned
+    may_be_conditioned: bool = False  # some are the model's own, and the user has not asked to leave them alone
+    may_be_untrained: bool = False  # besides that, nothing vouches for them
+    hide_layers: bool = False  # they would let a fault pass
+
+
+@dataclass(frozen=True)
+class Steps:
+    """PyTorch's side of a sequence in which outputs are the next call's inputs."""
+
+    sources: Mapping[int, int]  # for each input that is state, the output that it comes from
+    inputs: Sequence[Tensors]
+    expected: Sequence[Sequence[np.ndarray]]
+    own_drift: Sequence[float]  # how far rounding has moved PyTorch itself by each step
+    stopped: str = ""  # why there are fewer steps than usual
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: HeldModel
+    input_names: tuple[str, ...]
+    names: tuple[str, ...]  # of the outputs that are compared
+    samples: Sequence[Sample]  # ordinary ones, then probes. The first is the one that the converter traces
+    rule: Rule
+    state: tuple[str, ...] = ()  # what the model remembers. If anything, the samples are consecutive calls
+    weights: WeightsInUse = WeightsInUse()
+    visibility: Visibility | None = None
+    calibration: Sequence[Sample] = ()
+    dynamic_axes: Axes = field(default_factory=dict)
+    layouts: Mapping[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
+    labels: Sequence[set[int]] = ()  # the right classes of the first samples
+    steps: Steps | None = None
+    source: str = ""  # of a generated model, as Python
+    findings: Sequence[Finding] = ()  # what building it has shown
+
+    @classmethod
+    def of(cls, flat: Flat, rebuild: Callable[[], Flat], samples: Sequence[Sample], rule: Rule) -> "Subject":
+        return cls(HeldModel(flat, rebuild), flat.input_names, flat.output_names, samples, rule, flat.state)
+
+    @property
+    def ordinary(self) -> list[Sample]:
+        return ordinary(self.samples)
+
+    @property
+    def calibration_order(self) -> tuple[str, ...]:
+        """Where the calibration samples came from, in words."""
+        return tuple(dict.fromkeys(sample.words for sample in self.calibration))
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._ports(self.input_names, self.samples[0].inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._ports(self.names, self.samples[0].expected)
+
+    def _ports(self, names: Iterable[str], tensors: Iterable[Any]) -> tuple[Port, ...]:
+        return tuple(
+            Port(name, tuple(x.shape), self.layouts.get(name, ""), dtype=str(x.dtype).removeprefix("torch."))
+            for name, x in zip(names, tensors, strict=True)
+        )
+
+    def to_convert(self) -> Model:
+        """Return what a converter gets, with a copy of the first input to trace."""
+        return Model(
+            self.model.get(),
+            example=tuple(tensor.clone() for tensor in self.samples[0].inputs),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            dynamic_axes=self.dynamic_axes,
+            calibration=[sample.inputs for sample in self.calibration],
+        )
+
+    def arrays(self, place: int) -> list[np.ndarray]:
+        """Return one sample's inputs, as a file takes them."""
+        return [to_numpy(tensor) for tensor in self.samples[place].inputs]

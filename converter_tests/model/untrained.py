@@ -1,0 +1,93 @@
+"""Decides which of a model's weights are untrained."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..core.case import Case, SourceKind
+from ..core.errors import UsageError, describe
+from .conditioning import is_constant
+from .flat import to_numpy
+from .loading import load_model
+
+
+@dataclass(frozen=True)
+class SecondBuild:
+    """How a model differs from another build of it with another seed."""
+
+    random: tuple[str, ...] = ()  # the tensors of its state dict that differ
+    shared: bool = False  # the two hold the very same parameters, so changing these would change the user's own
+
+
+def build_again(case: Case, model: nn.Module) -> SecondBuild:
+    if case.model.source.kind is SourceKind.LIVE:
+        return SecondBuild()
+    with torch.random.fork_rng(devices=[]):
+        other = load_model(case, seed=1).module
+    other_state = other.state_dict()
+    random = [
+        name
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor) and not _same(tensor, other_state.get(name))
+    ]
+    return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, other.parameters())}))
+
+
+def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
+    """A model that can be built only once, as one that registers an operator, keeps its weights."""
+    try:
+        return build_again(case, model)
+    except (Exception, SystemExit) as error:
+        print(f"a second build failed, so the weights count as fixed: {describe(error)}")
+        return SecondBuild(shared=True)
+
+
+def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    if other is None or nn.parameter.is_lazy(other) or other.shape != tensor.shape:
+        return False
+    dense = [one if one.layout is torch.strided else one.to_dense() for one in (tensor, other)]
+    return np.array_equal(to_numpy(dense[0]), to_numpy(dense[1]), equal_nan=True)
+
+
+def require_fixed_weights(case: Case, model: nn.Module) -> None:
+    """An existing file can only match weights that do not change from one build to the next."""
+    if random := build_again(case, model).random:
+        raise UsageError(
+            f"building {case.model.name} twice gives different weights ({random[0]}), so no file can match it. "
+            "Give the weights that the file was converted from with --checkpoint."
+        )
+
+
+@dataclass(frozen=True)
+class Untrained:
+    whole: bool = False
+    modules: Sequence[nn.Module] = ()  # the untrained ones, where they lie beside a trained part
+
+
+def find_untrained(model: nn.Module, random: Collection[str]) -> Untrained:
+    """Return the modules whose parameters are all random or constant.
+
+    Beside a trained part, only layers with random parameters count: a constant there may have been learned.
+    """
+    random = set(random)
+
+    def is_fixed(name: str, parameter: torch.Tensor) -> bool:
+        return name not in random and not is_constant(parameter)
+
+    parameters = dict(model.named_parameters())
+    if random & parameters.keys() and not any(is_fixed(*item) for item in parameters.items()):
+        return Untrained(whole=True)
+    chosen = []
+    for prefix, module in model.named_modules():
+        own = dict(module.named_parameters(prefix, recurse=False))
+        if random & own.keys() and not any(is_fixed(*item) for item in own.items()):
+            chosen.append(module)
+    return Untrained(modules=chosen)
+
+
+def has_default_layers(model: nn.Module) -> bool:
+    """Whether some parameter is all one value, as a new norm layer's are. Leaving such a layer out changes nothing."""
+    return any(parameter.numel() > 1 and is_constant(parameter) for parameter in model.parameters())

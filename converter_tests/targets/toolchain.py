@@ -1,0 +1,104 @@
+"""A target's converters and runtime, imported and ready to call. Only workers import this."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.arithmetic import Arithmetic
+from ..core.artifact import Artifact, Precision
+from .flow import Flow
+from .interface import OpenFile, Options
+from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer
+from .registry import BY_SUFFIX
+
+
+def module_name(folder: str, name: str) -> str:
+    return f"{__package__}.{folder}.{name}"
+
+
+def _imported(folder: str, name: str) -> Any:
+    return importlib.import_module(module_name(folder, name))
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A module is imported when it is first asked for, so that a broken package fails the stage that needs it."""
+
+    flow: Flow
+    options: Options
+    precision: Precision = Precision.FP32
+    threads: int = 1
+
+    @property
+    def exporter(self) -> Exporter:
+        return _imported("converters", self.flow.converters[0].module)
+
+    @property
+    def compilers(self) -> list[Compiler]:
+        return [_imported("converters", converter.module) for converter in self.flow.converters[1:]]
+
+    @property
+    def quantizer(self) -> Quantizer:
+        assert self.flow.quantizer
+        return _imported("converters", self.flow.quantizer.module)
+
+    @property
+    def runtime(self) -> FileOpener:
+        return _imported("runtimes", self.flow.runtime.module)
+
+    @property
+    def inspector(self) -> Inspector:
+        return _imported("formats", self.flow.runtime.inspector)
+
+    @property
+    def checkers(self) -> list[Checker]:
+        """The format, and the converters that check their own work."""
+        modules = [_imported("formats", self.flow.runtime.checker)] if self.flow.runtime.checker else []
+        modules += [_imported("converters", converter.module) for converter in self.flow.converters]
+        if self.quantizes:
+            modules.append(self.quantizer)
+        return [module for module in modules if isinstance(module, Checker)]
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.flow.quantizer) and self.precision is not Precision.FP32
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.flow.runtime.arithmetic(self.options, self.precision)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the file or the arithmetic has less precision than float32, so that budgets apply."""
+        return self.precision is not Precision.FP32 or self.arithmetic is not Arithmetic.FLOAT32
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether activations must stay within a range: one that they were calibrated for, or that of float16."""
+        return self.precision is Precision.INT8 or self.arithmetic is not Arithmetic.FLOAT32
+
+    def check(self, artifact: Artifact) -> None:
+        for checker in self.checkers:
+            checker.check(artifact, self.options)
+
+    def open(self, artifact: Artifact) -> contextlib.AbstractContextManager[OpenFile]:
+        return self.runtime.open_file(artifact, self.options, self.threads)
+
+    @property
+    def baseline(self) -> Toolchain:
+        """A step nearer to the CPU in float32. It equals this toolchain if this one is there."""
+        return replace(self, options={**self.options, **self.flow.runtime.baseline(self.options, self.precision)})
+
+    @property
+    def on_cpu(self) -> Toolchain:
+        return self if self.baseline == self else self.baseline.on_cpu
+
+    def without_optimisations(self, artifact: Artifact) -> Toolchain | None:
+        """Return the usual runtime of the file's format at its plainest, if there is such a thing."""
+        flow = BY_SUFFIX.get(artifact.suffix)
+        if flow is None or flow.runtime.plain is None or flow.missing():
+            return None
+        return Toolchain(flow, flow.with_defaults({**self.options, **flow.runtime.plain}), threads=self.threads)

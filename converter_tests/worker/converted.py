@@ -1,0 +1,107 @@
+"""The origin of a file that the target's own converters make."""
+
+import contextlib
+import functools
+import gc
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..core.artifact import Artifact, Port
+from ..core.errors import UsageError, suggest
+from ..core.job import Job
+from ..core.names import named
+from ..core.result import Stage
+from ..model import scripted, tracing
+from ..model.subject import Axes, Subject, axis_name
+from ..targets.interface import Model, OpenFile, Workspace
+from ..targets.toolchain import Toolchain
+from .heap import fill_heap_gaps, return_free_memory
+from .origin import named_layouts
+from .saving import save_data
+from .sharing import convert_once
+from .stages import Stages
+
+_WORTH_COLLECTING = 10_000_000  # weights. A full collection is a large part of a small case's time
+
+
+@dataclass(frozen=True)
+class Converted:
+    job: Job
+    tools: Toolchain
+    has_float_file: bool = True
+
+    def outputs(self, names: Sequence[str], in_objects: Collection[str]) -> Sequence[int]:
+        return range(len(names))
+
+    def layouts(self, ports: Sequence[Port], in_objects: Collection[str]) -> dict[str, str]:
+        if "layouts" not in self.tools.options:
+            return {}
+        return named_layouts(self.tools.options["layouts"], ports, in_objects, ranks=range(4, 5))
+
+    def dynamic_axes(self, inputs: Sequence[Port]) -> Axes:
+        axes: dict[int, dict[int, str]] = {}
+        names = [port.name for port in inputs]
+        for item in self.tools.options.get("dynamic", ()):
+            name, _, number = str(item).rpartition(":")
+            axis = int(number)
+            places = named(name, names) if name else range(len(inputs))
+            chosen = [place for place in places if axis < len(inputs[place].shape)]
+            if not chosen:
+                raise UsageError(f"{self.tools.flow.name}: dynamic={item} fits no input.{suggest(name, names)}")
+            for place in chosen:
+                axes.setdefault(place, {})[axis] = axis_name(axis, inputs[place].shape[axis])
+        return axes
+
+    def supply(self, subject: Subject, stages: Stages) -> Artifact:
+        tools = self.tools
+        workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory)
+        with stages(Stage.CONVERT), self._convertible(subject, stages) as model:
+            export = functools.partial(tools.exporter.convert, model, tools.options, workspace)
+            artifact = stages.produced(convert_once(self.job.folder, self.job.shared_export, export))
+            artifact = compiled(artifact, tools, workspace)
+        if tools.quantizes:
+            with stages(Stage.QUANTIZE), self._convertible(subject, stages) as model:
+                unquantized = stages.produced(artifact.set_aside())
+                artifact = stages.produced(tools.quantizer.quantize(unquantized, model, tools.options, workspace))
+        del model, export
+        if self.job.save_data:
+            save_data(artifact.path, subject)
+        self._free(subject)
+        return artifact
+
+    def paired(self, file: OpenFile, artifact: Artifact) -> Artifact:
+        return artifact
+
+    @contextlib.contextmanager
+    def _convertible(self, subject: Subject, stages: Stages) -> Iterator[Model]:
+        """Give the model in a form that the converter takes, and report what a tracer freezes meanwhile."""
+        model = subject.to_convert()
+        with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, subject.model.get().called():
+            yield scripted.in_form(model, self.tools.flow.converters[0].takes(self.tools.options))
+        stages.add(tracing.findings_of(frozen))
+
+    def _free(self, subject: Subject) -> None:
+        """Free the model before the runtime loads. The converter may have changed it in any case."""
+        model = subject.model.get()
+        weights = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+        if self.job.case.model.in_catalogue and not self.job.case.target.file:
+            # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
+            for parameter in model.parameters():
+                parameter.data = parameter.new_empty(0)
+        del model
+        subject.model.release()
+        # torch.export leaves the weights of what it traced in this table.
+        tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+        if weights > _WORTH_COLLECTING:
+            gc.collect()
+        if self.job.low_memory:
+            return_free_memory()
+
+
+def compiled(artifact: Artifact, tools: Toolchain, workspace: Workspace) -> Artifact:
+    """Pass an exported file through the rest of the target's converters."""
+    for compiler in tools.compilers:
+        artifact = compiler.convert(artifact, tools.options, workspace)
+    return artifact

@@ -1,1 +1,0 @@
-"""Loads a model's weights, conditions untrained ones, and measures which layers they let a comparison see."""

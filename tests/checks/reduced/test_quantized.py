@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ai_edge_quantizer import recipe
+from conftest import NET, QUICK, ROOT, codes, finding, write
+
+from converter_tests.core.artifact import Artifact, Precision
+from converter_tests.core.errors import CaseError
+from converter_tests.targets.formats import tflite
+from converter_tests.targets.registry import FLOWS
+
+MODEL = "custom/FlattenAfterConv"
+CASES = ROOT / "scripts" / "benchmarks" / "precision_cases.py"
+PRECISIONS = ("fp16", "int8-dynamic", "int8")
+
+CLASSIFIER = """
+class Net(nn.Sequential):
+    custom_input_shape = (1, 3, 8, 8)
+
+    def __init__(self):
+        first = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+        super().__init__(*first, nn.Conv2d(8, 50, 6), nn.BatchNorm2d(50), nn.Flatten())
+"""
+
+CHAOTIC_PADDING = """
+class Named(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+
+    def example_inputs(self):
+        return torch.randn(1, 6, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([[1, 1, 1, 0, 0, 0]])
+
+    def forward(self, x, mask):
+        y = super().forward(x)
+        return torch.where(mask[..., None] > 0, y, 3 * (200 * y).sin())
+
+class Unnamed(Named):
+    def forward(self, x, kind):
+        return super().forward(x, kind)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        *((f"{name}precision={kind}", "float32") for name in ("litert:", f"{QUICK},") for kind in PRECISIONS),
+        ("onnx:precision=int8", "float32"),
+        ("litert:precision=int8,io=int", "int8"),
+        ("litert:precision=int8,io=uint8", "uint8"),
+    ],
+)
+def test_each_precision_passes_and_reports_its_cost(cli, target, dtype):
+    run = cli("run", MODEL, "--target", target)
+    result = run.result
+    cost, (output,) = result["quantization"], result["outputs"]
+    assert (result["status"], result["stages"]["quantize"]) == ("pass", "success")
+    assert output["min_snr_db"] < output["snr_db"] < 90
+    assert cost["float_outputs"][0]["relative_error"] < 1e-5
+    assert cost["size"] < cost["float_size"] or target.startswith("onnx")  # whose new nodes outweigh so few weights
+    assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}
+    assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype)
+    assert " dB  conv (" in run.text
+    assert 'class="layers"' in Path("out/report.html").read_text()
+
+
+def test_a_missed_budget_ranks_the_layers(cli):
+    run = cli("run", MODEL, "--target", "litert:precision=int8", "--min-snr", "output=70")
+    assert run.status == 1
+    assert (finding(run.result, "snr-under-budget")["budget"], "noisiest-layers" in run.codes) == (70, True)
+    assert 'class="layers"' in Path("out/report.html").read_text()
+
+
+def test_a_wrong_conversion_is_not_put_down_to_quantization(cli):
+    write("a.py", NET, "class Resized(Net):\n    def forward(self, x): return F.interpolate(self.body(x), (7, 5))")
+    result = cli("run", "a.py:Resized", "--target", "litert:precision=fp16").result
+    assert ("before-quantization" in codes(result), result["quantization"]["float_failed"]) == (True, True)
+
+
+def test_a_file_that_is_not_quantized_fails_the_check_but_is_still_compared(cli):
+    result = cli("run", "custom/ExactGelu", "--target", "litert:precision=fp16").result
+    assert (result["status"], result["stage"], result["stages"]["compare"]) == ("error", "check", "success")
+
+
+def test_float_inputs_and_outputs_fail_the_check_when_integers_were_asked_for(cli):
+    file = Path(cli("run", MODEL, "--target", "litert:precision=int8", "--keep").result["artifact"])
+    tflite.check(Artifact(file, precision=Precision.INT8), {"io": "float"})
+    with pytest.raises(CaseError, match="io=int was asked for"):
+        tflite.check(Artifact(file, precision=Precision.INT8), {"io": "int"})
+
+
+def test_operators_left_in_float_are_listed(cli):
+    rules = [*recipe.dynamic_wi8_afp32(), {"regex": ".*", "operation": "CONV_2D", "algorithm_key": "no_quantize"}]
+    Path("recipe.json").write_text(json.dumps(rules))
+    result = cli("run", MODEL, "--target", "litert:precision=int8-dynamic,recipe=recipe.json").result
+    assert (result["status"], result["quantization"]["float_ops"]) == ("pass", ["CONV_2D x1"])
+
+
+def test_a_users_weights_need_calibration_data_whose_order_and_saturation_are_recorded(cli):
+    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
+    command = ("run", "net.py:trained", "--target", "litert:precision=int8")
+    run = cli(*command)
+    assert (run.status, "--calibration" in run.text) == (2, True)
+    Path("data").mkdir()
+    for number in (10, 9):
+        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-1, 1, (1, 3, 6, 8)))
+    cost = cli(*command, "--calibration", "data").result["quantization"]
+    assert cost["calibration"] == ["data/9.npy", "data/10.npy"]
+    assert cost["saturated"]["input args_0"] == 8
+
+
+def test_minmax_calibration_covers_every_file_where_the_average_clips(cli):
+    Path("data").mkdir()
+    for number, size in enumerate((0.2, 1, 1, 1)):
+        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-size, size, (1, 3, 6, 8)))
+    write("net.py", NET)
+    targets = [f"--target=litert:precision=int8,calibrator={kind}" for kind in ("average", "minmax")]
+    average, minmax = cli("run", "net.py", *targets, "--calibration=data", "--input=data").results
+    assert (average["quantization"]["saturated"]["input args_0"], minmax["quantization"]["saturated"]) == (3, {})
+
+
+@pytest.mark.parametrize("calibrator", ["auto", "average"])
+def test_the_order_of_calibration_files_does_not_change_the_file(cli, calibrator):
+    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
+    arrays = [np.random.default_rng(size).uniform(-size, size, (1, 3, 6, 8)) for size in (1, 2, 3, 5)]
+    hashes = set()
+    for folder, ordered in (("forwards", arrays), ("backwards", arrays[::-1])):
+        Path(folder).mkdir()
+        for number, array in enumerate(ordered):
+            np.save(f"{folder}/{number}.npy", array)
+        target = f"--target=litert:precision=int8,calibrator={calibrator}"
+        hashes.add(cli("run", "net.py:trained", target, "--calibration", folder, "--keep").result["sha256"])
+    assert len(hashes) == 1 and all(hashes)
+
+
+@pytest.mark.parametrize("target", ["litert:precision=int8", f"{QUICK},precision=int8"])
+def test_useless_int8_files_fail_with_their_cause_and_their_twins_pass(cli, target):
+    causes = {"PackedScores": "part-lost", "SeparateScores": "", "SmallMask": ""}
+    causes |= {"AddedMask": "layer-flattened", "FilledMask": "layer-flattened"}
+    models = [f"{CASES}:{name}" for name in causes]
+    for result in cli("run", *models, "--target", target, "--no-probes").results:
+        cause = causes[result["model"].rpartition(":")[2]]
+        assert (result["status"], not cause or cause in codes(result)) == ("mismatch" if cause else "pass", True)
+
+
+def test_padding_is_left_out_of_the_budget_but_not_out_of_the_strict_rule(cli):
+    write("a.py", CHAOTIC_PADDING)
+    results = cli("run", "a.py", "--target", f"{QUICK},precision=int8-dynamic", "--no-probes").results
+    named, unnamed = results
+    assert (named["status"], unnamed["status"]) == ("pass", "mismatch")
+    assert finding(named, "padding-left-out")["outputs"] == ["output"]
+
+
+def test_every_format_that_can_have_reduced_precision_has_an_inspector():
+    assert [flow.name for flow in FLOWS.values() if flow.quantizer and not flow.runtime.inspector] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("run", MODEL, "--target=litert:precision=fp16,io=uint8"), "io=uint8 needs precision=int8"),
+        (("run", MODEL, "--target=litert:calibrator=minmax"), "only precision=int8 is calibrated"),
+        (("run", MODEL, "--target=onnx:precision=fp16", "--save-data"), "float32 file"),
+        (("onnx-data", ".", "--target=onnx:precision=int8"), "precision does not apply"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(cli, arguments, words):
+    run = cli(*arguments)
+    assert (run.status, words in run.text) == (2, True)
+
+
+def test_the_small_quantized_fault_benchmark(capsys):
+    import benchmark_quantized_faults
+
+    write("a.py", CLASSIFIER)
+    assert benchmark_quantized_faults.main(["a.py"]) == 0
+    assert "| all gross faults | 21 | 21 | 21 |" in capsys.readouterr().out
