@@ -118,17 +118,21 @@ def _words(value: Any) -> list[str]:
 
 
 def _as_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := keywords.keys() - _KEYWORDS:
+    unknown = keywords.keys() - _KEYWORDS
+    if unknown:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}.{suggest(min(unknown), _KEYWORDS)}")
     given = {name: value for name, value in keywords.items() if value is not None}
-    if isinstance(shape := given.get("input_shape"), list | tuple) and all(type(size) is int for size in shape):
+    shape = given.get("input_shape")
+    if isinstance(shape, list | tuple) and all(type(size) is int for size in shape):
         given["input_shape"] = [tuple(shape)]
     return {name: _words(value) if OPTIONS[name].repeatable else value for name, value in given.items()}
 
 
 def _run(model: Any, inputs: Any, keywords: Mapping[str, Any], job_for: Callable[[Settings, ModelRef], Job]) -> Result:
-    flags, name = _as_flags(keywords), type(model).__name__
-    if inputs is not None and (twice := flags.keys() & {"input", "input_shape"}):
+    flags = _as_flags(keywords)
+    name = type(model).__name__
+    twice = flags.keys() & {"input", "input_shape"}
+    if inputs is not None and twice:
         raise UsageError(f"give either `inputs` or `{min(twice)}`, not both")
     settings = load_settings(flags)
     with tempfile.TemporaryDirectory() as scratch:
@@ -167,10 +171,12 @@ def _hand_over(model: Any, inputs: Any, path: Path) -> Path:
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     try:
-        saved, scripted = {"model": getattr(model, "_orig_mod", model)}, isinstance(model, torch.jit.ScriptModule)
+        saved = {"model": getattr(model, "_orig_mod", model)}
+        scripted = isinstance(model, torch.jit.ScriptModule)
         if scripted or isinstance(model, torch.export.ExportedProgram):  # neither can be pickled
             save: Any = torch.jit.save if scripted else torch.export.save
-            save(model, program := io.BytesIO())
+            program = io.BytesIO()
+            save(model, program)
             saved = {"program": program.getvalue(), "scripted": scripted}
         # cloudpickle carries classes that no import can find, such as a notebook's.
         torch.save({**saved, "inputs": inputs}, path, pickle_module=cloudpickle)

@@ -22,7 +22,8 @@ def list_models(settings: Settings, models: Models = None) -> int:
     from ..run.order import shard
     from ..run.selection import resolve_targets, select
 
-    specs, entries = resolve_targets(settings.target, must_be_installed=False), load_blacklist(settings.blacklist)
+    specs = resolve_targets(settings.target, must_be_installed=False)
+    entries = load_blacklist(settings.blacklist)
     jobs = select(settings, Catalogue(settings), models or settings.models, specs, entries)
     remarks: dict[str, list[str]] = {}
     for job in shard(jobs, *settings.shard) if settings.shard else jobs:

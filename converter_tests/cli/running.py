@@ -146,7 +146,8 @@ def explain(
     from ..run.catalogue import Catalogue
     from ..run.selection import make_job, resolve_targets
 
-    specs, results = resolve_targets(settings.target), []
+    specs = resolve_targets(settings.target)
+    results = []
     settings = replace(settings, save_data=False, ray="")
     with _session(settings, adding=True) as session:
         catalogue = Catalogue(settings)
@@ -176,7 +177,8 @@ def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[
         settings, catalogue, models, resolve_targets(settings.target), load_blacklist(settings.blacklist), True
     )
     _warn(settings, jobs)
-    lines, results = Lines(len(jobs), only_work=True), []
+    lines = Lines(len(jobs), only_work=True)
+    results = []
     for result in session.run(jobs, lines.running):
         lines.finished(result)
         results.append(result)

@@ -39,7 +39,8 @@ def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
     rows = metrics.unmasked(np.concatenate(expected))
     if _are_probabilities(rows) or _are_probabilities(np.exp(rows.clip(max=1))) or _SAYS_CLASSES.search(name):
         return True
-    width, lengths = rows.shape[1], np.linalg.norm(rows, axis=1)
+    width = rows.shape[1]
+    lengths = np.linalg.norm(rows, axis=1)
     normalised = len(rows) > 1 and np.ptp(lengths) < 0.01 * lengths.max()
     round_width = width % 64 == 0 or width in (16, 32)  # as features have, and sets of classes seldom do
     return not (_SAYS_OTHERWISE.search(name) or normalised or round_width)
@@ -48,14 +49,16 @@ def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
 def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> Ranking:
     """What counts as a clear winner depends on PyTorch's scores and the budget, and never on the file's noise."""
     inputs = np.repeat(np.arange(len(expected)), [len(one) for one in expected])
-    wanted, found = metrics.wide(np.concatenate(expected)), metrics.wide(np.concatenate(actual))
+    wanted = metrics.wide(np.concatenate(expected))
+    found = metrics.wide(np.concatenate(actual))
     best, chosen = (np.argsort(-scores, axis=1, kind="stable")[:, :5] for scores in (wanted, found))
     overlap = np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(best, chosen, strict=True)])
     if _are_probabilities(wanted):
         wanted = np.log(wanted.clip(1e-12))
         wanted -= wanted.mean(axis=1, keepdims=True)
     spread = math.sqrt(metrics.power(metrics.centred(list(metrics.unmasked(wanted)))) / wanted.size)
-    top, each = wanted.max(axis=1), np.arange(len(wanted))
+    top = wanted.max(axis=1)
+    each = np.arange(len(wanted))
     lost = best[:, 0] != chosen[:, 0]
     # A winner that still shares the top score has not lost to the other class: both were clipped.
     tied = found[each, best[:, 0]] == found[each, chosen[:, 0]]

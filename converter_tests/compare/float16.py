@@ -10,7 +10,8 @@ import numpy as np
 from ..core.trace import Operator, Trace
 from . import metrics
 
-LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
+LARGEST = float(np.finfo(np.float16).max)
+SMALLEST = float(np.finfo(np.float16).tiny)
 _GROSS = 0.1  # of a tensor's largest value
 _INSIDE = 16  # times its result, at most, is a partial sum inside an operator
 _REACH = 12  # operators between the cause and its first gross effect; a decomposed normalisation has fewer
@@ -65,7 +66,8 @@ def last_of(wrong: Sequence[Operator]) -> list[Operator]:
 
 def leading_to(ends: Sequence[Operator], wrong: Sequence[Operator]) -> list[Operator]:
     """Those of the wrong layers that reach one of the ends through others that are wrong, and the ends."""
-    found, needed = [], set[Hashable]()
+    found = []
+    needed = set[Hashable]()
     for operator in reversed(wrong):
         if operator in ends or not needed.isdisjoint(operator.outputs):
             found.append(operator)
@@ -76,7 +78,8 @@ def leading_to(ends: Sequence[Operator], wrong: Sequence[Operator]) -> list[Oper
 def first_loss(wide: Trace, narrow: Trace, wrong: Sequence[Operator]) -> OutOfRange | None:
     """Return the first overflow or underflow that makes one of those layers wrong, if there is one."""
     makers = {key: operator for operator in wide.operators for key in operator.outputs}
-    places, steep = {operator: place for place, operator in enumerate(wide.operators)}, _steep_inputs(wide)
+    places = {operator: place for place, operator in enumerate(wide.operators)}
+    steep = _steep_inputs(wide)
     seen: set[Operator] = set()
     for operator in wrong:
         for cause in sorted(set(_before(operator, makers)) - seen, key=places.__getitem__):
@@ -117,7 +120,8 @@ def _before(operator: Operator, makers: dict[Hashable, Operator]) -> Iterator[Op
 
 
 def _pair(wide: Trace, narrow: Trace, key: Hashable) -> tuple[np.ndarray, np.ndarray] | None:
-    expected, actual = wide.values.get(key), narrow.values.get(key)
+    expected = wide.values.get(key)
+    actual = narrow.values.get(key)
     if expected is None or actual is None or key in wide.constants or expected.shape != actual.shape:
         return None
     return (expected, actual) if expected.size and metrics.kind(expected) in ("float", "int", "bool") else None
@@ -130,7 +134,8 @@ def _peak(values: np.ndarray) -> float:
 
 
 def _is_gross(wide: Trace, narrow: Trace, key: Hashable, read: bool) -> bool:
-    if not (pair := _pair(wide, narrow, key)):
+    pair = _pair(wide, narrow, key)
+    if not pair:
         return False
     expected, actual = pair
     # An infinity is the right rounding of a huge value. Whether it does harm shows in the operators after it,
@@ -190,7 +195,8 @@ def largest_value(wide: Trace) -> Peak:
 
 def by_arithmetic(wide: Trace, narrow: Trace) -> tuple[int, Counter[str]]:
     """How many operators show that they computed in float16, and the kinds of those that show that they did not."""
-    rounded, others = 0, Counter[str]()
+    rounded = 0
+    others = Counter[str]()
     for operator in wide.operators:
         pair = _pair(wide, narrow, operator.outputs[0])
         if pair and pair[0].dtype == np.float32 and operator.op not in ("QUANTIZE", "DEQUANTIZE"):

@@ -20,7 +20,8 @@ def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
     powers: dict[Operator, np.ndarray] = {}
     for pair in pairs:
         usable = np.abs(pair.expected) < 1e30
-        expected, actual = pair.expected[usable], pair.actual[usable]
+        expected = pair.expected[usable]
+        actual = pair.actual[usable]
         error = excess = actual - expected
         if pair.grid:
             excess = np.maximum(np.abs(actual - expected.clip(pair.grid.low, pair.grid.high)) - pair.grid.step, 0)
@@ -41,7 +42,8 @@ def unrounded_weights(
 
     Quantizers rename and reorder operators, so a layer's twin is the one of its shape whose weights are most alike.
     """
-    by_shape, found = defaultdict(list), []
+    by_shape = defaultdict(list)
+    found = []
     for weights in floats:
         by_shape[weights.rows.shape].append(weights)
 
@@ -66,7 +68,8 @@ def flattened_layers(trace: Trace) -> dict[Operator, Grid]:
     That happens where a mask or an outlier takes the whole range. The outputs may hardly show it: attention that is
     flattened still returns a mean of its values.
     """
-    makers, found = {key: one for one in trace.operators for key in one.outputs}, {}
+    makers = {key: one for one in trace.operators for key in one.outputs}
+    found = {}
     for operator in trace.operators:
         grid = trace.grids.get(operator.outputs[0]) if operator.op in _MASKING else None
         if grid is None:

@@ -8,7 +8,8 @@ import numpy as np
 from ..core.result import INFINITE
 
 MAX_DB = 200.0
-_MASK, _MASK_GAP = 1e4, 100.0
+_MASK = 1e4
+_MASK_GAP = 100.0
 _PIXELS = 10.0
 
 
@@ -87,7 +88,8 @@ def scale_of(expected: np.ndarray) -> np.ndarray:
 
 def errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """|actual - expected|: 0 where both hold the same NaN or infinity, and infinite where only one does."""
-    expected, actual = wide(expected), wide(actual)
+    expected = wide(expected)
+    actual = wide(actual)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.asarray(np.abs(actual - expected))
     odd = ~np.isfinite(error)
@@ -140,7 +142,8 @@ def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
 def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
     """The cosine of the angle between two arrays, without masks. It is 0 if only one of them is all zeros."""
     usable = countable(np.abs(wide(expected)))
-    one, other = wide(expected)[usable], wide(actual)[usable]
+    one = wide(expected)[usable]
+    other = wide(actual)[usable]
     lengths = math.sqrt(power([one])) * math.sqrt(power([other]))
     return float(one @ other) / lengths if 0 < lengths < math.inf else float(np.array_equal(one, other))
 

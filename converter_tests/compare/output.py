@@ -95,7 +95,8 @@ def _floats(
     leeway: Leeway | None,
 ) -> tuple[OutputResult, np.ndarray]:
     """The figures, and each error in units of its tolerance."""
-    plain, error = tolerance(expected, rule, usually, probe), metrics.errors(expected, actual)
+    plain = tolerance(expected, rule, usually, probe)
+    error = metrics.errors(expected, actual)
     allowed = plain.allowed
     if leeway:
         reordered = (error > allowed) & leeway.has_seen(actual, allowed)

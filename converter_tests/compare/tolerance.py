@@ -89,5 +89,6 @@ def tolerance(expected: np.ndarray, rule: Rule, usually: Usual | None = None, pr
             if usually.first.shape == expected.shape:
                 allowed = np.minimum(allowed, np.maximum(OF_VARYING * varying, finest))
     if rule.floor and rule.atol is None:
-        atol, allowed = np.maximum(atol, rule.floor), np.maximum(allowed, rule.floor)
+        atol = np.maximum(atol, rule.floor)
+        allowed = np.maximum(allowed, rule.floor)
     return Tolerance(scale, rtol, atol, np.asarray(allowed))

@@ -121,7 +121,8 @@ OPTIONS = options_of(Settings, Recipe, Criteria)
 def section_matches(pattern: str, model: ModelRef) -> bool:
     """A file stands for all its models, however its path is spelled."""
     patterns = [pattern]
-    if file := re.fullmatch(r"(.+?\.py)(:.*)?", pattern, flags=re.IGNORECASE):
+    file = re.fullmatch(r"(.+?\.py)(:.*)?", pattern, flags=re.IGNORECASE)
+    if file:
         path = shown(os.path.abspath(os.path.expanduser(file[1])))
         patterns += [one + (file[2] or ":*") for one in (path, glob.escape(path))] + [path]
     for one, name in itertools.product(patterns, (model.name, model.short_name)):

@@ -8,7 +8,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-NCHW, NHWC = "nchw", "nhwc"
+NCHW = "nchw"
+NHWC = "nhwc"
 
 
 class Precision(StrEnum):

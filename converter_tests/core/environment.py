@@ -96,7 +96,7 @@ def package_stamp(name: str) -> str:
 def installed_stamp() -> str:
     """Changes when any package is installed, upgraded or removed, or when imports would look elsewhere."""
     # Without the working directory, which only some ways of starting Python put on the path.
-    folders = [folder for entry in sys.path if (folder := Path(entry).absolute()) != Path.cwd()]
+    folders = {Path(entry).absolute() for entry in sys.path} - {Path.cwd()}
     kinds = ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.pth")
     records = sorted({file for folder in folders for kind in kinds for file in folder.glob(kind)})
     searched = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]

@@ -58,7 +58,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 def walk(folder: str, hidden: bool = False, above: tuple[str, ...] = ()) -> Iterator[str]:
     """All files under a folder, through links too. A broken link counts as a file."""
-    if (real := os.path.realpath(folder)) in above:
+    real = os.path.realpath(folder)
+    if real in above:
         return  # a link back up, whose files are all found anyway
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if (hidden or not entry.name.startswith(".")) and entry.name not in ("__pycache__", "__MACOSX"):

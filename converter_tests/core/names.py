@@ -14,6 +14,7 @@ def named(name: str, names: Sequence[str]) -> list[int]:
 
 
 def require_named(name: str, names: Sequence[str], setting: str, kind: str) -> list[int]:
-    if not (places := named(name, names)):
+    places = named(name, names)
+    if not places:
         raise UsageError(f"{setting} names no {kind}: {name}.{suggest(name, names) or f' They are: {some(names)}'}")
     return places

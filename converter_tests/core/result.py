@@ -37,7 +37,8 @@ class Support(StrEnum):
 
 
 INFINITE = 1e300  # stands for an infinite error, or a NaN on one side, where JSON needs a number
-SUCCESS, FAIL = "success", "fail"
+SUCCESS = "success"
+FAIL = "fail"
 Key = tuple[str, str]  # a model's name and a target's label
 
 

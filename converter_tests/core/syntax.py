@@ -32,7 +32,10 @@ def split(text: str, separators: str) -> list[str]:
     """Split at separators that stand outside brackets and quotes."""
     if len(text) > MAX_TEXT:
         raise UsageError(f"a value is longer than the limit of {MAX_TEXT} characters")
-    parts, start, depth, quote = [], 0, 0, ""
+    parts = []
+    start = 0
+    depth = 0
+    quote = ""
     for index, character in enumerate(text):
         if quote:
             quote = "" if character == quote else quote

@@ -32,7 +32,8 @@ class Pack(nn.Module):
         self._counts = [len(call.inputs) for call in calls.values()]
 
     def forward(self, *inputs: torch.Tensor) -> dict[str, Any]:
-        given, pairs = iter(inputs), zip(self.calls.items(), self._counts, strict=True)
+        given = iter(inputs)
+        pairs = zip(self.calls.items(), self._counts, strict=True)
         return {name: call(*[next(given) for _ in range(count)]) for (name, call), count in pairs}
 
 

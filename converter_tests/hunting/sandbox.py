@@ -58,7 +58,9 @@ class Sandbox:
         """The next call gets a fresh child. Returns this one's exit code."""
         if self._child is None:
             return 0
-        (pid, connection), self._child, self.calls = self._child, None, 0
+        (pid, connection) = self._child
+        self._child = None
+        self.calls = 0
         os.kill(pid, signal.SIGKILL)
         connection.close()
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -67,7 +69,8 @@ class Sandbox:
 def _fork() -> tuple[int, Connection]:
     ours, theirs = Pipe()
     sys.stdout.flush()
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         theirs.close()
         return pid, ours
     try:

@@ -28,7 +28,8 @@ def conclude(case: Case, trials: Sequence[Trial], results: Sequence[Result]) -> 
         if result.wrong_call:
             return result
     by_support = {kind: [place for place, one in enumerate(trials) if one.support is kind] for kind in Support}
-    failing, refused = by_support[Support.WRONG] + by_support[Support.BROKEN], by_support[Support.REFUSED]
+    failing = by_support[Support.WRONG] + by_support[Support.BROKEN]
+    refused = by_support[Support.REFUSED]
     if failing:
         lines = [f"{len(failing)} of {len(trials)} samples fail"]
         for place in failing[:_SHOWN]:

@@ -36,13 +36,15 @@ class Classes:
 
     def find(self, label: str) -> set[int]:
         """ImageNet has two classes called maillot, so a name can stand for several."""
-        if named := self._indices.get(plain(label)):
+        named = self._indices.get(plain(label))
+        if named:
             return named
         number = re.fullmatch(r"([0-9]{1,9})(\.0*)?", label.strip())
         return {int(number[1])} if number and int(number[1]) < self._count else set()
 
     def require(self, label: str, place: str) -> set[int]:
-        if found := self.find(label):
+        found = self.find(label)
+        if found:
             return found
         hint = suggest(plain(label), self._indices) if self._indices else " --classes gives the names."
         raise UsageError(f"{place}: {label!r} is neither a class name nor an index below {self._count}.{hint}")

@@ -28,7 +28,8 @@ def materialise(feed: Feed) -> None:
         sample = feed.given[0] if feed.given else feed.draw(CONDITIONING)
         with calling(feed, sample), torch.no_grad():
             feed.flat(*(tensor.clone() for tensor in sample))
-        if unused := [name for name, tensor in model.state_dict().items() if nn.parameter.is_lazy(tensor)]:
+        unused = [name for name, tensor in model.state_dict().items() if nn.parameter.is_lazy(tensor)]
+        if unused:
             raise CaseError(f"the model never calls the lazy module that holds {unused[0]}, so it has no weights")
 
 
@@ -50,7 +51,8 @@ def condition_on_generated(feed: Feed, modules: Sequence[nn.Module] | None = Non
 
 def _same_labels(feed: Feed, outputs: Sequence[int]) -> bool:
     try:
-        one, other = feed.outputs(0), feed.outputs(CANDIDATES)
+        one = feed.outputs(0)
+        other = feed.outputs(CANDIDATES)
     except Exception:
         return False
     return any(np.array_equal(one[index], other[index]) for index in outputs)

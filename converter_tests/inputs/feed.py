@@ -109,26 +109,32 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     shapes: Sequence[InputShape] = ()
     words: Sequence[str] = ()
     if hints.examples is not None:
-        calls, origin = as_calls(hints.examples, positional_names(model)), "the given inputs"
+        calls = as_calls(hints.examples, positional_names(model))
+        origin = "the given inputs"
     elif recipe.input_shape:
-        shapes, origin = recipe.input_shape, "--input-shape"
+        shapes = recipe.input_shape
+        origin = "--input-shape"
     elif (stated := getattr(model, "example_inputs", None)) is not None:
-        calls, origin = (
-            as_calls(stated() if callable(stated) else stated, positional_names(model)),
-            "its example_inputs()",
-        )
+        calls = as_calls(stated() if callable(stated) else stated, positional_names(model))
+        origin = "its example_inputs()"
     elif (declared := getattr(model, "custom_input_shape", None)) is not None:
-        shapes, origin = _declared_shapes(declared), "its custom_input_shape"
+        shapes = _declared_shapes(declared)
+        origin = "its custom_input_shape"
     elif hints.usual_calls:
-        calls, words, origin = list(hints.usual_calls), hints.usual_words, "its usual input"
+        calls = list(hints.usual_calls)
+        words = hints.usual_words
+        origin = "its usual input"
     else:
-        shapes, origin = [InputShape(shape) for shape in hints.shapes], "its usual input"
+        shapes = [InputShape(shape) for shape in hints.shapes]
+        origin = "its usual input"
     known = calls[0] if calls else _call_for(shapes, hints)
     reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
     files: list[Path] = []
     if recipe.input and hints.examples is None:
         read = reader.read(recipe.input, "--input")
-        files, words, origin = [file for file, _, _ in read], [one for _, one, _ in read], "--input"
+        files = [file for file, _, _ in read]
+        words = [one for _, one, _ in read]
+        origin = "--input"
         calls = [(args, {**hints.keywords, **kwargs}) for _, _, (args, kwargs) in read]
     elif not calls and not shapes:
         known = _call_for([InputShape(DEFAULT_SHAPE)], hints)

@@ -25,7 +25,9 @@ def field(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
     noise = torch.randn(tuple(shape), generator=generator)
     if len(shape) < 3 or not noise.numel():
         return noise
-    planes, height, width = math.prod(shape[:-2]), shape[-2], shape[-1]
+    planes = math.prod(shape[:-2])
+    height = shape[-2]
+    width = shape[-1]
     smooth = torch.zeros(planes, 1, height, width)
     for cells, weight in ((2, 0.8), (5, 0.7), (17, 0.5)):
         coarse = torch.randn(planes, 1, min(cells, height), min(cells, width), generator=generator)
@@ -116,7 +118,8 @@ def _vary_by_unit(tensor: torch.Tensor, generator: torch.Generator, afresh: bool
         ranked = peaks[peaks > 0].sort().values
         gaps = (ranked[1:] >= _UNLIKE * ranked[:-1]) & (ranked[1:] >= 10)
         if gaps.any():
-            large, varied = peaks >= ranked[1:][gaps][0], tensor.clone()
+            large = peaks >= ranked[1:][gaps][0]
+            varied = tensor.clone()
             for columns in (large, ~large):
                 varied[..., columns] = _vary_by_unit(tensor[..., columns], generator, afresh)
             return varied
@@ -131,7 +134,8 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator, afresh: bool) -> tor
     free = values.abs() < MARK
     if not free.any():
         return tensor
-    low, high = values[free].min(), values[free].max()
+    low = values[free].min()
+    high = values[free].max()
     if low == high:  # all zeros or all ones: a placeholder, so only the sign is kept
         changed = values * torch.exp(0.5 * noise) if low else 0.5 * noise.double()
     elif afresh:

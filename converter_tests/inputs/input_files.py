@@ -60,7 +60,8 @@ class Reader:
                     "in order, or .npz files that hold them all by name"
                 )
             return [(files[0], (tuple(self._tensor(file, i) for i, file in enumerate(files)), {}))]
-        calls, size = [], 0
+        calls = []
+        size = 0
         for file in files:
             call = self._archive(file) if file.suffix.lower() == ".npz" else ((self._tensor(file, 0),), {})
             size += sum(tensor.nbytes for tensor in (*call[0], *call[1].values()))
@@ -78,7 +79,8 @@ class Reader:
         # np.savez(file, a, b) names its arrays arr_0 and arr_1; a lone array needs no name.
         if all(key.startswith("arr_") for key in keys) or (len(keys) == 1 and len(self.required) == 1):
             return tuple(from_numpy(arrays[key], self._like(i)) for i, key in enumerate(keys)), {}
-        if absent := [name for name in self.required if name not in arrays]:
+        absent = [name for name in self.required if name not in arrays]
+        if absent:
             raise UsageError(f"{shown(file)} has no array named {some(absent)}; it has {some(keys)}")
         leading = tuple(from_numpy(arrays[name], self._like(i)) for i, name in enumerate(self.required))
         return leading, {key: from_numpy(arrays[key]) for key in keys if key not in self.required}
@@ -90,7 +92,8 @@ class Reader:
         return self._preprocess(read_image(file), like)
 
     def _preprocess(self, image: Image.Image, like: torch.Tensor | None) -> torch.Tensor:
-        recipe, hints = self.recipe, self.hints
+        recipe = self.recipe
+        hints = self.hints
         known = like is not None and like.ndim == 4 and like.shape[1] in (1, 3)
         shape = tuple(like.shape) if like is not None and known else None
         image = image.convert("L" if shape and shape[1] == 1 else "RGB")
@@ -103,7 +106,8 @@ class Reader:
         pixels = torch.from_numpy(np.array(image)).reshape(*size, -1).permute(2, 0, 1)[None].contiguous()
         if like is not None and like.dtype is torch.uint8:
             return pixels
-        mean, std = recipe.mean or hints.mean or (0.0,), recipe.std or hints.std or (1.0,)
+        mean = recipe.mean or hints.mean or (0.0,)
+        std = recipe.std or hints.std or (1.0,)
         if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
             raise UsageError(f"--mean and --std take 1 or {pixels.shape[1]} numbers for this model's images")
         return (pixels / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)

@@ -48,7 +48,8 @@ def _key(name: str) -> str:
 
 def _rows(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(read_text(path, 16 * MIB).split("\n"), 1):
-        place, line = f"{shown(path)}, line {number}", line.replace("\u00a0", " ").strip(" ")
+        place = f"{shown(path)}, line {number}"
+        line = line.replace("\u00a0", " ").strip(" ")
         if len(line) > _MAX_LINE:
             raise UsageError(f"{place}: longer than the limit of {_MAX_LINE} characters")
         is_comment = line.lstrip().startswith("#")
@@ -57,7 +58,8 @@ def _rows(path: Path) -> Iterator[_Row]:
             continue
         # The separator is whatever follows the file's name, so that a label may hold commas or spaces.
         after_name = re.search(rf"""(?:{_SUFFIX})["']? *([,;\t|])(?!$(?<=\t))""", line, re.IGNORECASE)
-        if spaced := not after_name and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE):
+        spaced = not after_name and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE)
+        if spaced:
             yield _Row(number, place, list(spaced.groups()), " ", is_comment)
             continue
         marks = (mark for text in (line.strip(), line) for mark in "\t;,|" if mark in text)
@@ -116,7 +118,8 @@ def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
                 name = next((cell for cell in row.cells if _key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
                 unused.append(f"line {row.number} ({name})")
             continue
-        if len(matching := by_name[_key(row.cells[at])]) > 1:
+        matching = by_name[_key(row.cells[at])]
+        if len(matching) > 1:
             raise UsageError(
                 f"{row.place}: {row.cells[at]} could be any of {some(map(shown, matching))}; add its folder"
             )
@@ -147,7 +150,8 @@ def _require(row: _Row, at: int, column: int | None, classes: Classes) -> set[in
 def _under_titles(row: _Row, at: int, titles: Sequence[str], classes: Classes) -> set[int]:
     columns = [column for column, title in enumerate(titles) if column != at and plain(title) not in _INDEX_TITLES]
     for wanted in _LABEL_TITLES:
-        if named := [column for column in columns if plain(titles[column]) == wanted]:
+        named = [column for column in columns if plain(titles[column]) == wanted]
+        if named:
             return _require(row, at, named[0], classes)
     if len(columns) < 2:
         label = _require(row, at, next(iter(columns), None), classes)
@@ -176,7 +180,8 @@ def _beside_name(row: _Row, at: int, filled: set[int], classes: Classes) -> set[
     columns = sorted(column for column in filled if at < column < len(row.cells))
     columns = columns or sorted((column for column in filled if column < at), reverse=True)
     label = _require(row, at, next(iter(columns), None), classes)
-    if others := [row.cells[c] for c in columns[1:] if (found := classes.find(row.cells[c])) and not found & label]:
+    others = [row.cells[c] for c in columns[1:] if (found := classes.find(row.cells[c])) and not found & label]
+    if others:
         raise UsageError(
             f"{row.place}: the label of {row.cells[at]} could be {row.cells[columns[0]]} or {others[0]}. "
             "Add a row of titles, with `label` above the right column"

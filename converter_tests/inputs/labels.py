@@ -28,7 +28,8 @@ def read_labels(recipe: Recipe, files: Sequence[Path], count: int) -> tuple[list
     if recipe.labels == "filename":
         return [_from_name(file, classes) for file in files], []
     table = read_table(Path(recipe.labels), classes, files)
-    if absent := [shown(file) for file in files if file not in table.labels]:
+    absent = [shown(file) for file in files if file not in table.labels]
+    if absent:
         raise UsageError(f"{shown(recipe.labels)} has no label for {some(absent)}")
     unused = LABELS_UNUSED(shown(recipe.labels), count=len(table.unused), rows=list(table.unused))
     return [table.labels[file] for file in files], [unused] if table.unused else []

@@ -19,7 +19,10 @@ from .feed import CANDIDATES, Feed
 from .validity import evaluate_if_valid
 
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
-CONDITIONING, CALIBRATION, _NUDGE, _TELLING = 1000, 2000, 3000, 4000
+CONDITIONING = 1000
+CALIBRATION = 2000
+_NUDGE = 3000
+_TELLING = 4000
 _TELLING_DRAWS = 12
 
 

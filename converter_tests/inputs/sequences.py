@@ -43,7 +43,9 @@ def find_state(flat: Flat, samples: list[Sample], rule: Rule) -> list[Sample]:
     if runs_twice:  # It is a cache, or something kept for inspection. Converters do best once that has been filled.
         with torch.no_grad():
             flat(*(tensor.clone() for tensor in samples[0].inputs))
-        fresh, flat.initial, flat.changed = flat.initial, Snapshot(flat.model), {}
+        fresh = flat.initial
+        flat.initial = Snapshot(flat.model)
+        flat.changed = {}
         flat.evaluate(samples[0].inputs)
         if fresh and flat.changed:  # It goes on changing, as a counter does, or a window that has yet to fill.
             flat.initial = fresh

@@ -26,14 +26,17 @@ class _Watch(TorchDispatchMode):
     def __init__(self, not_sizes: Collection[int], undefined: int | None = None) -> None:
         """`undefined` is what a cast gives for a value that its type cannot hold, in place of this CPU's answer."""
         super().__init__()
-        self._not_sizes, self._undefined, self._calls = not_sizes, undefined, 0
+        self._not_sizes = not_sizes
+        self._undefined = undefined
+        self._calls = 0
         self.overflowed: torch.dtype | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if name_of(func) in ORDERING and args[0].is_floating_point() and args[0].isnan().any():
             raise Invalid("it ranks NaN")
-        if (dtype := cast_to_integer(func, args, kwargs)) and args[0].numel():
+        dtype = cast_to_integer(func, args, kwargs)
+        if dtype and args[0].numel():
             limits = torch.iinfo(dtype)
             if not limits.min - 1 < float(args[0].min()) <= float(args[0].max()) < limits.max + 1:
                 self.overflowed = dtype

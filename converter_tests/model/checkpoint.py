@@ -74,7 +74,8 @@ def load_checkpoint(module: nn.Module, path: Path, key: str = "") -> list[Findin
         raise UsageError(f"{shown(path)} has no weights under {key!r}; --checkpoint-key can be: {names}")
     # Of sets that do not fit, the nearest one makes the most useful message.
     used = max(named or found, key=lambda one: len(wanted) + 1 if one in fitting else len(one.state.keys() & wanted))
-    if problems := _problems(used.state, wanted):
+    problems = _problems(used.state, wanted)
+    if problems:
         raise UsageError(f"{shown(path)} does not fit the model: {problems}")
     module.load_state_dict(used.state, strict=False)
 
@@ -112,10 +113,12 @@ def _sets(nest: tuple[str, ...], state: dict[str, Any], wanted: Mapping[str, Any
     def renamed(tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {key if key in wanted else by_bare_key.get(_bare(key), key): value for key, value in tensors.items()}
 
-    whole, prefixes = renamed(state), dict[str, None]()
+    whole = renamed(state)
+    prefixes = dict[str, None]()
     for parts in (key.split(".") for key in whole if key not in wanted):
         cuts = [cut for cut in range(1, len(parts)) if _bare(".".join(parts[cut:])) in by_bare_key]
-        if cuts := [cut for cut in cuts if parts[cut] not in _WRAPPERS]:
+        cuts = [cut for cut in cuts if parts[cut] not in _WRAPPERS]
+        if cuts:
             prefixes[".".join(parts[: cuts[0]])] = None
     for prefix in prefixes:
         inside = {key[len(prefix) + 1 :]: value for key, value in state.items() if key.startswith(f"{prefix}.")}

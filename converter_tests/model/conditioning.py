@@ -123,7 +123,8 @@ def _take_statistics(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
     values = inputs[0].float()
     axes = [0, *range(2, values.ndim)]
     if values.numel() < _FEW * values.shape[1]:
-        variance, mean = values.square().mean(), torch.zeros(())
+        variance = values.square().mean()
+        mean = torch.zeros(())
     else:
         variance, mean = torch.var_mean(values, axes)
     module.running_mean.copy_(mean)

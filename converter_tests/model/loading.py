@@ -20,7 +20,8 @@ def source_module(case: Case) -> ModelLoader:
 
 def load_model(case: Case, seed: int = 0) -> Built:
     """A fresh module on the CPU, in eval mode. The same seed gives the same weights."""
-    model, trained = case.model, case.weights is Weights.PRETRAINED
+    model = case.model
+    trained = case.weights is Weights.PRETRAINED
     if model.problem:
         raise CaseError(model.problem)
     if trained and not model.source.has_trained_weights:

@@ -59,7 +59,8 @@ def opened(value: Any, depth: int = 0) -> Any:
     """With such objects in a form that pytrees see into."""
 
     def open_one(leaf: Any) -> Any:
-        if not (fields := fields_of(leaf, depth)):
+        fields = fields_of(leaf, depth)
+        if not fields:
             return leaf
         others = {name: item for name, item in vars(leaf).items() if name not in fields}
         return Opened(_Rest(type(leaf), tuple(fields), others), opened(list(fields.values()), depth + 1))

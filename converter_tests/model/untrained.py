@@ -54,7 +54,8 @@ def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
 
 def require_fixed_weights(case: Case, model: nn.Module) -> None:
     """An existing file can only match weights that do not change from one build to the next."""
-    if random := build_again(case, model).random:
+    random = build_again(case, model).random
+    if random:
         raise UsageError(
             f"building {case.model.name} twice gives different weights ({random[0]}), so no file can match it. "
             "Give the weights that the file was converted from with --checkpoint."

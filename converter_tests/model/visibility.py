@@ -157,7 +157,8 @@ def _by_gradient(
     def backward() -> None:
         with _hooked(flat, watch):
             outputs = flat(*(tensor.clone() for tensor in sample))
-        generator, total = torch.Generator().manual_seed(0), root * 0
+        generator = torch.Generator().manual_seed(0)
+        total = root * 0
         for output, limit in zip(outputs, allowed, strict=True):
             if limit is not None and output.requires_grad:
                 weight = torch.randn(output.shape, generator=generator) / torch.from_numpy(limit).clamp(min=1e-30)

@@ -9,7 +9,8 @@ from . import support
 from .messages import by_cause, figure, machine, printable, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
-_MESSAGE, _CALL = 400, 160  # characters
+_MESSAGE = 400  # characters
+_CALL = 160  # characters
 
 
 def escape(text: str) -> str:
@@ -38,7 +39,8 @@ def render(report: Report) -> str:
             lines += [f"| {escape(r.model)} | {figure(r)} | {_lines(r.message)} |" for r in results[:room]]
         room -= len(results)
     lines += ["", f"{-room} more failures are in report.html."] if room < 0 else []
-    if remarks := [(r, note) for r in report.results if r.status is Status.PASS for note in r.unchecked]:
+    remarks = [(r, note) for r in report.results if r.status is Status.PASS for note in r.unchecked]
+    if remarks:
         lines += ["", "## What the passes did not check", "", "| model | target | not checked |", "|---|---|---|"]
         lines += [f"| {escape(r.model)} | {escape(r.target)} | {_lines(note)} |" for r, note in remarks[:_ROWS]]
         if len(remarks) > _ROWS:
@@ -49,7 +51,8 @@ def render(report: Report) -> str:
 
 
 def _support(report: Report) -> list[str]:
-    if not (rows := support.matrix(report.results)):
+    rows = support.matrix(report.results)
+    if not rows:
         return []
     targets = sorted({target for row in rows.values() for target in row})
     lines = ["", "## Operator support", "", "Where only some samples work, one that does not is shown.", ""]

@@ -50,7 +50,8 @@ def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     gaps = [f"missing shards: {some(absent)}"] if absent else []
     if gaps and mixed:
         gaps.append("the shards come from different selections of models and targets")
-    merged, absent_keys = reports[0], list(map(_shard_key, absent))
+    merged = reports[0]
+    absent_keys = list(map(_shard_key, absent))
     if len(reports) > 1:
         merged = _combine(reports, set(map(_shard_key, present)), absent_keys)
     elif absent:

@@ -14,7 +14,8 @@ from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
 from . import support
 
-_LAYERS, _REFUSED = 5, 5  # how many of each are named
+_LAYERS = 5  # that are named
+_REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -137,7 +138,8 @@ def fault_lines(groups: Sequence[Sequence[Result]], failures: Sequence[Result]) 
         head = f"\nfault {number}, {outcome(group[0])} on {group[0].target}, in {some(one.model for one in group)}"
         lines.append(indented(head, [printable(line) for line in culprit_lines(group[0].culprit)]))
     explained = {one.key for group in groups for one in group}
-    if rest := [one.model for one in failures if one.key not in explained]:
+    rest = [one.model for one in failures if one.key not in explained]
+    if rest:
         lines.append(printable(f"\nnot explained, for lack of --budget or of a layer to find: {some(rest)}"))
     return lines
 
@@ -169,7 +171,8 @@ def _gpu_lines(gpu: GpuUse) -> list[str]:
 def facts(result: Result) -> list[str]:
     """What is worth saying about a result besides its message, pass or not."""
     lines = []
-    if counts := result.recognition:
+    counts = result.recognition
+    if counts:
         lines.append(
             f"top-1 on {counts.images} images: PyTorch {counts.pytorch_correct}, converted {counts.converted_correct}; "
             f"they agree on {counts.agreeing}"
@@ -186,7 +189,8 @@ def facts(result: Result) -> list[str]:
             lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
         if output.top1_changed:
             lines.append(f"  another top class: {some_inputs(output.top1_changed)}")
-    if drift := result.drift:
+    drift = result.drift
+    if drift:
         lines.append(
             f"drift over {len(drift)} steps, each side on its own state: {drift[0]:.1e} on the first, "
             f"{drift[-1]:.1e} on the last, {max(drift):.1e} at most"

@@ -34,7 +34,9 @@ def errors(output: OutputResult) -> Plot:
     pairs = [(pair[0], pair[-1] - pair[0]) for pair in output.scatter if pair]
     across = min(x for x, _ in pairs), max(x for x, _ in pairs)
     corners = sorted({*across, min(max(0.0, across[0]), across[1])})
-    rtol, atol, worst = output.rtol or 0.0, output.atol or 0.0, output.tolerance or 0.0
+    rtol = output.rtol or 0.0
+    atol = output.atol or 0.0
+    worst = output.tolerance or 0.0
     # Where little of the output depends on the input, the tolerance is tighter than atol.
     allowed = [worst if worst < atol else atol + rtol * abs(x) for x in corners]
     reach = 1.1 * max(*(abs(error) for _, error in pairs), *allowed) or 1.0

@@ -31,13 +31,15 @@ class Lines:
     """One line as each case ends, and one a minute while none does."""
 
     def __init__(self, total: int, only_work: bool = False) -> None:
-        self._total, self._only_work = total, only_work
+        self._total = total
+        self._only_work = only_work
         self.mid_line = False  # unittest leaves a row of dots, or a test's name, unfinished
         self._done = 0
         self._last = time.monotonic()
 
     def _say(self, text: str) -> None:
-        start, self.mid_line = "\n" * self.mid_line, False
+        start = "\n" * self.mid_line
+        self.mid_line = False
         say(f"{start}[{self._done}/{self._total}] {text}")
         self._last = time.monotonic()
 

@@ -21,7 +21,8 @@ def print_summary(report: Report, plain: bool = False) -> None:
 
         print_table(listed)
     for result in listed:
-        if (lines := details(result)) or len(results) == 1:
+        lines = details(result)
+        if lines or len(results) == 1:
             error = f" ({'SNR' if result.snr_db is not None else 'error'} {figure(result)})" if figure(result) else ""
             print(
                 "\n"
@@ -31,10 +32,12 @@ def print_summary(report: Report, plain: bool = False) -> None:
             )
     if len(failures) > _FULL_DETAILS:
         print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
-    if not few and (lines := unchecked_summary(results)):
+    lines = unchecked_summary(results)
+    if lines and not few:
         print("\n" + "\n".join(lines))
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
     ending = f"; {partly} passed with something not checked" if partly else ""
-    if samples := support.counts(results):
+    samples = support.counts(results)
+    if samples:
         print(f"\nsamples and graphs: {samples}", end="")
     print(f"\n{tally(report.with_missing().results)}{ending}")

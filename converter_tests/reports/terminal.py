@@ -25,7 +25,8 @@ def _status(result: Result) -> Text:
 
 class _Display:
     def __init__(self, total: int, live: Live) -> None:
-        self._total, self._live = total, live
+        self._total = total
+        self._live = live
         self._done = self._failed = 0
         self._started = time.monotonic()
         self.running([])

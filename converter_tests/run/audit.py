@@ -49,7 +49,8 @@ def audit(entries: Sequence[Entry], jobs: Sequence[Job], results: Sequence[Resul
         passing = [f"{r.model} on {r.target}" for r in covered if r.status is Status.PASS]
         if passing and not entry.flaky:
             findings.append(f"{entry} hides what passes: {some(passing)}")
-        if moved := [r for r in covered if r.failed and entry.stage not in (None, r.stage)]:
+        moved = [r for r in covered if r.failed and entry.stage not in (None, r.stage)]
+        if moved:
             stages = some(f"{r.model} fails at {r.stage} on {r.target}" for r in moved)
             findings.append(f"{entry} states stage {entry.stage}, but {stages}")
     return findings

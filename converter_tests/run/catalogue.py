@@ -32,7 +32,8 @@ class Catalogue:
 
     def models_of(self, source: Source) -> list[ModelRef]:
         """All of a catalogue's. The custom ones include those of a `models` module in the working directory."""
-        if problem := missing_extra(source.extra, *source.packages):
+        problem = missing_extra(source.extra, *source.packages)
+        if problem:
             raise UsageError(problem)
         if source.numbered:
             return _numbered(source, "*")
@@ -66,7 +67,8 @@ class Catalogue:
         place, colon, attribute = head.rpartition(":")
         if head.lower().endswith(".pt2") and not Path(head).expanduser().is_file():
             raise UsageError(f"{head} does not exist")
-        if on_hub := _on_hub(head):
+        on_hub = _on_hub(head)
+        if on_hub:
             found = [on_hub]
         elif Path(head).expanduser().is_file() and (program := _program(head)):
             found = [program]
@@ -92,7 +94,8 @@ class Catalogue:
             )
         if source.numbered:
             return _numbered(source, pattern)
-        models, listing = self.models_of(source), self._list(source)
+        models = self.models_of(source)
+        listing = self._list(source)
         if pattern in listing.selections:
             return _references(source, listing.selections[pattern])
         architecture, _, tag = pattern.partition(".") if listing.trained else (pattern, "", "")
@@ -116,9 +119,12 @@ class Catalogue:
             if not path.is_file():
                 nearby = [shown(other) for other in path.parent.glob("*.py")]
                 raise UsageError(f"{place} does not exist.{suggest(place, nearby)}")
-            source, location, place = FILE, str(path), shown(path)
+            source = FILE
+            location = str(path)
+            place = shown(path)
         elif re.fullmatch(r"\w+(\.\w+)*", place) and attribute:
-            source, location = MODULE, place
+            source = MODULE
+            location = place
         else:
             raise UsageError(f"{place}:{attribute} is not a model. Write file.py:Name or package.module:Name")
         listing = self._list(source, location)
@@ -149,7 +155,8 @@ class Catalogue:
         key = digest(installed_stamp(), stamp([PACKAGE / "sources"]), *map(package_stamp, source.packages))
         file = self._settings.out / ".listings" / f"{source.name}.json"
         with contextlib.suppress(UsageError, ValueError):
-            if not self._settings.force and (cached := store.decode(Listing, store.read_json(file))).key == key:
+            cached = store.decode(Listing, store.read_json(file))
+            if cached.key == key and not self._settings.force:
                 return cached
         listing = replace(self._ask_worker(source, ""), key=key)
         if not (listing.problem or any(model.problem for model in listing.models)):
@@ -172,7 +179,8 @@ def _on_hub(text: str) -> ModelRef | None:
     source = next((one for one in CATALOGUES if one.hub and match and one.name == match[1].lower()), None)
     if not (match and source) or (".py" in text and Path(text.partition(":")[0]).is_file()):
         return None
-    if problem := missing_extra(source.extra, *source.packages):
+    problem = missing_extra(source.extra, *source.packages)
+    if problem:
         raise UsageError(problem)
     return ModelRef(f"{source.name}/{match[2]}", source, match[2], trained=True)
 

@@ -29,7 +29,8 @@ _RETRIES = 3
 
 
 def run_on_ray(jobs: Sequence[Job], settings: Settings, on_tick: Callable[[Running], None]) -> Generator[Finished]:
-    if problem := missing_extra("ray", "ray"):
+    problem = missing_extra("ray", "ray")
+    if problem:
         raise UsageError(problem)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
@@ -58,10 +59,12 @@ def _drive(
     losses: Counter[Path] = Counter()
     parcels: dict[tuple[Path, ...], Any] = {}
     essentials = Settings(timeout=settings.timeout, ci=settings.ci, jobs=1)
-    nodes, surveyed = [], 0.0
+    nodes = []
+    surveyed = 0.0
     while waiting or flying:
         if time.monotonic() > surveyed + 2:
-            nodes, surveyed = [node["Resources"] for node in ray.nodes() if node["Alive"]], time.monotonic()
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            surveyed = time.monotonic()
         workers = [node for node in nodes if node.get("CPU")]
         # A bounded window keeps each wait short however many cases there are.
         window = settings.jobs or max(2 * int(sum(node["CPU"] for node in workers)), 2)

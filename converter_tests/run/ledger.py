@@ -71,10 +71,12 @@ class Ledger:
 
     def carry_on(self) -> None:
         """Add to the last run's results, if there are any."""
-        if (earlier := _read(self._folder)) is None or not earlier.results:
+        earlier = _read(self._folder)
+        if earlier is None or not earlier.results:
             self.begin()
             return
-        self.environment, self._started = earlier.environment, None
+        self.environment = earlier.environment
+        self._started = None
         self._waiting[_EARLIER] = set(earlier.unfinished)
         for result in earlier.results:
             self._file(result, _EARLIER)
@@ -136,4 +138,5 @@ class Ledger:
         started = time.monotonic()
         if self._reports_due is not None and (now or started >= self._reports_due):
             write_reports(self.report, self._folder)
-            self._reports_due, self._pause_until = None, time.monotonic() + 100 * (time.monotonic() - started)
+            self._reports_due = None
+            self._pause_until = time.monotonic() + 100 * (time.monotonic() - started)

@@ -89,8 +89,10 @@ def result_of(job: Job, outcome: Outcome) -> Result:
     """For a task that returned nothing: what it had reported, and how it ended."""
     assert outcome.failure is not None
     stage, result = outcome.progress or (Stage.BUILD, not_compared(*job.case.key))
-    message, fault = outcome.detail, Fault(str(outcome.exit_code)) if outcome.failure is Status.CRASH else None
-    if outcome.failure is Status.CRASH and (words := _last_words(job.log)):
+    message = outcome.detail
+    fault = Fault(str(outcome.exit_code)) if outcome.failure is Status.CRASH else None
+    words = _last_words(job.log) if outcome.failure is Status.CRASH else ""
+    if words:
         message += f"\nits last output: {words}"
     return with_failure(result, stage, outcome.failure, message, fault)
 

@@ -57,7 +57,8 @@ class Outcome:
 
 class _Worker:
     def __init__(self, preload: Sequence[str], user_code: str, gpu: str | None) -> None:
-        self.user_code, self.gpu = user_code, gpu
+        self.user_code = user_code
+        self.gpu = gpu
         environ = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self.connection, childs_end = Pipe()
         lifeline, self._lifeline = os.pipe()
@@ -115,7 +116,10 @@ class Pool:
         on_start: Callable[[Task], None] = lambda task: None,
     ) -> None:
         self.jobs = jobs or resources.cores()
-        self._preload, self._reuse, self._on_tick, self._on_start = preload, reuse, on_tick, on_start
+        self._preload = preload
+        self._reuse = reuse
+        self._on_tick = on_tick
+        self._on_start = on_start
         self._memory = memory_gib * GIB if memory_gib else resources.free_memory()
         self._pending: deque[Task] = deque()
         self._running: dict[_Worker, _Running] = {}
@@ -141,7 +145,8 @@ class Pool:
 
     def __iter__(self) -> Iterator[Outcome]:
         while self._pending or self._running:
-            if outcome := self.poll():
+            outcome = self.poll()
+            if outcome:
                 yield outcome
 
     def poll(self) -> Outcome | None:
@@ -152,7 +157,8 @@ class Pool:
         self._on_tick([(state.task, state.progress) for state in self._running.values()])
         wait([worker.connection for worker in self._running], _TICK)
         for worker in list(self._running):
-            if outcome := self._look_at(worker):
+            outcome = self._look_at(worker)
+            if outcome:
                 return outcome
         return None
 
@@ -164,7 +170,8 @@ class Pool:
             # When all are waiting, one must go ahead whatever it needs.
             stuck = all(other.wants for other in self._running.values())
             if state.wants and (stuck or self._reserved() - state.memory + state.wants <= self._memory):
-                state.memory, state.wants = state.wants, 0
+                state.memory = state.wants
+                state.wants = 0
                 state.started += time.monotonic() - state.waiting_since
                 with contextlib.suppress(OSError):
                     worker.connection.send(None)

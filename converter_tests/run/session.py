@@ -91,7 +91,8 @@ class Session:
             cleanup.callback(self.ledger.refresh, now=True)
             if self._begin:
                 self._begin()
-            self._begin, self._cleanup = None, cleanup.pop_all()
+            self._begin = None
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

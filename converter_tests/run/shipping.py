@@ -52,7 +52,8 @@ def moved(job: Job, root: Path) -> Job:
             return tuple(map(move, value))
         return _under(root, value) if isinstance(value, Path) else value
 
-    model, target = job.case.model, job.case.target
+    model = job.case.model
+    target = job.case.target
     if model.source in (FILE, EXPORTED, TORCHSCRIPT):
         model = replace(model, location=str(_under(root, model.location)))
     files = targets.flow_of(target).option_files(dict(target.options))

@@ -19,7 +19,8 @@ def describe_file(
     file: str, layout: str, input_order: str, output_order: str, signature: str, runtime_options: str
 ) -> tuple[Existing, TargetSpec]:
     """From the flags' texts."""
-    path, items = existing_path(file), [item.rpartition("=") for item in split(layout, ",")]
+    path = existing_path(file)
+    items = [item.rpartition("=") for item in split(layout, ",")]
     usual = tuple(word.lower() for name, _, word in items if not name)
     own = tuple((name.strip(), _LAYOUTS.get(word.strip().lower(), "")) for name, _, word in items if name)
     if len(usual) > 2 or set(usual) - {NCHW, NHWC} or not all(word for _, word in own):

@@ -18,7 +18,8 @@ def list_models(location: str) -> Listing:
 
 
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
-    name, (args, kwargs) = model.attribute, parse_arguments(model.arguments)
+    name = model.attribute
+    (args, kwargs) = parse_arguments(model.arguments)
     if args:
         raise UsageError("timm models take keyword arguments only, as in timm/resnet18(num_classes=10)")
     if trained:

@@ -36,7 +36,8 @@ def _detector_settings(name: str) -> dict[str, int]:
 
 
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
-    name, (args, kwargs) = model.attribute, parse_arguments(model.arguments)
+    name = model.attribute
+    (args, kwargs) = parse_arguments(model.arguments)
     builder = models.get_model_builder(name)
     task = builder.__module__.split(".")[2]
     weights = _first_weights(name)

@@ -78,7 +78,8 @@ def resolve(text: str, must_be_installed: bool = True) -> TargetSpec:
         return make_spec(name, options, text, file)
     flow = BUILTIN[default_converter() if name == DEFAULT else name]
     options = flow.normalise(options)
-    if must_be_installed and (problem := flow.missing(options)):
+    problem = flow.missing(options) if must_be_installed else ""
+    if problem:
         raise UsageError(f"target {flow.name} is unavailable: {problem}")
     return make_spec(flow.name, options, text)
 
@@ -97,7 +98,8 @@ def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:
     if flow is None or not path.is_file():
         raise UsageError(f"{shown(path)} is not a file that `verify` can run: {', '.join(BY_SUFFIX)}")
     options = flow.normalise(options)
-    if problem := flow.missing(options):
+    problem = flow.missing(options)
+    if problem:
         raise UsageError(problem)
     return make_spec(flow.name, options, flow.name)
 

@@ -131,7 +131,8 @@ class Flow:
             return tuple(f"{name}{colon}{self.read_option(key, word)}" for name, colon, word in items)
         if option.choices:
             by_text = {format_value(one): one for one in option.choices}
-            if (text := format_value(value).lower()) not in by_text:
+            text = format_value(value).lower()
+            if text not in by_text:
                 raise UsageError(f"{self.name}: {key} must be one of {', '.join(by_text)}, not {format_value(value)}")
             return by_text[text]
         if option.kind is tuple:
@@ -142,7 +143,8 @@ class Flow:
 
     def normalise(self, options: Options) -> dict[str, Any]:
         """The options, checked, without those at their defaults."""
-        read, defaults = {key: self.read_option(key, value) for key, value in options.items()}, self.with_defaults({})
+        read = {key: self.read_option(key, value) for key, value in options.items()}
+        defaults = self.with_defaults({})
         for file in self.option_files(read).values():
             if not file.is_file():
                 raise UsageError(f"{self.name}: {file} does not exist")

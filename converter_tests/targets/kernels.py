@@ -1,6 +1,8 @@
 """The choices of the option `kernels` that compute as a phone does, through LiteRT's CompiledModel."""
 
-XNNPACK_FP16, GPU, GPU_FP32 = "xnnpack-fp16", "gpu", "gpu-fp32"
+XNNPACK_FP16 = "xnnpack-fp16"
+GPU = "gpu"
+GPU_FP32 = "gpu-fp32"
 COMPILED = (XNNPACK_FP16, GPU, GPU_FP32)
 
 NO_VULKAN = (

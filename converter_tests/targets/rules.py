@@ -100,7 +100,8 @@ def validate_tinynn(options: Options) -> None:
         )
     if "dynamic" in options:
         raise UsageError("tinynn writes fixed shapes only; for dynamic axes, use --target litert")
-    if taken := options.keys() & {"model", "dummy_input", "tflite_path", "nchw_transpose"}:
+    taken = options.keys() & {"model", "dummy_input", "tflite_path", "nchw_transpose"}
+    if taken:
         raise UsageError(f"tinynn: {min(taken)} is set by the suite; layout=nchw turns the transposes off")
 
 

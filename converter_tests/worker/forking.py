@@ -32,7 +32,8 @@ def serve() -> None:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         gc.freeze()
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             try:
                 connection.close()
                 control.close()

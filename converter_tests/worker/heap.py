@@ -30,5 +30,6 @@ def fill_heap_gaps(model: nn.Module) -> Iterator[list[torch.Tensor]]:
 
 def return_free_memory() -> None:
     """To the system, where the C library would keep it."""
-    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)

@@ -19,7 +19,8 @@ def pair_inputs(ports: Sequence[Port], file: OpenFile, told: Existing) -> tuple[
     if not kept:
         names = some(tensor.name for tensor in file.inputs)
         raise UsageError(f"the model has {len(ports)} inputs, but the file has {len(file.inputs)}: {names}")
-    present, layout = [ports[position] for position in kept], (told.layout or ("",))[0]
+    present = [ports[position] for position in kept]
+    layout = (told.layout or ("",))[0]
     paired = iter(_pair("input", present, file.inputs, told.input_order, layout, file.in_order))
     return tuple(next(paired) if position in kept else port for position, port in enumerate(ports))
 
@@ -41,7 +42,8 @@ def _plain(name: str) -> str:
 
 def pair_outputs(ports: Sequence[Port], file: OpenFile, told: Existing, some_only: bool = False) -> tuple[Port, ...]:
     """With `some_only` the user has chosen among the outputs, so the file may have more."""
-    tensors, order = list(file.outputs), told.output_order
+    tensors = list(file.outputs)
+    order = told.output_order
     if some_only and len(tensors) > len(ports):
         names = [tensor.name for tensor in tensors]
         order = tuple(names[int(word)] if word.isdecimal() and int(word) < len(names) else word for word in order)
@@ -88,7 +90,8 @@ def _positions(
     side: str, ports: Sequence[Port], tensors: Sequence[TensorInfo], order: Sequence[str], in_order: bool
 ) -> list[int]:
     """Each port's place in the file: as the user says, or else by name, by number, by shape, or as declared."""
-    names, declared = [tensor.name for tensor in tensors], list(range(len(tensors)))
+    names = [tensor.name for tensor in tensors]
+    declared = list(range(len(tensors)))
     if order:
         wanted = [names.index(word) if word in names else int(word) if word.isdecimal() else -1 for word in order]
         if sorted(wanted) != declared:
@@ -99,9 +102,11 @@ def _positions(
     bare = list(map(bare_name, tensors))
     if sorted(bare) == sorted(port.name for port in ports):
         return [bare.index(port.name) for port in ports]
-    if sorted(plain := list(map(_plain, bare))) == sorted({_plain(port.name) for port in ports}):
+    plain = list(map(_plain, bare))
+    if sorted(plain) == sorted({_plain(port.name) for port in ports}):
         return [plain.index(_plain(port.name)) for port in ports]
-    if (by_number := _by_number(ports, bare)) is not None:
+    by_number = _by_number(ports, bare)
+    if by_number is not None:
         return by_number
     for ranks in LAYOUT_RANKS:
         possible = [[place for place in declared if fitting_layouts(port, tensors[place], ranks)] for port in ports]
@@ -121,7 +126,8 @@ def _by_number(ports: Sequence[Port], names: Sequence[str]) -> list[int] | None:
     matches = [re.fullmatch(_NUMBERED, name) for name in names]
     numbered = sorted((int(match[1]), position) for position, match in enumerate(matches) if match)
     named = {name: position for position, name in enumerate(names) if not matches[position]}
-    first, rest = min(numbered, default=(0, 0))[0], (position for _, position in numbered)
+    first = min(numbered, default=(0, 0))[0]
+    rest = (position for _, position in numbered)
     if first > 1 or [number - first for number, _ in numbered] != list(range(len(numbered))):
         return None
     # An output that is called like an input has an underscore added to its name.

@@ -45,7 +45,9 @@ def report(progress: Any) -> None:
 def report_to(connection: Connection) -> None:
     """In a worker's own child, whose reports are for that worker."""
     global _parent, _pid, _threads
-    _parent, _pid, _threads = connection, os.getpid(), 1
+    _parent = connection
+    _pid = os.getpid()
+    _threads = 1
 
 
 def log() -> Path | None:
@@ -109,7 +111,8 @@ def serve(channel: int, lifeline: int) -> None:
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
     _parent = Connection(channel)
-    directory, collected = os.getcwd(), 0.0
+    directory = os.getcwd()
+    collected = 0.0
     while True:
         function, argument, log, _threads = _parent.recv()
         try:

@@ -30,7 +30,8 @@ def save_data(model: Path, subject: Subject) -> None:
                 (folder / f"{side}_{index}.pb").write_bytes(numpy_helper.from_array(array, name).SerializeToString())
     # The layout has room for one atol, so it is the widest that any output has.
     floats = [array for outputs in expected for array in outputs if metrics.kind(array) == "float"]
-    scale, rule = max((float(metrics.scale_of(array).max()) for array in floats), default=0.0), subject.rule
+    scale = max((float(metrics.scale_of(array).max()) for array in floats), default=0.0)
+    rule = subject.rule
     tolerances = {
         "rtol": RTOL if rule.rtol is None else rule.rtol,
         "atol": ATOL * scale if rule.atol is None else rule.atol,

@@ -32,7 +32,8 @@ def toolchain_for(case: Case) -> Toolchain:
 
 
 def _users_target(spec: TargetSpec) -> Target:
-    module, name = user_code.import_file(Path(spec.file)), spec.name.rpartition(":")[2]
+    module = user_code.import_file(Path(spec.file))
+    name = spec.name.rpartition(":")[2]
     kind: Any = getattr(module, name, None)
     if not (isinstance(kind, type) and issubclass(kind, Target)):
         hint = suggest(name, vars(module)) if kind is None else ""

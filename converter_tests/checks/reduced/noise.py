@@ -15,7 +15,8 @@ _CLEAN_GAIN = 0.1  # a smaller error of gain counts if it is most of the noise
 _OFFSET = 0.25  # in units of the part that depends on the input
 _INDEPENDENT = 16  # neighbouring values err together, so a slice counts as no more independent ones than this
 _DESTROYED = 4.0  # dB. Channels differ in size, so a single one is only asked to meet this much of the budget
-_LARGE, _INPUT_SLACK = 100, 3.0  # with so many values, one input may fall only so many dB short of the budget
+_LARGE = 100  # values, from which one input's SNR is steady
+_INPUT_SLACK = 3.0  # dB, by which it may then fall short of the budget
 _FIELDS = 100  # of a detection, at most
 _IOU = 0.5  # under which a box counts as missed
 _ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
@@ -95,7 +96,8 @@ class Noise:
         self.expected = [np.where(where, metrics.wide(e), 0.0) for where, e in zip(usable, expected, strict=True)]
         self.actual = [np.where(where, metrics.wide(a), 0.0) for where, a in zip(usable, actual, strict=True)]
         self.signal, self._varying = (metrics.centred(side, usable) for side in (self.expected, self.actual))
-        self._usable, self._sizes = usable, [int(where.sum()) for where in usable]
+        self._usable = usable
+        self._sizes = [int(where.sum()) for where in usable]
         self._count = max(sum(self._sizes), 1)
         self._level = metrics.power(self.signal) / self._count  # the mean square of what depends on the input
 
@@ -126,7 +128,8 @@ class Noise:
                 continue
             expected, actual = (parts.by_slice(side, axis)[:4] for side in (self.expected, self.actual))
             used = expected.any(axis=0)  # the rest is padding
-            expected, actual = expected[:, used], actual[:, used]
+            expected = expected[:, used]
+            actual = actual[:, used]
             sizes = expected[2:] - expected[:2]
             if used.sum() < 8 or not (sizes > 0).all() or np.median(sizes) > expected[:2].std() / 2:
                 continue
@@ -149,7 +152,8 @@ class Noise:
     def gain_or_offset(self, meets_budget: bool) -> Finding | None:
         """An output that is mostly noise has a low gain too, so there each is named only if it explains the noise."""
         cross = sum(float((s * a).sum()) for s, a in zip(self.signal, self._varying, strict=True))
-        gain, noise = cross / (self._level * self._count), metrics.power(self.errors) / self._count
+        gain = cross / (self._level * self._count)
+        noise = metrics.power(self.errors) / self._count
         rest = max(noise - (gain - 1) ** 2 * self._level, 0.0)
         # With few values, noise alone can look like a gain.
         beyond_chance = abs(gain - 1) > 4 * math.sqrt(rest / self._level / max(self._count - 1, 1))
@@ -177,7 +181,8 @@ class Noise:
         ]
 
     def wrong_inputs(self, budget: float) -> Finding | None:
-        ratios, count = self.by_input(), len(self.expected)
+        ratios = self.by_input()
+        count = len(self.expected)
         flat = [
             sample
             for sample, (expected, actual) in enumerate(zip(self.expected, self.actual, strict=True))

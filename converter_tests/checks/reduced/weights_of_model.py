@@ -140,8 +140,10 @@ def _is_same(weights: StoredWeights, layer: Layer) -> bool:
 
 def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
     """How far the file's rows are from the length that they should have. Its size is 0 if they have it."""
-    held, own = _lengths(weights.rows), _lengths(layer.rows())
-    step, width = weights.step.astype(np.float64), weights.rows.shape[1]
+    held = _lengths(weights.rows)
+    own = _lengths(layer.rows())
+    step = weights.step.astype(np.float64)
+    width = weights.rows.shape[1]
     # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
     rounding = np.where(held > 2 * step * math.sqrt(width), 1.5 * step + width * step**2 / (12 * held + 1e-300), np.inf)
     answers = []
@@ -161,7 +163,9 @@ def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, w
     usable = (held > 0) & (wanted > 0)
     if not usable.any():
         return False
-    held, wanted, step = held[usable], wanted[usable], step[usable]
+    held = held[usable]
+    wanted = wanted[usable]
+    step = step[usable]
     chance = 1.5 * step / math.sqrt(len(held))
     noise = width * step**2 / (12 * held)
     bias = _BIAS * step * math.sqrt(width)
@@ -188,7 +192,8 @@ def _shares(suspect: _Suspect, subject: Subject, actual: Batch) -> Iterator[tupl
             changed = model.evaluate_each(calls, mode)
         after, start, noise = (_deviations(expected, outputs, actual) for outputs in (changed, before, actual))
         effect = after - start
-        if not (total := float(effect @ effect)):
+        total = float(effect @ effect)
+        if not total:
             yield 0.0, math.inf
             continue
         share = float(effect @ noise) / total
@@ -200,7 +205,8 @@ def _deviations(expected: Batch, outputs: Batch, actual: Batch) -> np.ndarray:
     """How far `outputs` are from PyTorch's floats, in one row. Each output is in units of the file's noise in it."""
     found = [np.zeros(0)]
     for wanted, got, of_file in zip(*(zip(*side, strict=True) for side in (expected, outputs, actual)), strict=False):
-        if metrics.kind(wanted[0]) == "float" and (noise := _apart(wanted, of_file)).any():
+        noise = _apart(wanted, of_file) if metrics.kind(wanted[0]) == "float" else np.zeros(0)
+        if noise.any():
             found.append(_apart(wanted, got) / math.sqrt(metrics.power([noise]) / noise.size))
     return np.concatenate(found)
 

@@ -71,13 +71,15 @@ class Exported:
             for source in node.all_input_nodes:
                 if source not in inside:
                     first_use.setdefault(source, node)
-        graph, holder = fx.Graph(), nn.Module()
+        graph = fx.Graph()
+        holder = nn.Module()
         copies = {source: graph.placeholder(f"x{index}") for index, source in enumerate(first_use)}
         for node in kept:
             if node.op == "get_attr":
                 raise CaseError("the graph has control flow, which cannot be cut")
             if node.name in self._weights:
-                name, weight = f"w{len([*holder.parameters(), *holder.buffers()])}", self._weights[node.name]
+                name = f"w{len([*holder.parameters(), *holder.buffers()])}"
+                weight = self._weights[node.name]
                 # As they are: a transposed view can be the very thing that the converter gets wrong.
                 setattr(holder, name, weight if isinstance(weight, nn.Parameter) else nn.Buffer(weight.detach()))
                 copies[node] = graph.get_attr(name)

@@ -128,7 +128,8 @@ class _Bypass(nn.Module):
         count = len(self.whole.input_names)
         supplied = iter(tensors[count:])
         module: Any = self.whole.model.get_submodule(self._part.module)
-        real, calls = module.forward, 0
+        real = module.forward
+        calls = 0
         received: list[torch.Tensor] = []
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:

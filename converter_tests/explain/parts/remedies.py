@@ -35,7 +35,8 @@ def _subtraction(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
 
 
 def _pooling(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
-    size, axes = list(given["kernel_size"]), int(given["operator"][-2])
+    size = list(given["kernel_size"])
+    axes = int(given["operator"][-2])
     words = {"stride": given["stride"] or None, "padding": given["padding"], "divisor": given.get("divisor_override")}
     return {"x": given["self"], "size": size * (axes // len(size)), **words} if words["divisor"] else None
 
@@ -46,7 +47,8 @@ def _attention(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
 
 
 def _slice(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
-    axis, values = given["dim"], given["src"]
+    axis = given["dim"]
+    values = given["src"]
     start = slice(given.get("index", given.get("start")), None).indices(shape[axis])[0]
     if "index" in given:
         with values.graph.inserting_after(values):
@@ -54,7 +56,8 @@ def _slice(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
     return {"x": given["self"], "values": values, "axis": axis, "start": start} if given.get("step", 1) == 1 else None
 
 
-WRITE, STRIDED = "a write into a slice", "strided constants"
+WRITE = "a write into a slice"
+STRIDED = "strided constants"
 REMEDIES = {
     "nearest resizing": Remedy(
         ("upsample_nearest",),
@@ -116,7 +119,8 @@ def remedied(piece: nn.Module, name: str, example: Tensors) -> nn.Module | None:
         return None
     for node in list(module.graph.nodes):
         if node.target is torch.ops.aten.copy.default:  # what is left of the write, beside the new slice
-            node.target, node.args = torch.ops.aten.expand_as.default, (node.args[1], node.args[0])
+            node.target = torch.ops.aten.expand_as.default
+            node.args = (node.args[1], node.args[0])
         elif node.target is torch.ops.aten._assert_tensor_metadata.default:
             module.graph.erase_node(node)
     return fx.GraphModule(module, module.graph).eval()
@@ -129,7 +133,10 @@ def _replace(node: fx.Node, remedy: Remedy) -> bool:
         return False
     given = {argument.name: argument.default_value for argument in schema.arguments} | {"operator": operator}
     given |= {argument.name: value for argument, value in zip(schema.arguments, node.args, strict=False)}
-    if (arguments := remedy.translate(given | node.kwargs, tuple(node.meta["val"].shape))) is None:
+    arguments = remedy.translate(given | node.kwargs, tuple(node.meta["val"].shape))
+    if arguments is None:
         return False
-    node.target, node.args, node.kwargs = remedy.function, (), arguments
+    node.target = remedy.function
+    node.args = ()
+    node.kwargs = arguments
     return True

@@ -51,7 +51,8 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
     if len(expected[0]) != len(actual[0]):
         return f"{len(actual[0])} outputs instead of {len(expected[0])}"
     if case.BUDGET_RULE:
-        rule, names = importlib.import_module(case.BUDGET_RULE), [name for name, *_ in case.OUTPUTS]
+        rule = importlib.import_module(case.BUDGET_RULE)
+        names = [name for name, *_ in case.OUTPUTS]
         judgement = rule.judge_quantized(
             names, expected, actual, dict.fromkeys(names, case.MIN_SNR), rule.Rule(unordered=case.UNORDERED)
         )
@@ -62,10 +63,12 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
         if wanted.shape != got.shape or wanted.dtype.kind.replace("u", "i") != got.dtype.kind.replace("u", "i"):
             return f"output {index} is {got.dtype}{got.shape[1:]} instead of {wanted.dtype}{wanted.shape[1:]}"
         if case.UNORDERED:
-            wanted, got = np.sort(wanted, axis=None), np.sort(got, axis=None)
+            wanted = np.sort(wanted, axis=None)
+            got = np.sort(got, axis=None)
         error = np.abs(got * 1.0 - wanted)
         if case.MIN_SNR is not None:
-            if not (snr := 10 * np.log10(len(wanted) * wanted.var(0).sum() / np.square(error).sum())) >= case.MIN_SNR:
+            snr = 10 * np.log10(len(wanted) * wanted.var(0).sum() / np.square(error).sum())
+            if not snr >= case.MIN_SNR:
                 return f"output {index} has an SNR of {snr:.1f} dB, under {case.MIN_SNR} dB"
         elif (wrong := ~np.isclose(got, wanted, case.RTOL * (wanted.dtype.kind in "fc"), atol, equal_nan=True)).any():
             at = np.unravel_index(np.argmax(np.where(wrong, error, 0)), wrong.shape)
@@ -76,7 +79,9 @@ def difference(expected: Sequence[Sequence[np.ndarray]], actual: Sequence[Sequen
 @torch.no_grad()
 def attempt(number: int) -> str:
     """What went wrong, or nothing."""
-    samples, options, tool = DATA["inputs"], dict(case.OPTIONS), importlib.import_module
+    samples = DATA["inputs"]
+    options = dict(case.OPTIONS)
+    tool = importlib.import_module
     make: Any = Wrapper if hasattr(case, "Part") else lambda: torch.jit.load(HERE / "traced.pt")
     module = make().eval()
     expected = [[y.numpy().copy() for y in module(*(x.clone() for x in sample))] for sample in samples]
@@ -85,7 +90,8 @@ def attempt(number: int) -> str:
     sizes = {x.nbytes for x in (*module.parameters(), *module.buffers()) if not x.is_contiguous() and x.nbytes < 65536}
     _held = [torch.empty(size, dtype=torch.uint8) for size in sizes for _ in range(197 * (number - 1))]
     inputs, outputs = (tuple(Port(*port) for port in side) for side in (case.INPUTS, case.OUTPUTS))
-    example, calibration = tuple(x.clone() for x in DATA["example"]), DATA["calibration"]
+    example = tuple(x.clone() for x in DATA["example"])
+    calibration = DATA["calibration"]
     model = Model(module, example, inputs, outputs, case.DYNAMIC_AXES, calibration)
     if case.USERS_CLASS:
         options["target"] = getattr(tool("converter"), case.USERS_CLASS)(**options["arguments"])
@@ -102,7 +108,9 @@ def attempt(number: int) -> str:
             tool(name).check(artifact, options)
         stage = record("load")
         with tool(case.RUNTIME).open_file(artifact, options, case.THREADS) as file:
-            runner, stage, actual = connect(file, artifact), record("run"), []
+            runner = connect(file, artifact)
+            stage = record("run")
+            actual = []
             for sample in samples:
                 if not case.KEEPS_STATE:
                     runner.reset()
@@ -120,7 +128,8 @@ def attempt(number: int) -> str:
 
 if __name__ == "__main__":
     for number in range(1, case.ATTEMPTS + 1):  # some faults show on some conversions only
-        if failure := attempt(number):
+        failure = attempt(number)
+        if failure:
             print(f"\nFAILED at {failure}\n(conversion {number})")
             sys.exit(1)
     print(f"PASSED {case.ATTEMPTS} conversions")

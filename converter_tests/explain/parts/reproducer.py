@@ -49,7 +49,8 @@ from torch import device
 
 def write_reproducer(request: Request) -> tuple[str | None, str]:
     """The folder, or else a note on why there is none."""
-    failure, folder = request.failure, request.job.folder / "reproducer"
+    failure = request.failure
+    folder = request.job.folder / "reproducer"
     assert failure is not None
     problems = []
     # Plain operators read best. A trace keeps what export does not show, such as PyTorch's fused attention.
@@ -126,14 +127,17 @@ def _write_data(folder: Path, subject: Subject, chosen: list[int], weights: dict
     def copies(samples: Iterable[Sample]) -> list[list[torch.Tensor]]:
         return [[tensor.clone() for tensor in sample.inputs] for sample in samples]
 
-    inputs, calibration = copies(subject.samples[number] for number in chosen), copies(subject.calibration)
+    inputs = copies(subject.samples[number] for number in chosen)
+    calibration = copies(subject.calibration)
     example = inputs[0] if chosen[0] == 0 else copies(subject.samples[:1])[0]
     torch.save({"example": example, "inputs": inputs, "calibration": calibration, **weights}, folder / "data.pt")
 
 
 def _rule(subject: Subject, chosen: list[int], min_snr: float | None) -> dict[str, Any]:
     """What the script must know of the model, and of what counts as a difference."""
-    model, rule, last = subject.to_convert(), subject.rule, chosen[-1]
+    model = subject.to_convert()
+    rule = subject.rule
+    last = chosen[-1]
     usually = [usual(values) for values in by_output(subject.ordinary)]
     atols = [
         float(tolerance(array, rule, one, subject.samples[last].is_probe).atol.min()) if one else 0.0

@@ -97,7 +97,8 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
         attempts = len(searcher.history[Part()])
         if whole.failed or attempts >= settings.repeats or time.monotonic() > deadline:
             break
-        running, ahead = searcher.submit(task_for(job, settings.timeout)), []
+        running = searcher.submit(task_for(job, settings.timeout))
+        ahead = []
     if not whole.failed:
         searcher.abandon()
         clear(job.folder, (job.log.name,))
@@ -105,12 +106,15 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
     if whole.status is Status.BLIND or whole.stage is Stage.BUILD or whole.wrong_call:
         return with_findings(whole, [NO_LAYER()])
 
-    searcher.whole, searcher.deadline = whole, deadline
-    if (replay := _replaying(job.case, whole)) != job.case:
+    searcher.whole = whole
+    searcher.deadline = deadline
+    replay = _replaying(job.case, whole)
+    if replay != job.case:
         searcher.abandon()
         searcher.job = replace(job, case=replay)
         searcher.history = defaultdict(list, {Part(): searcher.history[Part()]})
-    best, complete = Part(), True
+    best = Part()
+    complete = True
     try:
         for best in narrow(searcher, tree, settings.repeats):
             searcher.say(f"narrowed to {best}")

@@ -18,7 +18,10 @@ class Description:
 
     def __init__(self, searcher: Searcher, part: Part, complete: bool, repeats: int) -> None:
         assert searcher.whole is not None
-        self._searcher, self._whole, self._part, self._repeats = searcher, searcher.whole, part, repeats
+        self._searcher = searcher
+        self._whole = searcher.whole
+        self._part = part
+        self._repeats = repeats
         self._failure = searcher.failures(part)[0]
         self._culprit = Culprit(part.module, error=self._failure.message, complete=complete)
         if not complete:
@@ -32,7 +35,8 @@ class Description:
         with contextlib.suppress(OutOfTime):
             self._locate()
             fix = self._find_fix() if self._culprit.complete and self._culprit.blame != "model" else None
-            if known and (cause := cause_of(self._whole, self._culprit)) and cause in known:
+            cause = cause_of(self._whole, self._culprit)
+            if known and cause and cause in known:
                 self._note("another failure with this cause has the reproducer")
             else:
                 self._examine()
@@ -57,12 +61,14 @@ class Description:
             self._note(*located.notes)
 
     def _find_fix(self) -> Fix | None:
-        if fix := find_fix(self._searcher, self._part, max(self._attempts, self._repeats)):
+        fix = find_fix(self._searcher, self._part, max(self._attempts, self._repeats))
+        if fix:
             self._culprit = replace(self._culprit, fix=fix.text, cause=fix.cause)
         return fix
 
     def _examine(self) -> None:
-        searcher, part = self._searcher, self._part
+        searcher = self._searcher
+        part = self._part
         rests = self._rests() if self._culprit.complete else []
         for _ in range(max(self._repeats - len(searcher.history[part]), 1)):
             searcher.try_part(part, blame=True)
@@ -100,12 +106,14 @@ class Description:
             if result.failed and result.stage is not Stage.BUILD:
                 return True, f"without this part: {outcome(result)}: {result.message.partition(chr(10))[0]}"
         # A rest without outputs is empty: the part was all that the model does.
-        if unbuilt := [one for one in results if one.failed and not _is_empty(one)]:
+        unbuilt = [one for one in results if one.failed and not _is_empty(one)]
+        if unbuilt:
             return None, f"the rest of the model could not be run alone: {unbuilt[0].message}"
         return False, ""
 
     def _follow_up(self, fix: Fix | None) -> None:
-        if self._culprit.others_remain and (note := same_line_again(self._searcher, self._part, self._attempts)):
+        note = same_line_again(self._searcher, self._part, self._attempts) if self._culprit.others_remain else ""
+        if note:
             self._culprit = replace(self._culprit, same_line=True)
             self._note(note)
         if fix:
@@ -118,7 +126,8 @@ class Description:
         return next((result.culprit for result in self._searcher.failures(self._part) if result.culprit), Culprit(""))
 
     def _with_blame(self) -> Culprit:
-        failures, blamed = self._searcher.failures(self._part), self._blamed
+        failures = self._searcher.failures(self._part)
+        blamed = self._blamed
         if any(result.quantization and result.quantization.out_of_range for result in failures):
             note = "its values leave the range of float16, which no runtime can help"
             blamed = Culprit("", blame="model", notes=(note,))
@@ -127,7 +136,8 @@ class Description:
         elif self._whole.stage in (Stage.CONVERT, Stage.QUANTIZE, Stage.CHECK):
             blamed = replace(blamed, blame="converter")
         self._note(*blamed.notes)
-        attempts, source = len(self._searcher.history[self._part]), blamed.source or self._culprit.source
+        attempts = len(self._searcher.history[self._part])
+        source = blamed.source or self._culprit.source
         return replace(self._culprit, failures=len(failures), attempts=attempts, blame=blamed.blame, source=source)
 
 

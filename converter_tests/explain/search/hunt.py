@@ -19,13 +19,16 @@ def explain_failures(
     jobs: Sequence[Job], results: Sequence[Result], settings: Settings, ledger: Ledger, say: Callable[[str], None]
 ) -> list[Result]:
     """The failures, each with its culprit if there was time. Only the first with each cause gets a reproducer."""
-    by_key, deadline = {job.case.key: job for job in jobs}, time.monotonic() + settings.budget
+    by_key = {job.case.key: job for job in jobs}
+    deadline = time.monotonic() + settings.budget
     failures = [one for one in results if one.failed and not one.wrong_call and one.stage is not Stage.BUILD]
     known: set[object] = set()
     for place, failure in enumerate(failures):
-        if (left := deadline - time.monotonic()) <= 0:
+        left = deadline - time.monotonic()
+        if left <= 0:
             break
-        job, share = by_key[failure.key], min(left, max(_LEAST, 2 * left / (len(failures) - place)))
+        job = by_key[failure.key]
+        share = min(left, max(_LEAST, 2 * left / (len(failures) - place)))
         say(f"failure {place + 1} of {len(failures)}")
         job = replace(job, case=failing_sample(job.case, failure))
         answer = explain_case(job, replace(settings, budget=share), say, known)

@@ -21,7 +21,8 @@ def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
     for child in tree.children:
         if child.children and child.size > _DOMINANT * tree.size:
             inner, passed_over = candidates(child)
-            first, later = first + inner, [*later, *passed_over, child]
+            first = first + inner
+            later = [*later, *passed_over, child]
         else:
             first.append(child)
     return first, later

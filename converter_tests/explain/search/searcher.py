@@ -22,7 +22,8 @@ class OutOfTime(Exception):
 
 class Searcher:
     def __init__(self, job: Job, pool: Pool, timeout: float, say: Callable[[str], None]) -> None:
-        self.job, self.say = job, say
+        self.job = job
+        self.say = say
         self.whole: Result | None = None
         self.deadline = float("inf")
         self.history: dict[Part, list[Result]] = defaultdict(list)
@@ -80,7 +81,8 @@ class Searcher:
     def step(self) -> None:
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        if not (outcome := self._pool.poll()):
+        outcome = self._pool.poll()
+        if not outcome:
             return
         self._tasks -= 1
         request = outcome.task.argument
@@ -103,7 +105,8 @@ class Searcher:
         tried: list[Part] = []
         while id(task.argument) not in self._answers:
             hopeful = not any(result.failed for part in tried for result in self.history[part])
-            if hopeful and self._tasks < self._pool.jobs and (part := next(ahead, None)):
+            part = next(ahead, None) if hopeful and self._tasks < self._pool.jobs else None
+            if part:
                 tried.append(part)
                 self.try_part(part)
             else:
@@ -130,7 +133,8 @@ class Searcher:
         """All are tried once before any is tried again, so a fault that always shows costs no repeats."""
         for attempt in range(1, attempts + 1):
             while True:
-                if found := next((part for part in parts if self.failures(part)), None):
+                found = next((part for part in parts if self.failures(part)), None)
+                if found:
                     return found
                 # A part that fails in another way would do so again.
                 open_parts = [
@@ -139,7 +143,8 @@ class Searcher:
                 if not open_parts:
                     break
                 unstarted = (part for part in open_parts if len(self.history[part]) + self._flying[part] < attempt)
-                if self._tasks < self._pool.jobs and (part := next(unstarted, None)):
+                part = next(unstarted, None)
+                if part and self._tasks < self._pool.jobs:
                     self.try_part(part)
                 else:
                     self.step()

@@ -72,7 +72,8 @@ class Shaken(TorchDispatchMode):
         return any(name.startswith("max_unpool") for name in self.operators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, name_of(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        name = name_of(func, args, kwargs)
         self.operators.add(name)
         if args and is_step(name, args[0]):
             self.step_operands.append(some_values(args[0]).clone())
@@ -127,7 +128,9 @@ def _mean(tensor: torch.Tensor, axes: Sequence[int] | None, correction: float = 
 
 
 def _variance(given: dict[str, Any]) -> torch.Tensor:
-    tensor, axes, correction = given["self"], given.get("dim"), given.get("correction")
+    tensor = given["self"]
+    axes = given.get("dim")
+    correction = given.get("correction")
     return _mean((tensor - _mean(tensor, axes)).square(), axes, 1 if correction is None else correction)
 
 
@@ -135,7 +138,8 @@ def _normalised(given: dict[str, Any], tensor: torch.Tensor, axes: Sequence[int]
     centred = tensor - _mean(tensor, axes)
     result = (centred * (_mean(centred.square(), axes) + given["eps"]).rsqrt()).reshape(given["input"].shape)
     for key, apply in (("weight", torch.mul), ("bias", torch.add)):
-        if (values := given[key]) is not None:
+        values = given[key]
+        if values is not None:
             result = apply(result, values.view(-1, *[1] * (result.ndim - 2)) if channels else values)
     return result
 
@@ -143,7 +147,8 @@ def _normalised(given: dict[str, Any], tensor: torch.Tensor, axes: Sequence[int]
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     if left.shape[-1] < _LONG:
         return None
-    columns, rows = left.movedim(-1, 0).unsqueeze(-1).contiguous(), right.movedim(-2, 0).unsqueeze(-2).contiguous()
+    columns = left.movedim(-1, 0).unsqueeze(-1).contiguous()
+    rows = right.movedim(-2, 0).unsqueeze(-2).contiguous()
     total = columns[0] * rows[0]
     for column, row in zip(columns[1:], rows[1:], strict=True):
         total.addcmul_(column, row)
@@ -159,7 +164,9 @@ def _added_product(given: dict[str, Any], left: str, right: str) -> torch.Tensor
 
 def _convolution(given: dict[str, Any]) -> torch.Tensor | None:
     """From the bias on, tap by tap, and within a tap channel by channel."""
-    weight, groups, bias = given["weight"], given["groups"], given["bias"]
+    weight = given["weight"]
+    groups = given["groups"]
+    bias = given["bias"]
     if given["transposed"] or weight[0].numel() < _LONG:
         return None
     kernel = weight.shape[2:]

@@ -50,7 +50,8 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if not model.trained:
         return families.build(model.attribute.removeprefix("families/"), kwargs)
     place, _, part = model.attribute.partition(":")
-    place, length = os.path.expanduser(place), kwargs.pop("length", None)
+    place = os.path.expanduser(place)
+    length = kwargs.pop("length", None)
     without = kwargs.pop("without", ())
     if length is not None and (type(length) is not int or length < 1):
         raise UsageError(f"length must be a positive whole number of tokens, not {length!r}")
@@ -87,7 +88,8 @@ def _configuration(place: str, keywords: dict[str, Any]) -> Any:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{place} needs its repository's own code, which is never run") from None
         raise UsageError(f"the configuration of {place} could not be downloaded or read: {describe(error)}") from None
-    if unknown := rest.keys() - {"dtype"}:
+    unknown = rest.keys() - {"dtype"}
+    if unknown:
         raise UsageError(f"{place} has no setting {min(unknown)}.{suggest(min(unknown), config.to_dict())}")
     return config
 
@@ -104,7 +106,8 @@ def _published(place: str, kwargs: dict[str, Any], trained: bool) -> tuple[Any, 
     # Its own error for weights of another size would name none of them.
     how = {"revision": kwargs.get("revision", "main"), "output_loading_info": True, "ignore_mismatched_sizes": True}
     module, loading = download(place, lambda: kind.from_pretrained(place, config=config, dtype=dtype, **how))
-    if unfit := sorted(loading["mismatched_keys"]):
+    unfit = sorted(loading["mismatched_keys"])
+    if unfit:
         sizes = (f"{key} is stored as {tuple(stored)}, not {tuple(wanted)}" for key, stored, wanted in unfit)
         raise UsageError(f"the weights of {place} do not fit these settings: {some(sizes, 2)}")
     missing = sorted(loading["missing_keys"])

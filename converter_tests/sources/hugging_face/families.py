@@ -10,7 +10,8 @@ import transformers
 from ..built import Built, Call, Hints
 
 PARAMETERS = 100_000  # about, for each
-_WORDS, _LENGTH = 96, 12
+_WORDS = 96
+_LENGTH = 12
 Inputs = Callable[[torch.Generator, int], dict[str, torch.Tensor]]  # for the example with that number
 
 
@@ -49,7 +50,8 @@ _BOTH = {**_TOKENS, "d_model": 32, "decoder_start_token_id": 1, "init_std": 0.2}
 _PATCHES = {**_BLOCKS, "image_size": 32, "patch_size": 8}
 _WAVE = {**_ENCODER, "conv_dim": (16, 16), "conv_stride": (5, 4), "conv_kernel": (10, 4), "num_conv_pos_embeddings": 8}
 _WAVE |= {"num_conv_pos_embedding_groups": 4, "mask_time_prob": 0.0}
-_IMAGE, _SOUND = (_floats("pixel_values", 3, 32, 32),), (_floats("input_values", 400),)
+_IMAGE = (_floats("pixel_values", 3, 32, 32),)
+_SOUND = (_floats("input_values", 400),)
 
 FAMILIES = {
     "bert": Family("BertModel", _ENCODER, (_text,)),
@@ -110,7 +112,8 @@ FAMILIES = {
 
 
 def build(name: str, settings: dict[str, Any]) -> Built:
-    family, generator = FAMILIES[name], torch.Generator().manual_seed(0)
+    family = FAMILIES[name]
+    generator = torch.Generator().manual_seed(0)
     kind = getattr(transformers, family.kind)
     calls: list[Call] = [
         ((), {key: value for make in family.inputs for key, value in make(generator, number).items()})

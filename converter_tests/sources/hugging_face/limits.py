@@ -23,6 +23,7 @@ def image_mode(module: Any) -> str:
     """Return Pillow's name for the channels that the model, or the vision model inside it, takes."""
     for part in module.modules():
         config = getattr(part, "config", None)
-        if isinstance(channels := getattr(config, "num_channels", None), int):
+        channels = getattr(config, "num_channels", None)
+        if isinstance(channels, int):
             return {1: "L", 2: "LA", 4: "RGBA"}.get(channels, "RGB")
     return "RGB"

@@ -20,7 +20,9 @@ from .limits import image_mode, most_tokens
 from .prompts import Prompter, placeholder_id
 
 MAX_EXAMPLES = 5000
-_TEXT, _IMAGE, _SOUND = "text", "images", "sound"
+_TEXT = "text"
+_IMAGE = "images"
+_SOUND = "sound"
 _ARGUMENTS = {"input_ids": _TEXT, "pixel_values": _IMAGE, "input_features": _SOUND, "input_values": _SOUND}
 _LOADERS = {_TEXT: "AutoTokenizer", _IMAGE: "AutoImageProcessor", _SOUND: "AutoFeatureExtractor"}
 _MEDIA = {_IMAGE: "images", _SOUND: "audio"}  # as a processor names its arguments
@@ -36,9 +38,11 @@ class Processor:
         self, place: str, module: Any, revision: str | None, length: int | None, without: Sequence[str]
     ) -> None:
         """`without` names arguments that the model is not to get, though its processor makes them."""
-        self._module, self._length = module, length
+        self._module = module
+        self._length = length
         self._arguments = list(inspect.signature(module.forward).parameters)
-        if unknown := set(without) - set(self._arguments):
+        unknown = set(without) - set(self._arguments)
+        if unknown:
             raise UsageError(f"without names no argument: {min(unknown)}.{suggest(min(unknown), self._arguments)}")
         self._arguments = [name for name in self._arguments if name not in without]
         kinds = dict.fromkeys(kind for name, kind in _ARGUMENTS.items() if name in self._arguments)
@@ -147,7 +151,8 @@ class Processor:
             how["do_convert_rgb"] = False
             for name in ("image_mean", "image_std"):
                 # A processor's defaults repeat one number for three channels, whatever the model takes.
-                if len(values := np.unique(getattr(processor, name, None) or [])) == 1:
+                values = np.unique(getattr(processor, name, None) or [])
+                if len(values) == 1:
                     how[name] = values.tolist() * len(images[0].getbands())
         return (dict(processor(images=image, **how, return_tensors="pt")) for image in images)
 

@@ -14,7 +14,8 @@ def sentences() -> list[str]:
 
 def pictures() -> list[Image.Image]:
     """Patches of colour at three scales, with grain."""
-    random, made = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    made = []
     for _ in range(2):
         coarse = (random.integers(0, 256, (cells, cells, 3), np.uint8) for cells in (3, 12, 60))
         layers = [np.asarray(Image.fromarray(one).resize((320, 240), Image.Resampling.BICUBIC)) for one in coarse]
@@ -25,7 +26,8 @@ def pictures() -> list[Image.Image]:
 
 def sounds(rate: int) -> list[np.ndarray]:
     """A gliding voice-like tone in syllables, over faint noise."""
-    random, made = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    made = []
     for seconds, pitch in ((2.0, 120), (1.2, 210)):
         time = np.arange(int(seconds * rate)) / rate
         phase = 2 * np.pi * pitch * (time + 0.1 * time**2)

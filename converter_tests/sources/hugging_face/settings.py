@@ -36,7 +36,8 @@ def safe_settings(settings: Any, origin: str) -> Any:
         return settings
     kept = {}
     for key, value in settings.items():
-        if reason := _reason_to_refuse(key, value, settings):
+        reason = _reason_to_refuse(key, value, settings)
+        if reason:
             raise UsageError(f"`{key}` in {origin} is refused: {reason}")
         choices = _choices(key)
         prefers_kernel = choices and any(name not in (None, *choices) for name in _names(value))

@@ -1,6 +1,7 @@
 """From the paths that the user names to the folders that each hold one model. Imports no ONNX."""
 
 import os
+import shutil
 import tarfile
 import zipfile
 import zlib
@@ -75,7 +76,8 @@ def unpack(archive: Path, destination: Path) -> Path:
     total = 0
     try:
         for count, (name, size, content) in enumerate(_members(archive), 1):
-            inner, total = PurePosixPath(name.replace("\\", "/")), total + size
+            inner = PurePosixPath(name.replace("\\", "/"))
+            total = total + size
             if total > MAX_UNPACKED or count > MAX_MEMBERS:
                 raise UsageError(
                     f"{shown(archive)} unpacks past the limit of {MAX_UNPACKED // GIB} GiB and {MAX_MEMBERS} files"
@@ -87,8 +89,7 @@ def unpack(archive: Path, destination: Path) -> Path:
             if content is not None:
                 (destination / inner).parent.mkdir(parents=True, exist_ok=True)
                 with content, (destination / inner).open("wb") as file:
-                    while chunk := content.read(MIB):
-                        file.write(chunk)
+                    shutil.copyfileobj(content, file, MIB)
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, RuntimeError) as error:
         raise UsageError(f"{shown(archive)} is not a readable archive; is it truncated? {describe(error)}") from None
     folders = [folder for folder in model_folders(destination) if folder.is_dir()]

@@ -19,7 +19,9 @@ from ...core.store import read_json
 from ...targets.formats.onnx import read_model, required_inputs
 from .finding import entries
 
-RTOL, ATOL = 1e-3, 1e-7  # the defaults of ONNX's own test runner
+# The defaults of ONNX's own test runner.
+RTOL = 1e-3
+ATOL = 1e-7
 _MESSAGES: dict[str, Any] = {
     "tensor_type": onnx.TensorProto,
     "sequence_type": onnx.SequenceProto,
@@ -66,7 +68,8 @@ def read_folder(folder: Path) -> StoredTest:
 def _rule(path: Path) -> Rule:
     data = read_json(path, MIB) if path.is_file() else {}
     try:
-        rtol, atol = float(data.get("rtol", RTOL)), float(data.get("atol", ATOL))
+        rtol = float(data.get("rtol", RTOL))
+        atol = float(data.get("atol", ATOL))
         if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
             raise ValueError
     except (AttributeError, TypeError, ValueError):
@@ -101,7 +104,8 @@ def _read_side(folder: Path, side: str, required: Sequence[Any], declared: Seque
         if value.name in values:
             raise CaseError(f"{shown(path)} is the second file for the {side} {value.name}")
         values[value.name] = _decode(path, data, value)
-    if absent := [value.name for value in required if value.name not in values]:
+    absent = [value.name for value in required if value.name not in values]
+    if absent:
         raise CaseError(f"{shown(folder)} has no {side}_N.pb for {some(absent)}")
     return values
 

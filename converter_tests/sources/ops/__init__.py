@@ -14,7 +14,8 @@ def list_models(location: str) -> Listing:
 
 
 def call_named(model: ModelRef) -> Call:
-    (args, kwargs), count = parse_arguments(model.arguments), sampling.count(model.attribute)
+    (args, kwargs) = parse_arguments(model.arguments)
+    count = sampling.count(model.attribute)
     if kwargs or len(args) != 1 or type(args[0]) is not int or not 0 <= args[0] < count:
         raise UsageError(f"name one of the {count} samples by its number from 0, as in 'ops/{model.attribute}(0)'")
     try:

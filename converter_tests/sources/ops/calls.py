@@ -52,7 +52,8 @@ class Call:
         try:
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
                 torch.manual_seed(0)
-                eval(line := self._line(_show), {"torch": torch})  # our own text
+                line = self._line(_show)
+                eval(line, {"torch": torch})  # our own text
         except Exception:
             return self._line(_written_out)
         return line
@@ -103,7 +104,8 @@ def _dtype(tensor: torch.Tensor) -> str:
 
 def _show(tensor: torch.Tensor) -> str:
     """Code for a tensor like it. The failing values themselves are saved with a failure."""
-    shape, kind = tuple(tensor.shape), _dtype(tensor)
+    shape = tuple(tensor.shape)
+    kind = _dtype(tensor)
     if tensor.is_complex():
         return f"torch.randn({shape}{kind})"
     if tensor.numel() <= (1 if tensor.is_floating_point() else _WRITTEN_OUT) or not tensor.isfinite().all():
@@ -116,7 +118,8 @@ def _show(tensor: torch.Tensor) -> str:
 class OneCall(nn.Module):
     def __init__(self, call: Call) -> None:
         super().__init__()
-        self._function, self._constant = call.function, call.constant
+        self._function = call.function
+        self._constant = call.constant
         self._arguments = call.arguments
         for place, tensor in enumerate(tensors_of(call.arguments)):
             if call.constant[place]:
@@ -134,7 +137,8 @@ class _Outermost(TorchFunctionMode):
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self._own, self.calls = set(map(id, tensors)), list[tuple[Callable[..., Any], Arguments]]()
+        self._own = set(map(id, tensors))
+        self.calls = list[tuple[Callable[..., Any], Arguments]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._own.intersection(map(id, tensors_of((args, kwargs)))):

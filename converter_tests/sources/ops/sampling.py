@@ -14,7 +14,9 @@ from . import opinfo
 from .calls import Call, LeftOut, real_call, require_answer, tensors_of, with_tensors
 
 # The most samples of each kind. A layer's weights are constants in a model, so those get most.
-_AS_INPUTS, _AS_WEIGHTS, _AS_CONSTANTS = 8, 6, 2
+_AS_INPUTS = 8
+_AS_WEIGHTS = 6
+_AS_CONSTANTS = 2
 _OF_TYPE = {torch.int64: 2, torch.bool: 1}
 # Operators whose answer is not unique: a factorisation's signs, a cast out of range, or the order among equal integers.
 _AMBIGUOUS = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "linalg.eigvals", "linalg.qr", "qr", "geqrf", "byte"}
@@ -75,7 +77,9 @@ def call_of(name: str, number: int) -> Call:
 
 def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
     """The calls by number, and why samples that would have been taken were left out."""
-    groups, left_out, chosen = defaultdict(list), Counter[str](), {}
+    groups = defaultdict(list)
+    left_out = Counter[str]()
+    chosen = {}
     for one in _candidates(name):
         groups[one.dtype, one.only_input is not None].append(one)
     for (dtype, has_constants), waiting in groups.items():
@@ -83,7 +87,8 @@ def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
         if has_constants:
             most = _AS_WEIGHTS if name.startswith("nn.") else _AS_CONSTANTS
         features = {one.number: {one.only_input, *_features(one.arguments)} for one in waiting}
-        covered, taken = set[object](), 0
+        covered = set[object]()
+        taken = 0
         on_scalars = {one.number for one in waiting if not any(x.ndim for x in tensors_of(one.arguments))}
         while features and (everything or taken < most):
             # A call on scalars alone comes last, since models seldom make one.
@@ -97,7 +102,8 @@ def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
             except LeftOut as reason:
                 left_out[str(reason)] += 1
             else:
-                covered, taken = covered | new, taken + 1
+                covered = covered | new
+                taken = taken + 1
     return dict(sorted(chosen.items())), left_out
 
 
@@ -107,7 +113,8 @@ def _features(arguments: opinfo.Arguments) -> Iterator[object]:
     yield len(args), tuple(kwargs), len({x.shape for x in tensors_of(arguments)}) > 1
     plain = []
     for place, value in (*enumerate(args), *kwargs.items()):
-        yield (feature := (place, repr(pytree.tree_map_only(torch.Tensor, lambda x: (x.ndim, x.dtype), value))))
+        feature = (place, repr(pytree.tree_map_only(torch.Tensor, lambda x: (x.ndim, x.dtype), value)))
+        yield feature
         if not tensors_of(value):
             plain.append(feature)
     yield from itertools.combinations(plain, 2)

@@ -11,7 +11,8 @@ from .writer import write_graph
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if model.arguments:
         raise UsageError(f"random/{model.attribute} takes no arguments")
-    source, name = write_graph(int(model.attribute)), f"{model.name}/model.py"
+    source = write_graph(int(model.attribute))
+    name = f"{model.name}/model.py"
     linecache.cache[name] = (
         len(source),
         None,

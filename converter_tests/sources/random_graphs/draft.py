@@ -78,7 +78,8 @@ class Draft:
         if same and self.chance(0.6):
             return self.pick(same)
         name = f"c{len(self.members)}"
-        self._run(line := f'self.register_buffer("{name}", torch.rand({shape}) + 0.5)')
+        line = f'self.register_buffer("{name}", torch.rand({shape}) + 0.5)'
+        self._run(line)
         self.members.append(line)
         self.constants.append(Value(f"self.{name}", shape))
         return self.constants[-1]

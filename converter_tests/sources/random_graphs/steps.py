@@ -20,13 +20,15 @@ def _spatial(x: Value, most: int = 3) -> int:
 
 
 def convolution(g: Draft, x: Value) -> Value:
-    axes, channels = _spatial(x), x.shape[1]
+    axes = _spatial(x)
+    channels = x.shape[1]
     groups = channels if g.chance(0.25) else 1
     size = g.pick((1, 2, 3, 3))
     arguments = f"{channels}, {groups * g.pick((1, 2)) if groups > 1 else g.pick((3, 4, 6))}, {size}"
     kind = "ConvTranspose" if axes == 2 and groups == 1 and g.chance(0.15) else "Conv"
     for word, default, values in (("stride", 1, (1, 1, 2)), ("padding", 0, (0, size // 2)), ("groups", 1, (groups,))):
-        if (value := g.pick(values)) != default:
+        value = g.pick(values)
+        if value != default:
             arguments += f", {word}={value}"
     arguments += ", dilation=2" * (kind == "Conv" and g.chance(0.1)) + ", bias=False" * g.chance(0.3)
     y = g.let(f"{g.layer('conv', f'nn.{kind}{axes}d({arguments})')}({x})")
@@ -61,13 +63,15 @@ def padding(g: Draft, x: Value) -> Value:
 
 
 def pooling(g: Draft, x: Value) -> Value:
-    size, kind = g.pick((2, 3)), g.pick(("max", "avg"))
+    size = g.pick((2, 3))
+    kind = g.pick(("max", "avg"))
     arguments = f"{size}, {g.pick((1, 2))}, {g.pick((0, size // 2))}" + ", ceil_mode=True" * g.chance(0.25)
     return g.let(f"F.{kind}_pool{_spatial(x, 2)}d({x}, {arguments})")
 
 
 def permute(g: Draft, x: Value) -> Value:
-    channels_last, channels_first = (0, *range(2, x.rank), 1), (0, x.rank - 1, *range(1, x.rank - 1))
+    channels_last = (0, *range(2, x.rank), 1)
+    channels_first = (0, x.rank - 1, *range(1, x.rank - 1))
     order = g.pick((channels_last, channels_first, tuple(g.shuffled(range(x.rank)))))
     if order == tuple(range(x.rank)):
         raise Unfit
@@ -119,7 +123,8 @@ def with_other(g: Draft, x: Value) -> Value:
 
 
 def reduction(g: Draft, x: Value) -> Value:
-    axis, kind = g.pick(range(x.rank)), g.pick(("mean", "mean", "amax", "sum"))
+    axis = g.pick(range(x.rank))
+    kind = g.pick(("mean", "mean", "amax", "sum"))
     if x.shape[axis] == 1 or (kind == "sum" and x.shape[axis] > 8):
         raise Unfit
     if g.chance(0.5):
@@ -139,7 +144,8 @@ def concatenation(g: Draft, x: Value) -> Value:
 
 def write_in_place(g: Draft, x: Value) -> Value:
     """Into a value of its own, which is read afterwards, whole or through a view that was taken before."""
-    y, index = g.let(f"{x} * 0.5"), _index(g, x, strided=False)
+    y = g.let(f"{x} * 0.5")
+    index = _index(g, x, strided=False)
     view = g.let(f"{y}.transpose(0, -1)") if g.chance(0.25) else y
     forms = ("{y}[{i}] += torch.tanh({x}[{i}])", "{y}[{i}] *= -0.5", "{y}[{i}] = {x}[{i}] + 1", "{y}[{i}].relu_()")
     g.do(g.pick((*forms, "{y}.add_(0.25)")).format(x=x, y=y, i=index))

@@ -6,7 +6,8 @@ import textwrap
 from .draft import Draft, Unfit, Value
 from .steps import STEPS
 
-FEWEST, MOST = 5, 30  # lines of a graph
+FEWEST = 5  # lines of a graph
+MOST = 30
 _TEMPLATE = """\
 import torch
 import torch.nn.functional as F
@@ -33,9 +34,11 @@ def write_graph(seed: int) -> str:
     inputs = [g.input(shape), *(g.input((*shape[:-1], g.pick((1, shape[-1])))) for _ in range(g.pick((0, 0, 1, 2))))]
     steps = [step for step, weight in STEPS.items() for _ in range(weight)]
     # Short graphs are commoner: fewer of them meet a refusal, and they are quicker to shrink.
-    length, current = min(g.pick(range(FEWEST, MOST + 1)) for _ in range(2)), inputs[0]
+    length = min(g.pick(range(FEWEST, MOST + 1)) for _ in range(2))
+    current = inputs[0]
     while len(g.lines) < length:
-        mark, unread = g.mark(), _unread(g)
+        mark = g.mark()
+        unread = _unread(g)
         if g.chance(0.2):  # a branch
             current = g.pick([one for one in inputs if one in unread] or g.values)
         try:

@@ -71,7 +71,8 @@ def _mean_range(old: Statistics, new: Statistics) -> Statistics:
 
 
 def _load_recipe(tool: Any, options: Options) -> None:
-    operators, algorithms = qtyping.TFLOperationName, algorithm_manager.AlgorithmName
+    operators = qtyping.TFLOperationName
+    algorithms = algorithm_manager.AlgorithmName
     if options["recipe"]:
         rules = options["files"]["recipe"]
         try:

@@ -24,7 +24,8 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
-    precision, graph = Precision(options["precision"]), read_model(artifact.path).graph
+    precision = Precision(options["precision"])
+    graph = read_model(artifact.path).graph
     large = any(map(onnx.external_data_helper.uses_external_data, graph.initializer))
     # Weights that lie beside the float file still have the name that it was exported under.
     path = workspace.folder / ("quantized.onnx" if large else "model.onnx")

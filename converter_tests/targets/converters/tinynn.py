@@ -24,9 +24,11 @@ _QUANTIZATION: dict[str, dict[str, Any]] = {
 def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
     passed = {key: list(value) if isinstance(value, tuple) else value for key, value in options["arguments"].items()}
     known = inspect.signature(TFLiteConverter).parameters
-    if unknown := passed.keys() - known.keys():
+    unknown = passed.keys() - known.keys()
+    if unknown:
         raise UsageError(f"tinynn has no option {min(unknown)!r}.{suggest(min(unknown), [*known, *options])}")
-    path, traced = workspace.folder / "model.tflite", workspace.folder / "reloaded.pt"
+    path = workspace.folder / "model.tflite"
+    traced = workspace.folder / "reloaded.pt"
     if workspace.low_memory:
         passed = {"dump_jit_model_path": str(traced), "gc_when_reload": True, **passed}
     transposes = options["layout"] == NHWC
@@ -39,7 +41,8 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
         tool.convert()
     except Exception as error:
         # It only logs which operators it lacks.
-        if tool.graph is not None and (unsupported := tool.unsupported_operations()):
+        unsupported = () if tool.graph is None else tool.unsupported_operations()
+        if unsupported:
             raise CaseError(f"unsupported operators: {', '.join(sorted(unsupported))}") from error
         raise
     finally:

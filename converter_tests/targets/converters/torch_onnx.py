@@ -15,7 +15,9 @@ _LARGE = 1.5e9  # bytes of weights, past which they go beside the file. A protob
 
 
 def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
-    path, dynamo, axes = workspace.folder / "model.onnx", options["exporter"] == "dynamo", model.dynamic_axes
+    path = workspace.folder / "model.onnx"
+    dynamo = options["exporter"] == "dynamo"
+    axes = model.dynamic_axes
     arguments: dict[str, Any] = {}
     if axes and dynamo:
         arguments["dynamic_shapes"] = (tuple(axes.get(index, {}) for index in range(len(model.inputs))),)
@@ -39,7 +41,8 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
 
 
 def check(artifact: Artifact, options: Options) -> None:
-    if wanted := options["opset"]:
+    wanted = options["opset"]
+    if wanted:
         imports = onnx.load(str(artifact.path), load_external_data=False).opset_import
         found = [entry.version for entry in imports if entry.domain in ("", "ai.onnx")]
         if found != [wanted]:

@@ -35,9 +35,11 @@ def convert(artifact: Artifact, options: Options, workspace: Workspace) -> Artif
 
 
 def check(artifact: Artifact, options: Options) -> None:
-    compiled, layout = artifact.compiled, options["layout"]
+    compiled = artifact.compiled
+    layout = options["layout"]
     convolutions = [str(call.attrs.data_layout).lower() for call in _calls(compiled.module, "relax.nn.conv2d")]
-    if stray := len(convolutions) - convolutions.count(layout):
+    stray = len(convolutions) - convolutions.count(layout)
+    if stray:
         raise CaseError(f"layout={layout} did not take effect on {stray} of {len(convolutions)} convolutions")
     added = len(_calls(compiled.module, "relax.permute_dims")) - len(_calls(compiled.imported, "relax.permute_dims"))
     if (added > 0) != (layout == NHWC and bool(convolutions)):

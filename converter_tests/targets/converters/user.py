@@ -40,7 +40,8 @@ class Target:
 def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
     """``options["target"]`` is the instance. The runtime gets the same one, with whatever this call leaves on it."""
     target: Target = options["target"]
-    inputs, outputs = held_as(model.inputs, target.layout, "args"), held_as(model.outputs, target.layout, "output")
+    inputs = held_as(model.inputs, target.layout, "args")
+    outputs = held_as(model.outputs, target.layout, "output")
     path = target.convert(model.module, model.example, workspace.folder)
     if not isinstance(path, str | Path) or not Path(path).exists():
         raise CaseError(f"{type(target).__name__}.convert must return the path of the file it wrote, not {path!r}")

@@ -17,7 +17,8 @@ from .onnx import read_inlined
 from .onnx_editing import graphs_in
 from .onnx_operators import FUSED, PRODUCTS, WEIGHTED, attribute, input_at
 
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+QUANTIZE = "QuantizeLinear"
+DEQUANTIZE = "DequantizeLinear"
 # Operators that only a quantized file has.
 _QUANTIZED = {*PRODUCTS, "DynamicQuantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
 _QUANTIZED |= {"QEmbedLayerNormalization", "QMoE"}
@@ -37,7 +38,8 @@ _MOVING |= {"Concat", "Split", "Pad", "MaxPool", "DepthToSpace", "SpaceToDepth"}
 
 def _scope(node: Any) -> list[str] | None:
     """The attributes that lead to the module that a node came from, as either exporter records them."""
-    if scopes := next((one.value for one in node.metadata_props if one.key == "pkg.torch.onnx.name_scopes"), None):
+    scopes = next((one.value for one in node.metadata_props if one.key == "pkg.torch.onnx.name_scopes"), None)
+    if scopes:
         return ["", "", *re.findall(r"'([^']*)'", scopes)][-2].split(".")  # the last is the node itself
     if not node.name.startswith("/"):
         return None
@@ -52,13 +54,15 @@ class Graph:
     """`model` need not have its large weights loaded."""
 
     def __init__(self, model: Any, folder: Path) -> None:
-        self.model, self._folder = model, folder
+        self.model = model
+        self._folder = folder
         graphs = list(graphs_in(model.graph))
         self.nodes = [node for graph in graphs for node in graph.node]
         self.makers = {name: node for node in self.nodes for name in node.output}
         self.stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
         for node in self.nodes:
-            if node.op_type == "Constant" and (tensor := attribute(node, "value")) is not None:
+            tensor = attribute(node, "value") if node.op_type == "Constant" else None
+            if tensor is not None:
                 self.stored[node.output[0]] = tensor
 
     @functools.cached_property
@@ -122,7 +126,8 @@ class Graph:
 
     def module_of(self, node: Any) -> str:
         """Its PyTorch name, or else the node's own."""
-        if (scope := _scope(node)) is None:
+        scope = _scope(node)
+        if scope is None:
             return str(node.name or node.output[0])[:120]
         return ".".join(scope[self._is_wrapped :]) or OWN_FORWARD
 
@@ -240,11 +245,11 @@ class Graph:
         found = []
         for node in self._casts(DEQUANTIZE):
             maker = self.makers.get(node.input[0])
-            if maker is None or maker.op_type != QUANTIZE or not (written := self.grid_of(maker)):
+            written = self.grid_of(maker) if maker is not None and maker.op_type == QUANTIZE else None
+            if maker is None or not written:
                 continue
-            if (read := self.grid_of(node)) and max(
-                abs(read.low - written.low), abs(read.high - written.high)
-            ) > read.step:
+            read = self.grid_of(node)
+            if read and max(abs(read.low - written.low), abs(read.high - written.high)) > read.step:
                 found.append(
                     f"{maker.input[0]} is written for {written.low:.3g} to {written.high:.3g}, "
                     f"and read as {read.low:.3g} to {read.high:.3g}"
@@ -261,5 +266,6 @@ def check_precision(artifact: Artifact) -> None:
     if graph.precision is not artifact.precision:
         left = ", ".join(graph.float_ops()) or "it has no weights that could be quantized"
         raise CaseError(f"the file should be {artifact.precision}, but is {graph.label}: {left}")
-    if problems := graph.inconsistencies():
+    problems = graph.inconsistencies()
+    if problems:
         raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")

@@ -51,7 +51,8 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
     grids: dict[Hashable, Grid] = {}
     for node in nodes:
         maker = graph.makers.get(node.input[0]) if node.op_type == DEQUANTIZE else None
-        if maker is not None and maker.op_type == QUANTIZE and (grid := graph.grid_of(node)):
+        grid = graph.grid_of(node) if maker is not None and maker.op_type == QUANTIZE else None
+        if maker is not None and grid:
             same[node.output[0]] = maker.input[0]
             grids[maker.input[0]] = grids[node.output[0]] = grid
     # In the older format, operators read and write integers, each followed by its scale and zero point.
@@ -88,7 +89,9 @@ def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) 
     Noise from earlier layers is then on both sides, and what remains is the layer's own.
     """
     assert artifact.unquantized
-    floats, session, cuts = read_graph(artifact.unquantized.path), None, dict[str, Operator]()
+    floats = read_graph(artifact.unquantized.path)
+    session = None
+    cuts = dict[str, Operator]()
     for feed, seen in zip(watch.feeds, traces(quantized, artifact, options, watch), strict=True):
         if session is None:
             shared = {name for name, array in seen.values.items() if array.dtype.kind == "f"}
@@ -104,7 +107,8 @@ def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) 
 
 def _cut(floats: Graph, shared: set[Hashable], inputs: set[str]) -> dict[str, Operator]:
     """Make the readers of shared tensors read new inputs. Returns the layer that ends in each of those tensors."""
-    graph, cuts = floats.model.graph, {}
+    graph = floats.model.graph
+    cuts = {}
     types = {one.name: one.type.tensor_type.elem_type for one in (*graph.input, *graph.value_info, *graph.output)}
     single = {name for name in shared if types.get(name, onnx.TensorProto.FLOAT) == onnx.TensorProto.FLOAT}
     for node in graph.node:

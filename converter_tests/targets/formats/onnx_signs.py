@@ -83,7 +83,8 @@ def _shift(node: Any, slot: Slot, stored: bool) -> list[Any]:
         nodes += _plus_128(node.input[slot.values], f"{prefix}.values")
         node.input[slot.values] = f"{prefix}.values"
     middle = numpy_helper.from_array(np.array([128], np.uint8))
-    if zero := input_at(node, slot.zero):
+    zero = input_at(node, slot.zero)
+    if zero:
         nodes += _plus_128(zero, f"{prefix}.zero")
     elif scale := input_at(node, slot.scale):
         nodes.append(helper.make_node("Shape", [scale], [f"{prefix}.shape"]))

@@ -59,12 +59,14 @@ def _real(graph: Graph, name: str) -> _Real | None:
     """Return a constant that is stored as floats, or that casts and transposes make of a stored one."""
     if name not in graph.constants:
         return None
-    if (values := graph.array(name)) is not None:
+    values = graph.array(name)
+    if values is not None:
         return _Real(values) if values.dtype.kind == "f" else None
     maker = graph.makers[name]
     if maker.op_type == DEQUANTIZE:
         return _dequantized(graph, maker)
-    if maker.op_type not in ("Cast", "Identity", "Transpose") or not (real := _real(graph, maker.input[0])):
+    real = _real(graph, maker.input[0]) if maker.op_type in ("Cast", "Identity", "Transpose") else None
+    if not real:
         return None
     if maker.op_type != "Transpose":
         return real

@@ -74,7 +74,8 @@ class Graph:
         self.signature = next((entry for entry in entries if signature.encode() in (b"", entry.signatureKey)), None)
         self.index = self.signature.subgraphIndex if self.signature else 0
         self.main = model.subgraphs[self.index]
-        self._op_names, self._type_names = _names(schema.BuiltinOperator), _names(schema.TensorType)
+        self._op_names = _names(schema.BuiltinOperator)
+        self._type_names = _names(schema.TensorType)
 
     def op_name(self, op: Any) -> str:
         code = self.model.operatorCodes[op.opcodeIndex]
@@ -162,7 +163,8 @@ class Graph:
     def precision(self) -> Precision:
         """Whose budget applies."""
         tensors = self._tensors()
-        if quantized := list(filter(self._is_integer, tensors)):
+        quantized = list(filter(self._is_integer, tensors))
+        if quantized:
             return Precision.INT8 if any(self.data(t) is None for t in quantized) else Precision.INT8_DYNAMIC
         return Precision.FP16 if any(self.type_name(tensor) == "FLOAT16" for tensor in tensors) else Precision.FP32
 
@@ -246,15 +248,18 @@ class Graph:
         ranges = {}
         for name, index in self.ends(side).items():
             tensor = self.main.tensors[index if is_quantized(self.main.tensors[index]) else behind.get(index, index)]
-            if grid := self.grid_of(tensor):
+            grid = self.grid_of(tensor)
+            if grid:
                 ranges[name.decode(errors="replace")] = grid
         return ranges
 
     def grid_of(self, tensor: Any) -> Grid | None:
         if not is_quantized(tensor) or self.type_name(tensor) not in _LIMITS:
             return None
-        limits, parameters = np.iinfo(_LIMITS[self.type_name(tensor)]), tensor.quantization
-        scale, zero = float(parameters.scale[0]), 0 if parameters.zeroPoint is None else int(parameters.zeroPoint[0])
+        limits = np.iinfo(_LIMITS[self.type_name(tensor)])
+        parameters = tensor.quantization
+        scale = float(parameters.scale[0])
+        zero = 0 if parameters.zeroPoint is None else int(parameters.zeroPoint[0])
         return Grid(scale, (limits.min - zero) * scale, (limits.max - zero) * scale)
 
 
@@ -284,7 +289,9 @@ def check(artifact: Artifact, options: Options) -> None:
     graph = read_graph(artifact.path, options.get("signature", ""))
     if graph.precision is not artifact.precision or (artifact.unquantized and not graph.quantized_ops):
         raise CaseError(f"the file should be {artifact.precision}, but is {graph.label}: {graph.summary()}")
-    if problems := graph.inconsistencies():
+    problems = graph.inconsistencies()
+    if problems:
         raise CaseError(f"the file's quantization parameters contradict one another: {some(problems, 2)}")
-    if (io := options.get("io", "float")) != "float" and not any(io.upper() in kind for kind in graph.quantized_io):
+    io = options.get("io", "float")
+    if io != "float" and not any(io.upper() in kind for kind in graph.quantized_io):
         raise CaseError(f"io={io} was asked for, but none of the file's inputs and outputs is of that type")

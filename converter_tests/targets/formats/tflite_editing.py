@@ -16,7 +16,8 @@ def _code(builtin: int) -> Any:
 
 def with_uint8_ends(graph: Graph) -> bytes:
     """Int8 inputs and outputs become uint8 ones, through a cast that only moves the zero point. It changes `graph`."""
-    main, code = graph.main, len(graph.model.operatorCodes)
+    main = graph.main
+    code = len(graph.model.operatorCodes)
     graph.model.operatorCodes.append(_code(schema.BuiltinOperator.QUANTIZE))
     graph.model.buffers.append(schema.BufferT())
     for side in ("inputs", "outputs"):
@@ -24,8 +25,11 @@ def with_uint8_ends(graph: Graph) -> bytes:
         for index in dict.fromkeys(getattr(main, side)):
             if graph.type_name(main.tensors[index]) != "INT8" or not is_quantized(main.tensors[index]):
                 continue
-            end, outer[index] = copy.deepcopy(main.tensors[index]), len(main.tensors)
-            end.type, end.name, end.buffer = schema.TensorType.UINT8, end.name + b"_uint8", len(graph.model.buffers) - 1
+            end = copy.deepcopy(main.tensors[index])
+            outer[index] = len(main.tensors)
+            end.type = schema.TensorType.UINT8
+            end.name = end.name + b"_uint8"
+            end.buffer = len(graph.model.buffers) - 1
             end.quantization.zeroPoint = np.add(end.quantization.zeroPoint, 128)
             main.tensors.append(end)
             if side == "inputs":
@@ -40,7 +44,8 @@ def with_uint8_ends(graph: Graph) -> bytes:
 
 def with_outputs(graph: Graph, tensors: Sequence[int]) -> bytes:
     """The file with these tensors as its outputs, and with no other signature."""
-    model, main = copy.copy(graph.model), copy.copy(graph.main)
+    model = copy.copy(graph.model)
+    main = copy.copy(graph.main)
     model.subgraphs = [main if one is graph.main else one for one in model.subgraphs]
     main.outputs = list(tensors)
     if graph.signature:
@@ -51,12 +56,14 @@ def with_outputs(graph: Graph, tensors: Sequence[int]) -> bytes:
 
 def alone(graph: Graph, op: Any) -> bytes:
     """A file of one operator, with those that make its constants."""
-    constants, ops = graph.constants(), [op]
+    constants = graph.constants()
+    ops = [op]
     makers = {index: one for one in graph.main.operators for index in one.outputs if index in constants}
     for one in ops:
         ops += [makers.pop(index) for index in one.inputs if index in makers]
     used = list(dict.fromkeys(index for one in ops for index in (*one.inputs, *one.outputs) if index >= 0))
-    tensors, buffers = [copy.copy(graph.main.tensors[index]) for index in used], [schema.BufferT()]
+    tensors = [copy.copy(graph.main.tensors[index]) for index in used]
+    buffers = [schema.BufferT()]
     for tensor in tensors:
         buffers.append(graph.model.buffers[tensor.buffer])
         tensor.buffer = len(buffers) - 1
@@ -64,10 +71,13 @@ def alone(graph: Graph, op: Any) -> bytes:
     def renumbered(indices: Sequence[int]) -> list[int]:
         return [used.index(index) if index >= 0 else index for index in indices]
 
-    ops, codes = [copy.copy(one) for one in reversed(ops)], []
+    ops = [copy.copy(one) for one in reversed(ops)]
+    codes = []
     for one in ops:
         codes.append(graph.model.operatorCodes[one.opcodeIndex])
-        one.opcodeIndex, one.inputs, one.outputs = len(codes) - 1, renumbered(one.inputs), renumbered(one.outputs)
+        one.opcodeIndex = len(codes) - 1
+        one.inputs = renumbered(one.inputs)
+        one.outputs = renumbered(one.outputs)
     inputs = renumbered([index for index in dict.fromkeys(op.inputs) if index >= 0 and index not in constants])
     main = schema.SubGraphT(tensors, inputs, ops[-1].outputs, ops)
     return serialise(Graph(schema.ModelT(3, codes, [main], buffers=buffers)))

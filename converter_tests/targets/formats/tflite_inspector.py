@@ -24,7 +24,8 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
     # A delegate keeps its tensors to itself.
     file = TFLiteFile(artifact.path, {**options, "kernels": "builtin"}, watch.threads, keep_tensors=not watch.narrow)
     operators = [graph.describe(op) for op in graph.main.operators or () if len(op.outputs)]
-    constants, tensors = graph.constants(), graph.main.tensors
+    constants = graph.constants()
+    tensors = graph.main.tensors
     used: list[Any] = list(dict.fromkeys(key for one in operators for key in (*one.inputs, *one.outputs)))
     grids = {index: grid for index in used if index not in constants and (grid := graph.grid_of(tensors[index]))}
     if watch.narrow:
@@ -50,7 +51,8 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
 
 
 def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:
-    array, tensor = np.asarray(interpreter.get_tensor(index, graph.index)), graph.main.tensors[index]
+    array = np.asarray(interpreter.get_tensor(index, graph.index))
+    tensor = graph.main.tensors[index]
     if not is_quantized(tensor) or array.dtype.kind == "f":
         return array
     real = (array.astype(np.float32) - np.float32(tensor.quantization.zeroPoint[0])) * tensor.quantization.scale[0]
@@ -63,12 +65,15 @@ def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) 
     Noise from earlier layers is then on both sides, and what remains is the layer's own.
     """
     assert artifact.unquantized
-    options, threads = {**options, "kernels": "builtin"}, watch.threads
-    file, floats = TFLiteFile(artifact.path, options, threads, keep_tensors=True), read_graph(artifact.unquantized.path)
+    options = {**options, "kernels": "builtin"}
+    threads = watch.threads
+    file = TFLiteFile(artifact.path, options, threads, keep_tensors=True)
+    floats = read_graph(artifact.unquantized.path)
     pairs = _paired(floats, quantized)
     operators = [floats.describe(float_op) for float_op, _ in pairs]
     sources = _cut(floats, quantized, pairs)
-    reference, opened = make_interpreter(serialise(floats), options, threads), file.opened()
+    reference = make_interpreter(serialise(floats), options, threads)
+    opened = file.opened()
     for feed in watch.feeds:
         opened.reset()
         opened.run(feed)
@@ -77,7 +82,8 @@ def twins(quantized: Graph, artifact: Artifact, options: Options, watch: Watch) 
         reference.reset_all_variables()
         reference.invoke()
         for operator, (float_op, quantized_op) in zip(operators, pairs, strict=True):
-            expected, index = np.asarray(reference.get_tensor(int(float_op.outputs[0]))), int(quantized_op.outputs[0])
+            expected = np.asarray(reference.get_tensor(int(float_op.outputs[0])))
+            index = int(quantized_op.outputs[0])
             grid = quantized.grid_of(quantized.main.tensors[index])
             yield Twins(operator, expected, _real(file.interpreter, quantized, index), grid)
 
@@ -112,6 +118,7 @@ def _cut(floats: Graph, quantized: Graph, pairs: Sequence[tuple[Any, Any]]) -> d
                 float_op.inputs[position] = len(main.tensors)
                 feeds[len(main.tensors)] = int(quantized_op.inputs[position])
                 main.tensors.append(copy.copy(tensor))
-    main.inputs, main.outputs = list(feeds), [int(float_op.outputs[0]) for float_op, _ in pairs]
+    main.inputs = list(feeds)
+    main.outputs = [int(float_op.outputs[0]) for float_op, _ in pairs]
     floats.model.signatureDefs = []
     return feeds

@@ -73,7 +73,8 @@ def _open_method(path: Path, plan: Any, weights: Path | None) -> OpenFile:
 @contextlib.contextmanager
 def _with_reason() -> Iterator[None]:
     """The runtime raises a bare number, and prints the reason. Where that goes to a log, it joins the message."""
-    start, log = os.fstat(2).st_size, Path("/dev/fd/2")
+    start = os.fstat(2).st_size
+    log = Path("/dev/fd/2")
     try:
         yield
     except RuntimeError as error:

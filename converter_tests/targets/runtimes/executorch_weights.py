@@ -27,7 +27,8 @@ def external_weights(path: Path, file: Any, plan: Any, scratch: Path) -> Path | 
     own = path.with_suffix(".ptd")
     payloads = {own: _read(own)} if own.is_file() else {}
     holders = {key: own for key in wanted if payloads and key in payloads[own].named_data}
-    if elsewhere := wanted - holders.keys():
+    elsewhere = wanted - holders.keys()
+    if elsewhere:
         payloads |= {other: _read(other) for other in sorted(path.parent.glob("*.ptd")) if other != own}
         holders |= {key: _holder(key, payloads, path) for key in sorted(elsewhere)}
     files = set(holders.values())

@@ -49,13 +49,15 @@ class Compiled:
     """One signature of a compiled file. `log` holds what LiteRT said as it compiled."""
 
     def __init__(self, model: Any, signature: str, log: Sequence[str]) -> None:
-        self._model, self.log = model, "\n".join(log)
+        self._model = model
+        self.log = "\n".join(log)
         self._index = model.get_signature_index(signature) if signature else 0
         self._has_names = bool(signature)
 
     def run(self, feed: Mapping[str, np.ndarray], outputs: Sequence[str] = ()) -> list[np.ndarray]:
         """Without a signature, inputs and outputs are in the file's order. With one, `outputs` may give an order."""
-        model, entry = self._model, self._model.get_signature_by_index(self._index)
+        model = self._model
+        entry = self._model.get_signature_by_index(self._index)
         arrays = [feed[name] for name in entry["inputs"]] if self._has_names else list(feed.values())
         given = model.create_input_buffers(self._index)
         for position, (buffer, array) in enumerate(zip(given, arrays, strict=True)):
@@ -64,7 +66,8 @@ class Compiled:
                 given[position] = model.create_input_buffers(self._index)[position]
         made = model.create_output_buffers(self._index)
         details = [buffer.get_tensor_details() for buffer in (*given, *made)]
-        if odd := {one["dtype"] for one in details}.difference(_TYPES):
+        odd = {one["dtype"] for one in details}.difference(_TYPES)
+        if odd:
             raise CaseError(f"LiteRT's CompiledModel cannot take or return {min(odd)} tensors in Python")
         for buffer, array in zip(given, arrays, strict=True):
             buffer.write(np.asarray(array))
@@ -78,7 +81,8 @@ class Compiler:
     """It refuses to exist where the machine cannot compute as `kernels` says."""
 
     def __init__(self, kernels: str, threads: int) -> None:
-        self._kernels, self._threads = kernels, threads
+        self._kernels = kernels
+        self._threads = threads
         home = litert.EnvironmentOptions(runtime_path=str(Path(ai_edge_litert.__file__).parent))
         self._environment = litert.Environment.create(options=home)
         lacking = "this processor cannot compute in float16, as XNNPACK needs ARMv8.2, or AVX2 with F16C"
@@ -86,11 +90,14 @@ class Compiler:
             test = self.compile(adder())
         except CaseError as error:
             raise UsageError(f"kernels={kernels}: {lacking if kernels == XNNPACK_FP16 else NO_VULKAN}") from error
-        self.adapter, self.software = "", False
+        self.adapter = ""
+        self.software = False
         if kernels != XNNPACK_FP16:
-            if not (found := re.search(r"Selected adapter: (.*?), arch=.*adapterType=(.*)", test.log)):
+            found = re.search(r"Selected adapter: (.*?), arch=.*adapterType=(.*)", test.log)
+            if not found:
                 raise CaseError("LiteRT did not say which adapter it chose, so it is unknown what ran where")
-            self.adapter, self.software = found[1], "CPU" in found[2]
+            self.adapter = found[1]
+            self.software = "CPU" in found[2]
             lacking = f"the adapter {self.adapter} computes in float32. Use gpu-fp32, or another Vulkan driver"
         # 2049 is the first whole number that float16 does not have.
         (total,) = test.run({"a": np.full((1, 4), 2048, np.float32), "b": np.ones((1, 4), np.float32)})

@@ -20,7 +20,8 @@ _CPU = "CPUExecutionProvider"
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
-    providers, level = _providers(options["providers"]), options["optimization"]
+    providers = _providers(options["providers"])
+    level = options["optimization"]
     source: str | bytes = str(artifact.path)
     saturating = None
     narrow = artifact.precision is Precision.FP16 and not options.get("hide_float16")
@@ -60,7 +61,8 @@ def make_session(source: str | bytes, path: Path, providers: Sequence[str], leve
     if _CPU not in providers:
         settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = onnxruntime.InferenceSession(source, settings, providers=providers, enable_fallback=False)
-    if dropped := [name for name in providers if name not in session.get_providers()]:
+    dropped = [name for name in providers if name not in session.get_providers()]
+    if dropped:
         raise CaseError(f"{dropped[0]} did not start, and ONNX Runtime fell back to {session.get_providers()[0]}")
     return session
 
@@ -69,7 +71,8 @@ def _providers(wanted: Sequence[str]) -> list[str]:
     available = onnxruntime.get_available_providers()
     by_word = {name.lower().removesuffix("executionprovider"): name for name in available}
     words = [str(name).lower().removesuffix("executionprovider") for name in wanted]
-    if absent := [str(name) for name, word in zip(wanted, words, strict=True) if word not in by_word]:
+    absent = [str(name) for name, word in zip(wanted, words, strict=True) if word not in by_word]
+    if absent:
         hint = ". For NVIDIA's, install onnxruntime-gpu in place of onnxruntime" if "cuda" not in by_word else ""
         raise UsageError(f"this ONNX Runtime has no provider {absent[0]}; it has {', '.join(available)}{hint}")
     return [by_word[word] for word in words]

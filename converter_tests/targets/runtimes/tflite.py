@@ -66,7 +66,8 @@ class TFLiteFile:
                 self.interpreter = self._make()
         except ValueError as error:
             raise CaseError(f"{path.name} is truncated or damaged, or too new for this runtime: {error}") from error
-        chosen, signatures = options.get("signature", ""), list(self.interpreter.get_signature_list())
+        chosen = options.get("signature", "")
+        signatures = list(self.interpreter.get_signature_list())
         if (chosen and chosen not in signatures) or (not chosen and len(signatures) > 1):
             names = some(signatures) or "it has none"
             raise UsageError(f"choose one of the file's signatures with --signature: {names}")
@@ -77,7 +78,8 @@ class TFLiteFile:
         else:
             sides = [_by_name(self.interpreter.get_input_details()), _by_name(self.interpreter.get_output_details())]
         self._inputs, self._outputs = ({_info(*item): item[1]["index"] for item in side.items()} for side in sides)
-        self._has_state, self._used = _has_state(path), False
+        self._has_state = _has_state(path)
+        self._used = False
 
     def opened(self) -> OpenFile:
         return OpenFile(tuple(self._inputs), tuple(self._outputs), self._run, self._reset, in_order=False)
@@ -88,7 +90,8 @@ class TFLiteFile:
     def _reset(self) -> None:
         # reset_all_variables() reaches neither resource variables nor any subgraph but the first.
         if self._used and self._has_state:
-            self.interpreter, self._used = self._make(), False
+            self.interpreter = self._make()
+            self._used = False
 
     def _run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         self._used = True
@@ -146,7 +149,8 @@ def _by_name(details: Sequence[Any]) -> dict[str, Any]:
 
 
 def _info(name: str, detail: Mapping[str, Any]) -> TensorInfo:
-    (scale, zero_point), dtype = detail["quantization"], np.dtype(detail["dtype"])
+    (scale, zero_point) = detail["quantization"]
+    dtype = np.dtype(detail["dtype"])
     shape = tuple(map(int, detail["shape_signature"]))
     if scale and dtype.kind in "iu":
         return TensorInfo(name, shape, dtype.name, scale=float(scale), zero_point=int(zero_point))
@@ -161,7 +165,8 @@ def _naming_flex(path: Path) -> Iterator[None]:
     except RuntimeError as error:
         model = _model(path)
         codes = (model.OperatorCodes(index).CustomCode() or b"" for index in range(model.OperatorCodesLength()))
-        if flex := [code.decode(errors="replace") for code in codes if code.startswith(b"Flex")]:
+        flex = [code.decode(errors="replace") for code in codes if code.startswith(b"Flex")]
+        if flex:
             raise Reworded(
                 f"the file has Flex operators ({some(flex)}), which neither tf.lite.Interpreter nor ai_edge_litert "
                 "can run in Python. Convert it with built-in operators only"

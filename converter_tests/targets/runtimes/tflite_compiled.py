@@ -43,7 +43,8 @@ class CompiledFile(TFLiteFile):
 
     def _reset(self) -> None:
         if self._used and self._has_state:
-            self._compiled, self._used = self._compiler.compile(self._path, self._signature), False
+            self._compiled = self._compiler.compile(self._path, self._signature)
+            self._used = False
 
     def _invoke(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         names = [tensor.name for tensor in self._outputs]
@@ -57,7 +58,8 @@ def _reasons(log: str) -> list[tuple[str, str]]:
 
 
 def _gpu_use(compiler: Compiler, graph: Graph, log: str) -> GpuUse:
-    ops, taken = graph.main.operators or [], log.count(_PARTITION)
+    ops = graph.main.operators or []
+    taken = log.count(_PARTITION)
     refused = _refused(compiler, graph, _reasons(log))
     counted = re.search(r"(\d+|No) operations will run on the GPU", log)
     on_gpu = 0 if not taken else int(counted[1].replace("No", "0")) if counted else len(ops)
@@ -72,16 +74,22 @@ def _refused(compiler: Compiler, graph: Graph, reasons: list[tuple[str, str]]) -
 
     The log names only kinds, so each operator of such a kind is offered to the GPU by itself.
     """
-    kinds, constants, answers, found = dict(reasons), graph.constants(), {}, {}
+    kinds = dict(reasons)
+    constants = graph.constants()
+    answers = {}
+    found = {}
     for position, op in enumerate(graph.main.operators or ()):
-        if (kind := graph.op_name(op)) not in kinds:
+        kind = graph.op_name(op)
+        if kind not in kinds:
             continue
-        if (form := _form(graph, op, constants)) not in answers:
+        form = _form(graph, op, constants)
+        if form not in answers:
             try:
                 answers[form] = dict(_reasons(compiler.compile(alone(graph, op)).log)).get(kind)
             except CaseError:  # it needs the rest of the file, as a loop does
                 answers[form] = kinds[kind]
-        if reason := answers[form]:
+        reason = answers[form]
+        if reason:
             # A tensor's name is long, and the module already says where it is.
             found[position] = re.sub(r' "[^"]*"| \S*[;/]\S*', "", reason).rstrip(".")
     return found
@@ -97,7 +105,9 @@ def _form(graph: Graph, op: Any, constants: set[int]) -> str:
 
 def _partitions(graph: Graph, refused: set[int]) -> int:
     """Into how many stretches the refused operators cut the others, at the least."""
-    constants, depths, used = graph.constants(), dict[int, int](), set()
+    constants = graph.constants()
+    depths = dict[int, int]()
+    used = set()
     for position, op in enumerate(graph.main.operators or ()):
         # Even depths are the GPU's and odd ones the CPU's.
         depth = max((depths.get(index, 0) for index in op.inputs), default=0)
