@@ -10,7 +10,7 @@ from typing import Protocol
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage
-from . import blind_outputs, conditioned_copy, feedback, gpu, hidden_layers, hints, labels, layouts
+from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, labels, layouts
 from .evidence import Evidence
 from .reduced import (
     budget,
@@ -60,6 +60,7 @@ CHECKS: tuple[Check, ...] = (
     feedback,  # on its own state, it does not drift away
     labels,  # it recognises the labelled images
     layouts,  # which unusual tensors have their channels last
+    bounded_sizes,  # which dynamic inputs had only their largest size
     hints,  # what would explain a mismatch
     # Whether a pass means anything.
     conditioned_copy,  # weights that may hide a fault are tested again, conditioned

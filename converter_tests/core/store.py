@@ -16,7 +16,7 @@ NAME = "results.json"
 FORMAT = 1
 MAX_SIZE = 256 * MIB
 SELECTION = ("the selection of models", "")  # it stands in a report for a run that has no case of its own to blame
-ALL_SKIPPED = "nothing was checked: every selected case was skipped. To run a blacklisted model, name it alone"
+ALL_SKIPPED = "nothing was checked: every selected case was skipped. If one is blacklisted, name it alone to run it"
 _Data = TypeVar("_Data")
 
 

@@ -12,6 +12,7 @@ from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
 from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
+from ..core.store import SELECTION
 from . import support
 
 _LAYERS = 5  # that are named
@@ -26,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def tally(results: Iterable[Result]) -> str:
-    results = list(results)
+    results = [result for result in results if result.key != SELECTION]  # that one stands for no case
     counts = Counter("unfinished" if result.is_missing else result.status for result in results)
     resumed = sum(result.cached for result in results)
     parts = [

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.artifact import Port, TensorInfo
-from ..core.finding import Finding
 
 if TYPE_CHECKING:
     import torch
@@ -49,6 +48,6 @@ class OpenFile:
     reset: Callable[[], None] = lambda: None  # forgets the state that calls have left in the file
     in_order: bool = True  # False for a format whose converters are known to shuffle the tensors
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
-    findings: tuple[Finding, ...] = ()  # on what the file can do that this runtime does not try
+    bounded: tuple[str, ...] = ()  # inputs whose shape is dynamic in the file, but that are run only at its bound
     gpu: GpuUse | None = None
     saturating: Saturating | None = None

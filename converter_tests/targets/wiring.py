@@ -28,6 +28,7 @@ class Runner:
     as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
     gpu: "GpuUse | None" = None
     saturating: "Saturating | None" = None
+    bounded: tuple[str, ...] = ()
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:
@@ -52,7 +53,8 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
         return [from_file(results[tensor.name], tensor.layout) for tensor in outputs]
 
     lacks = tuple(position for position, tensor in enumerate(inputs) if tensor is None)
-    return Runner(run, tuple(filter(None, inputs)), outputs, file.reset, lacks, as_held, file.gpu, file.saturating)
+    held = tuple(filter(None, inputs))
+    return Runner(run, held, outputs, file.reset, lacks, as_held, file.gpu, file.saturating, file.bounded)
 
 
 def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:

@@ -106,7 +106,6 @@ def examine(
             file = open_files.enter_context(tools.open(artifact))
             artifact = origin.paired(file, artifact)
             runner = connect(file, artifact)
-            stages.add(file.findings)
             stages.record(file_inputs=runner.inputs, file_outputs=runner.outputs, gpu=file.gpu)
 
         with stages(Stage.RUN):

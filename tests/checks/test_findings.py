@@ -65,7 +65,7 @@ def test_every_check_is_in_the_list():
 
 def test_the_type_checker_sees_every_converter_runtime_and_source():
     listed = set(re.findall(r"\w+", (ROOT / "converter_tests/targets/conformance.py").read_text()))
-    for flow in targets.FLOWS.values():
+    for flow in targets.FLOWS:
         parts = [*flow.converters, flow.quantizer, flow.runtime]
         assert {part.module for part in parts if part} <= listed
     listed = set(re.findall(r"\w+", (ROOT / "converter_tests/sources/conformance.py").read_text()))

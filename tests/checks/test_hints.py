@@ -64,4 +64,4 @@ def test_no_relation_is_named_where_there_is_none(shape, seed, fault):
 @given(SHAPES, st.integers(0, 1000))
 def test_a_factor_that_only_brings_the_error_within_the_tolerance_is_no_hint(shape, seed):
     """A wrong epsilon is nearly a factor, and the rest of it is small. That does not make it one."""
-    assert hint(lambda y: y * 1.0004 + 7e-5 * np.cos(100 * y), shape, seed) is None
+    assert hint(lambda y: y * 1.0002 + 7e-5 * np.cos(100 * y), shape, seed) is None

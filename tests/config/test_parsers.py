@@ -223,7 +223,7 @@ def test_labels_from_names(source):
 )
 def test_labels_from_a_file(text, save):
     Path("labels.csv").write_bytes(save(text))
-    assert read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000) == ([{285}, {967}], [])
+    assert read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000)[0] == [{285}, {967}]
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_a_file_that_raises_on_a_probe_fails_and_names_it(cli):
         ("torch.rand(2, 5)", "(x * 2).isnan().any()", "holding-nan"),
         ("torch.rand(2, 5)", "(x[1] == -999).any()", "holding--999"),
         ("torch.tensor([2])", "F.embedding(x, torch.arange(12.0)[:, None]) > 10", "holding-11"),
-        ("torch.tensor([5, 700, 9])", "1 // x.tolist().index(9)", "reversed"),
+        ("torch.tensor([5, 700, 9])", "1 // x.tolist().index(9)", "rolled"),
         ("torch.tensor(3)", "(x > 40) & (x < 43)", "holding-41"),
         ("torch.arange(1, 13)[None] * 1000", "x.max() == x.min()", "same-along-1"),
         ("torch.rand(2, 3, 6, 6)", "x.std(1).max() < 1e-6 < x.std()", "same-along-1"),

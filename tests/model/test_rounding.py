@@ -104,6 +104,16 @@ def test_a_long_convolution_may_sum_its_products_in_order():
     assert status(convolution, lambda x: convolution(x) * 1.01, x) == "mismatch"
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_the_indices_of_a_pool_count_as_steps_only_where_the_model_reads_them(rank):
+    x, pool = noise(1, 2, *[4] * rank).requires_grad_(), getattr(F, f"max_pool{rank}d")
+    with Shaken(0) as mode:
+        pool(x, 2).sin()
+        assert not mode.uses_pool_indices
+        x.flatten(2).gather(2, pool(x, 2, return_indices=True)[1].flatten(2))
+        assert mode.uses_pool_indices
+
+
 def test_float64_goes_past_a_cast():
     with Double():
         assert (torch.tensor([1], dtype=torch.uint8).half() / 3).item() == 1 / 3

@@ -92,7 +92,7 @@ def test_every_sample_takes_one_conversion_together_and_diff_reports_lost_suppor
     assert cli(*command, "--out=old").status == 0
     assert (len(Path("conversions").read_text().split()), len(stored("old")[0]["trials"]) > 4) == (1, True)
     Path("refuses").write_text("float32")
-    assert (cli(*command, "--out=new").status, stored("new")[0]["status"]) == (0, "skipped")
+    assert (cli(*command, "--out=new").status, stored("new")[0]["status"]) == (1, "skipped")
     run = cli("diff", "old", "new")
     assert (run.status, "Lost support" in run.text, "is now refused" in run.text) == (1, True, True)
 

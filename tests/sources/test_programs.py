@@ -6,7 +6,7 @@ from conftest import QUICK, codes, write
 from torch import nn
 
 from converter_tests import check
-from converter_tests.sources.programs import training_note
+from converter_tests.sources.programs import training_findings
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_torchscript_as_a_file_and_alive(cli, programs):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_program_in_training_mode_gets_a_note(training):
     program = torch.export.export(nn.BatchNorm1d(3).train(training), (torch.randn(4, 3),))
-    assert len(training_note(program.module())) == training
+    assert len(training_findings(program.module())) == training
 
 
 def test_weights_or_half_a_file_given_as_a_model(cli, programs):

@@ -25,6 +25,7 @@ from ...core.sample import Sample, by_output
 from ...model.subject import Subject
 from ...reports.markdown import escape
 from ...reports.messages import machine, outcome
+from ...targets.registry import BY_SUFFIX
 from ...targets.toolchain import Toolchain, module_name
 from ...worker import process
 from ...worker.toolchain import toolchain_for
@@ -174,6 +175,9 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool,
     if target.file:
         shutil.copy(target.file, folder / "converter.py")
         write_text(folder / f"{PACKAGE.name}.py", f"from {converters[0]} import Target  # converter.py needs it\n")
+        usual_flow = BY_SUFFIX.get(Path(request.failure.artifact or "").suffix)
+        if usual_flow:  # its runtime opens the file, unless the target does
+            _copy(module_name("runtimes", usual_flow.runtime.module), folder, quantized)
     return {
         "CONVERTERS": converters,
         "CHECKERS": [_copy(checker.check.__module__, folder, unusual=reduced) for checker in checkers],

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from .operators import COMPARING, ROUNDING, is_step, name_of, some_values
+from .operators import COMPARING, POOLING, ROUNDING, is_step, name_of, some_values
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -66,10 +67,8 @@ class Shaken(TorchDispatchMode):
         self.operators: set[str] = set()
         self.step_operands: list[torch.Tensor] = []  # some values of each, in the order of the calls
         self.resolution = 0.0  # of the coarsest float type that it computes in
-
-    @property
-    def unpools(self) -> bool:
-        return any(name.startswith("max_unpool") for name in self.operators)
+        self.uses_pool_indices = False  # every max pool computes them, and few models read them
+        self._pool_indices = WeakTensorKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -77,6 +76,18 @@ class Shaken(TorchDispatchMode):
         self.operators.add(name)
         if args and is_step(name, args[0]):
             self.step_operands.append(some_values(args[0]).clone())
+        result = self._shaken(func, name, args, kwargs)
+        operands = pytree.tree_leaves((args, kwargs)) if self._pool_indices else ()
+        if any(isinstance(one, torch.Tensor) and one in self._pool_indices for one in operands):
+            if func.is_view and isinstance(result, torch.Tensor):
+                self._pool_indices[result] = True
+            else:
+                self.uses_pool_indices = True
+        if name in POOLING:
+            self._pool_indices[result[1]] = True
+        return result
+
+    def _shaken(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         pointwise = torch.Tag.pointwise in func.tags or (func._schema.is_mutable and name in ("add", "sub", "mul"))
         exact = name in ROUNDING or name in COMPARING or _PICKING.match(name)
         if func.is_view or exact or not (pointwise or _ACCUMULATING.search(name)):

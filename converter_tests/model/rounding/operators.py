@@ -16,6 +16,9 @@ ROUNDING = frozenset(
     )
 )
 COMPARING = frozenset(("gt", "ge", "lt", "le", "eq", "ne"))
+POOLING = frozenset(
+    f"{kind}max_pool{rank}d{end}" for rank in "23" for kind, end in (("", "_with_indices"), ("adaptive_", ""))
+)
 ORDERING = frozenset(("topk", "sort", "argmax", "argmin", "max.dim", "min.dim", "kthvalue"))
 
 

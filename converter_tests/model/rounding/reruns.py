@@ -47,7 +47,7 @@ def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs
         yield from _other_orders(call, survey.largest_tie, chosen)
     yield from call.rerun(Double())
     yield from call.rerun(Shaken(1, products_in_order=True))
-    has_indices = first.unpools or not all(map(metrics.is_float, sample.expected))
+    has_indices = first.uses_pool_indices or not all(map(metrics.is_float, sample.expected))
     if Jittered.applies_to(first.operators, has_indices):
         for draw in range(_STEP_DRAWS):
             order = ties.TieOrder(ties.at_random(draw), chosen)

@@ -11,12 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .arithmetic import Shaken
-from .operators import COMPARING, ORDERING, ROUNDING, arguments_of, is_step, name_of, some_values
+from .operators import COMPARING, ORDERING, POOLING, ROUNDING, arguments_of, is_step, name_of, some_values
 from .ties import TieOrder, has_free_ties
 
-_POOLING = frozenset(
-    f"{kind}max_pool{rank}d{end}" for rank in "23" for kind, end in (("", "_with_indices"), ("adaptive_", ""))
-)
 _NEAR = 1e-5  # relative to an operand's size: as far as rounding in a converted model moves it
 _NOISE_REACH = 16  # times the usual distance between an operand in float32 and in float64, which cancellation raises
 _FURTHEST = 100  # times `_NEAR`. An operand that moves by more has been thrown by an earlier step, and not by rounding
@@ -44,7 +41,7 @@ class Jittered(TorchDispatchMode):
 
     @staticmethod
     def applies_to(operators: Collection[str], pool_indices: bool) -> bool:
-        steps = {*ROUNDING, *COMPARING, *ORDERING, "nms", *(_POOLING if pool_indices else ())}
+        steps = {*ROUNDING, *COMPARING, *ORDERING, "nms", *(POOLING if pool_indices else ())}
         return not steps.isdisjoint(operators)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +62,7 @@ class Jittered(TorchDispatchMode):
             return self._compare(func(*args, **kwargs), operand, torch.as_tensor(args[1], dtype=torch.float64), reach)
         if name == "nms":
             return func(operand, self._shuffled(args[1], keep_ties=False), *args[2:], **kwargs)
-        if name in ORDERING or (name in _POOLING and self._pool_indices):
+        if name in ORDERING or (name in POOLING and self._pool_indices):
             return self._rank(func, name, args, kwargs)
         return func(*args, **kwargs)
 

@@ -20,14 +20,9 @@ from executorch.runtime import Runtime
 
 from ...core.artifact import Artifact, TensorInfo
 from ...core.errors import CaseError, Reworded, UsageError, some
-from ...core.finding import FindingKind, Severity
 from ...core.trees import read_tree
 from ..interface import OpenFile, Options
 from .executorch_weights import external_weights
-
-ONLY_LARGEST_SIZE = FindingKind(
-    "only-largest-size", Severity.UNCHECKED, "smaller sizes of {inputs}, whose shape is dynamic in the file"
-)
 
 
 @contextlib.contextmanager
@@ -66,8 +61,7 @@ def _open_method(path: Path, plan: Any, weights: Path | None) -> OpenFile:
     load()
     # The file gives only the upper bound of a dynamic shape, and not which of its axes may vary.
     bounded = [info.name for info, held in zip(inputs, taken, strict=True) if held.shape_dynamism]
-    findings = (ONLY_LARGEST_SIZE(inputs=bounded),) if bounded else ()
-    return OpenFile(inputs, outputs, run, reset=load, findings=findings)
+    return OpenFile(inputs, outputs, run, reset=load, bounded=tuple(bounded))
 
 
 @contextlib.contextmanager

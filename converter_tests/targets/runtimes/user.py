@@ -23,16 +23,20 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
 
     if function is not None:
         yield OpenFile((), (), run)
-    elif artifact.suffix == ".tflite":
+    else:
+        with _usual(artifact, target, threads) as file:
+            yield file
+
+
+def _usual(artifact: Artifact, target: object, threads: int) -> contextlib.AbstractContextManager[OpenFile]:
+    if artifact.suffix == ".tflite":
         from . import tflite
 
-        with tflite.open_file(artifact, {"runtime": "litert", "kernels": "xnnpack"}, threads) as file:
-            yield file
-    elif artifact.suffix == ".onnx":
+        return tflite.open_file(artifact, {"runtime": "litert", "kernels": "xnnpack"}, threads)
+    if artifact.suffix == ".onnx":
         from . import onnx_runtime
 
-        with onnx_runtime.open_file(artifact, {"providers": ["cpu"], "optimization": "all"}, threads) as file:
-            yield file
-    else:
-        name = type(target).__name__
-        raise UsageError(f"{name} must define load(path), since {artifact.path.name} is not .tflite or .onnx")
+        return onnx_runtime.open_file(artifact, {"providers": ["cpu"], "optimization": "all"}, threads)
+    raise UsageError(
+        f"{type(target).__name__} must define load(path), since {artifact.path.name} is not .tflite or .onnx"
+    )

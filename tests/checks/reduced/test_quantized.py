@@ -153,7 +153,7 @@ def test_padding_is_left_out_of_the_budget_but_not_out_of_the_strict_rule(cli):
 
 
 def test_every_format_that_can_have_reduced_precision_has_an_inspector():
-    assert [flow.name for flow in FLOWS.values() if flow.quantizer and not flow.runtime.inspector] == []
+    assert [flow.name for flow in FLOWS if flow.quantizer and not flow.runtime.inspector] == []
 
 
 @pytest.mark.parametrize(
