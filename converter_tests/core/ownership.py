@@ -68,11 +68,12 @@ def case_files(folder: Path) -> list[Path]:
 
 def make_room(folder: Path, out: Path) -> None:
     """Empty a case's folder before the case runs. Our files are deleted, and any others are set aside."""
-    set_aside(not_ours(case_files(folder), folder.rglob(LIST)), out)
+    log = [folder / LOG] if (folder / LIST).exists() else []  # with no list, nothing shows that it was edited
+    set_aside(not_ours([*case_files(folder), *log], folder.rglob(LIST)), out)
     clear(folder)
 
 
 def record_case(folder: Path) -> None:
     """Note that all the files in a case's folder are ours. It must have been emptied before the case ran."""
     with contextlib.suppress(UsageError):  # without the list, the next run only sets more files aside
-        record_as_ours(folder, case_files(folder))
+        record_as_ours(folder, [*case_files(folder), folder / LOG])

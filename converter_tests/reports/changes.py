@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ..core.result import Result, Status, Support
-from ..core.store import Report
+from ..core.store import SELECTION, Report
 from .messages import indented, outcome, printable
 
 # Below this, an error is rounding, and its ratio to another means nothing.
@@ -24,12 +24,13 @@ class Kind(Enum):
     UNFINISHED = "Without a result in the new run"
     FIXED = "Fixes"
     CHANGED = "Failing in another way"
+    STILL_FAILING = "Still failing"
     VANISHED = "Vanished, or failures that are newly skipped"
     ADDED = "New passes"
     PACKAGE = "Packages"
 
 
-_HARMLESS = (Kind.FIXED, Kind.CHANGED, Kind.VANISHED, Kind.ADDED, Kind.PACKAGE)
+_HARMLESS = (Kind.FIXED, Kind.CHANGED, Kind.STILL_FAILING, Kind.VANISHED, Kind.ADDED, Kind.PACKAGE)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> li
     before = {result.key: result for result in old.results if result.status is not Status.SKIPPED}
     after = {result.key: result for result in new.results}
     missing = {result.key for result in new.missing}
-    changes = [Change(Kind.UNFINISHED, " on ".join(filter(None, key))) for key in sorted(missing)]
+    changes = [Change(Kind.UNFINISHED, _unfinished(one)) for one in sorted(new.missing, key=lambda one: one.key)]
     if not any(result.key in before for result in new.results if result.status is not Status.SKIPPED):
         changes.append(Change(Kind.NOT_COMPARABLE, "no case ran in both"))
     if _shard(new) not in ("", _shard(old)):
@@ -65,6 +66,10 @@ def compare_runs(old: Report, new: Report, factor: float, snr_drop: float) -> li
         for kind, text in _changes_of_case(before.get(key), after.get(key), factor, snr_drop):
             changes.append(Change(kind, f"{' on '.join(key)}: {text}"))
     return [*changes, *_lost_support(old, new), *_packages(old, new)]
+
+
+def _unfinished(result: Result) -> str:
+    return result.message if result.key == SELECTION else " on ".join(filter(None, result.key))
 
 
 def _shard(report: Report) -> str:
@@ -96,6 +101,8 @@ def _changes_of_case(
         is_worse = now.status is Status.MISMATCH and was.status is not Status.MISMATCH
         yield Kind.NOW_WRONG if is_worse else Kind.CHANGED, f"{outcome(was)} -> {outcome(now)}"
     else:
+        if now.failed:
+            yield Kind.STILL_FAILING, outcome(now)
         for line in _growth(was, now, factor, snr_drop):
             yield Kind.GROWN, line
 

@@ -47,9 +47,11 @@ def _combine(reports: Sequence[Report], present: set[Key], absent: Sequence[Key]
 def merge(reports: Sequence[Report]) -> tuple[Report, list[str]]:
     """Each case's newest result, or its failure where two are as new; and what is missing, in words."""
     present, absent, mixed = _shards(reports)
-    gaps = [f"missing shards: {some(absent)}"] if absent else []
-    if gaps and mixed:
-        gaps.append("the shards come from different selections of models and targets")
+    gaps = []
+    if absent and mixed:
+        gaps.append("the shards come from different selections: give each the same models, targets and blacklist")
+    elif absent:
+        gaps.append(f"missing shards: {some(absent)}")
     merged = reports[0]
     absent_keys = list(map(_shard_key, absent))
     if len(reports) > 1:

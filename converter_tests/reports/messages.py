@@ -209,7 +209,8 @@ def facts(result: Result) -> list[str]:
     if result.status is Status.PASS and result.visibility:
         seen = result.visibility
         measured = seen.layers > len(seen.unmeasured)
-        layers = f"; a fault would show in {seen.visible} of {seen.layers} layers" if measured else ""
+        fault = "a gross fault" if result.quantization else "a fault"
+        layers = f"; {fault} would show in {seen.visible} of {seen.layers} layers" if measured else ""
         weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
         lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
     lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]

@@ -109,6 +109,7 @@ def finish(job: Job, outcome: Outcome) -> Finished:
     result, code_files = (result_of(job, outcome), ()) if outcome.failure else outcome.value
     if result.cached:
         clear(job.folder, (RECORD, LOG))
+        record_case(job.folder)
         return Finished(job, result)
     result = replace(result, seconds=round(outcome.seconds, 2), log=str(job.log))
     if result.failed and shutil.disk_usage(job.folder).free < _NO_ROOM:
@@ -122,6 +123,7 @@ def finish(job: Job, outcome: Outcome) -> Finished:
         result = replace(result, artifact=None, log=None)
     else:
         clear(job.folder, (RECORD, LOG))
+        record_case(job.folder)
         if result.artifact and not os.path.exists(result.artifact):
             result = replace(result, artifact=None)
     return Finished(job, result, code_files)

@@ -129,6 +129,13 @@ def test_report_merges_shards_and_notices_a_missing_one(cli):
     assert [result["model"] for result in stored("all")] == ["custom/ReflectPad", "custom/ReplicatePad"]
 
 
+def test_report_refuses_shards_of_different_selections(cli):
+    for index, models in ((1, "custom/Re*Pad"), (2, "custom/ReflectPad")):
+        cli("run", models, "--target", QUICK, "--shard", f"{index}/2", "--out", index)
+    run = cli("report", "1", "2")
+    assert (run.status, "different selections" in run.text, "missing shards" in run.text) == (1, True, False)
+
+
 def test_text_that_the_terminal_cannot_show_is_escaped(cli):
     Path("blacklist.yaml").write_text("- {pattern: CubeConv, reason: caf\u00e9}", encoding="utf-8")
     cli("list", "custom/CubeConv")

@@ -203,6 +203,7 @@ def diff(cli, old, new, *flags, environments=({}, {})):
         ([failing()], [passing()], 0, Kind.FIXED),
         ([failing()], [mismatch()], 1, Kind.NOW_WRONG),
         ([mismatch()], [failing()], 0, Kind.CHANGED),
+        ([failing()], [failing()], 0, Kind.STILL_FAILING),
         ([sampled(Support.WRONG, Support.REFUSED)], [sampled(Support.WRONG, Support.WRONG)], 1, Kind.LOST_SUPPORT),
         ([passing(), passing("b")], [passing()], 0, Kind.VANISHED),
         ([passing(), failing("b")], [passing(), skipped("b")], 0, Kind.VANISHED),
@@ -220,9 +221,12 @@ def test_diff(cli, old, new, status, kind):
     assert diff(cli, old, new, "--factor", "100", "--snr-drop", "9").status == (0 if kind is Kind.GROWN else status)
 
 
-@pytest.mark.parametrize("runs", [(failing(), failing()), (passing(relative_error=0.0), passing(relative_error=2e-7))])
-def test_diff_finds_no_change(cli, runs):
-    run = diff(cli, runs[:1], runs[1:])
+def test_diff_gives_the_reason_why_a_run_has_no_results(cli):
+    assert store.ALL_SKIPPED in diff(cli, [passing()], [skipped()]).text
+
+
+def test_diff_finds_no_change(cli):
+    run = diff(cli, [passing(relative_error=0.0)], [passing(relative_error=2e-7)])
     assert (run.status, run.text) == (0, "No changes.\n")
 
 

@@ -64,6 +64,14 @@ def test_a_cases_folder_loses_our_files_and_none_of_the_users(cli):
     assert not list(Path("out/set-aside").rglob("*.npz"))
 
 
+@pytest.mark.parametrize("command", [PASSING, FAILING])
+def test_a_log_with_the_users_notes_is_set_aside(cli, command):
+    Path(cli(*command).result["log"]).write_text("my own notes")
+    texts = [cli(*command).text for _ in range(2)]
+    assert len(copies_of("my own notes")) == 1
+    assert [text.count("was moved to") for text in texts] == [1, 0]
+
+
 @pytest.mark.parametrize("flag", ["--save-data", "--keep"])
 def test_what_was_asked_for_outlasts_later_runs(cli, flag):
     command = ("run", "net.py", "--target", QUICK)

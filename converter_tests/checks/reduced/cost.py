@@ -14,7 +14,7 @@ LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {ope
 NO_FLOAT_FILE = FindingKind(
     "no-float-file",
     Severity.UNCHECKED,
-    "without the float file, the conversion is checked only as closely as the budget allows",
+    "biases, activation functions and other operators, beyond what the budget shows: verify the float file too",
 )
 
 

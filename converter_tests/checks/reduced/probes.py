@@ -13,6 +13,7 @@ from ...compare import metrics, rows
 from ...compare.output import Defect, compare_output
 from ...compare.strict import Outputs
 from ...compare.tolerance import Rule
+from ...core.artifact import Precision
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.sample import Sample
 from ...model.subject import Subject
@@ -31,6 +32,11 @@ PROBE_MISSED = FindingKind(
     Severity.FAULT,
     "output '{subject}' errs by {error:.3g}, where the probe moves PyTorch's by {effect:.3g}, and the file errs by at "
     "most {usual:.3g} on your inputs",
+)
+UNCALIBRATED = FindingKind(
+    "not-calibrated-for-it",
+    Severity.CAUSE,
+    "either the file computes something else there, or its calibration data had no such input",
 )
 PROBES_LOOSELY = FindingKind(
     "probes-loosely",
@@ -62,6 +68,7 @@ def _judge(subject: Subject, file: FileRun) -> Judgement:
         compared.append(sample.words)
         faults = list(_faults(subject, sample, outputs, worst, sample.in_range or not file.tools.has_ranges))
         if faults:
+            faults += [UNCALIBRATED()] if file.artifact.precision is Precision.INT8 else []
             return Judgement([ON_A_PROBE(input=sample.words), *faults], failing=place, probes=tuple(compared))
     return Judgement([], probes=tuple(compared))
 

@@ -61,7 +61,7 @@ class Watcher(TorchFunctionMode):
             gain = kwargs.get("weight")
             shift = kwargs.get("bias")
             for layer in self._last_layers:
-                layer.folded = to_numpy(((1 if gain is None else gain) / (args[2] + kwargs["eps"]).sqrt()).abs())
+                layer.folded = to_numpy((1 if gain is None else gain) / (args[2] + kwargs["eps"]).sqrt())
                 layer.last = () if gain is None or shift is None else (gain, shift)
         elif len(args) > 1 and id(args[1]) in self._by_weight and isinstance(result, torch.Tensor):
             self._last_result = result

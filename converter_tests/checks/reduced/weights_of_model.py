@@ -27,6 +27,7 @@ from .weight_layers import PATTERN, Clipping, Layer, Watcher, layers_of, scaled
 _ROWS = 16  # enough to tell one layer from another
 _SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
 _BIAS = 0.125  # of a step, by which a quantizer that clips the largest values may shrink the average one
+_SUM_ERROR = 1.5  # steps, times the root of a row's width: five standard errors of its rounded sum
 _TRIED = 24  # layers, each for a few passes through the model
 _CERTAIN = 3.0  # standard errors
 _ENLARGED = 0.25  # of its effect is enough for a factor that enlarges, since later layers clip it too
@@ -70,7 +71,7 @@ class _Suspect:
         rows = (
             np.log(np.abs(to_numpy(one).ravel()) + 1e-30) for one in multipliers if one.numel() == len(self.factors)
         )
-        own = np.log(self.factors + 1e-30)
+        own = np.log(np.abs(self.factors) + 1e-30)
         return not any(abs(metrics.cosine(own - own.mean(), row - row.mean())) > 0.8 for row in rows)
 
 
@@ -139,23 +140,39 @@ def _is_same(weights: StoredWeights, layer: Layer) -> bool:
 
 
 def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
-    """How far the file's rows are from the length that they should have. Its size is 0 if they have it."""
+    """How far the file's rows are from the length and the sign that they should have. Its size is 0 if they have it."""
+    rows = layer.rows()
     held = _lengths(weights.rows)
-    own = _lengths(layer.rows())
+    own = _lengths(rows)
     step = weights.step.astype(np.float64)
     width = weights.rows.shape[1]
-    # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
-    rounding = np.where(held > 2 * step * math.sqrt(width), 1.5 * step + width * step**2 / (12 * held + 1e-300), np.inf)
+    signs = _signs(weights.rows, rows, step)
     answers = []
     for folded in (1.0, *([layer.folded] if layer.folded is not None and len(layer.folded) == len(own) else [])):
-        wanted = own * folded
-        off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (wanted > 0)
+        wanted = own * np.abs(folded)
+        # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
+        longer = np.maximum(held, wanted)
+        rounding = 1.5 * step + width * step**2 / (12 * longer + 1e-300)
+        off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (longer > 2 * step * math.sqrt(width))
         if _has_common_factor(held, wanted, step, width):
-            off = (held > 0) & (wanted > 0)
-        size = math.sqrt(metrics.power([(held - wanted)[off]]) / (metrics.power([wanted]) or 1))
-        factors = np.where(off, held / np.where(off, wanted, 1), 1.0)
+            off |= held > 0
+        flipped = signs * folded < 0
+        off = (off | flipped) & (wanted > 0)
+        signed = np.where(flipped, -held, held)
+        size = math.sqrt(metrics.power([(signed - wanted)[off]]) / (metrics.power([wanted]) or 1))
+        factors = np.where(off, signed / np.where(off, wanted, 1), 1.0)
         answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
     return min(answers, key=lambda answer: answer.size)
+
+
+def _signs(held: np.ndarray, own: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Return the sign of each row's factor, or 0 where rounding leaves it open. A row's sum ignores the layout."""
+    held_sums = held.sum(axis=1, dtype=np.float64)
+    own_sums = own.sum(axis=1, dtype=np.float64) * _lengths(held) / np.maximum(_lengths(own), 1e-300)
+    chance = _SUM_ERROR * step * math.sqrt(held.shape[1])
+    is_clear = np.minimum(np.abs(held_sums), np.abs(own_sums)) > chance
+    is_same_size = np.abs(np.abs(held_sums) - np.abs(own_sums)) < 2 * chance
+    return np.where(is_clear & is_same_size, np.sign(held_sums * own_sums), 0.0)
 
 
 def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, width: int) -> bool:

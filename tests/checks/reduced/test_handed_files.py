@@ -45,6 +45,13 @@ class Embedded(nn.Module):
         return self.table(ids).view(16, 2, 32).transpose(0, 1) @ self.heads
 """
 
+NEGATIVE_GAINS = """
+def negative():
+    model = fixed()
+    model.body[1].weight.data = torch.tensor([1.0, -0.7, 0.5, -1.2])
+    return model
+"""
+
 TWO_SIGNATURES = """
 import litert_torch
 from a import Folded, Wide
@@ -171,3 +178,28 @@ def test_factors_too_small_to_show_are_a_fault_only_if_nothing_in_the_model_has_
     suspect = _Suspect(0.005, factors, None)
     assert suspect.is_unlike([torch.rand(40, generator=torch.Generator().manual_seed(1))])
     assert not suspect.is_unlike([torch.tensor(3 / factors)])
+
+
+@pytest.mark.parametrize("factor", [0, -1])
+@pytest.mark.parametrize("precision", ["int8", "int8-dynamic"])
+def test_one_dead_or_negated_channel_is_found_by_its_weights(cli, converted, precision, factor):
+    write("a.py", WIDE)
+    model = ("a.py:Wide", "--weights=conditioned")
+    file = converted(model[0], f"litert:precision={precision}", model[1])
+    assert cli("verify", *model, file).status == 0
+    graph = read_graph(file)
+    layer = next(op for op in graph.main.operators if graph.op_name(op) == "FULLY_CONNECTED")
+    buffer = graph.model.buffers[graph.main.tensors[layer.inputs[1]].buffer]
+    rows = np.frombuffer(buffer.data, np.int8).reshape(64, 64).copy()
+    rows[40] *= factor
+    buffer.data = rows.view(np.uint8).ravel()
+    file.write_bytes(serialise(graph))
+    result = cli("verify", *model, file, "--no-probes").result
+    assert finding(result, "weights-rescaled") == {"subject": "0", "times": f"{factor:.2f}"}
+
+
+def test_a_batch_norm_with_negative_gains_may_be_folded_in(cli, converted):
+    write("a.py", "from net import fixed", NEGATIVE_GAINS)
+    result = cli("verify", "a.py:negative", converted("a.py:negative", f"{QUICK},precision=int8-dynamic")).result
+    assert result["stage"] == "compare"
+    assert not [code for code in codes(result) if code.startswith("weights-")]
