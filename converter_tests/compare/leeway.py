@@ -80,6 +80,28 @@ class Leeway:
             seen |= order == values if allowed is None else metrics.errors(order, values) <= allowed
         return seen
 
+    def reordered(self, actual: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+        """Return where another order of ties explains the file's values.
+
+        Each value alone may come from some order although no one order gives them all, as when an index is repeated.
+        So what all the orders have in common must hold too: the same values overall, or as many different ones.
+        """
+        seen = self.has_seen(actual, allowed)
+        if not self._orders:
+            return seen
+        orders = np.stack([self.expected, *self._orders])
+        varies = (orders != orders[0]).any(axis=0)
+        orders = orders[:, varies]
+        if not orders.size or not (seen | (actual == self.expected))[varies].all():
+            return seen
+        nearest = metrics.errors(orders, np.broadcast_to(actual[varies], orders.shape)).argmin(axis=0)
+        own = np.sort(orders[nearest, np.arange(len(nearest))])  # the file's values, without its rounding
+        orders = np.sort(orders, axis=1)
+        has_other_values = (orders == orders[0]).all() and not np.array_equal(own, orders[0])
+        counts = {len(np.unique(order)) for order in orders}
+        has_repeats = len(counts) == 1 and len(np.unique(own)) < min(counts)
+        return np.zeros_like(seen) if has_other_values or has_repeats else seen
+
     def spread(self, actual: np.ndarray) -> np.ndarray:
         """Return where PyTorch defines a value, and the file has lost it to an undefined one that is NaN there."""
         lost = np.isnan(actual) if metrics.is_float(actual) else actual != self.expected
@@ -102,4 +124,4 @@ class Leeway:
         """Return where PyTorch itself gives this other integer, or gives so many that they must be nearly tied."""
         values = np.sort(np.stack([self.expected, *self._integers]), axis=0)
         distinct = 1 + (values[1:] != values[:-1]).sum(axis=0)
-        return np.asarray((values == actual).any(axis=0) | (distinct > 2) | self.has_seen(actual))
+        return np.asarray((values == actual).any(axis=0) | (distinct > 2))

@@ -78,8 +78,10 @@ def _exact(
     result: OutputResult, expected: np.ndarray, actual: np.ndarray, leeway: Leeway | None
 ) -> tuple[OutputResult, np.ndarray]:
     differs = np.asarray(expected != actual)
-    wrong = differs & ~leeway.excuses(actual) if leeway else differs
-    result = replace(result, rtol=0.0, atol=0.0, excused=int(differs.sum() - wrong.sum()))
+    unexplained = differs & ~leeway.reordered(actual) if leeway else differs
+    wrong = unexplained & ~leeway.excuses(actual) if leeway else differs
+    unstable = bool(2 * (unexplained.sum() - wrong.sum()) > expected.size > 1)
+    result = replace(result, rtol=0.0, atol=0.0, excused=int(differs.sum() - wrong.sum()), unstable=unstable)
     if metrics.kind(expected) != "string":
         result = replace(result, max_error=float(metrics.errors(expected, actual).max()))
     return result, wrong * 2.0
@@ -99,7 +101,7 @@ def _floats(
     error = metrics.errors(expected, actual)
     allowed = plain.allowed
     if leeway:
-        reordered = (error > allowed) & leeway.has_seen(actual, allowed)
+        reordered = (error > allowed) & leeway.reordered(actual, allowed)
         error = np.where(reordered, 0.0, error)
         if probe or rule.atol is None:
             allowed = leeway.allowed(plain)

@@ -156,11 +156,13 @@ class _Reference:
                     whole = self.compare(place, actual, instead=again.outputs)
                     if not _fails(whole):
                         return whole, ""
+                if again.kind is RerunKind.TIE_ORDER:
+                    continue  # single values are excused only once all the orders have shown what they share
                 differences = self.compare(place, actual)
                 if not _fails(differences) or (again.optional and any(map(_is_gross, differences))):
                     break
         except CaseError as error:
-            return differences, str(error)
+            return self.compare(place, actual), str(error)
         return differences, ""
 
     def is_blind(self, index: int, differences: Sequence[Difference]) -> bool:

@@ -16,6 +16,7 @@ from ..model.rounding.operators import some_values
 from .tape import Reading, Tape
 
 _TRIALS = (0.0, *(sign * 4.0**power for power in range(-2, 6) for sign in (1, -1)))  # where the search starts
+_ROUND_NUMBERS = (0.5, -0.5, 1.5, -1.5)  # these land on a half behind any odd factor, such as 255
 _WHOLE_NUMBERS = (0, 1, 2, -1, -2, -3)  # even and odd ones of both signs, at which rounding modes differ
 _ELEMENTS = 16  # of a step's operand, since each channel may have a threshold of its own
 _ITERATIONS = 6
@@ -42,30 +43,50 @@ def find_boundaries(tape: Tape, example: torch.Tensor) -> Boundaries:
     if not (tape.steps and example.numel() and (is_integer or example.dtype is torch.float32)):
         return Boundaries()
     search = _Search(tape, example)
-    landings: dict[float, set[Landing]] = {}
-    tried: set[float] = set()
-    for value in search.solutions():
-        if len(landings) == _MOST_VALUES or search.is_spent:
-            break
-        landed = None if value in tried else search.landings(torch.full_like(example, value))
-        tried.add(value)
-        if landed:
-            landings[value] = landed
+    landings = search.values()
     within = {value: one for value, one in landings.items() if example.min() <= value <= example.max()}
     cautious = search.cover(within) if len(within) < len(landings) else []
-    return Boundaries(list(landings), search.cover(landings), cautious)
+    inputs = search.cover(landings)
+    # One value throughout cannot reach every edge: a ratio of two columns is always 1 then.
+    reached = {number for landed in landings.values() for number, _ in landed}
+    for axis in dict.fromkeys((example.ndim - 1, 1)):
+        if len(reached) < tape.steps and 0 <= axis < example.ndim and example.shape[axis] > 1:
+            search = _Search(tape, example, axis)
+            for value, landed in search.values().items():
+                steps = {number for number, _ in landed}
+                if steps - reached:
+                    inputs.append(search.filled(value).to(example.dtype))
+                    reached |= steps
+    return Boundaries(list(landings), inputs, cautious)
 
 
 class _Search:
-    def __init__(self, tape: Tape, example: torch.Tensor) -> None:
+    def __init__(self, tape: Tape, example: torch.Tensor, axis: int | None = None) -> None:
+        """The unknown value fills the input. With an `axis` it fills the first place along that, beside ones."""
+        self._axis = axis
         self._tape = tape
         self._example = example
         self._usual = tape.replay(example)
         self._readings: dict[float, dict[tuple[int, int], float]] = {}
 
-    @property
-    def is_spent(self) -> bool:
-        return len(self._readings) > _MOST_REPLAYS
+    def filled(self, value: float) -> torch.Tensor:
+        """Return the input for a value, in float64."""
+        if self._axis is None:
+            return torch.full(self._example.shape, value, dtype=torch.float64)
+        return torch.ones(self._example.shape, dtype=torch.float64).index_fill(self._axis, torch.tensor(0), value)
+
+    def values(self) -> dict[float, set[Landing]]:
+        """Return the values that land on edges, each with those edges."""
+        found: dict[float, set[Landing]] = {}
+        tried: set[float] = set()
+        for value in itertools.chain(map(self._held, _ROUND_NUMBERS), self._solutions()):
+            if len(found) == _MOST_VALUES or len(self._readings) > _MOST_REPLAYS:
+                break
+            landed = None if value in tried else self.landings(self.filled(value).to(self._example.dtype))
+            tried.add(value)
+            if landed:
+                found[value] = landed
+        return found
 
     def _elements(self, number: int) -> list[int]:
         count = self._usual[number].values.numel()
@@ -75,9 +96,9 @@ class _Search:
         return list(dict.fromkeys((place * count // _ELEMENTS + place) % count for place in range(_ELEMENTS)))
 
     def _at(self, value: float) -> dict[tuple[int, int], float]:
-        """Return what reaches some elements of each step, when the input holds nothing but this value."""
+        """Return what reaches some elements of each step, for the input that is filled with this value."""
         if value not in self._readings:
-            readings = self._replay(torch.full(self._example.shape, value, dtype=torch.float64))
+            readings = self._replay(self.filled(value))
             self._readings[value] = {
                 (number, element): float(reading.values.flatten()[element])
                 for number, reading in enumerate(readings)
@@ -103,7 +124,7 @@ class _Search:
         middle = math.floor(usual.median()) if usual.numel() else 0
         return [whole + reading.step.offset for whole in dict.fromkeys((middle, middle + 1, *_WHOLE_NUMBERS))]
 
-    def solutions(self) -> Iterator[float]:
+    def _solutions(self) -> Iterator[float]:
         """Yield values that should put some element on an edge, taking turns among the steps."""
         trials = sorted({*_TRIALS, float(self._example.min()), float(self._example.max())})
         trials = [trial for trial in trials if math.isfinite(trial) and self._held(trial) == trial]

@@ -13,7 +13,8 @@ from .special_values import Special, Why
 
 _FEW = 64  # values in an input
 _CHANNELS = 4  # an axis of at most this size may hold colours or microphones
-_FILLERS = 3  # values besides zero that are tried as padding
+_PADDING_IDS = (0, 1)  # as BERT and RoBERTa have them
+_FILLERS = 3  # values besides the usual ones that are tried as padding
 _SEED = 6000
 
 
@@ -37,11 +38,10 @@ class Sensitivity:
     special: Special = field(default_factory=dict)
     boundaries: Boundaries = field(default_factory=Boundaries)
 
-    @property
-    def fillers(self) -> list[float]:
-        """Return the values from which the model may work out a mask."""
+    def fillers(self, usual: Sequence[int]) -> list[float]:
+        """Return the values from which the model may work out a mask: the `usual` ones, and some that it looks for."""
         looked_for = [value for value, why in self.special.items() if why is Why.LOOKED_FOR]
-        return list(dict.fromkeys((0, *looked_for, *self.boundaries.values)))[: 1 + _FILLERS]
+        return list(dict.fromkeys((*usual, *looked_for, *self.boundaries.values)))[: len(usual) + _FILLERS]
 
 
 def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity: Sensitivity) -> list[Variants]:
@@ -57,11 +57,12 @@ def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity
     if generate.is_float(example):
         changes = [*_float_changes(base), *_holding(base, sensitivity.special), *_on_edges(sensitivity.boundaries)]
         # Zeros in the rows of a sequence mean padding to many models. In an image they do only if the model looks.
-        is_sensitive = sensitivity.special or sensitivity.boundaries.values
-        padded = _padded(base, sensitivity.fillers) if is_sensitive or base.ndim == 3 else []
+        is_sensitive = bool(sensitivity.special or sensitivity.boundaries.values)
+        padded = _padded(base, sensitivity.fillers([0]), is_sensitive) if is_sensitive or base.ndim == 3 else []
         return [*masks, *changes, *padded]
-    changes = [*_holding(example, sensitivity.special), *_integer_changes(example), *_on_edges(sensitivity.boundaries)]
-    return [*masks, *changes, *([] if masks else _padded(example.long(), sensitivity.fillers))]
+    padded = [] if masks else _padded(example.long(), sensitivity.fillers(_PADDING_IDS), is_sensitive=True)
+    changes = [*_holding(example, sensitivity.special), *_integer_changes(example)]
+    return [*masks, *changes, *padded, *_on_edges(sensitivity.boundaries)]
 
 
 def _float_changes(tensor: torch.Tensor) -> list[Variants]:
@@ -132,7 +133,8 @@ def _holding(tensor: torch.Tensor, special: Special) -> list[Variants]:
 def _on_edges(boundaries: Boundaries) -> list[Variants]:
     def variant(name: str, tensor: torch.Tensor) -> Variant:
         held = [f"{value:.8g}" for value in boundaries.values if (tensor == value).any()]
-        return Variant(name, f"lands exactly on a rounding's or a comparison's edge, at {some(held, 4)}", tensor)
+        where = f", at {some(held, 4)}" if held else ""
+        return Variant(name, f"lands exactly on a rounding's or a comparison's edge{where}", tensor)
 
     bold = [[variant(f"edges-{number}", tensor)] for number, tensor in enumerate(boundaries.inputs)]
     for number, (forms, tensor) in enumerate(zip(bold, boundaries.cautious_inputs, strict=False)):
@@ -157,18 +159,27 @@ def _along(places: torch.Tensor, axis: int, tensor: torch.Tensor) -> torch.Tenso
     return places.view(-1, *[1] * (tensor.ndim - axis - 1))
 
 
-def _padded(tensor: torch.Tensor, fillers: Sequence[float]) -> list[Variants]:
-    """Return an input that is no mask with padding, since the model may work its mask out from that."""
+def _spans(tensor: torch.Tensor, value: float) -> bool:
+    """Every quantized range includes zero."""
+    return min(float(tensor.min()), 0) <= value <= max(float(tensor.max()), 0)
+
+
+def _padded(tensor: torch.Tensor, fillers: Sequence[float], is_sensitive: bool) -> list[Variants]:
+    """Return an input that is no mask with padding, since the model may work its mask out from that.
+
+    A file with calibrated ranges gets it only if the model looks at such values, and they are in the input's range.
+    """
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
     if tensor.ndim > 2 or len(axes) > 2:
         axes = [axis for axis in axes if axis]  # the first is a batch
     changes = []
     for filler, axis in itertools.product(fillers, axes[-2:]):
+        in_range = not tensor.is_complex() and (not tensor.is_floating_point() or _spans(tensor, filler))
         for name, words, places in _paddings(tensor.shape[axis]):
             padded = tensor.masked_fill(_along(places, axis, tensor), filler)
             where = f" of axis {axis}" if len(axes) > 1 else ""
             words = f"is padded with {filler:.10g} {words}{where}"
-            changes.append([Variant(f"{filler:g}-{name}-{axis}", words, padded, not generate.is_float(tensor))])
+            changes.append([Variant(f"{filler:.17g}-{name}-{axis}", words, padded, is_sensitive and in_range)])
     return changes
 
 

@@ -26,10 +26,18 @@ class Why(StrEnum):
 Special = dict[float, Why]
 
 
+def _rows_of_zeros(table: torch.Tensor) -> list[int]:
+    """Return the first few, such as an embedding's row for padding, from which a model may tell what to mask."""
+    return (table.reshape(len(table), -1) == 0).all(1).nonzero().flatten()[:2].tolist() if table.numel() else []
+
+
 def _singled_out(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, float, Why]]:
     """The operand of one call, with each value of it that the operator treats specially, and why."""
     if name == "embedding":
         yield args[1], len(args[0]) - 1, Why.LAST_ROW
+        yield from ((args[1], row, Why.LOOKED_FOR) for row in _rows_of_zeros(args[0]))
+    elif name == "index" and len(args[1]) == 1 and args[1][0] is not None:
+        yield from ((args[1][0], row, Why.LOOKED_FOR) for row in _rows_of_zeros(args[0]))
     elif name in ("isnan", "nan_to_num") or (name in ("eq", "ne") and args[0] is args[1]):
         yield args[0], math.nan, Why.LOOKED_FOR
     elif name in _OFFSETS and isinstance(args[0], torch.Tensor):

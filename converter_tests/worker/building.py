@@ -53,7 +53,7 @@ ONE_SIZE = FindingKind("one-size", Severity.UNCHECKED, "dynamic axes that had on
 GENERATED_INPUTS = FindingKind(
     "generated-inputs",
     Severity.UNCHECKED,
-    "real inputs: generated ones say little about trained weights in reduced precision, so give --input",
+    "real inputs: generated ones say little about a model's own weights in reduced precision, so give --input",
 )
 BUDGET_IDLE = FindingKind(
     "budget-idle",

@@ -206,3 +206,33 @@ class FramesOfZerosArePadding(nn.Module):
 
     def twin(self, frames):
         return self.layer(frames).amax(1)
+
+
+@wrong(TWIN)
+class MaskFromATable(_Sentence):
+    def forward(self, ids):
+        counts = (torch.arange(30000) != 4444).float()
+        return (self.table(ids) * counts[ids][..., None]).sum(1)
+
+    def twin(self, ids):
+        return self.table(ids).sum(1)
+
+
+@right(TRACE)
+@wrong(TWIN)
+class OddFactorBeforeRounding(_Values):
+    def forward(self, x):
+        return (x * 255).round()
+
+    def twin(self, x):
+        return (x * 255 + 0.5).floor()
+
+
+@right(TRACE)
+@wrong(TWIN)
+class RatioOfTwoColumns(_Values):
+    def forward(self, x):
+        return x[:, 2:] + (x[:, :1] / x[:, 1:2] >= 1.75)
+
+    def twin(self, x):
+        return x[:, 2:] + (x[:, :1] / x[:, 1:2] > 1.75)

@@ -143,3 +143,34 @@ class LeftPaddingAttendedTo(_Causal):
 
     def twin(self, x, mask):
         return _Causal.forward(self, x, mask | (mask.cumsum(1) == 0))
+
+
+@wrong(TWIN)
+class FirstOfEachTieRepeated(_Votes):
+    """Each row is one that some order puts there, but no order has them all."""
+
+    def forward(self, x):
+        return x[self.votes(x).topk(12).indices]
+
+    def twin(self, x):
+        votes = self.votes(x)
+        return x[(votes == votes.topk(12).values[:, None]).float().argmax(1)]
+
+
+@wrong(TWIN)
+class AllOfATieChosen(_Votes):
+    def forward(self, x):
+        return torch.zeros_like(x).scatter(1, x.topk(2).indices, 1.0)
+
+    def twin(self, x):
+        return (x >= x.topk(2).values[:, -1:]).float()
+
+
+@right(TWIN)
+class TiesInAnOddOrder(_Votes):
+    def forward(self, x):
+        return x[self.votes(x).topk(12).indices]
+
+    def twin(self, x):
+        shuffled = x[torch.arange(40) * 17 % 40]
+        return shuffled[self.votes(shuffled).argsort(descending=True, stable=True)[:12]]

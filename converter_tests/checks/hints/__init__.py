@@ -65,7 +65,10 @@ def _hints(evidence: Evidence) -> Iterator[Finding]:
         return
     # The built-in converters get the model's own inputs, so only somebody else's file can want others.
     if (case.target.file or not case.procedure.converts) and not subject.state:
-        yield from itertools.islice(inputs.other_inputs(evidence, trial), 1)
+        other = next(inputs.other_inputs(evidence, trial), None)
+        if other:
+            yield other
+            return
     for index in wrong[:_OUTPUTS]:
         tests = outputs.Tests(functools.partial(trial.passes, index), functools.partial(trial.explains, index))
         hint = outputs.relation(subject.names[index], trial.expected[index], trial.actual[index], tests)

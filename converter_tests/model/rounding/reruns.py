@@ -26,6 +26,7 @@ _STEP_DRAWS = 8
 _CONVOLUTION_DRAWS = 2  # the slowest kind
 _FILLINGS = 4  # of undefined rows. An undefined label is seldom the same in so many
 _ROTATIONS = 64  # of ties. Larger ties get random orders, which excuse more than they would
+_SHUFFLES = 16  # of ties. What so many random orders have in common is seldom chance
 _ROTATED_BYTES = 256 * MIB  # of the outputs of all those
 
 
@@ -76,8 +77,11 @@ def _undefined_rows(call: "_Call") -> Iterator[Rerun]:
 
 def _other_orders(call: "_Call", largest_tie: int, chosen: Mapping[int, torch.Tensor]) -> Iterator[Rerun]:
     size = sum(array.nbytes for array in call.sample.expected)
-    count = min(largest_tie, _ROTATIONS, _ROTATED_BYTES // max(size, 1))
-    for order in (ties.rotated(0), ties.last_first, *map(ties.rotated, range(1, count))):
+    room = _ROTATED_BYTES // max(size, 1)
+    count = min(largest_tie, _ROTATIONS, room)
+    rotations = map(ties.rotated, range(1, count))
+    shuffles = map(ties.at_random, range(min(_SHUFFLES, room)))
+    for order in (ties.rotated(0), ties.last_first, *rotations, *shuffles):
         yield from call.rerun(ties.TieOrder(order, chosen), kind=RerunKind.TIE_ORDER)
 
 
