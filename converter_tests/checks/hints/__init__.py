@@ -1,7 +1,6 @@
 """What would explain a mismatch. A hint is given only if undoing the difference removes nearly all of the error."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
