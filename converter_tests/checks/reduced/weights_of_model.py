@@ -148,7 +148,10 @@ def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
     width = weights.rows.shape[1]
     signs = _signs(weights.rows, rows, step)
     answers = []
-    for folded in (1.0, *([layer.folded] if layer.folded is not None and len(layer.folded) == len(own) else [])):
+    gains = [np.ones(len(own))]
+    if layer.folded is not None and len(layer.folded) == len(own):
+        gains.append(layer.folded)
+    for folded in gains:
         wanted = own * np.abs(folded)
         # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
         longer = np.maximum(held, wanted)
