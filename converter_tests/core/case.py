@@ -26,6 +26,7 @@ class Source:
     packages: tuple[str, ...] = ()  # imported before workers fork. When one changes, its models' passes run again
     extra: str = ""  # the extra that installs them
     has_trained_weights: bool = False  # it can download them
+    takes_images: bool = False  # its models take pictures or clips, of a size that their operators may not depend on
     tiny: bool = False  # its cases take about a second each
     hunts: bool = False  # it generates hundreds of models, which a converter may refuse without failing
     numbered: bool = False  # its models are whole numbers, and need no listing

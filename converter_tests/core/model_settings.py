@@ -108,6 +108,9 @@ class Recipe:
     probes: bool = setting(
         True, SWITCH, "Also compare on louder, padded, longer and other unusual inputs. Default: on.", _WITH_A_MODEL
     )
+    native_size: bool = setting(
+        False, SWITCH, "Give a zoo model its native input size and every probe, where less would do.", _CONVERTING
+    )
     all_samples: bool = setting(
         False,
         SWITCH,

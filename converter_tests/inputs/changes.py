@@ -37,6 +37,7 @@ class Sensitivity:
 
     special: Special = field(default_factory=dict)
     boundaries: Boundaries = field(default_factory=Boundaries)
+    is_plain: bool = False  # it is known to do nothing else at any, so that only louder input reaches new ground
 
     def fillers(self, usual: Sequence[int]) -> list[float]:
         """Return the values from which the model may work out a mask: the `usual` ones, and some that it looks for."""
@@ -48,6 +49,8 @@ def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity
     """`base` is the example, or a variation that stands in for it if it is only a placeholder."""
     if not example.numel():
         return []
+    if sensitivity.is_plain:
+        return [_louder(base, 3, 1.5), _louder(base, 100, 10)]
     is_mask = generate.is_named_mask(name)
     masks = [[variant] for variant in _as_mask(example, is_mask)]
     if example.dtype is torch.bool:
@@ -65,30 +68,32 @@ def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity
     return [*masks, *changes, *padded, *_on_edges(sensitivity.boundaries)]
 
 
+def _times(factor: float, tensor: torch.Tensor) -> torch.Tensor:
+    """Huge values mark something, as in a mask, and stay as they are."""
+    return torch.where(tensor.abs() < generate.MARK, tensor * factor, tensor)
+
+
+def _louder(tensor: torch.Tensor, *factors: float) -> Variants:
+    """Three times reaches the far knee of a clamp deep inside a model; a hundred, overflows and checks of the range."""
+    return [Variant(f"times-{factor:g}", f"is {factor:g} times larger", _times(factor, tensor)) for factor in factors]
+
+
 def _float_changes(tensor: torch.Tensor) -> list[Variants]:
-    free = tensor.abs() < generate.MARK
-
-    def times(factor: float, values: torch.Tensor = tensor) -> torch.Tensor:
-        return torch.where(free, values * factor, tensor)
-
-    def larger(factor: float) -> Variant:
-        return Variant(f"times-{factor:g}", f"is {factor:g} times larger", times(factor))
-
     def smaller(factor: int) -> Variant:
-        return Variant(f"over-{factor}", f"is {factor} times smaller", times(1 / factor))
+        return Variant(f"over-{factor}", f"is {factor} times smaller", _times(1 / factor, tensor))
 
     def other(factor: int) -> Variant:
         (values,) = generate.vary((tensor,), _SEED + factor)
-        return Variant(f"other-times-{factor}", f"has other values, {factor} times larger", times(factor, values))
+        larger = torch.where(tensor.abs() < generate.MARK, values * factor, tensor)
+        return Variant(f"other-times-{factor}", f"has other values, {factor} times larger", larger)
 
     # One draw of a few values may well miss what most would show.
     others = [[other(factor)] for factor in (10, 20, 50)] if tensor.numel() <= _FEW else []
-    # Three times reaches the far knee of a clamp deep inside a model; a hundred, overflows and checks of the range.
     return [
-        [larger(3), larger(1.5)],
-        [Variant("negated", "is negated", times(-1))],
+        _louder(tensor, 3, 1.5),
+        [Variant("negated", "is negated", _times(-1, tensor))],
         [smaller(1000), smaller(10)],
-        [larger(100), larger(10)],
+        _louder(tensor, 100, 10),
         [Variant("zeros", "is all zeros", torch.zeros_like(tensor))],
         *_ending_in_zeros(tensor),
         *_repeating(tensor),

@@ -16,6 +16,7 @@ from ..model.fingerprint import digest_of, weights_of
 from ..model.loading import load_model
 from ..sources.built import Built
 from .conditioning_batch import condition_if_sound, condition_on_generated, materialise
+from .economy import economise
 from .feed import Feed, make_feed
 from .samples import choose_style
 
@@ -44,6 +45,7 @@ class Prepared:
     replaced: str = ""  # a digest of the user's weights that conditioning replaced
     partly: bool = False  # only some layers were conditioned
     source: str = ""  # of a generated model, as Python
+    is_plain: bool = False  # only louder input is worth a probe
     findings: tuple[Finding, ...] = ()  # on where the weights came from, and what was done to them
 
     @property
@@ -56,7 +58,8 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
     """`reserve` is told the size of the weights before any heavy work, and may wait for the memory."""
     built = load_model(case)
     model = built.module
-    feed = make_feed(model, built.hints, case.recipe)
+    economy = economise(case, built)
+    feed = make_feed(model, replace(built.hints, shapes=economy.shapes), case.recipe)
     materialise(feed)
     reserve(sum(parameter.nbytes for parameter in model.parameters()))
     if not case.procedure.converts and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
@@ -65,7 +68,14 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
         feed.styles = [lambda seed: feed.given[0]]
     elif not built.hints.shapes or feed.given:
         choose_style(feed)
-    prepared = Prepared(feed, _rule(case, built), case.weights, source=built.source, findings=built.findings)
+    prepared = Prepared(
+        feed,
+        _rule(case, built),
+        case.weights,
+        source=built.source,
+        is_plain=economy.is_plain,
+        findings=(*built.findings, *economy.findings),
+    )
     if case.weights is Weights.AUTO:
         return _conditioned_if_untrained(case, prepared)
     if case.weights is Weights.CONDITIONED:

@@ -54,8 +54,10 @@ class Probing:
     fixed_axes: list[tuple[str, str]] = field(default_factory=list)
 
 
-def make_probes(flat: Flat, ordinary: Sequence[Sample], axes: Axes, wanted: Callable[[Sample], bool]) -> Probing:
-    """Return the `wanted` probes that PyTorch takes, each with its outputs."""
+def make_probes(
+    flat: Flat, ordinary: Sequence[Sample], axes: Axes, wanted: Callable[[Sample], bool], is_plain: bool = False
+) -> Probing:
+    """Return the `wanted` probes that PyTorch takes, each with its outputs. A plain model gets only louder input."""
     probing = Probing()
 
     def add(ladder: Ladder) -> str:
@@ -85,7 +87,7 @@ def make_probes(flat: Flat, ordinary: Sequence[Sample], axes: Axes, wanted: Call
         if any(failures) and len(sizes) == 1:
             probing.fixed_axes.append((label, max(failures, key=bool)))
     inputs = [sample.inputs for sample in ordinary]
-    sensitivities = _sensitivities(flat, _base(inputs))
+    sensitivities = [Sensitivity(is_plain=True)] * len(inputs[0]) if is_plain else _sensitivities(flat, _base(inputs))
     by_input = [value_probes(flat.input_names, inputs, place, one) for place, one in enumerate(sensitivities)]
     # In rounds, so that with very many inputs each gets its first probe before any gets its second.
     rounds = itertools.chain(*itertools.zip_longest(*by_input, fillvalue=()))

@@ -108,7 +108,7 @@ def _rescale(centre: bool, module: Any, _inputs: object, output: Any) -> Any:
             mean = channels.reshape(-1, len(module.bias)).mean(0)
             module.bias.sub_(mean)
             channels.sub_(mean)
-    deviation = float(output.std())
+    deviation = float((output - output.mean()).norm()) / math.sqrt(output.numel() - 1)  # torch.std is far slower
     if not 0 < deviation < math.inf:
         return None
     module.weight.div_(deviation)
@@ -126,7 +126,9 @@ def _take_statistics(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         variance = values.square().mean()
         mean = torch.zeros(())
     else:
-        variance, mean = torch.var_mean(values, axes)
+        mean = values.mean(axes, keepdim=True)
+        variance = (values - mean).square_().sum(axes) / (values.numel() // values.shape[1] - 1)
+        mean = mean.flatten()
     module.running_mean.copy_(mean)
     # The added half keeps a nearly constant channel from amplifying rounding noise.
     module.running_var.copy_(variance + 0.5 * variance.mean() + 1e-12)

@@ -17,6 +17,8 @@ from ..core.job import Job
 from ..core.result import Result, Status
 from .keeping import is_intact
 
+PYTORCH_SIDE = ".pytorch-side"  # a folder in the output folder
+
 
 @dataclass(frozen=True)
 class Record:
@@ -40,7 +42,8 @@ class Cache:
         self._package = functools.cache(package_stamp)
         self._file = functools.cache(lambda path: stamp([path]))
         machine = platform.python_version(), platform.machine(), cpu_name()
-        self._everywhere = digest(stamp([PACKAGE]), installed_stamp(), variables_stamp(), machine)
+        self._everywhere = digest(stamp([PACKAGE]), variables_stamp(), machine)
+        self._installed = installed_stamp()
 
     def key(self, case: Case) -> str:
         flow = targets.flow_of(case.target)
@@ -50,11 +53,20 @@ class Cache:
             files.append(case.model.location)
         return digest(
             self._everywhere,
+            self._installed,
             [self._package(name) for name in packages],
             [self._file(path) for path in files],
             (case.model.name, case.model.location, case.model.problem),
             (case.target.label, case.recipe, case.criteria, case.existing),
         )
+
+    def pytorch_side(self, case: Case, out: Path) -> Path | None:
+        """Return where PyTorch's side of a zoo model is kept. No converter has a part in the name."""
+        is_zoo = case.self_contained and case.model.source.takes_images and case.procedure.converts
+        if not is_zoo or case.recipe.paths() or targets.is_reduced(case.target):
+            return None
+        packages = [self._package(name) for name in ("torch", "torchvision", "numpy", *case.model.source.packages)]
+        return out / PYTORCH_SIDE / digest(self._everywhere, packages, case.model.name, case.recipe, case.criteria)
 
     def earlier_pass(self, job: Job, record: Record | None) -> Result | None:
         """The recorded pass, if nothing that can be seen without building the model has changed since."""

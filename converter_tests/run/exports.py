@@ -52,4 +52,4 @@ def _key(case: Case) -> str:
         return ""
     first = flow.converters[0]
     options = [(key, value) for key, value in case.target.options if key in first.options or key not in flow.options]
-    return digest(case.model.name, case.recipe, case.criteria, first.module, options)
+    return digest(case.model.name, case.recipe, case.criteria, first.module, options, targets.may_shrink(case))

@@ -42,6 +42,8 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
     if settings.save_data and not targets.starts_as_onnx(target):
         raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
     case = Case(model, target, settings.for_model(Recipe, model), settings.for_model(Criteria, model))
+    if (settings.keep or settings.save_data) and targets.may_shrink(case):  # the file is wanted for itself
+        case = replace(case, recipe=replace(case.recipe, native_size=True))
     if case.procedure.has_samples and (targets.is_reduced(target) or settings.save_data):
         raise UsageError(f"{model.name} is several samples, which are compared in float32 and whose data is not saved")
     source, _, rest = model.name.partition("/")

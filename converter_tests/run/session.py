@@ -149,6 +149,8 @@ class Session:
                 settled.append(self.ledger.add(_with_blacklist_note(job, passed), owner))
                 continue
             job = replace(job, earlier_pass=passed)  # only a worker can tell whether such a model has changed
+            if not (self.settings.force or self.settings.ci or self.settings.ray):
+                job = replace(job, pytorch_side=cache.pytorch_side(job.case, self.settings.out))
             keys[job.folder] = "" if self.settings.ray else cache.key(job.case)  # it describes this machine
             if record and record.result.stage is Stage.COMPARE:  # a case that stopped sooner never reached its peak
                 job = replace(job, measured_memory=record.result.peak_memory or 0)

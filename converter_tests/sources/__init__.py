@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from ..core.case import Source, SourceKind
 
-TORCHVISION = Source("torchvision", "torchvision", packages=("torchvision",), has_trained_weights=True)
+TORCHVISION = Source(
+    "torchvision", "torchvision", packages=("torchvision",), has_trained_weights=True, takes_images=True
+)
 CUSTOM = Source("custom", "custom", tiny=True)
 OPS = Source("ops", "ops", packages=("expecttest",), extra="ops", tiny=True, hunts=True)
 RANDOM = Source("random", "random_graphs", tiny=True, hunts=True, numbered=True)
 HUGGING_FACE = Source("hf", "hugging_face", packages=("transformers",), extra="hf", has_trained_weights=True, hub=True)
 CATALOGUES = (
     TORCHVISION,
-    Source("timm", "timm", packages=("timm",), extra="timm", has_trained_weights=True),
+    Source("timm", "timm", packages=("timm",), extra="timm", has_trained_weights=True, takes_images=True),
     CUSTOM,
     HUGGING_FACE,
     OPS,

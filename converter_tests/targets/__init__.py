@@ -8,9 +8,10 @@ from typing import Any
 
 from ..core.arithmetic import Arithmetic
 from ..core.artifact import Precision
-from ..core.case import TargetSpec
+from ..core.case import Case, TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import shown
+from ..core.model_settings import Weights
 from ..core.syntax import format_value, parse_options
 from .flow import Flow
 from .registry import BY_SUFFIX, FLOWS, TORCH_ONNX, USERS
@@ -40,6 +41,17 @@ def is_reduced(spec: TargetSpec) -> bool:
     options = flow.with_defaults(dict(spec.options))
     precision = Precision(options["precision"]) if flow.quantizer else Precision.FP32
     return precision is not Precision.FP32 or flow.runtime.arithmetic(options, precision) is not Arithmetic.FLOAT32
+
+
+def may_shrink(case: Case) -> bool:
+    """Whether a smaller input than the model's own may stand in: nobody has asked for these weights or this size.
+
+    The budgets of reduced precision are for native sizes, and a dynamic axis is probed from its native length.
+    """
+    recipe = case.recipe
+    is_zoo = case.model.source.takes_images and case.weights is Weights.CONDITIONED and case.procedure.converts
+    is_chosen = recipe.native_size or recipe.checkpoint or recipe.input or recipe.input_shape or case.model.trained
+    return is_zoo and not (is_chosen or is_reduced(case.target) or "dynamic" in dict(case.target.options))
 
 
 def starts_as_onnx(spec: TargetSpec) -> bool:

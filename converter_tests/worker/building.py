@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ..checks.strict.rule import judge
 from ..compare.budget import default_budget
@@ -28,6 +29,7 @@ from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
 from . import process
 from .origin import Origin
+from .remembering import studied_once
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 
@@ -67,13 +69,18 @@ TOLERANCES_IDLE = FindingKind(
 )
 
 
-def build(case: Case, origin: Origin) -> Subject:
+def build(case: Case, origin: Origin, pytorch_side: Path | None = None) -> Subject:
+    """`pytorch_side` is where the costly part may be found and kept."""
     prepared = prepare(case, functools.partial(_reserve, case))
-    subject = _ordinary_subject(case, origin, prepared)
-    if case.recipe.probes and subject.rule.needs_variation:
-        subject = _with_probes(subject, case, origin)
-    if not (case.only_probe or case.procedure.is_hunt):
-        subject = _with_visibility(subject, case, origin, prepared)
+
+    def study(subject: Subject) -> Subject:
+        if case.recipe.probes and subject.rule.needs_variation:
+            subject = _with_probes(subject, case, origin, prepared.is_plain)
+        if not (case.only_probe or case.procedure.is_hunt):
+            subject = _with_visibility(subject, case, origin, prepared)
+        return subject
+
+    subject = studied_once(_ordinary_subject(case, origin, prepared), pytorch_side, study)
     if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
         subject = _with_calibration(subject, case, prepared)
     if case.recipe.labels:
@@ -181,7 +188,7 @@ def _require_fixed_sizes(subject: Subject) -> None:
                 )
 
 
-def _with_probes(subject: Subject, case: Case, origin: Origin) -> Subject:
+def _with_probes(subject: Subject, case: Case, origin: Origin, is_plain: bool) -> Subject:
     first = subject.samples[0]
 
     def wanted(probe: Sample) -> bool:
@@ -193,7 +200,7 @@ def _with_probes(subject: Subject, case: Case, origin: Origin) -> Subject:
         is_resized = any(one.shape != other.shape for one, other in zip(probe.inputs, first.inputs, strict=True))
         return probe.in_range or is_resized
 
-    probing = make_probes(subject.model.get(), subject.samples, subject.dynamic_axes, wanted)
+    probing = make_probes(subject.model.get(), subject.samples, subject.dynamic_axes, wanted, is_plain)
     if probing.fixed_axes and case.procedure.converts and not case.only_probe:
         label, error = probing.fixed_axes[0]
         raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")

@@ -70,7 +70,7 @@ def convert_and_compare(job: Job, stages: Stages) -> None:
     is_resumable = not (case.self_contained or case.target.file)  # the parent has settled the others
     with stages(Stage.BUILD):
         origin = Converted(job, toolchain_for(case))
-        subject = build(case, origin)
+        subject = build(case, origin, job.pytorch_side)
         built = fingerprint(subject) if is_resumable else ""
     if case.model.in_catalogue and stages.resumes(job.earlier_pass, built):
         return

@@ -1,18 +1,16 @@
-"""The conventional serial check and this suite, side by side on the same models with litert-torch.
+"""The conventional serial check and `python -m unittest converter_tests`, side by side on the same models.
 
-    .venv/bin/python scripts/benchmarks/benchmark_speed.py [MODEL...] [--repeats 3]
+    .venv/bin/python scripts/benchmarks/benchmark_speed.py [CONVERTER...] [--models MODEL...] [--rounds 3]
 
-Each is a process of its own, timed from start to exit. Memory is the peak PSS of its whole process tree. The floor is
-the conventional check's time without its running and comparing, divided by the cores.
+Without a CONVERTER it takes each one that is installed. Each run is a process of its own in an empty folder, timed from
+start to exit. Memory is the peak PSS of its whole process tree.
 """
-
-from __future__ import annotations
 
 import argparse
 import contextlib
 import itertools
-import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -26,35 +24,44 @@ import psutil
 from benchmarking import print_table
 
 from converter_tests.core import store
+from converter_tests.core.environment import package_folder
 from converter_tests.core.resources import cores
 
-ZOO = (
-    "alexnet googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf resnet18 resnet34 "
-    "shufflenet_v2_x0_5 squeezenet1_0 squeezenet1_1 vgg11"
+PACKAGES = {"tinynn": "tinynn", "litert": "litert_torch", "onnx": "onnxruntime"}
+EIGHT = "resnet18 resnet50 mobilenet_v2 densenet121 efficientnet_b4 inception_v3 fcn_resnet50 vgg11"
+DOZEN = (
+    "alexnet deeplabv3_mobilenet_v3_large googlenet mnasnet1_0 mobilenet_v3_large regnet_y_800mf resnet101 "
+    "resnext50_32x4d shufflenet_v2_x1_0 squeezenet1_1 vgg16 wide_resnet50_2"
 )
 CONVENTIONAL = str(Path(__file__).absolute().with_name("conventional.py"))
+SUITE = ("-m", "unittest", "converter_tests")
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     peak: float  # GB
-    last_line: str
+
+
+@dataclass(frozen=True)
+class Round:
+    conventional: Run
+    suite: Run
+    stages: Counter[str]  # the suite's seconds, over all its workers
 
 
 def measure(command: Sequence[str], ci: bool = False) -> Run:
     started = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        environ = {**os.environ, "IS_CI": str(int(ci)), "CI": "0"}
-        process = psutil.Popen([sys.executable, *command], env=environ, stdout=output, stderr=errors)
+    with tempfile.TemporaryFile("w+") as output:
+        environ = {**os.environ, "IS_CI": str(int(ci)), "CI": "0", "ORT_DISABLE_TELEMETRY": "1"}
+        process = psutil.Popen([sys.executable, *command], env=environ, stdout=output, stderr=output)
         peak = _peak_until_exit(process)
         seconds = time.perf_counter() - started
         output.seek(0)
-        errors.seek(0)
         if process.returncode:
-            sys.exit(f"{command} failed:\n{errors.read()[-2000:]}\n{output.read()[-2000:]}")
-        print(f"{seconds:.1f} s, {peak / 1e9:.2f} GB: {' '.join(command)[-70:]}", file=sys.stderr)
-        return Run(seconds, peak / 1e9, output.read().splitlines()[-1])
+            sys.exit(f"{command} failed:\n{output.read()[-4000:]}")
+    print(f"{seconds:.1f} s, {peak / 1e9:.2f} GB: {' '.join(command)[-70:]}", file=sys.stderr)
+    return Run(seconds, peak / 1e9)
 
 
 def _peak_until_exit(process: psutil.Popen) -> int:
@@ -75,60 +82,68 @@ def _peak_until_exit(process: psutil.Popen) -> int:
     return peak
 
 
-def _profile(run: Run) -> list[tuple[str, str]]:
-    """Where the cores' time went in the suite's run that has just ended."""
+def one_round(converter: str, models: Sequence[str]) -> Round:
+    Path("setup.cfg").write_text(f"[converter_tests]\ntarget = {converter}\nmodels = {' '.join(models)}\n")
+    shutil.rmtree("out", ignore_errors=True)
+    conventional = measure([CONVENTIONAL, converter, *models])
+    suite = measure(SUITE)
     results = store.load(Path("out")).results
-    stages: Counter[str] = Counter()
-    for result in results:
-        stages.update(result.stage_seconds)
-    total, in_cases = run.seconds * cores(), sum(result.seconds for result in results)
-    shares = {
-        "the converter": stages["convert"],
-        "building, conditioning, probing and running the model in PyTorch": stages["build"],
-        "checking, loading, running and comparing the file": stages.total() - stages["convert"] - stages["build"],
-        "between stages": in_cases - stages.total(),
-        "imports, which use one core, and the wait for the last case": total - in_cases,
+    if sum(map(bool, results)) != len(models):
+        sys.exit(f"not every model passed on {converter}, so the two checks did not do the same work")
+    return Round(conventional, suite, sum((Counter(result.stage_seconds) for result in results), Counter()))
+
+
+def speed_row(label: str, rounds: Sequence[Round]) -> tuple[str, ...]:
+    ratios = [one.conventional.seconds / one.suite.seconds for one in rounds]
+    converting = [one.stages["convert"] / (one.suite.seconds * cores()) for one in rounds]
+    return (
+        label,
+        f"{median(one.conventional.seconds for one in rounds):.0f} s",
+        f"{median(one.suite.seconds for one in rounds):.0f} s",
+        f"**{median(ratios):.2f}**",
+        ", ".join(f"{ratio:.2f}" for ratio in ratios),
+        f"{median(converting):.0%}",
+    )
+
+
+def print_other_modes(label: str, converter: str, rounds: Sequence[Round]) -> None:
+    """Run the last round's suite again, as after a change to the converter, and then under IS_CI."""
+    shutil.rmtree(Path("out", converter))
+    runs = {
+        "the conventional check": [one.conventional for one in rounds],
+        "this suite, with nothing cached": [one.suite for one in rounds],
+        "with PyTorch's side cached": [measure(SUITE)],
+        "under `IS_CI`": [measure(SUITE, ci=True)],
     }
-    return [(name, f"{seconds / total:.0%}") for name, seconds in shares.items()]
-
-
-def _row(name: str, values: Sequence[float], digits: int) -> tuple[str, str, str]:
-    return name, f"{median(values):.{digits}f}", ", ".join(f"{value:.{digits}f}" for value in values)
-
-
-def compare(models: Sequence[str], repeats: int) -> None:
-    command = ["-m", "converter_tests", "run", *models, "--target", "litert", "--force"]
-    # In rounds, so that a slow spell of the machine falls on both alike.
-    rounds = [(measure([CONVENTIONAL, *models]), measure(command)) for _ in range(repeats)]
-    profile, in_ci = _profile(rounds[-1][1]), measure(command, ci=True)
-    conventional, suite = ([one[side].seconds for one in rounds] for side in (0, 1))
-    floors = [(run.seconds - json.loads(run.last_line)["checking"]) / cores() for run, _ in rounds]
-    times = [
-        _row("the conventional check, in seconds", conventional, 0),
-        _row("the floor", floors, 0),
-        _row("this suite", suite, 0),
-        _row("**speed against the conventional check**", [a / b for a, b in zip(conventional, suite, strict=True)], 2),
-        _row("time against the floor", [a / b for a, b in zip(suite, floors, strict=True)], 2),
+    rows = [
+        (name, f"{median(one.seconds for one in same):.0f}", f"{median(one.peak for one in same):.2f}")
+        for name, same in runs.items()
     ]
-    print_table((f"{len(models)} models", "median", "each round"), times)
-    print_table(("in the suite's last round", "share of the cores' time"), profile)
-    peaks = {
-        "the conventional check, which frees each model in turn": median(run.peak for run, _ in rounds),
-        f"this suite, {cores()} cases at a time": median(run.peak for _, run in rounds),
-        "this suite under `IS_CI`": in_ci.peak,
-    }
-    usual = next(iter(peaks.values()))
-    rows = [(name, f"{peak:.2f}", f"{peak / usual:.2f}") for name, peak in peaks.items()]
-    print_table(("memory", "peak GB", "against the conventional check"), rows)
+    print_table((label, "seconds", "peak GB"), rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=ZOO.split())
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("converters", nargs="*", metavar="CONVERTER", help=", ".join(PACKAGES))
+    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    converters = arguments.converters or [name for name, package in PACKAGES.items() if package_folder(package)]
+    if set(converters) - PACKAGES.keys():
+        parser.error(f"a converter is one of {', '.join(PACKAGES)}")
+    work = [(converter, arguments.models or DOZEN.split()) for converter in converters]
+    if "tinynn" in converters and not arguments.models:
+        work.insert(0, ("tinynn", EIGHT.split()))
+    rows: list[tuple[str, ...]] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        compare(arguments.models, arguments.repeats)
+        for converter, models in work:
+            label = f"{len(models)} models on `{converter}`"
+            # In rounds, so that a slow spell of the machine falls on both alike.
+            rounds = [one_round(converter, models) for _ in range(arguments.rounds)]
+            if not rows:
+                print_other_modes(label, converter, rounds)
+            rows.append(speed_row(label, rounds))
+    print_table(("work", "conventional", "this suite", "speed", "each round", "the converter's share"), rows)
 
 
 if __name__ == "__main__":

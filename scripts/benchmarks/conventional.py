@@ -1,65 +1,83 @@
-"""The conventional check with litert-torch: one model after another as initialised, on ones, each freed in turn.
+"""The conventional check: one torchvision model after another, as initialised, on ones of 224x224, each freed in turn.
 
-    .venv/bin/python scripts/benchmarks/conventional.py MODEL...
+    .venv/bin/python scripts/benchmarks/conventional.py litert|tinynn|onnx MODEL...
 
-Its last line is JSON: the seconds that it spent on checking files, rather than on making them.
+It uses none of this project's code, and imports only the converter that it is given.
 """
 
-from __future__ import annotations
-
-import argparse
 import gc
-import importlib
-import json
-import time
-from pathlib import Path
+import sys
+from collections.abc import Sequence
 
-import litert_torch
 import numpy as np
 import torch
 import torchvision
-from benchmarking import jobs_for
+from torch import nn
 
-from converter_tests.core.case import ModelRef
-from converter_tests.core.files import natural_key
+
+class FirstOutput(nn.Module):
+    """A segmentation model returns a dict, which not every converter takes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)["out"]
+
+
+def run_tflite(x: torch.Tensor) -> np.ndarray:
+    import tensorflow as tf
+
+    interpreter = tf.lite.Interpreter(model_path="model.tflite")
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x.permute(0, 2, 3, 1).numpy())
+    interpreter.invoke()
+    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+
+def litert(model: nn.Module, x: torch.Tensor) -> bool:
+    import litert_torch
+
+    wrapped = litert_torch.to_channel_last_io(model, args=[0])
+    litert_torch.convert(wrapped.eval(), (x.permute(0, 2, 3, 1).contiguous(),)).export("model.tflite")
+    return np.allclose(run_tflite(x), model(x), rtol=1e-2, atol=1e-5)
+
+
+def tinynn(model: nn.Module, x: torch.Tensor) -> bool:
+    from tinynn.converter import TFLiteConverter
+
+    converter = TFLiteConverter(model, x, "model.tflite")
+    converter.convert()
+    actual = run_tflite(x)
+    actual = actual.transpose(0, 3, 1, 2) if converter.output_transpose[0] else actual
+    return np.allclose(actual, converter.get_outputs()[0], rtol=1e-2, atol=1e-5)
+
+
+def onnx(model: nn.Module, x: torch.Tensor) -> bool:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    torch.onnx.export(model, (x,), "model.onnx", input_names=["x"])
+    (actual,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy()})
+    return np.allclose(actual, model(x), rtol=1e-2, atol=1e-5)
+
+
+CHECKS = {"litert": litert, "tinynn": tinynn, "onnx": onnx}
+
+
+def build(name: str) -> nn.Module:
+    if name in torchvision.models.list_models(torchvision.models.segmentation):
+        return FirstOutput(torchvision.models.get_model(name, weights_backbone=None)).eval()
+    return torchvision.models.get_model(name).eval()
 
 
 @torch.no_grad()
-def check(reference: ModelRef) -> float:
-    """The seconds that it took after the file was written."""
-    name, home = reference.attribute, reference.location
-    model = (getattr(importlib.import_module(home), name)() if home else torchvision.models.get_model(name)).eval()
-    if hasattr(model, "example_inputs"):
-        example = model.example_inputs()
-        inputs = tuple(example.values()) if isinstance(example, dict) else example
-    else:
-        shapes = getattr(model, "custom_input_shape", (1, 3, 224, 224))
-        inputs = tuple(map(torch.ones, shapes if isinstance(shapes[0], tuple) else [shapes]))
-    images = [index for index, tensor in enumerate(inputs) if tensor.ndim == 4]
-    channels_last = tuple(t.permute(0, 2, 3, 1).contiguous() if t.ndim == 4 else t for t in inputs)
-    wrapped = litert_torch.to_channel_last_io(model, args=images) if images else model
-    litert_torch.convert(wrapped.eval(), channels_last).export("model.tflite")
-    started = time.perf_counter()
-    import tensorflow as tf
-
-    wanted = torch.utils._pytree.tree_leaves(model(*inputs))
-    run = tf.lite.Interpreter("model.tflite").get_signature_runner()
-    types = {key: detail["dtype"] for key, detail in run.get_input_details().items()}
-    got = run(**{f"args_{i}": t.numpy().astype(types[f"args_{i}"]) for i, t in enumerate(channels_last)})
-    pairs = zip(sorted(got, key=natural_key), wanted, strict=True)
-    print(name, all(np.allclose(got[key], tensor, rtol=1e-2, atol=1e-5) for key, tensor in pairs))
-    return time.perf_counter() - started
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+")
-    checking = 0.0
-    for job in jobs_for(parser.parse_args().models, ["litert"], Path("out")):
-        checking += check(job.case.model)
+def main(converter: str, names: Sequence[str]) -> None:
+    for name in names:
+        print(name, CHECKS[converter](build(name), torch.ones(1, 3, 224, 224)))
         gc.collect()
-    print(json.dumps({"checking": checking}))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], sys.argv[2:]) if sys.argv[2:] and sys.argv[1] in CHECKS else sys.exit(__doc__)
