@@ -22,7 +22,7 @@ IS_CI = is_ci()
 
 def _builder(reference: ModelRef) -> Callable[[], torch.nn.Module]:
     def build() -> torch.nn.Module:
-        feed = prepare(Case(reference, TargetSpec(""))).feed
+        feed = prepare(Case(reference, TargetSpec(""), Recipe(native_size=True))).feed
         vars(feed.flat.model)["_converter_tests_shapes"] = feed.reader.hints.shapes, feed.reader.hints.unit_range
         return feed.flat.model
 

@@ -132,6 +132,21 @@ def samples_of(expected, probes=0):
     return [Sample(str(n), kind, f"on input {n + 1}", expected=expected[n]) for n, kind in enumerate(kinds)]
 
 
+def class_labels(source, files, count, classes=None):
+    """Return each file's classes, and the findings."""
+    import numpy as np
+
+    from converter_tests.core.task import Chosen, TaskKind
+    from converter_tests.inputs.labels import of_classes
+    from converter_tests.inputs.labels.classes import class_names
+    from converter_tests.inputs.labels.request import Request
+    from converter_tests.model.exam import Task
+
+    task = Task(TaskKind.CLASSES, (0,), "output", Chosen.INFERRED)
+    labels, findings = of_classes.read(Request(source, files, task, np.zeros(count), class_names(classes, count)))
+    return list(map(labels.truth, range(len(files)))), findings
+
+
 def status_of(judgement):
     """Return the status that a case would have if this were all that its checks found."""
     from converter_tests.checks.blind_outputs import blindness
@@ -209,3 +224,20 @@ def python(*arguments, **environ):
 def photos():
     """scikit-image's sample photographs."""
     return Path(pytest.importorskip("skimage.data").__file__).parent
+
+
+@pytest.fixture
+def browser():
+    binary, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not (binary and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    quiet = "headless disable-gpu disable-quic no-first-run disable-sync"
+    quiet += " disable-background-networking disable-component-update"
+    for flag in quiet.split() + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened

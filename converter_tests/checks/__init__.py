@@ -10,7 +10,7 @@ from typing import Protocol
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage
-from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, labels, layouts
+from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, layouts
 from .evidence import Evidence
 from .reduced import (
     budget,
@@ -26,6 +26,7 @@ from .reduced import (
     weights_of_model,
 )
 from .strict import cpu_answer, lacking_inputs, outputs
+from .tasks import losses, real_inputs, recognition
 
 
 class Check(Protocol):
@@ -55,10 +56,13 @@ CHECKS: tuple[Check, ...] = (
     layer_noise,  # each layer computes what its float twin does
     float16,  # no layer overflows or underflows, and float16 was really used
     saturation,  # what it would lose on a processor whose int8 products saturate
+    # A trained model's job, in reduced precision or with labels.
+    losses,  # it loses little of each output's metric
+    recognition,  # it makes no more errors on labelled images than it may
+    real_inputs,  # the inputs were not made up
     # Any precision.
     gpu,  # how much of it the GPU ran
     feedback,  # on its own state, it does not drift away
-    labels,  # it recognises the labelled images
     layouts,  # which unusual tensors have their channels last
     bounded_sizes,  # which dynamic inputs had only their largest size
     hints,  # what would explain a mismatch

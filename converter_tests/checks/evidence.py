@@ -13,6 +13,7 @@ from ..core.artifact import Precision
 from ..core.case import Case
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.result import FailingInput, OutputResult, Quantization, Recognition, Result, Status, Visibility
+from ..core.task import TaskResult
 from ..core.trace import Trace, Watch
 from ..model.subject import Subject
 from ..targets.protocols import FileGraph
@@ -30,6 +31,7 @@ class Figures:
     quantization: Quantization | None = None
     drift: tuple[float, ...] = ()
     recognition: Recognition | None = None
+    tasks: tuple[TaskResult, ...] = ()
     visibility: Visibility | None = None
     conditioned_copy: Status | None = None
 
@@ -52,6 +54,7 @@ class Evidence:
     test_copy: Callable[[], Result] | None = (
         None  # tests the case anew with conditioned weights, where that can be done
     )
+    on_progress: Callable[[int, int], None] = lambda done, total: None  # told of each input of a long pass
     findings: list[Finding] = field(default_factory=list)  # those of the checks so far
     figures: Figures = field(default_factory=Figures)
 

@@ -36,7 +36,10 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     seen = evidence.figures.visibility
     assert seen is not None
-    if seen.is_mostly_hidden and not evidence.has(ALL_BLIND):
+    exam = evidence.subject.exam
+    # Where the task was measured on enough real inputs, a fault that stays hidden does no harm.
+    is_vouched_for = exam is not None and exam.decides and exam.has_enough
+    if seen.is_mostly_hidden and not (evidence.has(ALL_BLIND) or is_vouched_for):
         used = [name for name in seen.hidden if name not in seen.unused]
         yield MOSTLY_HIDDEN(count=len(used), total=seen.layers - len(seen.unused), layers=used)
     elif seen.hidden:

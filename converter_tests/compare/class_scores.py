@@ -28,8 +28,19 @@ def are_rows(expected: Sequence[np.ndarray]) -> bool:
     return all(one.ndim == 2 and one.size and one.shape[1] == expected[0].shape[1] > 1 for one in expected)
 
 
-def _are_probabilities(rows: np.ndarray) -> bool:
+def are_probabilities(rows: np.ndarray) -> bool:
     return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-2))
+
+
+def are_named_or_normalised(name: str, rows: np.ndarray) -> bool:
+    """Whether rows are class scores for certain: probabilities, their logarithms, or named so."""
+    are_normalised = rows.shape[1] > 1 and (are_probabilities(rows) or are_probabilities(np.exp(rows.clip(max=1))))
+    return are_normalised or bool(_SAYS_CLASSES.search(name))
+
+
+def is_width_of_features(width: int) -> bool:
+    """Sets of classes seldom have such a round size."""
+    return width % 64 == 0 or width in (16, 32)
 
 
 def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
@@ -37,13 +48,11 @@ def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
     if not are_rows(expected):
         return False
     rows = metrics.unmasked(np.concatenate(expected))
-    if _are_probabilities(rows) or _are_probabilities(np.exp(rows.clip(max=1))) or _SAYS_CLASSES.search(name):
+    if are_named_or_normalised(name, rows):
         return True
-    width = rows.shape[1]
     lengths = np.linalg.norm(rows, axis=1)
     normalised = len(rows) > 1 and np.ptp(lengths) < 0.01 * lengths.max()
-    round_width = width % 64 == 0 or width in (16, 32)  # as features have, and sets of classes seldom do
-    return not (_SAYS_OTHERWISE.search(name) or normalised or round_width)
+    return not (_SAYS_OTHERWISE.search(name) or normalised or is_width_of_features(rows.shape[1]))
 
 
 def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> Ranking:
@@ -53,7 +62,7 @@ def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: f
     found = metrics.wide(np.concatenate(actual))
     best, chosen = (np.argsort(-scores, axis=1, kind="stable")[:, :5] for scores in (wanted, found))
     overlap = np.mean([len(set(a) & set(b)) / len(a) for a, b in zip(best, chosen, strict=True)])
-    if _are_probabilities(wanted):
+    if are_probabilities(wanted):
         wanted = np.log(wanted.clip(1e-12))
         wanted -= wanted.mean(axis=1, keepdims=True)
     spread = math.sqrt(metrics.power(metrics.centred(list(metrics.unmasked(wanted)))) / wanted.size)

@@ -164,3 +164,8 @@ def error_map(badness: np.ndarray, cells: int = 32) -> tuple[tuple[float, ...], 
         starts = np.linspace(0, grid.shape[axis], min(grid.shape[axis], cells), endpoint=False).astype(int)
         grid = np.maximum.reduceat(grid, starts, axis=axis)
     return tuple(tuple(float(f"{finite(value):.3g}") for value in row) for row in grid)
+
+
+def are_shares(values: np.ndarray) -> bool:
+    """Whether all lie in [0, 1]."""
+    return bool(values.size and values.min() >= 0 and values.max() <= 1)

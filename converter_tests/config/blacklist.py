@@ -10,9 +10,10 @@ import yaml
 
 from ..core.case import ModelRef, TargetSpec
 from ..core.errors import PACKAGE, UsageError, suggest
-from ..core.files import read_text, shown
+from ..core.files import shown
 from ..core.result import Stage
 from ..core.syntax import parse_bool
+from ..core.yaml_files import read_nodes
 from ..targets import Filter, parse_filter
 
 MAX_NESTING = 4
@@ -46,29 +47,12 @@ def load_blacklist(path: Path | None = None) -> list[Entry]:
     """The named file, or the working directory's, or ours."""
     if path is None:
         path = Path("blacklist.yaml") if Path("blacklist.yaml").exists() else PACKAGE / "blacklist.yaml"
-    text = read_text(path).replace("\u00a0", " ")  # as pasted from a web page
-    try:
-        _limit_nesting(text, path)
-        # Nodes, not values: they know their line, and a pattern such as 1e3 or no stays text.
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{shown(path)}, line {line}: bad YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise UsageError(f"{shown(path)}: bad YAML: {' '.join(str(error).split())}") from None
+    root = read_nodes(path, MAX_NESTING)
     if root is None or _is_null(root):
         return []
     if not isinstance(root, yaml.SequenceNode):
         raise UsageError(f"{_place(path, root)}: expected a list, each entry starting with '- '")
     return [_entry(path, node) for node in root.value if not _is_null(node)]
-
-
-def _limit_nesting(text: str, path: Path) -> None:
-    depth = 0
-    for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_NESTING:
-            raise UsageError(f"{_place(path, event)}: nested deeper than the limit of {MAX_NESTING}")
 
 
 def _place(path: Path, node: Any) -> str:

@@ -1,11 +1,15 @@
 """A case, and how one run handles it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .case import Case
 from .files import LOG, RECORD
-from .result import Result
+from .result import Result, Stage
+
+Count = tuple[int, int] | None  # during a long pass, the inputs that are done and all of them
+Running = Sequence[tuple[Case, Stage | None, Count]]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from . import options
 from .options import LINES, SWITCH, WORDS_OR_COMMAS, Form, Requires, setting
 from .syntax import InputShape, parse_shape
+from .task import TaskKind
 
 _CONVERTING = ("run", "explain")
 _WITH_A_MODEL = (*_CONVERTING, "verify")
@@ -19,6 +20,12 @@ class Weights(StrEnum):
     CONDITIONED = "conditioned"
     PRETRAINED = "pretrained"
     UNTOUCHED = "untouched"
+
+
+class Resize(StrEnum):
+    CROP = "crop"
+    LETTERBOX = "letterbox"
+    STRETCH = "stretch"
 
 
 class Matching(StrEnum):
@@ -77,7 +84,14 @@ class Recipe:
     image_size: tuple[int, ...] = setting(
         (),
         options.IMAGE_SIZE,
-        "The size to which images are scaled and cropped.",
+        "The size to which images are fitted.",
+        _WITH_A_MODEL,
+        requires=_PREPROCESSING,
+    )
+    resize: Resize | None = setting(
+        None,
+        options.choice("HOW", Resize),
+        "How an image is fitted: crop, letterbox or stretch. Default: crop.",
         _WITH_A_MODEL,
         requires=_PREPROCESSING,
     )
@@ -94,7 +108,7 @@ class Recipe:
     labels: str | Path = setting(
         "",
         options.LABELS,
-        "Where images' labels are: filename, folder or a labels file.",
+        "filename, folder, next, a table, data.yaml, COCO JSON, arrays, or a folder of labels.",
         _WITH_A_MODEL,
         names_data=True,
     )
@@ -104,6 +118,23 @@ class Recipe:
         "Class names, one a line. Default: ImageNet's, for 1000 classes.",
         _WITH_A_MODEL,
         requires=(Requires.LABELS,),
+    )
+    task: tuple[tuple[str, TaskKind], ...] = setting(  # by output; "" stands for whichever fits
+        (),
+        options.by_output(options.choice("KIND", TaskKind)),
+        "classes, boxes, masks, embedding, tokens or values. Default: inferred. Repeatable.",
+        _WITH_A_MODEL,
+        separators=WORDS_OR_COMMAS,
+        requires=(Requires.TASK,),
+        names_data=True,
+    )
+    decode: tuple[Path, str] | None = setting(
+        None,
+        options.FUNCTION,
+        "Your function from raw outputs to boxes, points or the like, for both sides.",
+        _WITH_A_MODEL,
+        requires=(Requires.TASK,),
+        names_data=True,
     )
     probes: bool = setting(
         True, SWITCH, "Also compare on louder, padded, longer and other unusual inputs. Default: on.", _WITH_A_MODEL
@@ -158,7 +189,7 @@ class Criteria:
     )
     min_snr: tuple[tuple[str, float], ...] = setting(  # by output; "" stands for all the others
         (),
-        options.DECIBELS_BY_OUTPUT,
+        options.by_output(options.number("DB")),
         "The budget of reduced precision. Repeatable.",
         _WITH_A_MODEL,
         separators=WORDS_OR_COMMAS,
@@ -171,17 +202,27 @@ class Criteria:
         _CONVERTING,
         requires=(Requires.QUANTIZED,),
     )
-    max_flips: int = setting(
-        0,
+    max_loss: float | None = setting(
+        None,
+        options.SHARE,
+        "How much of PyTorch's metric a trained model may lose. Default: 0.02.",
+        _WITH_A_MODEL,
+        requires=(Requires.REDUCED,),
+    )
+    max_flips: int | None = setting(
+        None,
         options.count(least=0),
-        "Clear top classes that reduced precision may lose. Default: 0.",
+        "Clear top classes that reduced precision may lose. Default: 0 for untrained weights.",
         _WITH_A_MODEL,
         requires=(Requires.REDUCED,),
     )
     max_errors: int | None = setting(
         None,
         options.count(least=0),
-        "Recognition errors allowed. Default: as many as PyTorch makes.",
+        "Recognition errors allowed. Default for a float file: as many as PyTorch makes.",
         _WITH_A_MODEL,
         requires=(Requires.LABELS,),
     )
+
+    def has_own_budget(self, output: str) -> bool:
+        return bool(dict(self.min_snr).keys() & {"", output})

@@ -32,6 +32,7 @@ class Requires(Enum):
     MODEL = "a model, and not an operator"
     CHECKPOINT = "--checkpoint"
     LABELS = "--labels"
+    TASK = "a quantized or float16 target, or --labels"
 
 
 @dataclass(frozen=True)
@@ -163,16 +164,40 @@ def _image_size(typed: str) -> tuple[int, ...]:
 
 
 def _labels(typed: str) -> str | Path:
-    return typed.lower() if typed.lower() in ("filename", "folder") else existing_path(typed)
+    return typed.lower() if typed.lower() in ("filename", "folder", "next") else existing_path(typed)
 
 
-def _decibels(typed: str) -> tuple[str, float]:
-    name, _, value = typed.rpartition("=")
-    return name.strip(), number("DB").parse(value)
+def by_output(form: Form) -> Form:
+    """A value for one output, or without a name for the others."""
+
+    def parse(typed: str) -> tuple[str, Any]:
+        name, _, value = typed.rpartition("=")
+        return name.strip(), form.parse(value.strip())
+
+    def show(pair: tuple[str, Any]) -> str:
+        name, value = pair
+        return f"{name}={value:g}".lstrip("=") if isinstance(value, float) else f"{name}={value}".lstrip("=")
+
+    return Form(f"[OUTPUT=]{form.metavar}", parse, show)
+
+
+def _share(typed: str) -> float:
+    share = float(number("SHARE", least=0).parse(typed.removesuffix("%"))) / (100 if typed.endswith("%") else 1)
+    if share >= 1:
+        raise UsageError(f"expected a share under 1, such as 0.02 or 2%, not {typed!r}")
+    return share
+
+
+def _function(typed: str) -> tuple[Path, str]:
+    file, _, name = typed.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise UsageError(f"expected FILE.py:NAME, not {typed!r}")
+    return existing_path(file), name
 
 
 SWITCH = Form("", parse_bool)
 SHARD = Form("I/N", _shard)
 IMAGE_SIZE = Form("HxW", _image_size, _with_commas)
 LABELS = Form("SOURCE", _labels, shown)
-DECIBELS_BY_OUTPUT = Form("[OUTPUT=]DB", _decibels, lambda pair: f"{pair[0]}={pair[1]:g}".lstrip("="))
+SHARE = Form("SHARE", _share)
+FUNCTION = Form("FILE.py:NAME", _function, lambda pair: f"{shown(pair[0])}:{pair[1]}")

@@ -7,6 +7,7 @@ from .arithmetic import GpuUse
 from .artifact import TensorInfo
 from .errors import Fault
 from .finding import Finding
+from .task import TaskResult
 
 
 class Status(StrEnum):
@@ -143,7 +144,7 @@ class Recognition:
     pytorch_correct: int
     converted_correct: int
     agreeing: int
-    max_errors: int
+    max_errors: int | None = None  # None where `--max-loss` decides
 
 
 @dataclass(frozen=True)
@@ -216,6 +217,7 @@ class Result:
     hints: tuple[str, ...] = ()  # what would explain a mismatch
     checkpoint: str | None = None
     findings: tuple[Finding, ...] = ()  # `notes`, `unchecked` and `hints` are made from them, and so is a verdict
+    tasks: tuple[TaskResult, ...] = ()
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

@@ -14,11 +14,12 @@ from torch.utils import _pytree as pytree
 from ..core.errors import CaseError, UsageError
 from ..core.model_settings import Recipe
 from ..core.syntax import InputShape, parse_sizes
+from ..model.exam import Further
 from ..model.flat import Flat, Tensors, positional_names, tensors_in
 from ..model.state import Snapshot
 from ..sources.built import Call, Hints
 from . import generate
-from .input_files import Reader, from_numpy
+from .input_files import HELD, Listed, Reader, from_numpy, loaded
 
 DEFAULT_SHAPE = (1, 3, 224, 224)
 CANDIDATES = 4  # draws for each generated input to compare on, so that those start at seeds 0, 4, 8 and so on
@@ -37,6 +38,17 @@ class Feed:
     files: list[Path] = field(default_factory=list)
     words: Sequence[str] = ()  # for each given input, where its source has any
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
+    unread: Sequence[Listed] = ()  # the user's inputs that follow the given ones
+    are_real: bool = False  # the given inputs are data, and were not made up
+
+    @property
+    def further(self) -> list[Further]:
+        return [Further(one.words, partial(_load, one, self.reader.hints)) for one in self.unread]
+
+    def read_all(self) -> None:
+        """Make the unread inputs given ones."""
+        self.given += [self.flat.flatten(_with_keywords(call, self.reader.hints)) for call in loaded(self.unread)]
+        self.unread = ()
 
     def draw(self, seed: int) -> Tensors:
         return self.styles[0](seed)
@@ -64,7 +76,7 @@ class Feed:
     def given_words(self) -> list[str]:
         """Each given input, as it completes "it differs ..."."""
         if self.words:
-            return list(self.words)
+            return list(self.words[: len(self.given)])
         if len(self.given) == 1:
             return ["on your example input"]
         return [f"on your example {number}" for number in range(1, len(self.given) + 1)]
@@ -104,6 +116,14 @@ def _call_for(shapes: Sequence[InputShape], hints: Hints) -> Call:
     return tuple(blank for keyword, blank in blanks if not keyword), keywords
 
 
+def _with_keywords(call: Call, hints: Hints) -> Call:
+    return call[0], {**hints.keywords, **call[1]}
+
+
+def _load(listed: Listed, hints: Hints) -> Call:
+    return _with_keywords(listed.load(), hints)
+
+
 def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     calls: list[Call] = []
     shapes: Sequence[InputShape] = ()
@@ -129,13 +149,14 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
         origin = "its usual input"
     known = calls[0] if calls else _call_for(shapes, hints)
     reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
-    files: list[Path] = []
+    listed: list[Listed] = []
+    are_made_up = hints.are_generated and hints.examples is None
     if recipe.input and hints.examples is None:
-        read = reader.read(recipe.input, "--input")
-        files = [file for file, _, _ in read]
-        words = [one for _, one, _ in read]
+        listed = reader.listed(recipe.input, "--input")
+        words = [one.words for one in listed]
         origin = "--input"
-        calls = [(args, {**hints.keywords, **kwargs}) for _, _, (args, kwargs) in read]
+        calls = [_with_keywords(call, hints) for call in loaded(listed[:HELD])]
+        are_made_up = False
     elif not calls and not shapes:
         known = _call_for([InputShape(DEFAULT_SHAPE)], hints)
         origin = (
@@ -146,7 +167,9 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     kinds = [] if given else [(tensor.shape, tensor.dtype) for tensor in flat.flatten(known)]
 
     from_flags = hints.examples is None and bool(recipe.input or recipe.input_shape)
-    feed = Feed(flat, given, [], reader, origin, from_flags, files, words)
+    feed = Feed(flat, given, [], reader, origin, from_flags, [one.file for one in listed], words)
+    feed.unread = listed[HELD:]
+    feed.are_real = bool(given) and not are_made_up
     if given:
         feed.styles = [
             lambda seed: feed.keeping_masks(generate.vary(given[0], seed)),

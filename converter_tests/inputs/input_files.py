@@ -1,26 +1,29 @@
 """Users' inputs on disk: arrays, images, and folders of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from ..core.arrays import read_npy, read_npz
 from ..core.errors import UsageError, some
 from ..core.files import GIB, INPUT_SUFFIXES, PROCESSED_SUFFIXES, natural_key, shown, walk
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Recipe
+from ..model.flat import tensors_in
 from ..sources.built import Call, Hints
 from ..sources.media import read_image
+from .images import to_tensor
 
-MAX_FILES = 5000
+MAX_FILES = 100_000
 MAX_OTHER_FILES = 100_000
 MAX_BYTES = 4 * GIB
+HELD = 32  # inputs of a trained model in reduced precision that stay in memory, and get every check
 
 FILES_READ = FindingKind("files-read", Severity.NOTE, "{subject} gave {count} file{plural}")
 FILES_PASSED_OVER = FindingKind(
@@ -28,6 +31,15 @@ FILES_PASSED_OVER = FindingKind(
     Severity.UNCHECKED,
     "{count} of the files in {subject}, which are neither arrays nor images: {files:5}",
 )
+
+
+@dataclass(frozen=True)
+class Listed:
+    """An input that need not have been read yet."""
+
+    file: Path
+    words: str
+    load: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -42,33 +54,45 @@ class Reader:
 
     def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
         """Each call, with its file and with words that complete "it differs ..."."""
+        listed = self.listed(paths, flag)
+        return [(one.file, one.words, call) for one, call in zip(listed, loaded(listed), strict=True)]
+
+    def listed(self, paths: Sequence[Path], flag: str) -> list[Listed]:
         files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))
         self.findings.append(FILES_READ(flag, count=len(files), plural="s" if len(files) > 1 else ""))
-        passed_over = [shown(file) for file in others if file not in self.recipe.paths()]
+        named = self.recipe.paths()
+        passed_over = [shown(file) for file in others if not any(self._is_label(file, one) for one in named)]
         if passed_over:
-            self.findings.append(FILES_PASSED_OVER(flag, count=len(passed_over), files=passed_over))
-        if self.hints.process and not any(file.suffix.lower() in (".npy", ".npz") for file in files):
-            return self.hints.process(files)
-        return [(file, f"on {shown(file)}", call) for file, call in self._calls(files)]
-
-    def _calls(self, files: Sequence[Path]) -> list[tuple[Path, Call]]:
+            self.findings.append(FILES_PASSED_OVER(flag, count=len(passed_over), files=passed_over[:50]))
+        suffixes = {file.suffix.lower() for file in files}
+        if self.hints.process and not suffixes & {".npy", ".npz"}:
+            if suffixes.isdisjoint(PROCESSED_SUFFIXES) and len(files) > HELD:
+                return [Listed(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files]
+            return [Listed(file, words, partial(tuple, call)) for file, words, call in self.hints.process(files)]
         count = max(len(self.required), len(self.example))
-        if count > 1 and not any(file.suffix.lower() == ".npz" for file in files):
+        if count > 1 and ".npz" not in suffixes:
             if len(files) != count:
                 raise UsageError(
                     f"the model takes {count} inputs, but {len(files)} files were given. Give one file for each, "
                     "in order, or .npz files that hold them all by name"
                 )
-            return [(files[0], (tuple(self._tensor(file, i) for i, file in enumerate(files)), {}))]
-        calls = []
-        size = 0
-        for file in files:
-            call = self._archive(file) if file.suffix.lower() == ".npz" else ((self._tensor(file, 0),), {})
-            size += sum(tensor.nbytes for tensor in (*call[0], *call[1].values()))
-            if size > MAX_BYTES:
-                raise UsageError(f"the inputs are past the limit of {MAX_BYTES // GIB} GiB in memory, at {shown(file)}")
-            calls.append((file, call))
-        return calls
+            return [Listed(files[0], f"on {shown(files[0])}", partial(self._call, *files))]
+        return [Listed(file, f"on {shown(file)}", partial(self._call, file)) for file in files]
+
+    def _is_label(self, file: Path, named: Path) -> bool:
+        """YOLO's text files may lie beside their images."""
+        is_yolo = named == self.recipe.labels and (named.is_dir() or named.suffix.lower() in (".yaml", ".yml"))
+        return file == named or (is_yolo and file.suffix.lower() == ".txt")
+
+    def _processed(self, first: Path, file: Path) -> Call:
+        """A processor that keeps proportions gives an image the size of the first only if it sees both."""
+        assert self.hints.process is not None
+        return self.hints.process([first, file] if self.hints.keeps_proportions else [file])[-1][2]
+
+    def _call(self, *files: Path) -> Call:
+        if files[0].suffix.lower() == ".npz":
+            return self._archive(files[0])
+        return tuple(self._tensor(file, position) for position, file in enumerate(files)), {}
 
     def _like(self, position: int) -> torch.Tensor | None:
         return self.example[position] if position < len(self.example) else None
@@ -89,28 +113,18 @@ class Reader:
         like = self._like(position)
         if file.suffix.lower() == ".npy":
             return from_numpy(read_npy(file), like)
-        return self._preprocess(read_image(file), like)
+        return to_tensor(read_image(file), self.recipe, self.hints, like)
 
-    def _preprocess(self, image: Image.Image, like: torch.Tensor | None) -> torch.Tensor:
-        recipe = self.recipe
-        hints = self.hints
-        known = like is not None and like.ndim == 4 and like.shape[1] in (1, 3)
-        shape = tuple(like.shape) if like is not None and known else None
-        image = image.convert("L" if shape and shape[1] == 1 else "RGB")
-        if hints.preprocess and not (recipe.image_size or recipe.mean or recipe.std or recipe.input_shape):
-            return hints.preprocess(image)[None]
-        size = recipe.image_size or (shape[2:] if shape else None)
-        if size is None:
-            raise UsageError("the model does not say what size of image it takes: give --image-size")
-        image = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BILINEAR)
-        pixels = torch.from_numpy(np.array(image)).reshape(*size, -1).permute(2, 0, 1)[None].contiguous()
-        if like is not None and like.dtype is torch.uint8:
-            return pixels
-        mean = recipe.mean or hints.mean or (0.0,)
-        std = recipe.std or hints.std or (1.0,)
-        if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
-            raise UsageError(f"--mean and --std take 1 or {pixels.shape[1]} numbers for this model's images")
-        return (pixels / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+
+def loaded(listed: Sequence[Listed]) -> list[Call]:
+    calls = []
+    size = 0
+    for one in listed:
+        calls.append(one.load())
+        size += sum(tensor.nbytes for tensor in tensors_in(calls[-1]))
+        if size > MAX_BYTES:
+            raise UsageError(f"the inputs are past the limit of {MAX_BYTES // GIB} GiB in memory, at {shown(one.file)}")
+    return calls
 
 
 def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:

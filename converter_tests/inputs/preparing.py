@@ -46,12 +46,18 @@ class Prepared:
     partly: bool = False  # only some layers were conditioned
     source: str = ""  # of a generated model, as Python
     is_plain: bool = False  # only louder input is worth a probe
+    is_initial: bool = False  # its weights are known to be as they were initialised
     findings: tuple[Finding, ...] = ()  # on where the weights came from, and what was done to them
 
     @property
     def has_own_weights(self) -> bool:
         has_weights = next(self.feed.flat.parameters(), None) is not None
         return has_weights and (self.weights is not Weights.CONDITIONED or self.partly)
+
+    @property
+    def is_trained(self) -> bool:
+        """Weights that are the same in every build count as trained."""
+        return self.has_own_weights and self.weights is not Weights.CONDITIONED and not self.is_initial
 
 
 def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: None) -> Prepared:
@@ -74,6 +80,7 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
         case.weights,
         source=built.source,
         is_plain=economy.is_plain,
+        is_initial=(case.self_contained and not case.recipe.checkpoint) or untrained.is_as_initialised(model),
         findings=(*built.findings, *economy.findings),
     )
     if case.weights is Weights.AUTO:
@@ -112,7 +119,7 @@ def _conditioned_if_untrained(case: Case, prepared: Prepared) -> Prepared:
     replaced = digest_of(weights_of(model))
     if not condition_if_sound(prepared.feed, list(model.modules()) if found.whole else found.modules):
         unspoilt = prepare(replace(case, recipe=replace(case.recipe, weights=Weights.UNTOUCHED)))
-        return replace(unspoilt, findings=(*unspoilt.findings, NOT_CONDITIONED()))
+        return replace(unspoilt, is_initial=True, findings=(*unspoilt.findings, NOT_CONDITIONED()))
     names = [name for name, module in model.named_modules() if module in found.modules]
     finding = CONDITIONED() if found.whole else PARTLY_CONDITIONED(modules=names)
     findings = (*prepared.findings, finding)

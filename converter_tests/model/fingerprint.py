@@ -56,5 +56,6 @@ def fingerprint(subject: Subject) -> str:
     samples = (*subject.samples, *subject.calibration)
     inputs = (to_numpy(tensor) for sample in samples for tensor in sample.inputs)
     outputs = (array for sample in samples for array in sample.expected)
-    text = f"{subject.rule}{subject.weights.replaced}{subject.labels}{_configuration(model)}"
+    labels = [task.labels.digest for task in subject.exam.tasks if task.labels] if subject.exam else []
+    text = f"{subject.rule}{subject.weights.replaced}{labels}{_configuration(model)}"
     return digest_of(itertools.chain(weights_of(model), inputs, outputs), text)

@@ -126,7 +126,7 @@ class Flat(nn.Module):
         """For whatever calls the model: one with state first gets the calls in `after`, and is reset at the end."""
         try:
             for sample in after if self.state else ():
-                self._call(sample, contextlib.nullcontext)
+                self.call(sample)
             yield
         finally:
             if self.initial:
@@ -138,7 +138,7 @@ class Flat(nn.Module):
     ) -> list[np.ndarray]:
         """The outputs of one call, made within `mode()`."""
         with self.called(after):
-            return self._call(tensors, mode)
+            return self.call(tensors, mode)
 
     def evaluate_each(self, calls: Sequence[Tensors], mode: Mode = contextlib.nullcontext) -> list[list[np.ndarray]]:
         """Return the outputs for each call. With state they are consecutive calls, and otherwise separate ones."""
@@ -147,11 +147,11 @@ class Flat(nn.Module):
     def evaluate_calls(self, calls: Sequence[Tensors], mode: Mode = contextlib.nullcontext) -> list[list[np.ndarray]]:
         """The outputs of consecutive calls, with no reset between them."""
         with self.called():
-            return [self._call(tensors, mode) for tensors in calls]
+            return [self.call(tensors, mode) for tensors in calls]
 
     @torch.no_grad()
-    def _call(self, tensors: Tensors, mode: Mode) -> list[np.ndarray]:
-        """Run eagerly on copies, and learn the outputs' names."""
+    def call(self, tensors: Tensors, mode: Mode = contextlib.nullcontext) -> list[np.ndarray]:
+        """Run eagerly on copies, and learn the outputs' names. Its state stays as the call leaves it."""
         copies = [tensor.clone() for tensor in tensors]
         versions = [copy._version for copy in copies]
         with mode():

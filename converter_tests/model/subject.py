@@ -8,11 +8,13 @@ import numpy as np
 
 from ..compare.tolerance import Rule
 from ..core.artifact import Port
+from ..core.errors import UsageError
 from ..core.finding import Finding
 from ..core.model_settings import Weights
 from ..core.result import Visibility
 from ..core.sample import Sample, ordinary
 from ..targets.interface import Model
+from .exam import Exam
 from .flat import Flat, Tensors, to_numpy
 
 Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names. Axes of one name vary together
@@ -46,6 +48,8 @@ class WeightsInUse:
     may_be_conditioned: bool = False  # some are the model's own, and the user has not asked to leave them alone
     may_be_untrained: bool = False  # besides that, nothing vouches for them
     hide_layers: bool = False  # they would let a fault pass
+    are_trained: bool = False  # all are fixed and the model's own, so it has a job to do
+    lack_real_inputs: bool = False  # some are the model's own, and its inputs were made up
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Subject:
     calibration: Sequence[Sample] = ()
     dynamic_axes: Axes = field(default_factory=dict)
     layouts: Mapping[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
-    labels: Sequence[set[int]] = ()  # the right classes of the first samples
+    exam: Exam | None = None  # for trained weights in reduced precision, or with labels
     steps: Steps | None = None
     source: str = ""  # of a generated model, as Python
     findings: Sequence[Finding] = ()  # what building it has shown
@@ -103,6 +107,19 @@ class Subject:
             Port(name, tuple(x.shape), self.layouts.get(name, ""), dtype=str(x.dtype).removeprefix("torch."))
             for name, x in zip(names, tensors, strict=True)
         )
+
+    def require_fitting(self, sample: Sample) -> None:
+        """Refuse an input that differs from the traced one in a size that the file fixes."""
+        first = self.samples[0]
+        for index, (traced, other) in enumerate(zip(first.inputs, sample.inputs, strict=True)):
+            differing = {axis for axis, (a, b) in enumerate(zip(traced.shape, other.shape, strict=False)) if a != b}
+            if traced.ndim != other.ndim or differing - self.dynamic_axes.get(index, {}).keys():
+                option = f"dynamic=[{self.input_names[index]}:{min(differing, default=0)}]"
+                raise UsageError(
+                    f"the inputs differ in shape, {tuple(traced.shape)} {first.words} and {tuple(other.shape)} "
+                    f"{sample.words}, on an axis that the target does not export as dynamic. "
+                    f"On onnx and litert, add the option {option}"
+                )
 
     def to_convert(self) -> Model:
         """Return what a converter gets, with a copy of the first input to trace."""

@@ -1,5 +1,6 @@
 """Decides which of a model's weights are untrained."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from ..core.errors import UsageError, describe
 from .conditioning import is_constant
 from .flat import to_numpy
 from .loading import load_model
+
+_BY_CHANCE = 15  # the largest of n uniform values falls short of their bound by under so many nths
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,20 @@ def find_untrained(model: nn.Module, random: Collection[str]) -> Untrained:
 def has_default_layers(model: nn.Module) -> bool:
     """Whether some parameter is all one value, as a new norm layer's are. Leaving such a layer out changes nothing."""
     return any(parameter.numel() > 1 and is_constant(parameter) for parameter in model.parameters())
+
+
+def is_as_initialised(model: nn.Module) -> bool:
+    """Whether each linear, convolutional and recurrent layer has PyTorch's default weights, and there is such a layer.
+
+    Those are uniform, and fill a range that the layer's size sets. Any training takes some layer out of it.
+    """
+    bounded: list[tuple[torch.Tensor, int]] = []
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            bounded += [(weights, module.hidden_size) for weights in module.parameters()]
+        elif isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and module.weight.numel():
+            bounded.append((module.weight, module.weight[0].numel()))
+    return bool(bounded) and all(
+        1 - _BY_CHANCE / weights.numel() <= float(weights.detach().abs().max()) * math.sqrt(size) <= 1 + 1e-6
+        for weights, size in bounded
+    )

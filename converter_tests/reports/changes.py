@@ -10,6 +10,7 @@ from .messages import indented, outcome, printable
 
 # Below this, an error is rounding, and its ratio to another means nothing.
 _ROUNDING = 1e-6
+_METRIC_DROP = 0.005  # of a task's metric. On the same inputs, less is a few near-ties that fell the other way
 
 
 class Kind(Enum):
@@ -20,6 +21,7 @@ class Kind(Enum):
     NOW_WRONG = "Wrong results where there was another failure"
     NOW_SKIPPED = "Passes that are newly skipped"
     LOST_SUPPORT = "Lost support"
+    TASK_DROPPED = "Metrics that dropped"
     GROWN = "Errors that grew"
     UNFINISHED = "Without a result in the new run"
     FIXED = "Fixes"
@@ -103,6 +105,8 @@ def _changes_of_case(
     else:
         if now.failed:
             yield Kind.STILL_FAILING, outcome(now)
+        for line in _drops(was, now):
+            yield Kind.TASK_DROPPED, line
         for line in _growth(was, now, factor, snr_drop):
             yield Kind.GROWN, line
 
@@ -125,6 +129,19 @@ def _packages(old: Report, new: Report) -> Iterator[Change]:
         for name in sorted(then.keys() | today.keys()):
             if then.get(name) != today.get(name):
                 yield Change(Kind.PACKAGE, f"{name}: {then.get(name, 'none')} -> {today.get(name, 'none')}")
+
+
+def _drops(was: Result, now: Result) -> Iterator[str]:
+    earlier = {(task.output, task.metric): task for task in was.tasks}
+    for task in now.tasks:
+        old = earlier.get((task.output, task.metric))
+        if old is None:
+            continue
+        worse_by = (task.converted - old.converted) * (1 if task.lower_is_better else -1)
+        # With labels, other weights may lower both sides alike.
+        if task.loss - old.loss > _METRIC_DROP or (task.labelled and worse_by > _METRIC_DROP * old.converted):
+            inputs = "" if task.inputs == old.inputs else f", on {old.inputs} and then {task.inputs} inputs"
+            yield f"{task.output} {task.metric} {old.converted:.4g} -> {task.converted:.4g}{inputs}"
 
 
 def _growth(was: Result, now: Result, factor: float, snr_drop: float) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ..core.files import shown
 from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
 from ..core.store import SELECTION
+from ..core.task import Chosen, TaskKind, TaskResult, counted
 from . import support
 
 _LAYERS = 5  # that are named
@@ -48,8 +49,21 @@ def outcome(result: Result) -> str:
     )
 
 
+def _loss(result: Result) -> float | None:
+    """Return the largest loss of a metric. The error of plain values is none."""
+    losses = [task.loss for task in result.tasks if task.labelled or task.task is not TaskKind.VALUES]
+    return max(*losses, 0.0) if losses and result.quantization else None
+
+
+def named_figure(result: Result) -> str:
+    name = "" if _loss(result) is not None else "SNR " if result.snr_db is not None else "error "
+    return figure(result) and name + figure(result)
+
+
 def figure(result: Result) -> str:
     """The one number that says how close the converted model is."""
+    if _loss(result) is not None:
+        return f"loses {_loss(result):.1%}"
     if result.snr_db is not None:
         return f"{result.snr_db:.1f} dB"
     wrong = [output for output in result.outputs if output.problem]
@@ -169,9 +183,19 @@ def _gpu_lines(gpu: GpuUse) -> list[str]:
     ]
 
 
+def task_words(task: TaskResult) -> str:
+    how = {Chosen.GIVEN: "as --task says", Chosen.LABELS: "by its labels", Chosen.INFERRED: "inferred"}
+    return f"task {task.task}, {how[task.chosen]}" if task.chosen in how else "task unknown, so plain values"
+
+
+def _task_line(task: TaskResult) -> str:
+    sides = f"PyTorch {task.pytorch:.4g}, converted {task.converted:.4g}" if task.labelled else f"{task.converted:.4g}"
+    return f"{task.output} ({task_words(task)}): {task.metric} on {counted(task.inputs)}: {sides}"
+
+
 def facts(result: Result) -> list[str]:
     """What is worth saying about a result besides its message, pass or not."""
-    lines = []
+    lines = list(map(_task_line, result.tasks))
     counts = result.recognition
     if counts:
         lines.append(
@@ -179,16 +203,18 @@ def facts(result: Result) -> list[str]:
             f"they agree on {counts.agreeing}"
         )
     for output in result.outputs:
-        if output.snr_db is not None and output.min_snr_db is not None:
-            line = f"{output.name}: SNR {output.snr_db:.1f} dB (budget {output.min_snr_db:g})"
+        has_task = any(task.output == output.name for task in result.tasks)
+        if output.snr_db is not None:
+            budget = "" if output.min_snr_db is None else f" (budget {output.min_snr_db:g})"
+            line = f"{output.name}: SNR {output.snr_db:.1f} dB{budget}"
             if output.cosine is not None:
                 line += f", cosine similarity {output.cosine:.4f}"
-            if output.top1_agreement is not None and output.top5_agreement is not None:
+            if output.top1_agreement is not None and output.top5_agreement is not None and not has_task:
                 line += f", top-1 agreement {output.top1_agreement:.0%}, top-5 {output.top5_agreement:.0%}"
             lines.append(line)
         if output.agreement is not None:
             lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
-        if output.top1_changed:
+        if output.top1_changed and not has_task:
             lines.append(f"  another top class: {some_inputs(output.top1_changed)}")
     drift = result.drift
     if drift:

@@ -8,10 +8,16 @@ from pathlib import Path
 
 from ..core.case import Case
 from ..core.files import shown
+from ..core.job import Count, Running
 from ..core.result import Result, Stage, Status
 from .messages import figure, outcome, printable
 
 _QUIET_SECONDS = 60
+_QUIET_WHILE_COUNTING = 10
+
+
+def activity(stage: Stage | None, count: Count) -> str:
+    return f"{stage}, {count[0]} of {count[1]} inputs" if count else stage or "starting"
 
 
 def say(text: str) -> None:
@@ -43,9 +49,11 @@ class Lines:
         say(f"{start}[{self._done}/{self._total}] {text}")
         self._last = time.monotonic()
 
-    def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:
-        if cases and time.monotonic() - self._last > _QUIET_SECONDS:
-            self._say("running: " + ", ".join(f"{case.model.name} ({stage or 'starting'})" for case, stage in cases))
+    def running(self, cases: Running) -> None:
+        quiet = _QUIET_WHILE_COUNTING if any(count for *_, count in cases) else _QUIET_SECONDS
+        if cases and time.monotonic() - self._last > quiet:
+            words = (f"{case.model.name} ({activity(stage, count)})" for case, stage, count in cases)
+            self._say("running: " + ", ".join(words))
 
     def finished(self, result: Result) -> None:
         self._done += 1

@@ -5,7 +5,7 @@ import sys
 from ..core.result import Status
 from ..core.store import Report
 from . import support
-from .messages import details, figure, indented, outcome, tally, unchecked_summary
+from .messages import details, indented, named_figure, outcome, tally, unchecked_summary
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
 _FULL_DETAILS = 50
@@ -23,7 +23,7 @@ def print_summary(report: Report, plain: bool = False) -> None:
     for result in listed:
         lines = details(result)
         if lines or len(results) == 1:
-            error = f" ({'SNR' if result.snr_db is not None else 'error'} {figure(result)})" if figure(result) else ""
+            error = f" ({named_figure(result)})" if named_figure(result) else ""
             print(
                 "\n"
                 + indented(

@@ -5,16 +5,17 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..core.case import Case
-from ..core.result import Result, Stage, Status
+from ..core.job import Running
+from ..core.result import Result, Status
 from .messages import figure, outcome, printable
-from .progress import Lines
+from .progress import Lines, activity
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
 
@@ -31,15 +32,17 @@ class _Display:
         self._started = time.monotonic()
         self.running([])
 
-    def running(self, cases: Sequence[tuple[Case, Stage | None]]) -> None:
+    def running(self, cases: Running) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         head = Table.grid(padding=(0, 1))
         counts = f"{self._done}/{self._total}, {self._failed} failed, {minutes}:{seconds:02}"
         head.add_row(ProgressBar(self._total, self._done, width=30), Text(counts))
-        rows = [
-            Text(printable(f"  {c.model.name} on {c.target.label}: {stage or 'starting'}"), "dim") for c, stage in cases
-        ]
-        self._live.update(Group(head, *rows[:12]))
+        rows: list[RenderableType] = []
+        for case, stage, count in cases[:12]:
+            rows.append(Text(printable(f"  {case.model.name} on {case.target.label}: {activity(stage, count)}"), "dim"))
+            if count:
+                rows.append(Padding(ProgressBar(count[1], count[0], width=28), (0, 2)))
+        self._live.update(Group(head, *rows))
 
     def finished(self, result: Result) -> None:
         self._done += 1

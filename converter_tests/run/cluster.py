@@ -19,10 +19,10 @@ from .. import targets
 from ..config.settings import Settings
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
-from ..core.job import Job
+from ..core.job import Job, Running
 from ..core.ownership import make_room
 from ..core.result import Result, Stage, Status
-from .local import Finished, Running, memory_of, run_locally
+from .local import Finished, memory_of, run_locally
 from .shipping import Parcel, files_of, moved, pack, unpack
 
 _RETRIES = 3
@@ -81,7 +81,7 @@ def _drive(
                 parcels[files] = ray.put(pack(files))
             request = remote.options(num_cpus=1, num_gpus=gpus, memory=memory or None)
             flying[request.remote(job, essentials, parcels[files], os.getcwd())] = job
-        on_tick([(job.case, None) for job in flying.values()])
+        on_tick([(job.case, None, None) for job in flying.values()])
         for reference in ray.wait(list(flying), timeout=0.25)[0]:
             job = flying.pop(reference)
             try:

@@ -11,16 +11,15 @@ from typing import Any
 from .. import targets
 from ..config.settings import Settings
 from ..core import resources
-from ..core.case import Case, SourceKind
+from ..core.case import SourceKind
 from ..core.errors import Fault
 from ..core.files import LOG, MIB, RECORD, clear
-from ..core.job import Job
+from ..core.job import Count, Job, Running
 from ..core.ownership import make_room, record_case
 from ..core.result import Result, Stage, Status, not_compared, with_failure
 from .exports import SharedExports
 from .pool import Outcome, Pool, Task
 
-Running = Sequence[tuple[Case, Stage | None]]
 _NO_ROOM = MIB
 _HUNTER = 600 * MIB  # beyond what the workers share
 _RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`
@@ -69,6 +68,8 @@ def task_for(job: Job, timeout: float, function: str = "", argument: Any = None)
     """Return the task that tests the job, or that calls another function with the job's needs."""
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
+    if job.case.recipe.decode:
+        code += str(job.case.recipe.decode[0])
     if job.case.procedure.has_samples:  # its worker must be one that has never converted
         code = model.source.name
     return Task(
@@ -146,8 +147,8 @@ def run_locally(
         fresh = settings.ci and not case.procedure.is_hunt
         return not (fresh or outcome.value[0].status is not Status.PASS or outcome.task.user_code)
 
-    def tick(running: Sequence[tuple[Task, Any]]) -> None:
-        on_tick([(task.argument.case, progress[0] if progress else None) for task, progress in running])
+    def tick(running: Sequence[tuple[Task, Any, Count]]) -> None:
+        on_tick([(task.argument.case, progress[0] if progress else None, count) for task, progress, count in running])
 
     def start(task: Task) -> None:
         if task.argument.folder in under_way:  # it was killed, and gets a second try

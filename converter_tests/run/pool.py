@@ -19,6 +19,7 @@ from ..core import resources
 from ..core.errors import UsageError
 from ..core.exits import cause_of_death
 from ..core.files import GIB
+from ..core.job import Count
 from ..core.result import Status
 from . import server
 from .logs import cap_log
@@ -100,6 +101,7 @@ class _Running:
     wants: int = 0  # more memory, for which it is waiting
     waiting_since: float = 0.0
     progress: Any = None
+    count: Count = None
     had_company: bool = False
 
 
@@ -112,7 +114,7 @@ class Pool:
         jobs: int | None = None,
         memory_gib: float | None = None,
         reuse: Callable[[Outcome], bool] = lambda outcome: True,
-        on_tick: Callable[[Sequence[tuple[Task, Any]]], None] = lambda running: None,
+        on_tick: Callable[[Sequence[tuple[Task, Any, Count]]], None] = lambda running: None,
         on_start: Callable[[Task], None] = lambda task: None,
     ) -> None:
         self.jobs = jobs or resources.cores()
@@ -154,7 +156,7 @@ class Pool:
         self._grant()
         while self._pending and len(self._running) < self.jobs and (task := self._next_that_fits()):
             self._start(task)
-        self._on_tick([(state.task, state.progress) for state in self._running.values()])
+        self._on_tick([(state.task, state.progress, state.count) for state in self._running.values()])
         wait([worker.connection for worker in self._running], _TICK)
         for worker in list(self._running):
             outcome = self._look_at(worker)
@@ -223,6 +225,8 @@ class Pool:
                 kind, content = worker.connection.recv()
                 if kind == "progress":
                     state.progress = content
+                elif kind == "count":
+                    state.count = content
                 elif kind == "reserve":
                     state.wants = state.memory if state.task.memory_is_known else max(content, state.memory)
                     state.waiting_since = time.monotonic()

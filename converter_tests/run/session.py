@@ -20,7 +20,7 @@ from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, folder_name, shown
 from ..core.finding import FindingKind, Severity
-from ..core.job import Job
+from ..core.job import Job, Running
 from ..core.result import Result, Stage, Status
 from ..core.verdict import with_findings
 from ..reports import FILES
@@ -29,7 +29,7 @@ from . import order
 from .cache import Cache, read_record, write_record
 from .keeping import folder_clear_of, named_files, with_lasting_file
 from .ledger import Ledger
-from .local import Finished, Running, run_locally
+from .local import Finished, run_locally
 from .next_step import with_next_step
 
 # Those whose versions the results name.

@@ -30,6 +30,8 @@ class Hints:
     usual_words: Sequence[str] = ()  # for each of those, as they complete "it differs ..."
     # For a model with a processor of its own: from text, image and WAV files to calls, each with its file and words.
     process: Callable[[Sequence[Path]], list[tuple[Path, str, Call]]] | None = None
+    keeps_proportions: bool = False  # that processor gives images of other proportions other sizes
+    are_generated: bool = False  # the usual calls hold made-up pictures or sounds
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False  # its outputs are rows in no fixed order
     exact: bool = False  # it is defined only on its examples, and may rightly ignore them. It gets no other inputs

@@ -1,13 +1,15 @@
 """Reads users' images, sound and text, as they are saved."""
 
+import contextlib
 import io
 import math
 import struct
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from ..core.errors import UsageError, describe
 from ..core.files import MIB, read_text, refuse_lfs_pointer, shown
@@ -19,22 +21,36 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "AVIF", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 _UNKNOWN_SIZE = 0x7FFF0000  # a tool that cannot go back to its WAV header writes 0 there, or a size from this one up
 
 
-def read_image(file: Path) -> Image.Image:
-    """Upright, with 8 bits a channel."""
+@contextlib.contextmanager
+def open_image(file: Path) -> Iterator[Image.Image]:
     refuse_lfs_pointer(file)
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # training code often switches it on, and the model's file is imported here
     try:
         with Image.open(file, formats=_IMAGE_FORMATS) as opened:
-            # Pillow holds a 16-bit PGM in 32 bits too, but scales it to the full 16.
-            if opened.mode == "F" or (opened.mode == "I" and opened.format != "PPM"):
-                raise UsageError(
-                    f"{shown(file)} has float, signed or 32-bit pixels, whose range nothing states. "
-                    "Save what the model should get as a .npy file"
-                )
-            image = ImageOps.exif_transpose(opened)
-            image.load()
+            yield opened
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"{shown(file)} is not a readable image: {describe(error)}") from None
+
+
+def image_size(file: Path) -> tuple[int, int]:
+    """Return its width and height when it is upright, from its header alone."""
+    with open_image(file) as opened:
+        # A PNG file's own method would decode it, in case the tags follow the pixels.
+        is_turned = Image.Image.getexif(opened).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (opened.height, opened.width) if is_turned else opened.size
+
+
+def read_image(file: Path) -> Image.Image:
+    """Upright, with 8 bits a channel."""
+    with open_image(file) as opened:
+        # Pillow holds a 16-bit PGM in 32 bits too, but scales it to the full 16.
+        if opened.mode == "F" or (opened.mode == "I" and opened.format != "PPM"):
+            raise UsageError(
+                f"{shown(file)} has float, signed or 32-bit pixels, whose range nothing states. "
+                "Save what the model should get as a .npy file"
+            )
+        image = ImageOps.exif_transpose(opened)
+        image.load()
     if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
         return Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
     return image

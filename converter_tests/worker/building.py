@@ -16,7 +16,6 @@ from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Weights
 from ..core.names import require_named
 from ..core.sample import Sample, by_output
-from ..inputs import labels
 from ..inputs.calibration import generate_calibration, read_calibration
 from ..inputs.feedback import plan_steps, single_steps
 from ..inputs.preparing import Prepared, prepare
@@ -28,6 +27,7 @@ from ..model.flat import Flat
 from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
 from . import process
+from .examining import with_exam
 from .origin import Origin
 from .remembering import studied_once
 
@@ -52,11 +52,6 @@ NEVER_VARIED = FindingKind(
     "never-varied", Severity.UNCHECKED, "inputs that never varied: {names}; give examples that differ there"
 )
 ONE_SIZE = FindingKind("one-size", Severity.UNCHECKED, "dynamic axes that had only one size: {axes}")
-GENERATED_INPUTS = FindingKind(
-    "generated-inputs",
-    Severity.UNCHECKED,
-    "real inputs: generated ones say little about a model's own weights in reduced precision, so give --input",
-)
 BUDGET_IDLE = FindingKind(
     "budget-idle",
     Severity.UNCHECKED,
@@ -72,6 +67,9 @@ TOLERANCES_IDLE = FindingKind(
 def build(case: Case, origin: Origin, pytorch_side: Path | None = None) -> Subject:
     """`pytorch_side` is where the costly part may be found and kept."""
     prepared = prepare(case, functools.partial(_reserve, case))
+    task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
+    if not task_decides:  # every input gets every check
+        prepared.feed.read_all()
 
     def study(subject: Subject) -> Subject:
         if case.recipe.probes and subject.rule.needs_variation:
@@ -83,10 +81,8 @@ def build(case: Case, origin: Origin, pytorch_side: Path | None = None) -> Subje
     subject = studied_once(_ordinary_subject(case, origin, prepared), pytorch_side, study)
     if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
         subject = _with_calibration(subject, case, prepared)
-    if case.recipe.labels:
-        count = labels.class_count(subject.samples[0].expected[0])
-        found, unused = labels.read_labels(case.recipe, prepared.feed.files, count)
-        subject = _adding(replace(subject, labels=found), unused)
+    if task_decides or case.recipe.labels:
+        subject = with_exam(subject, case, prepared.feed, task_decides)
     return _adding(subject, [*prepared.feed.reader.findings, *_limits(subject, case, origin, prepared)])
 
 
@@ -105,7 +101,7 @@ def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject
     rule = prepared.rule
     flat.initial = Snapshot(flat.model)
     count = _REDUCED_INPUTS if origin.tools.is_reduced else 2
-    samples = choose_samples(prepared.feed, rule, count, keep_repeats=bool(case.recipe.labels))
+    samples = choose_samples(prepared.feed, rule, count, keep_repeats=bool(case.recipe.labels or prepared.feed.unread))
     _require_outputs("row_axis", dict(rule.row_axes), flat.output_names)
     samples, left_out = _select_outputs(flat, samples, case, origin)
     if origin.tools.is_reduced:
@@ -121,12 +117,18 @@ def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject
     subject = replace(
         subject,
         dynamic_axes=origin.dynamic_axes(subject.inputs),
-        weights=WeightsInUse(prepared.weights, prepared.replaced),
+        weights=WeightsInUse(
+            prepared.weights,
+            prepared.replaced,
+            are_trained=prepared.is_trained,
+            lack_real_inputs=prepared.has_own_weights and not prepared.feed.are_real,
+        ),
         steps=steps,
         source=prepared.source,
         findings=(*prepared.findings, *left_out),
     )
-    _require_fixed_sizes(subject)
+    for sample in samples:
+        subject.require_fitting(sample)
     if flat.state:
         return _adding(subject, [HAS_STATE(names=list(flat.state))])
     return _adding(subject, [SLOW_STATE(names=list(flat.changed))] if flat.changed else [])
@@ -172,20 +174,6 @@ def _require_repeatable(flat: Flat, first: Sample, rule: Rule) -> None:
             "one input, so no converter is to blame. Look for F.dropout without training=self.training, torch.rand, "
             f"or a global variable.\n{again.findings[0].message}"
         )
-
-
-def _require_fixed_sizes(subject: Subject) -> None:
-    first, *others = subject.samples
-    for sample in others:
-        for index, (traced, other) in enumerate(zip(first.inputs, sample.inputs, strict=True)):
-            differing = {axis for axis, (a, b) in enumerate(zip(traced.shape, other.shape, strict=False)) if a != b}
-            if traced.ndim != other.ndim or differing - subject.dynamic_axes.get(index, {}).keys():
-                option = f"dynamic=[{subject.input_names[index]}:{min(differing, default=0)}]"
-                raise UsageError(
-                    f"the inputs differ in shape, {tuple(traced.shape)} {first.words} and {tuple(other.shape)} "
-                    f"{sample.words}, on an axis that the target does not export as dynamic. "
-                    f"On onnx and litert, add the option {option}"
-                )
 
 
 def _with_probes(subject: Subject, case: Case, origin: Origin, is_plain: bool) -> Subject:
@@ -269,8 +257,6 @@ def _limits(subject: Subject, case: Case, origin: Origin, prepared: Prepared) ->
         yield ONE_SIZE(axes=fixed)
     if prepared.feed.flat.ignored:
         yield NOT_TENSORS(names=list(prepared.feed.flat.ignored))
-    if origin.tools.is_reduced and prepared.has_own_weights and not prepared.feed.given:
-        yield GENERATED_INPUTS()
     criteria = case.criteria
     if not case.procedure.converts and not origin.tools.is_reduced and (criteria.min_snr or criteria.max_flips):
         yield BUDGET_IDLE()

@@ -25,6 +25,7 @@ from ..model.fingerprint import fingerprint
 from ..model.subject import Subject
 from ..sources import user_code
 from ..targets.wiring import Runner, connect
+from . import process
 from .building import build
 from .converted import Converted
 from .handed import Handed
@@ -111,6 +112,7 @@ def examine(
         with stages(Stage.RUN):
             evidence = gather_evidence(job, origin, subject, artifact, runner)
             evidence.test_copy = None if stages.has_failed else test_copy
+            evidence.on_progress = process.count
 
         with stages(Stage.COMPARE):
             compare(evidence)
@@ -153,7 +155,9 @@ def _describe(job: Job, subject: Subject, stages: Stages) -> None:
 
 def _test_copy(job: Job) -> Result:
     """Test the case again with weights that show every layer. Its files stay only if it fails."""
-    case = replace(job.case, recipe=replace(job.case.recipe, weights=Weights.CONDITIONED, labels=""))
+    case = replace(
+        job.case, recipe=replace(job.case.recipe, weights=Weights.CONDITIONED, labels="", task=(), decode=None)
+    )
     copy = Job(case, job.folder / "conditioned-copy", low_memory=job.low_memory)
     copy.folder.mkdir()
     stages = Stages(case)

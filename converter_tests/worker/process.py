@@ -21,6 +21,7 @@ _parent: Connection | None = None
 _threads = 1
 _pid = 0
 _log: Path | None = None
+_FEW = 200  # inputs, and about how often a pass over more is reported
 _COLLECT_AFTER = 5  # seconds of work
 
 
@@ -40,6 +41,12 @@ def report(progress: Any) -> None:
     """Tell the parent how far the task has come, in case it never returns."""
     if _parent:
         _send("progress", progress)
+
+
+def count(done: int, total: int) -> None:
+    """Tell the parent how many of its inputs a long pass has behind it."""
+    if _parent and total > _FEW and (done == total or done % (total // _FEW) == 0):
+        _send("count", None if done == total else (done, total))
 
 
 def report_to(connection: Connection) -> None:

@@ -29,7 +29,7 @@ HUB_MODELS = (
     "timm/resnet18.a1_in1k",
     "hf/sentence-transformers/all-MiniLM-L6-v2",
     "hf/openai/whisper-tiny:encoder",
-    'hf/distilbert/distilgpt2(attn_implementation="eager")',
+    "hf/distilbert/distilgpt2",
     "hf/distilbert/distilgpt2:step",
     "hf/families",
 )
@@ -61,7 +61,9 @@ RUNS = {
     "explain": "benchmark_explain.py litert",
     "onnx-data": "compare_onnx_runner.py",
     "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
-    "speed": "benchmark_speed.py",
+    "tasks": "benchmark_tasks.py",
+    "validation": "benchmark_validation.py",
+    **{f"speed-{target}": f"benchmark_speed.py {target}" for target in ZOO_TARGETS},
     "scale": "benchmark_scale.py",
 }
 

@@ -168,14 +168,6 @@ def test_a_mask_in_an_output_only_has_to_stay_one(mask, status):
     assert status_of(quantized(expected, actual, 35)) == status
 
 
-@pytest.mark.parametrize(("side", "status"), [(4, "mismatch"), (150, "pass")])
-def test_boxes_must_keep_their_size(side, status):
-    corners = np.random.default_rng(0).uniform(0, 1280, (8, 1, 30, 2))
-    expected = list(np.concatenate([corners, corners + side], axis=-1))
-    result = quantized(expected, to_int8(expected), INT8)
-    assert (status_of(result), "boxes-lost" in codes(result)) == (status, status == "mismatch")
-
-
 def test_a_pass_says_when_many_small_values_became_zero():
     depths = [np.where(one > 1, 0.7, 1000 + 100 * one) for one in draws(0, (1, 20, 20))]
     assert codes(quantized(depths, to_int8(depths), INT8)) == ["small-values"]

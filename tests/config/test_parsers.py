@@ -2,7 +2,7 @@ import contextlib
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, class_labels
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -13,8 +13,7 @@ from converter_tests.core import syntax
 from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import UsageError
 from converter_tests.core.files import folder_name, read_text
-from converter_tests.core.model_settings import Criteria, Recipe
-from converter_tests.inputs.labels import read_labels
+from converter_tests.core.model_settings import Criteria
 
 SAVED = {
     "plain": str.encode,
@@ -208,7 +207,7 @@ IMAGES = [Path("/data/Egyptian_cat/285_a.png"), Path("/data/967/espresso-02.JPG"
 
 @pytest.mark.parametrize("source", ["filename", "folder"])
 def test_labels_from_names(source):
-    assert read_labels(Recipe(labels=source), IMAGES, 1000) == ([{285}, {967}], [])
+    assert class_labels(source, IMAGES, 1000) == ([{285}, {967}], [])
 
 
 @as_saved
@@ -223,7 +222,7 @@ def test_labels_from_names(source):
 )
 def test_labels_from_a_file(text, save):
     Path("labels.csv").write_bytes(save(text))
-    assert read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000)[0] == [{285}, {967}]
+    assert class_labels(Path("labels.csv"), IMAGES, 1000)[0] == [{285}, {967}]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +236,7 @@ def test_labels_from_a_file(text, save):
 def test_bad_labels(text, words):
     Path("labels.csv").write_text(text)
     with pytest.raises(UsageError, match=words):
-        read_labels(Recipe(labels=Path("labels.csv")), IMAGES, 1000)
+        class_labels(Path("labels.csv"), IMAGES, 1000)
 
 
 @given(

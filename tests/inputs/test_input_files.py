@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import NET, QUICK, finding, write
+from conftest import NET, QUICK, class_labels, finding, write
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
@@ -15,7 +15,6 @@ from scipy.io import wavfile
 from converter_tests.core.errors import UsageError
 from converter_tests.core.model_settings import Recipe
 from converter_tests.inputs import input_files
-from converter_tests.inputs.labels import read_labels
 from converter_tests.sources.built import Hints
 from converter_tests.sources.media import read_sound
 
@@ -72,7 +71,7 @@ def test_the_limit_counts_files_that_are_named_one_by_one(monkeypatch):
 def labels(text, files=("a.png", "b.png")):
     Path("labels.csv").write_text(text)
     Path("classes.txt").write_text("cat\ndog\nfox")
-    return read_labels(Recipe(labels=Path("labels.csv"), classes=Path("classes.txt")), list(map(Path, files)), 3)[0]
+    return class_labels(Path("labels.csv"), list(map(Path, files)), 3, Path("classes.txt"))[0]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 import csv
 import json
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -146,35 +144,23 @@ def test_a_nan_is_called_one_in_every_report():
         assert ("NaN" in Path(name).read_text(), "e+300" in Path(name).read_text()) == (True, False)
 
 
-def test_the_page_in_a_browser(report):
-    binary, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    from selenium import webdriver
+def test_the_page_in_a_browser(report, browser):
+    browser.get(Path("report.html").absolute().as_uri())
 
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    quiet = "headless disable-gpu disable-quic no-first-run disable-sync"
-    quiet += " disable-background-networking disable-component-update"
-    for flag in quiet.split() + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        browser.get(Path("report.html").absolute().as_uri())
+    def visible(selector):
+        return [one for one in browser.find_elements("css selector", selector) if one.is_displayed()]
 
-        def visible(selector):
-            return [one for one in browser.find_elements("css selector", selector) if one.is_displayed()]
-
-        assert browser.title.startswith("converter-tests")
-        assert not browser.find_elements("css selector", "img, [src], link")
-        assert visible("h3")[0].text == "error at load on litert: no kernel for node N (2)"
-        assert len(visible(".scatter circle")) == 48
-        hot = [cell.get_attribute("x") for cell in visible(".map rect") if cell.get_attribute("fill").startswith("hsl")]
-        assert hot == ["5"] * 4
-        assert len(visible("tbody tr")) == 5
-        visible("input[value=error]")[0].click()
-        assert [row.text for row in visible("tbody th")] == ["edge", "fine"]
-        visible("#filter")[0].send_keys("ONNX")
-        assert (len(visible("tbody tr")), len(visible("article"))) == (1, 1)
+    assert browser.title.startswith("converter-tests")
+    assert not browser.find_elements("css selector", "img, [src], link")
+    assert visible("h3")[0].text == "error at load on litert: no kernel for node N (2)"
+    assert len(visible(".scatter circle")) == 48
+    hot = [cell.get_attribute("x") for cell in visible(".map rect") if cell.get_attribute("fill").startswith("hsl")]
+    assert hot == ["5"] * 4
+    assert len(visible("tbody tr")) == 5
+    visible("input[value=error]")[0].click()
+    assert [row.text for row in visible("tbody th")] == ["edge", "fine"]
+    visible("#filter")[0].send_keys("ONNX")
+    assert (len(visible("tbody tr")), len(visible("article"))) == (1, 1)
 
 
 def skipped(model="a"):

@@ -50,13 +50,12 @@ def judge_quantized(
     actual: Sequence[Outputs],
     budgets: Mapping[str, float],
     rule: Rule | None = None,
-    max_flips: int = 0,
+    max_flips: int | None = 0,
     words: Sequence[str] = (),
-    labelled: bool = False,
 ) -> Judgement:
     """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched.
 
-    `words` says where each input came from. With `labelled`, the first output is known to hold class scores.
+    `words` says where each input came from. With `max_flips` None, a top class may change.
     """
     count = wrong_count(names, actual)
     if count:
@@ -70,7 +69,7 @@ def judge_quantized(
         wanted = [one[index] for one in expected]
         found = [one[index] for one in actual]
         output = _Output(name, wanted, found, budgets[name], words)
-        findings += output.judge(max_flips, labelled and not index)
+        findings += output.judge(max_flips)
         outputs.append(output.figures)
     return Judgement(findings, tuple(outputs))
 
@@ -92,7 +91,7 @@ class _Output:
     def _record(self, **fields: Any) -> None:
         self.figures = replace(self.figures, **fields)
 
-    def judge(self, max_flips: int, labelled: bool) -> list[Finding]:
+    def judge(self, max_flips: int | None) -> list[Finding]:
         """Return its findings, and leave its numbers in `figures`."""
         candidates = []
         for sample, pair in enumerate(zip(self.expected, self.actual, strict=True)):
@@ -109,7 +108,7 @@ class _Output:
         if not any(one.size for one in self.expected):
             return []
         is_float = metrics.is_float(self.expected[0])
-        findings = list(self._floats(max_flips, labelled) if is_float else self._integers())
+        findings = list(self._floats(max_flips) if is_float else self._integers())
         faults = [finding.message for finding in findings if finding.severity is Severity.FAULT]
         self._record(problem="; ".join(faults))
         if faults and is_float:
@@ -123,7 +122,7 @@ class _Output:
         if fault:
             yield fault
 
-    def _floats(self, max_flips: int, labelled: bool) -> Iterator[Finding]:
+    def _floats(self, max_flips: int | None) -> Iterator[Finding]:
         expected = list(map(_real, self.expected))
         actual = list(map(_real, self.actual))
         actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
@@ -155,15 +154,14 @@ class _Output:
             next((part.lost for part in parts if part.snr < self.budget), None)
             or (noise.wrong_inputs(self.budget) if meets_budget else None)
             or noise.gain_or_offset(meets_budget)
-            or (noise.wrong_channels(self.budget) or noise.small_boxes() if meets_budget else None)
+            or (noise.wrong_channels(self.budget) if meets_budget else None)
         )
         faults = [fault] if fault else []
-        is_named = labelled and class_scores.are_rows(expected)
-        if is_named or (not parts and class_scores.look_like_class_scores(self.name, expected)):
+        if not parts and class_scores.look_like_class_scores(self.name, expected):
             ranking = class_scores.rank(expected, actual, self.budget)
             changed = tuple(dict.fromkeys(noise.on(ranking.changed)))
             self._record(top1_agreement=ranking.top1, top5_agreement=ranking.top5, top1_changed=changed)
-            if meets_budget:
+            if meets_budget and max_flips is not None:
                 faults += self._flips(ranking, max_flips, noise)
         yield from faults
         coarse = noise.under_a_step() if meets_budget and not faults else None

@@ -1,6 +1,7 @@
 """For a file that was run in float16: no layer overflows or underflows, and float16 was really used.
 
 An overflow that ruins one layer of many can leave the outputs within their budget, so it is a fault by itself.
+Only a task that was measured on enough real inputs can show that it does no harm.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from ...compare.float16 import Loss
 from ...core.arithmetic import Arithmetic
 from ...core.finding import Finding, FindingKind, Severity
 from ..evidence import Evidence
+from .budget import LEFT_TO_TASK
 
 _INPUTS = 64  # on which the file's tensors are looked at
 _HEADROOM = 4  # times
@@ -80,11 +82,13 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     at_risk, largest = _survey(evidence)
     loss = _first_loss(evidence, at_risk)
-    if loss:
+    if loss and subject.exam and subject.exam.vouches_for_all and not evidence.has_fault:
+        yield LEFT_TO_TASK(loss.subject, noise=loss.message)
+    elif loss:
         evidence.figures.update_quantization(out_of_range=True)
         yield from (loss, RIGHT_IN_FLOAT32())
         return
-    if largest.value * _HEADROOM > float16.LARGEST:
+    elif largest.value * _HEADROOM > float16.LARGEST:
         risk = "another device" if largest.value > float16.LARGEST else "a louder input"
         yield NEAR_OVERFLOW(largest.layer, value=largest.value, risk=risk)
     if len(subject.ordinary) > _INPUTS:

@@ -17,8 +17,6 @@ _INDEPENDENT = 16  # neighbouring values err together, so a slice counts as no m
 _DESTROYED = 4.0  # dB. Channels differ in size, so a single one is only asked to meet this much of the budget
 _LARGE = 100  # values, from which one input's SNR is steady
 _INPUT_SLACK = 3.0  # dB, by which it may then fall short of the budget
-_FIELDS = 100  # of a detection, at most
-_IOU = 0.5  # under which a box counts as missed
 _ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
 _CHANCE = 1e-3  # of blaming one input or one channel of a file that only just meets its budget
 
@@ -37,12 +35,6 @@ def _part_lost(subject: str, part: str, snr: float, left: int, sharing: dict[str
 
 
 PART_LOST = FindingKind("part-lost", Severity.FAULT, _part_lost)
-BOXES_LOST = FindingKind(
-    "boxes-lost",
-    Severity.FAULT,
-    "output '{subject}' holds the corners of boxes with sides of about {side:.3g}, whose median IoU with PyTorch's is "
-    "{iou:.2f}; decode the boxes outside the file",
-)
 SMALL_VALUES = FindingKind(
     "small-values",
     Severity.UNCHECKED,
@@ -121,25 +113,6 @@ class Noise:
     def _peak(self, part: parts.Slices) -> float:
         return float(max(np.abs(one).max(initial=0) for one in part.of(self.expected)))
 
-    def small_boxes(self) -> Finding | None:
-        """The corners of a box can each be close while its size is lost."""
-        for axis in parts.shared_axes(self.expected):
-            if not (4 <= self.expected[0].shape[axis] <= _FIELDS and self._count >= 32):
-                continue
-            expected, actual = (parts.by_slice(side, axis)[:4] for side in (self.expected, self.actual))
-            used = expected.any(axis=0)  # the rest is padding
-            expected = expected[:, used]
-            actual = actual[:, used]
-            sizes = expected[2:] - expected[:2]
-            if used.sum() < 8 or not (sizes > 0).all() or np.median(sizes) > expected[:2].std() / 2:
-                continue
-            shared = (np.minimum(expected, actual)[2:] - np.maximum(expected, actual)[:2]).clip(0).prod(axis=0)
-            areas = sizes.prod(axis=0) + (actual[2:] - actual[:2]).clip(0).prod(axis=0)
-            overlap = float(np.median(shared / (areas - shared)))
-            if overlap < _IOU:
-                return BOXES_LOST(self._name, side=float(np.median(sizes)), iou=overlap)
-        return None
-
     def under_a_step(self) -> Finding | None:
         """Many values that a coarse scale turns into zeros. Only the model's owner knows whether they matter."""
         step = parts.grid_step(self.actual)
@@ -161,12 +134,14 @@ class Noise:
         if metrics.power(self._varying) < 1e-9 * self._level * self._count:
             return IGNORES_INPUT(self._name)
         if beyond_chance and (clean or (meets_budget and not _GAINS[0] < gain < _GAINS[1])):
-            return WRONG_GAIN(self._name, gain=gain)
+            return WRONG_GAIN(self._name, gain=gain, is_the_noise=bool(clean))
         offset = sum(float((a - e).sum()) for e, a in zip(self.expected, self.actual, strict=True)) / self._count
         size = self._count / len(self.expected)
         large = abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level)
         if large and (meets_budget or offset**2 > noise / 2):
-            return WRONG_OFFSET(self._name, offset=offset, level=math.sqrt(self._level))
+            return WRONG_OFFSET(
+                self._name, offset=offset, level=math.sqrt(self._level), is_the_noise=bool(offset**2 > 0.9 * noise)
+            )
         return None
 
     def _residual(self, gain: float) -> float:

@@ -32,13 +32,15 @@ def without_padding(subject: Subject, samples: Sequence[Sample], actual: Sequenc
     all_found = [list(outputs) for outputs in actual[: len(samples)]]
     changed: dict[str, None] = {}
     for sample, wanted, found in zip(samples, all_wanted, all_found, strict=True):
-        padded = _padded(subject.input_names, list(map(to_numpy, sample.inputs)))
+        padded = padded_positions(subject.input_names, list(map(to_numpy, sample.inputs)))
         if padded is None or len(wanted) != len(found):
             continue
         for index, (one, other) in enumerate(zip(wanted, found, strict=True)):
-            if one.shape == other.shape and one.shape[:2] == padded.shape and one.ndim <= 3:
-                where = padded.reshape(padded.shape + (1,) * (one.ndim - 2))
-                if one.ndim == 3 and metrics.kind(one) == "float":  # NaN counts as neither signal nor noise
+            # A cache has its heads between the batch and the positions.
+            along = (one.shape[0], one.shape[2]) if one.ndim == 4 else one.shape[:2]
+            if one.shape == other.shape and along == padded.shape and one.ndim <= 4:
+                where = padded[:, None, :, None] if one.ndim == 4 else padded.reshape(along + (1,) * (one.ndim - 2))
+                if one.ndim >= 3 and metrics.kind(one) == "float":  # NaN counts as neither signal nor noise
                     wanted[index] = np.where(where, np.nan, one)
                 if metrics.kind(one) == metrics.kind(other):
                     found[index] = np.where(where, wanted[index], other)
@@ -46,7 +48,7 @@ def without_padding(subject: Subject, samples: Sequence[Sample], actual: Sequenc
     return Unpadded(all_wanted, all_found, list(changed))
 
 
-def _padded(names: Sequence[str], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+def padded_positions(names: Sequence[str], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
     """From the first mask of a batch of sequences that has any padding, at either end."""
     for name, mask in zip(names, arrays, strict=True):
         if is_named_mask(name) and mask.ndim == 2 and mask.size and np.isin(mask, (0, 1)).all():

@@ -159,6 +159,7 @@ def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
         off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (longer > 2 * step * math.sqrt(width))
         if _has_common_factor(held, wanted, step, width):
             off |= held > 0
+        off[off] = ~_are_rounded(weights.rows[off], rows[off] * folded[off, None], step[off])
         flipped = signs * folded < 0
         off = (off | flipped) & (wanted > 0)
         signed = np.where(flipped, -held, held)
@@ -166,6 +167,12 @@ def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
         factors = np.where(off, signed / np.where(off, wanted, 1), 1.0)
         answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
     return min(answers, key=lambda answer: answer.size)
+
+
+def _are_rounded(held: np.ndarray, own: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """With few bits, a row that has an outlier rounds mostly to zeros and gets shorter, though each weight is right."""
+    apart = np.abs(np.sort(held, axis=1) - np.sort(own, axis=1)).max(axis=1, initial=0)
+    return np.asarray(apart <= (0.5 + _SLIGHT) * step)
 
 
 def _signs(held: np.ndarray, own: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -63,9 +63,14 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if part == _STEP:
         hints = Hints(usual_calls=decoding_steps(module, calls))
         return Built(module, hints, findings=findings)
-    return Built(
-        module, Hints(usual_calls=calls, usual_words=[w for w, _ in usual], process=processor.read), findings=findings
+    hints = Hints(
+        usual_calls=calls,
+        usual_words=[words for words, _ in usual],
+        process=processor.read,
+        keeps_proportions=processor.keeps_proportions(),
+        are_generated=processor.takes_media,
     )
+    return Built(module, hints, findings=findings)
 
 
 def _configuration(place: str, keywords: dict[str, Any]) -> Any:

@@ -66,6 +66,16 @@ class Processor:
             tokenizer = self._tools[_TEXT]
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
 
+    @property
+    def takes_media(self) -> bool:
+        return bool(self._tools.keys() & _MEDIA.keys())
+
+    def keeps_proportions(self) -> bool:
+        if _IMAGE not in self._tools:
+            return False
+        images = [Image.new(image_mode(self._module), size) for size in ((96, 64), (64, 96))]
+        return len({one["pixel_values"].shape for one in self._pixels(images)}) > 1
+
     def built_in(self) -> list[tuple[str, Call]]:
         calls = self._calls({})
         return [(f"on built-in input {number}", call) for number, call in enumerate(calls, 1)]

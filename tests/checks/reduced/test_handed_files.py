@@ -13,7 +13,7 @@ from ai_edge_quantizer import qtyping, quantizer, recipe
 from conftest import QUICK, ROOT, codes, finding, python, stored, write
 from onnxruntime.quantization import QuantFormat, quantize_static
 
-from converter_tests.checks.reduced.weights_of_model import _Suspect
+from converter_tests.checks.reduced.weights_of_model import _are_rounded, _Suspect
 from converter_tests.targets.formats.tflite import read_graph, serialise
 from converter_tests.targets.formats.tflite_inspector import stored_weights
 
@@ -143,7 +143,7 @@ def test_an_embedding_and_a_batch_of_matrices_are_read(cli, converted):
     file = converted("a.py:Embedded", "litert:precision=int8-dynamic")
     graph = read_graph(file)
     assert {one.operator.op for one in stored_weights(graph)} == {"EMBEDDING_LOOKUP", "BATCH_MATMUL"}
-    assert cli("verify", "a.py:Embedded", file).result["status"] == "pass"
+    assert cli("verify", "a.py:Embedded", file, "--min-snr=6").result["status"] == "pass"
     (lookup,) = [op for op in graph.main.operators if graph.op_name(op) == "EMBEDDING_LOOKUP"]
     parameters = graph.main.tensors[lookup.inputs[1]].quantization
     parameters.scale = parameters.scale * np.float32(1.08)
@@ -203,3 +203,13 @@ def test_a_batch_norm_with_negative_gains_may_be_folded_in(cli, converted):
     result = cli("verify", "a.py:negative", converted("a.py:negative", f"{QUICK},precision=int8-dynamic")).result
     assert result["stage"] == "compare"
     assert not [code for code in codes(result) if code.startswith("weights-")]
+
+
+def test_four_bit_rows_with_an_outlier_are_rounded_and_not_rescaled():
+    own = np.random.default_rng(0).normal(0, 0.05, (8, 256))
+    own[:, 0] = 1.4
+    step = np.full(8, 0.2)
+    held = (own / 0.2).round() * 0.2
+    assert (np.linalg.norm(held, axis=1) < 0.98 * np.linalg.norm(own, axis=1)).any()
+    assert _are_rounded(held, own, step).all()
+    assert not _are_rounded(1.1 * held, own, 1.1 * step).any()

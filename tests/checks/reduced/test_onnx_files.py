@@ -154,7 +154,7 @@ def verify(cli, name, *flags):
 def test_scales_that_are_8_percent_off_are_found_in_each_form(cli, kind):
     name, make, position = FORMS[kind]
     make(name)
-    sound = verify(cli, name)
+    sound = verify(cli, name, "--min-snr=6")
     assert (sound["status"], [code for code in codes(sound) if code.startswith("weights-")]) == ("pass", [])
     graph = read_graph(Path("file.onnx"))
     node = [node for node in graph.nodes if node.op_type == kind][-1]

@@ -2,15 +2,14 @@
 
 import csv
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.errors import UsageError, some
-from ..core.files import INPUT_SUFFIXES, MIB, read_text, shown
-from .classes import Classes, plain
+from ...core.errors import UsageError, some
+from ...core.files import INPUT_SUFFIXES, MIB, read_text, shown
+from .classes import Classes, name_key, plain
 
 _MAX_LINE = 10_000
 _LABEL_TITLES = (
@@ -41,11 +40,6 @@ class Table:
     unused: list[str]  # the rows that name none of the inputs, in words
 
 
-def _key(name: str) -> str:
-    # macOS stores an accent as a character of its own, and editors do not.
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold().removeprefix("./")
-
-
 def _rows(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(read_text(path, 16 * MIB).split("\n"), 1):
         place = f"{shown(path)}, line {number}"
@@ -69,7 +63,7 @@ def _rows(path: Path) -> Iterator[_Row]:
 
 
 def _could_be_header(row: _Row) -> bool:
-    return not any(_key(cell).endswith(INPUT_SUFFIXES) or _NUMBER.fullmatch(cell) for cell in row.cells)
+    return not any(name_key(cell).endswith(INPUT_SUFFIXES) or _NUMBER.fullmatch(cell) for cell in row.cells)
 
 
 def _is_header(row: _Row, above: _Row | None, classes: Classes) -> bool:
@@ -99,7 +93,7 @@ def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
     by_name: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         for start in range(len(file.parts)):
-            name = _key("/".join(file.parts[start:]).replace("//", "/"))
+            name = name_key("/".join(file.parts[start:]).replace("//", "/"))
             for key in {name, name.removesuffix(file.suffix.casefold())}:
                 by_name[key].append(file)
     rows = [row for row in _rows(path) if any(row.cells)]
@@ -115,10 +109,10 @@ def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
                 header = row
             is_titles = header is not None and row.cells == header.cells and not _has_one_label(row, classes)
             if not is_titles and not row.is_comment:
-                name = next((cell for cell in row.cells if _key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
+                name = next((cell for cell in row.cells if name_key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
                 unused.append(f"line {row.number} ({name})")
             continue
-        matching = by_name[_key(row.cells[at])]
+        matching = by_name[name_key(row.cells[at])]
         if len(matching) > 1:
             raise UsageError(
                 f"{row.place}: {row.cells[at]} could be any of {some(map(shown, matching))}; add its folder"
@@ -133,7 +127,7 @@ def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
 
 
 def _name_column(row: _Row, titles: Sequence[str], by_name: dict[str, list[Path]]) -> int | None:
-    keys = list(map(_key, row.cells))
+    keys = list(map(name_key, row.cells))
     columns = [column for column, key in enumerate(keys) if key.endswith(INPUT_SUFFIXES)]
     if not columns:  # a name without its suffix may look just like a label or a row's number
         taken = {column for column, title in enumerate(titles) if plain(title) in (*_LABEL_TITLES, *_INDEX_TITLES)}

@@ -1,0 +1,132 @@
+"""A trained model still does its job: each output is measured as its task is, on all the user's inputs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ...core.finding import Finding, FindingKind, Severity
+from ...core.task import DEFAULT_MAX_LOSS, Side, TaskKind, TaskResult, WorstInput
+from ...model.exam import Exam, Task
+from ...model.subject import Subject
+from ..differences import OUTPUT_COUNT, OUTPUT_DTYPE, OUTPUT_SHAPE
+from ..evidence import Evidence
+from ..reduced.budget_rule import NOT_FINITE
+from . import classes, values
+from .answers import FileFails, answers, first_answers
+from .boxes import Detections
+from .embedding import Embeddings
+from .judging import Answer, Judge, Measure
+from .lines import finding_of
+from .masks import Masks
+from .pictures import Canvas
+from .tokens import Tokens
+
+_WORST = 3  # inputs that are shown, for each task
+_PICTURED = 4  # tasks
+
+FAILS_ON_INPUT = FindingKind("fails-on-input", Severity.FAULT, "{error}")
+
+
+@dataclass
+class _Sitting:
+    """One task, with the inputs on which the file has done worst so far."""
+
+    task: Task
+    judge: Judge
+    worst: list[tuple[float, Answer]] = field(default_factory=list)
+
+    def add(self, answer: Answer) -> None:
+        self.worst.append((self.judge.add(answer), answer))
+        self.worst = sorted(self.worst, key=lambda pair: -pair[0])[:_WORST]
+
+    def shown(self) -> Iterator[WorstInput]:
+        for _, answer in self.worst:
+            sides = []
+            for outputs in (answer.expected, answer.actual):
+                canvas = Canvas(answer.image, answer.size)
+                words = self.judge.show(answer, outputs, canvas)
+                sides.append(Side(words, canvas.encoded()))
+            yield WorstInput(answer.words, *sides)
+
+
+def applies(evidence: Evidence) -> bool:
+    is_malformed = any(map(evidence.has, (OUTPUT_COUNT, OUTPUT_SHAPE, OUTPUT_DTYPE, NOT_FINITE)))
+    return evidence.subject.exam is not None and not is_malformed
+
+
+def run(evidence: Evidence) -> Iterator[Finding]:
+    exam = evidence.subject.exam
+    assert exam is not None
+    sittings = _sittings(evidence.subject, exam)
+    try:
+        for number, answer in enumerate(answers(evidence, exam)):
+            for sitting in sittings:
+                labels = sitting.task.labels
+                for row in (replace(answer, truth=labels.truth(number)) if labels else answer).rows(exam.rows):
+                    sitting.add(row)
+    except FileFails as error:
+        yield FAILS_ON_INPUT(error=str(error))
+        return
+    for place, sitting in enumerate(sittings):
+        yield from _concluded(evidence, exam, sitting, worst=tuple(sitting.shown()) if place < _PICTURED else ())
+
+
+def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[WorstInput, ...]) -> Iterator[Finding]:
+    criteria = evidence.case.criteria
+    task = sitting.task
+    # A user who has set a rule for an output is not also held to the default one.
+    has_own_rule = task.kind is TaskKind.VALUES and not task.labels and criteria.has_own_budget(task.name)
+    if task.labels and isinstance(sitting.judge, classes.OneClass):
+        evidence.figures.recognition = sitting.judge.recognition()
+        has_own_rule = criteria.max_errors is not None
+    max_loss = DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss
+    findings = []
+    for order, measure in enumerate(sitting.judge.measures()):
+        result = _result(task, measure, exam.inputs * exam.rows, worst)
+        if not math.isnan(measure.pytorch + measure.converted):
+            evidence.figures.tasks += (replace(result, worst=()) if order else result,)
+        findings.append(finding_of(result, measure, max_loss))
+    if exam.decides and (criteria.max_loss is not None or not has_own_rule):
+        yield min(findings, key=lambda finding: list(Severity).index(finding.severity))  # the gravest
+
+
+def _sittings(subject: Subject, exam: Exam) -> list[_Sitting]:
+    first = first_answers(subject, exam)
+    return [_Sitting(task, _judge(task, first, subject.input_names, exam.class_names)) for task in exam.tasks]
+
+
+def _judge(task: Task, first: Sequence[Answer], input_names: Sequence[str], class_names: Sequence[str]) -> Judge:
+    match task.kind:
+        case TaskKind.CLASSES:
+            return classes.judge_for(task, first, class_names)
+        case TaskKind.BOXES:
+            return Detections(task)
+        case TaskKind.MASKS:
+            return Masks(task, first)
+        case TaskKind.EMBEDDING:
+            return Embeddings(task, input_names)
+        case TaskKind.TOKENS:
+            return Tokens(task, first, input_names)
+        case TaskKind.VALUES:
+            return values.Growth(task, first) if task.labels else values.Errors(task, first)
+
+
+def _result(task: Task, measure: Measure, inputs: int, worst: tuple[WorstInput, ...]) -> TaskResult:
+    def plain(number: float) -> float:
+        return 0.0 if math.isnan(number) else float(f"{number:.6g}")
+
+    return TaskResult(
+        task.name,
+        task.kind,
+        measure.metric,
+        plain(measure.pytorch),
+        plain(measure.converted),
+        inputs,
+        loss=plain(measure.loss.value),
+        least_loss=plain(measure.loss.low),
+        most_loss=plain(measure.loss.high),
+        labelled=task.labels is not None,
+        lower_is_better=measure.lower_is_better,
+        chosen=task.chosen,
+        worst=worst,
+    )

@@ -1,0 +1,44 @@
+"""Reads the right answers for the user's inputs, from the formats in which people have them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.errors import UsageError
+from ...core.files import shown, walk
+from ...core.task import TaskKind
+from . import arrays, coco, masks, of_classes, yolo
+from .request import Read, Request
+
+
+@dataclass(frozen=True)
+class Format:
+    words: str
+    tasks: tuple[TaskKind, ...]  # that its labels can serve, the likeliest first
+    read: Callable[[Request], Read]
+
+
+CLASSES = Format("classes", (TaskKind.CLASSES, TaskKind.EMBEDDING), of_classes.read)
+NEXT = Format("next tokens", (TaskKind.TOKENS,), arrays.read_next)
+YOLO = Format("YOLO boxes", (TaskKind.BOXES,), yolo.read)
+COCO = Format("COCO boxes or keypoints", (TaskKind.BOXES, TaskKind.VALUES), coco.read)
+MASKS = Format("masks", (TaskKind.MASKS,), masks.read)
+ARRAYS = Format("arrays", tuple(kind for kind in TaskKind if kind is not TaskKind.BOXES), arrays.read)
+
+_FILES = {".yaml": YOLO, ".yml": YOLO, ".json": COCO, ".npy": ARRAYS, ".npz": ARRAYS}
+_IN_FOLDERS = {".png": MASKS, ".npy": ARRAYS, ".txt": YOLO}
+
+
+def format_of(source: str | Path) -> Format:
+    if isinstance(source, str):
+        return NEXT if source == "next" else CLASSES
+    if not source.is_dir():
+        return _FILES.get(source.suffix.lower(), CLASSES)
+    suffixes = [Path(file).suffix.lower() for file in walk(str(source))]
+    commonest = max(_IN_FOLDERS, key=suffixes.count)
+    if commonest not in suffixes:
+        raise UsageError(
+            f"{shown(source)} holds no .png masks, .npy arrays or YOLO .txt files. "
+            "If each image lies in a folder named after its class, give --labels folder"
+        )
+    return _IN_FOLDERS[commonest]
