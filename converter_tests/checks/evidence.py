@@ -1,14 +1,12 @@
 """All that a check may look at."""
 
 import functools
-import zipfile
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ..core.arrays import write_npz
 from ..core.artifact import Precision
 from ..core.case import Case
 from ..core.finding import Finding, FindingKind, Severity
@@ -97,8 +95,5 @@ class Evidence:
         """Keep the sample that a failure is about, in a form that `--input` reads."""
         sample = self.subject.samples[place]
         path = self.folder / "failing-input.npz"
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an input called `file` for its own argument
-            for name, array in zip(self.subject.input_names, self.subject.arrays(place), strict=True):
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
+        write_npz(path, dict(zip(self.subject.input_names, self.subject.arrays(place), strict=True)))
         self.figures.failing_input = FailingInput(place, sample.words, sample.is_probe, str(path), sample.id)

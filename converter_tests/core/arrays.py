@@ -1,9 +1,9 @@
-"""Reads numpy files without ever unpickling."""
+"""Reads and writes numpy files, without ever pickling."""
 
 import contextlib
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -60,3 +60,10 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     if not arrays:
         raise UsageError(f"{shown(path)} holds no array")
     return arrays
+
+
+def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an array called `file` for its own argument
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -7,6 +7,7 @@ from .arithmetic import GpuUse
 from .artifact import TensorInfo
 from .errors import Fault
 from .finding import Finding
+from .repair import Repair
 from .task import TaskResult
 
 
@@ -158,7 +159,7 @@ class Culprit:
     error: str = ""
     failures: int = 0
     attempts: int = 0
-    blame: str = "unknown"  # converter, runtime, model or unknown
+    blame: str = "unknown"  # converter, runtime, model, precision or unknown
     others_remain: bool | None = None
     complete: bool = True  # false when the time budget ended the search
     notes: tuple[str, ...] = ()
@@ -166,6 +167,8 @@ class Culprit:
     fixes_model: bool | None = None  # whether the whole model passes with that fix
     same_line: bool = False  # the other faults are other calls of the same line
     cause: str = ""  # the name of the fault, if it is a known one
+    fixed_file: str | None = None  # a quantized file that was seen to pass, on inputs that the search did not use
+    repair: Repair | None = None
 
 
 @dataclass(frozen=True)

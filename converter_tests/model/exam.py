@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,13 @@ from ..sources.built import Call
 
 Decode = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 ENOUGH = 30  # inputs. Fewer could hide a loss of 10%, so the budget of noise stays in force beside the task
+
+
+class Half(IntEnum):
+    """Every other input. `explain` searches on one half, and checks its fix on the other."""
+
+    FIRST = 0
+    SECOND = 1
 
 
 @dataclass(frozen=True)
@@ -48,14 +56,21 @@ class Exam:
     decode: Decode | None = None
     class_names: Sequence[str] = ()
     rows: int = 1  # examples in each input's batch
+    half: Half | None = None
+
+    @property
+    def numbers(self) -> range:
+        """Those of the inputs that count."""
+        every = range(self.held + len(self.further))
+        return every if self.half is None else every[self.half :: 2]
 
     @property
     def inputs(self) -> int:
-        return self.held + len(self.further)
+        return len(self.numbers)
 
     @property
     def has_enough(self) -> bool:
-        return self.inputs * self.rows >= ENOUGH
+        return (self.held + len(self.further)) * self.rows >= ENOUGH
 
     @property
     def unordered(self) -> set[int]:

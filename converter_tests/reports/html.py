@@ -10,7 +10,7 @@ import jinja2
 
 from ..core.result import Result, Status
 from ..core.store import Report
-from . import messages, plots, support
+from . import messages, plots, repairs, support
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _LEADING = 3
@@ -24,6 +24,7 @@ def _links(result: Result, folder: Path) -> list[tuple[str, str]]:
     reproducer = result.culprit and result.culprit.reproducer
     files = {
         "reproducer": reproducer and os.path.join(reproducer, "README.md"),
+        "fixed file": result.culprit and result.culprit.fixed_file,
         "converted file": result.artifact,
         "failing input": result.failing_input and result.failing_input.file,
         "log": result.log,
@@ -69,5 +70,6 @@ def render(report: Report, folder: Path = Path()) -> str:
         leading=_leading(causes),
         links=lambda result: _links(result, folder),
         plots=plots,
+        cost_words=repairs.cost_words,
     )
     return messages.printable(page)

@@ -15,6 +15,7 @@ from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Suppo
 from ..core.store import SELECTION
 from ..core.task import Chosen, TaskKind, TaskResult, counted
 from . import support
+from .repairs import repair_lines
 
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
@@ -130,6 +131,8 @@ def fix_check(culprit: Culprit) -> str:
 
 
 def culprit_lines(culprit: Culprit) -> list[str]:
+    if culprit.repair:
+        return list(repair_lines(culprit.repair))
     others = {True: "others remain without this part", False: "none: the rest of the model passes", None: "not checked"}
     lines = [f"culprit: {culprit.module or 'the forward of the model itself'}", *(f"  {op}" for op in culprit.ops)]
     if culprit.source:
@@ -140,6 +143,8 @@ def culprit_lines(culprit: Culprit) -> list[str]:
     if culprit.fix:
         advice, *code = culprit.fix.splitlines()
         lines += [f"fix: {advice}", *(f"    {line}" for line in code), f"checked: {fix_check(culprit)}"]
+    else:
+        lines.append("fix: none is known")
     if culprit.reproducer:
         lines.append(f"reproducer: {shown(culprit.reproducer)} (it contains this part's weights and inputs)")
     return [*lines, *(f"note: {note}" for note in culprit.notes)]

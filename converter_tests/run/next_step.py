@@ -18,7 +18,7 @@ def with_next_step(case: Case, result: Result, out: Path) -> Result:
     converter_failed = result.failed and not result.wrong_call and result.stage is not Stage.BUILD
     if not (has_name and converter_failed):
         return result
-    return replace(result, explain_command=_explain_command(failing_sample(case, result), out))
+    return replace(result, explain_command=command_for("explain", failing_sample(case, result), out))
 
 
 def failing_sample(case: Case, result: Result) -> Case:
@@ -31,11 +31,11 @@ def failing_sample(case: Case, result: Result) -> Case:
     )
 
 
-def _explain_command(case: Case, out: Path) -> str:
-    """The command that explains exactly this case, wherever its settings came from."""
+def command_for(verb: str, case: Case, out: Path, *flags: str) -> str:
+    """Return the command for exactly this case, wherever its settings came from."""
     name = os.path.join(".", case.model.name) if case.model.name.startswith("-") else case.model.name
-    words = ["converter-tests", "explain", name, "--target", case.target.label]
-    words += [*as_flags(case.recipe), *as_flags(case.criteria)]
+    words = ["converter-tests", verb, name, "--target", case.target.label]
+    words += [*as_flags(case.recipe), *as_flags(case.criteria), *flags]
     if out != Settings().out:
         words.append(f"--out={shown(out)}")
     return shlex.join(words)

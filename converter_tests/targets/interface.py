@@ -36,6 +36,9 @@ class Workspace:
     folder: Path
     threads: int = 1
     low_memory: bool = False
+    # For a search that quantizes one file many times, what each calibrator has observed of it.
+    calibrations: dict[str, Any] | None = None
+    writes_recipe: bool = False  # a quantizer leaves its settings in `recipe.json`
 
 
 @dataclass(frozen=True)

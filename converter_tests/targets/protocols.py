@@ -55,6 +55,9 @@ class FileGraph(Protocol):
     def label(self) -> str:
         """The precision, or a finer word for it."""
 
+    def stored_shape(self, key: Any, /) -> tuple[int, ...]:
+        """Return the shape of a stored tensor, or nothing for any other."""
+
     def float_ops(self) -> tuple[str, ...]:
         """Return the kinds of operator that are left in float, each with its count."""
 

@@ -10,6 +10,10 @@ from .flow import Converter, Flow, Option, Runtime, Takes, choice
 _LAYOUT = {"layout": Option(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)}
 _DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
 _PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
+_TUNING = {
+    "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),
+    "keep_float": Option((), "layers that stay in float, by their PyTorch names: [head,forward]", kind=tuple),
+}
 _QUANTIZING = {**_PRECISION, "io": choice("the type of an int8 file's inputs and outputs", "float", "int", "uint8")}
 
 _LITERT_TORCH = Converter(
@@ -29,7 +33,7 @@ _AI_EDGE_QUANTIZER = Converter(
     ("ai_edge_quantizer",),
     {
         **_QUANTIZING,
-        "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),
+        **_TUNING,
         "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path),
     },
 )
@@ -124,7 +128,7 @@ FLOWS = (
         "torch.onnx.export, run in ONNX Runtime",
         (replace(TORCH_ONNX, options={**TORCH_ONNX.options, **_DYNAMIC}),),
         _ONNX_RUNTIME,
-        Converter("onnx_quantizer", options=_PRECISION),
+        Converter("onnx_quantizer", options={**_PRECISION, **_TUNING}),
         rules.validate_onnx,
         workarounds=({"optimization": "off"}, {"exporter": "dynamo"}, {"exporter": "torchscript"}),
     ),

@@ -85,10 +85,21 @@ def validate_litert(options: Options) -> None:
         raise UsageError(
             f"litert: a recipe decides the type of inputs and outputs itself; leave out io={options['io']}"
         )
+    if options["recipe"] and options["keep_float"]:
+        raise UsageError("litert: a recipe decides what stays in float itself; leave out keep_float")
+    _validate_tuning("litert", options)
+
+
+def _validate_tuning(name: str, options: Options) -> None:
     if options["calibrator"] != "auto" and options["precision"] != Precision.INT8:
         raise UsageError(
-            f"litert: only precision=int8 is calibrated, so calibrator={options['calibrator']} cannot apply"
+            f"{name}: only precision=int8 is calibrated, so calibrator={options['calibrator']} cannot apply"
         )
+    if options["keep_float"] and options["precision"] == Precision.FP32:
+        raise UsageError(f"{name}: keep_float needs a precision, such as precision=int8")
+    numbers = [one for one in options["keep_float"] if not isinstance(one, str | int)]
+    if numbers:
+        raise UsageError(f'{name}: put a layer such as {numbers[0]} in quotes, as in keep_float=["{numbers[0]}"]')
 
 
 def validate_tinynn(options: Options) -> None:
@@ -109,6 +120,7 @@ def validate_onnx(options: Options) -> None:
     if not options["providers"]:
         raise UsageError("onnx: providers cannot be empty")
     _validate_dynamic("onnx", options)
+    _validate_tuning("onnx", options)
 
 
 def _validate_dynamic(name: str, options: Options) -> None:

@@ -43,9 +43,9 @@ def report(progress: Any) -> None:
         _send("progress", progress)
 
 
-def count(done: int, total: int) -> None:
-    """Tell the parent how many of its inputs a long pass has behind it."""
-    if _parent and total > _FEW and (done == total or done % (total // _FEW) == 0):
+def count(done: int, total: int, always: bool = False) -> None:
+    """Tell the parent how much of a long pass is done. `always` is for few steps that are each slow."""
+    if _parent and (always or (total > _FEW and (done == total or done % (total // _FEW) == 0))):
         _send("count", None if done == total else (done, total))
 
 

@@ -1,9 +1,10 @@
 """The conventional serial check and `python -m unittest converter_tests`, side by side on the same models.
 
-    .venv/bin/python scripts/benchmarks/benchmark_speed.py [CONVERTER...] [--models MODEL...] [--rounds 3]
+    .venv/bin/python scripts/benchmarks/benchmark_speed.py [CONVERTER...] [--models MODEL...] [--rounds 3] [--memory]
 
 Without a CONVERTER it takes each one that is installed. Each run is a process of its own in an empty folder, timed from
-start to exit. Memory is the peak PSS of its whole process tree.
+start to exit. With --memory it gives the peak PSS of each mode's process tree instead. Watching that takes a tenth of a
+core, which would slow only the run that fills the cores.
 """
 
 import argparse
@@ -50,12 +51,13 @@ class Round:
     stages: Counter[str]  # the suite's seconds, over all its workers
 
 
-def measure(command: Sequence[str], ci: bool = False) -> Run:
+def measure(command: Sequence[str], ci: bool = False, watch: bool = True) -> Run:
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         environ = {**os.environ, "IS_CI": str(int(ci)), "CI": "0", "ORT_DISABLE_TELEMETRY": "1"}
         process = psutil.Popen([sys.executable, *command], env=environ, stdout=output, stderr=output)
-        peak = _peak_until_exit(process)
+        peak = _peak_until_exit(process) if watch else 0
+        process.wait()
         seconds = time.perf_counter() - started
         output.seek(0)
         if process.returncode:
@@ -82,11 +84,15 @@ def _peak_until_exit(process: psutil.Popen) -> int:
     return peak
 
 
-def one_round(converter: str, models: Sequence[str]) -> Round:
+def start_afresh(converter: str, models: Sequence[str]) -> None:
     Path("setup.cfg").write_text(f"[converter_tests]\ntarget = {converter}\nmodels = {' '.join(models)}\n")
     shutil.rmtree("out", ignore_errors=True)
-    conventional = measure([CONVENTIONAL, converter, *models])
-    suite = measure(SUITE)
+
+
+def one_round(converter: str, models: Sequence[str]) -> Round:
+    start_afresh(converter, models)
+    conventional = measure([CONVENTIONAL, converter, *models], watch=False)
+    suite = measure(SUITE, watch=False)
     results = store.load(Path("out")).results
     if sum(map(bool, results)) != len(models):
         sys.exit(f"not every model passed on {converter}, so the two checks did not do the same work")
@@ -106,20 +112,15 @@ def speed_row(label: str, rounds: Sequence[Round]) -> tuple[str, ...]:
     )
 
 
-def print_other_modes(label: str, converter: str, rounds: Sequence[Round]) -> None:
-    """Run the last round's suite again, as after a change to the converter, and then under IS_CI."""
-    shutil.rmtree(Path("out", converter))
-    runs = {
-        "the conventional check": [one.conventional for one in rounds],
-        "this suite, with nothing cached": [one.suite for one in rounds],
-        "with PyTorch's side cached": [measure(SUITE)],
-        "under `IS_CI`": [measure(SUITE, ci=True)],
-    }
-    rows = [
-        (name, f"{median(one.seconds for one in same):.0f}", f"{median(one.peak for one in same):.2f}")
-        for name, same in runs.items()
-    ]
-    print_table((label, "seconds", "peak GB"), rows)
+def print_modes(converter: str, models: Sequence[str]) -> None:
+    start_afresh(converter, models)
+    runs = {"the conventional check": measure([CONVENTIONAL, converter, *models])}
+    runs["this suite, with nothing cached"] = measure(SUITE)
+    shutil.rmtree(Path("out", converter))  # as after a change to the converter
+    runs["with PyTorch's side cached"] = measure(SUITE)
+    runs["under `IS_CI`"] = measure(SUITE, ci=True)
+    rows = [(name, f"{run.seconds:.0f}", f"{run.peak:.2f}") for name, run in runs.items()]
+    print_table((f"{len(models)} models on `{converter}`", "seconds", "peak GB"), rows)
 
 
 def main() -> None:
@@ -127,6 +128,7 @@ def main() -> None:
     parser.add_argument("converters", nargs="*", metavar="CONVERTER", help=", ".join(PACKAGES))
     parser.add_argument("--models", nargs="+")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     converters = arguments.converters or [name for name, package in PACKAGES.items() if package_folder(package)]
     if set(converters) - PACKAGES.keys():
@@ -136,12 +138,13 @@ def main() -> None:
         work.insert(0, ("tinynn", EIGHT.split()))
     rows: list[tuple[str, ...]] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if arguments.memory:
+            print_modes(*work[0])
+            return
         for converter, models in work:
             label = f"{len(models)} models on `{converter}`"
             # In rounds, so that a slow spell of the machine falls on both alike.
             rounds = [one_round(converter, models) for _ in range(arguments.rounds)]
-            if not rows:
-                print_other_modes(label, converter, rounds)
             rows.append(speed_row(label, rounds))
     print_table(("work", "conventional", "this suite", "speed", "each round", "the converter's share"), rows)
 

@@ -65,22 +65,32 @@ def _measured(name: str, folder: Path) -> Iterator[Entry]:
         own = study.metric(list(map(study.call, study.held_out)))
     for target, make in (("litert", task_files.tflite_files), ("onnx", task_files.onnx_files)):
         source = _float_file(study.name, flags, target, folder / target)
-        ports = [port for port in source.file_inputs if port.model_name]
-        output = source.file_outputs[0]
-        calibration, held_out = (
-            [{port.name: _as_held(one[port.model_name], port) for port in ports} for one in data]
-            for data in (study.calibration, study.held_out)
-        )
-        for path in make(Path(str(source.artifact)), calibration):
+        for path in make(Path(str(source.artifact)), feeds(source, study.calibration)):
             try:
-                outputs = [torch.from_numpy(one) for one in map(task_files.runner(path, output.name), held_out)]
+                loss = true_loss(study, own, source, path)
             except RuntimeError as error:
                 print(f"{name} {path.name} is left out, since it does not run: {error}", file=sys.stderr)
                 continue
-            metric = study.metric([one.permute(0, 3, 1, 2) for one in outputs] if output.layout == "nhwc" else outputs)
-            loss = (metric - own) / own if study.lower_is_better else (own - metric) / own
-            print(f"{name} {path.name}: {own:.4g} to {metric:.4g}", file=sys.stderr, flush=True)
+            print(f"{name} {path.name}: loses {loss:.1%} of {own:.4g}", file=sys.stderr, flush=True)
             yield {"model": name, "name": study.name, "flags": flags, "file": str(path), "own": own, "loss": loss}
+
+
+def true_loss(study: Any, own: float, result: Result, path: Path) -> float:
+    """`own` is PyTorch's metric, and `result` tells the file's inputs and outputs."""
+    import task_files
+    import torch
+
+    output = result.file_outputs[0]
+    outputs = [
+        torch.from_numpy(one) for one in map(task_files.runner(path, output.name), feeds(result, study.held_out))
+    ]
+    metric = study.metric([one.permute(0, 3, 1, 2) for one in outputs] if output.layout == "nhwc" else outputs)
+    return float((metric - own) / own if study.lower_is_better else (own - metric) / own)
+
+
+def feeds(result: Result, data: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    ports = [port for port in result.file_inputs if port.model_name]
+    return [{port.name: _as_held(one[port.model_name], port) for port in ports} for one in data]
 
 
 def _as_held(tensor: Any, port: TensorInfo) -> Any:

@@ -62,8 +62,10 @@ RUNS = {
     "onnx-data": "compare_onnx_runner.py",
     "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
     "tasks": "benchmark_tasks.py",
+    "repairs": "benchmark_repairs.py",
     "validation": "benchmark_validation.py",
     **{f"speed-{target}": f"benchmark_speed.py {target}" for target in ZOO_TARGETS},
+    "memory": "benchmark_speed.py tinynn --memory",
     "scale": "benchmark_scale.py",
 }
 

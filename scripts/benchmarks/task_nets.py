@@ -28,7 +28,7 @@ class _Net(nn.Module):
         return F.cross_entropy(self(images), torch.stack(list(answers)))
 
     def fit(self) -> None:
-        data = [type(self).scene(seed) for seed in range(1500)]
+        data = [self.scene(seed) for seed in range(1500)]
         optimiser = torch.optim.AdamW(self.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=self.steps)
         for _ in range(self.steps):
@@ -41,7 +41,7 @@ class _Net(nn.Module):
 
 
 class Classifier(_Net):
-    scene = task_scenes.textures
+    scene = staticmethod(task_scenes.textures)
 
     def __init__(self, outputs: int = 12) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Classifier(_Net):
 
 
 class Embedder(Classifier):
-    scene = task_scenes.fabrics
+    scene = staticmethod(task_scenes.fabrics)
 
     def __init__(self) -> None:
         super().__init__(32)
@@ -67,7 +67,7 @@ class Embedder(Classifier):
 
 
 class Segmenter(_Net):
-    scene = task_scenes.regions
+    scene = staticmethod(task_scenes.regions)
 
     def __init__(self, outputs: int = 4) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class Segmenter(_Net):
 
 
 class Denoiser(Segmenter):
-    scene = task_scenes.grainy
+    scene = staticmethod(task_scenes.grainy)
 
     def __init__(self) -> None:
         super().__init__(3)
@@ -95,7 +95,7 @@ class Keypoints(_Net):
     """It gives pixels, by a soft-argmax over heat maps."""
 
     custom_input_shape = (1, 3, SIZE, SIZE)
-    scene = task_scenes.dots
+    scene = staticmethod(task_scenes.dots)
     steps = 600
     centres: Tensor
 
@@ -117,7 +117,7 @@ class Detector(_Net):
     """It gives 7 x 256 as YOLO does: centre, width and height as shares of the image, then three class scores."""
 
     custom_input_shape = (1, 3, SIZE, SIZE)
-    scene = task_scenes.boxes
+    scene = staticmethod(task_scenes.boxes)
     steps = 900
     centres: Tensor
 

@@ -141,7 +141,8 @@ _PUBLISHED = {
     "SST-2": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
 }
-NAMES = (*_PUBLISHED, *_NETS)
+NETS = tuple(_NETS)
+NAMES = (*_PUBLISHED, *NETS)
 
 
 def study(name: str, folder: Path) -> Study:

@@ -11,6 +11,9 @@ from ..evidence import Evidence
 
 SATURATES = FindingKind("saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs")
 LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {operators:100}")
+NOT_INTEGER_ONLY = FindingKind(
+    "not-integer-only", Severity.NOTE, "keep_float leaves layers in float, which an integer-only accelerator cannot run"
+)
 NO_FLOAT_FILE = FindingKind(
     "no-float-file",
     Severity.UNCHECKED,
@@ -48,6 +51,8 @@ def run(evidence: Evidence) -> Iterator[Finding]:
         yield SATURATES(name, count=count, total=len(evidence.subject.ordinary))
     if figures.float_ops:
         yield LEFT_IN_FLOAT(operators=list(figures.float_ops))
+    if file.tools.options.get("keep_float") and file.artifact.precision is Precision.INT8:
+        yield NOT_INTEGER_ONLY()
     if strict is None:
         yield NO_FLOAT_FILE()
 

@@ -37,16 +37,17 @@ def first_answers(subject: Subject, exam: Exam) -> list[Answer]:
     return [row for one in subject.ordinary for row in answer_of(exam, one, one.expected).rows(exam.rows)]
 
 
-def answers(evidence: Evidence, exam: Exam) -> Iterator[Answer]:
-    """Yield an answer for each of the user's inputs."""
-    held = zip(evidence.subject.samples[: exam.held], evidence.file.ran, strict=False)
-    for number, (sample, actual) in enumerate(itertools.chain(held, _further(evidence, exam))):
-        yield answer_of(exam, sample, _measurable(evidence.subject, exam, sample, actual))
-        evidence.on_progress(number + 1, exam.inputs)
+def paired(evidence: Evidence, exam: Exam) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
+    """Yield the number of each input that counts, its sample, and the file's outputs."""
+    held = ((one, evidence.subject.samples[one], evidence.file.ran[one]) for one in exam.numbers if one < exam.held)
+    for done, triple in enumerate(itertools.chain(held, _further(evidence, exam)), 1):
+        yield triple
+        evidence.on_progress(done, exam.inputs)
 
 
-def _further(evidence: Evidence, exam: Exam) -> Iterator[tuple[Sample, Sequence[np.ndarray]]]:
-    if not exam.further:
+def _further(evidence: Evidence, exam: Exam) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
+    numbers = [number for number in exam.numbers if number >= exam.held]
+    if not numbers:
         return
     subject = evidence.subject
     runner = evidence.runner
@@ -56,7 +57,8 @@ def _further(evidence: Evidence, exam: Exam) -> Iterator[tuple[Sample, Sequence[
     for place in range(len(earlier)):
         runner.run(subject.arrays(place))
     with model.called(after=[sample.inputs for sample in earlier]):
-        for words, call in _read_ahead(exam.further):
+        further = [exam.further[number - exam.held] for number in numbers]
+        for number, (words, call) in zip(numbers, _read_ahead(further), strict=True):
             inputs = model.flatten(call)
             sample = Sample("further", SampleKind.GIVEN, words, inputs)
             subject.require_fitting(sample)
@@ -70,7 +72,7 @@ def _further(evidence: Evidence, exam: Exam) -> Iterator[tuple[Sample, Sequence[
                 actual = runner.run(list(map(to_numpy, inputs)))
             except Exception as error:
                 raise FileFails(f"the file raises {words}: {describe(error)}") from error
-            yield sample, actual
+            yield number, sample, actual
 
 
 def _read_ahead(further: Sequence[Further]) -> Iterator[tuple[str, Call]]:
@@ -81,7 +83,7 @@ def _read_ahead(further: Sequence[Further]) -> Iterator[tuple[str, Call]]:
             yield one.words, waiting.pop(0).result()
 
 
-def _measurable(subject: Subject, exam: Exam, sample: Sample, actual: Sequence[np.ndarray]) -> list[np.ndarray]:
+def measurable(subject: Subject, exam: Exam, sample: Sample, actual: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Return the file's outputs. Where both sides have no number, as at padding, that is no fault."""
     for place, (name, own, found) in enumerate(zip(subject.names, sample.expected, actual, strict=True)):
         if own.shape != found.shape:

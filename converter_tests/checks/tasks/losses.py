@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...core.finding import Finding, FindingKind, Severity
+from ...core.model_settings import Criteria
 from ...core.task import DEFAULT_MAX_LOSS, Side, TaskKind, TaskResult, WorstInput
 from ...model.exam import Exam, Task
 from ...model.subject import Subject
@@ -12,7 +13,7 @@ from ..differences import OUTPUT_COUNT, OUTPUT_DTYPE, OUTPUT_SHAPE
 from ..evidence import Evidence
 from ..reduced.budget_rule import NOT_FINITE
 from . import classes, values
-from .answers import FileFails, answers, first_answers
+from .answers import FileFails, answer_of, first_answers, measurable, paired
 from .boxes import Detections
 from .embedding import Embeddings
 from .judging import Answer, Judge, Measure
@@ -39,6 +40,13 @@ class _Sitting:
         self.worst.append((self.judge.add(answer), answer))
         self.worst = sorted(self.worst, key=lambda pair: -pair[0])[:_WORST]
 
+    def decides(self, criteria: Criteria) -> bool:
+        """A user who has set a rule for an output is not also held to the default one."""
+        task = self.task
+        has_own_noise = task.kind is TaskKind.VALUES and not task.labels and criteria.has_own_budget(task.name)
+        has_own_count = task.labels and isinstance(self.judge, classes.OneClass) and criteria.max_errors is not None
+        return criteria.max_loss is not None or not (has_own_noise or has_own_count)
+
     def shown(self) -> Iterator[WorstInput]:
         for _, answer in self.worst:
             sides = []
@@ -49,6 +57,21 @@ class _Sitting:
             yield WorstInput(answer.words, *sides)
 
 
+class Sittings:
+    """A judge for each of a model's tasks."""
+
+    def __init__(self, subject: Subject, exam: Exam) -> None:
+        first = first_answers(subject, exam)
+        self._rows = exam.rows
+        self.all = [_Sitting(task, _judge(task, first, subject.input_names, exam.class_names)) for task in exam.tasks]
+
+    def add(self, number: int, answer: Answer) -> None:
+        for sitting in self.all:
+            labels = sitting.task.labels
+            for row in (replace(answer, truth=labels.truth(number)) if labels else answer).rows(self._rows):
+                sitting.add(row)
+
+
 def applies(evidence: Evidence) -> bool:
     is_malformed = any(map(evidence.has, (OUTPUT_COUNT, OUTPUT_SHAPE, OUTPUT_DTYPE, NOT_FINITE)))
     return evidence.subject.exam is not None and not is_malformed
@@ -57,28 +80,22 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     exam = evidence.subject.exam
     assert exam is not None
-    sittings = _sittings(evidence.subject, exam)
+    sittings = Sittings(evidence.subject, exam)
     try:
-        for number, answer in enumerate(answers(evidence, exam)):
-            for sitting in sittings:
-                labels = sitting.task.labels
-                for row in (replace(answer, truth=labels.truth(number)) if labels else answer).rows(exam.rows):
-                    sitting.add(row)
+        for number, sample, actual in paired(evidence, exam):
+            sittings.add(number, answer_of(exam, sample, measurable(evidence.subject, exam, sample, actual)))
     except FileFails as error:
         yield FAILS_ON_INPUT(error=str(error))
         return
-    for place, sitting in enumerate(sittings):
+    for place, sitting in enumerate(sittings.all):
         yield from _concluded(evidence, exam, sitting, worst=tuple(sitting.shown()) if place < _PICTURED else ())
 
 
 def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[WorstInput, ...]) -> Iterator[Finding]:
     criteria = evidence.case.criteria
     task = sitting.task
-    # A user who has set a rule for an output is not also held to the default one.
-    has_own_rule = task.kind is TaskKind.VALUES and not task.labels and criteria.has_own_budget(task.name)
     if task.labels and isinstance(sitting.judge, classes.OneClass):
         evidence.figures.recognition = sitting.judge.recognition()
-        has_own_rule = criteria.max_errors is not None
     max_loss = DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss
     findings = []
     for order, measure in enumerate(sitting.judge.measures()):
@@ -86,13 +103,8 @@ def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[W
         if not math.isnan(measure.pytorch + measure.converted):
             evidence.figures.tasks += (replace(result, worst=()) if order else result,)
         findings.append(finding_of(result, measure, max_loss))
-    if exam.decides and (criteria.max_loss is not None or not has_own_rule):
+    if exam.decides and sitting.decides(criteria):
         yield min(findings, key=lambda finding: list(Severity).index(finding.severity))  # the gravest
-
-
-def _sittings(subject: Subject, exam: Exam) -> list[_Sitting]:
-    first = first_answers(subject, exam)
-    return [_Sitting(task, _judge(task, first, subject.input_names, exam.class_names)) for task in exam.tasks]
 
 
 def _judge(task: Task, first: Sequence[Answer], input_names: Sequence[str], class_names: Sequence[str]) -> Judge:

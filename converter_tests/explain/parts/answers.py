@@ -25,10 +25,11 @@ from ..part import CallTree, Part, Request
 from . import modules
 from .frozen import frozen_line
 from .remedies import REMEDIES, remedied
+from .repair import repair
 from .reproducer import write_reproducer
 from .subjects import exported, subject_of, whole
 
-__all__ = ["call_tree", "locate", "operators", "remedies", "same_lines", "test_part", "write_reproducer"]
+__all__ = ["call_tree", "locate", "operators", "remedies", "repair", "same_lines", "test_part", "write_reproducer"]
 
 _OPERATORS_SHOWN = 30
 _UNFREEZE = "Keep it in tensors: torch.where for an `if`, and no int(), float(), len() or .item()"
@@ -72,6 +73,9 @@ def test_part(request: Request) -> Result:
     case = request.job.case
     # The budget of one of the whole model's outputs does not hold for a part's.
     criteria = replace(case.criteria, min_snr=tuple(pair for pair in case.criteria.min_snr if not pair[0]))
+    if request.part.module or request.part.nodes:  # nor do the names of its layers
+        options = tuple(option for option in case.target.options if option[0] != "keep_float")
+        case = replace(case, target=replace(case.target, options=options))
     job = Job(replace(case, criteria=criteria), request.folder, low_memory=request.job.low_memory)
 
     def steps(stages: Stages) -> None:

@@ -10,7 +10,7 @@ from ...config.settings import Settings
 from ...core.case import Case
 from ...core.files import clear
 from ...core.finding import FindingKind, Severity
-from ...core.job import Job
+from ...core.job import Count, Job
 from ...core.model_settings import Weights
 from ...core.ownership import make_room, record_case
 from ...core.result import Result, Stage, Status
@@ -20,12 +20,14 @@ from ...run.cache import write_record
 from ...run.keeping import folder_clear_of, named_files
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
-from ...run.pool import Outcome, Pool
+from ...run.pool import Outcome, Pool, Task
 from ..part import WORKER, Part
 from .description import Description
 from .narrowing import candidates, narrow
+from .repairing import is_repairable, repaired
 from .searcher import OutOfTime, Searcher
 
+_QUIET = 10  # seconds
 _WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
 
 NOTHING_TO_EXPLAIN = FindingKind(
@@ -63,11 +65,14 @@ def explain_case(
     began = time.monotonic()
     own = replace(job, folder=folder_clear_of(job.folder / "explain", named_files([job.case])))
     make_room(own.folder, settings.out)
+
+    def say_when(line: str) -> None:
+        say(f"[{time.monotonic() - began:4.0f} s] {line}")
+
     try:
-        with Pool([*preload_for([own]), WORKER], settings.workers, settings.memory, _is_sound) as pool:
-            searcher = Searcher(
-                own, pool, settings.timeout, lambda line: say(f"[{time.monotonic() - began:4.0f} s] {line}")
-            )
+        preload = [*preload_for([own]), WORKER]
+        with Pool(preload, settings.workers, settings.memory, _is_sound, _Ticker(say_when)) as pool:
+            searcher = Searcher(own, pool, settings.timeout, say_when)
             result = _explain(searcher, settings, began + settings.budget, known)
     finally:
         shutil.rmtree(own.folder / "search", ignore_errors=True)
@@ -76,6 +81,20 @@ def explain_case(
     if result.failed and not result.wrong_call:
         write_record(job, result, key="")  # so that no earlier pass is resumed
     return result
+
+
+class _Ticker:
+    """Says now and then how far a worker's long pass has come."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._last = time.monotonic()
+
+    def __call__(self, running: Sequence[tuple[Task, object, Count]]) -> None:
+        counts = [count for *_, count in running if count]
+        if counts and time.monotonic() - self._last > _QUIET:
+            self._say("  {} of {}".format(*counts[0]))
+            self._last = time.monotonic()
 
 
 def _is_sound(outcome: Outcome) -> bool:
@@ -103,6 +122,11 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
         searcher.abandon()
         clear(job.folder, (job.log.name,))
         return with_findings(replace(whole, artifact=None), [NOTHING_TO_EXPLAIN(count=attempts)])
+    if is_repairable(job.case, whole):
+        searcher.abandon()
+        culprit = repaired(searcher, whole, deadline - time.monotonic(), settings.out)
+        if culprit:
+            return replace(whole, culprit=culprit)
     if whole.status is Status.BLIND or whole.stage is Stage.BUILD or whole.wrong_call:
         return with_findings(whole, [NO_LAYER()])
 

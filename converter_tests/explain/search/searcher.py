@@ -5,8 +5,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from ...core import resources
 from ...core.files import clear
 from ...core.job import Job
 from ...core.result import Culprit, Result, Stage
@@ -38,7 +40,8 @@ class Searcher:
     def _start(self, function: str, part: Part, **fields: Any) -> Task:
         folder = self.job.folder / "search" / str(next(self._numbers))
         clear(folder)
-        task = task_for(self.job, self.timeout, function, Request(self.job, part, folder, **fields))
+        request = Request(self.job, part, folder, **fields)
+        task = task_for(self.job, self.timeout + request.seconds, function, request)
         return self.submit(replace(task, log=folder / "log.txt"))
 
     def _ask(self, function: str, part: Part, **fields: Any) -> Outcome:
@@ -68,6 +71,11 @@ class Searcher:
         """Return the reproducer's folder, or else a note on why there is none."""
         outcome = self._ask("write_reproducer", part, failure=failure)
         return outcome.value or (None, f"no reproducer could be written: {outcome.detail}")
+
+    def repair(self, failure: Result, seconds: float, lasting: Path) -> Outcome:
+        """Return what became of the search for a quantized file that works. Its worker has all the cores."""
+        self._pool.threads = resources.cores()
+        return self._ask("repair", Part(), failure=failure, seconds=seconds, lasting=lasting)
 
     def submit(self, task: Task) -> Task:
         self._tasks += 1

@@ -1,6 +1,9 @@
 """Google's ai-edge-quantizer: from a float ``.tflite`` file to a quantized one."""
 
+import copy
 import functools
+import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +14,9 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
+from ..formats.tflite import read_graph
 from ..interface import Model, Options, Workspace
+from ..layer_names import kept_in_float, layers_of
 from ..wiring import to_file
 
 Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
@@ -20,30 +25,55 @@ Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     tool = quantizer.Quantizer(str(artifact.path))
     _load_recipe(tool, options)
+    kept = _scopes_to_keep(artifact, model, options) if options["keep_float"] else []
     ranges = None
     if tool.need_calibration:
-        if not model.calibration:
-            raise UsageError("the recipe quantizes activations: give it with precision=int8")
-        rules = recipe_manager.RecipeManager()
-        rules.load_quantization_recipe(tool.get_quantization_recipe())
-        update = _mean_range if options["calibrator"] == "average" else qsv_utils.min_max_update
-        observer = calibrator.Calibrator(
-            str(artifact.path), num_threads=workspace.threads, qsv_update_func=functools.partial(_merge, update)
-        )
-        data = [
-            {port.name_in_file: to_file(x.numpy(), port.layout) for port, x in zip(artifact.inputs, one, strict=True)}
-            for one in model.calibration
-        ]
-        observer.calibrate({"serving_default": data}, rules)
-        ranges = observer.get_model_qsvs()
+        known = {} if workspace.calibrations is None else workspace.calibrations
+        if options["calibrator"] not in known:
+            known[options["calibrator"]] = _calibrate(tool, artifact, model, options, workspace)
+        ranges = copy.deepcopy(known[options["calibrator"]])  # quantizing changes them
+    for scope in kept:
+        no_quantize = algorithm_manager.AlgorithmName.NO_QUANTIZE
+        tool.update_quantization_recipe(scope, qtyping.TFLOperationName.ALL_SUPPORTED, algorithm_key=no_quantize)
+    if workspace.writes_recipe:
+        (workspace.folder / "recipe.json").write_text(json.dumps(tool.get_quantization_recipe(), indent=1))
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
     if options["io"] == "uint8":
-        from ..formats.tflite import read_graph
         from ..formats.tflite_editing import with_uint8_ends
 
         path.write_bytes(with_uint8_ends(read_graph(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
+
+
+def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Any:
+    if not model.calibration:
+        raise UsageError("the recipe quantizes activations: give it with precision=int8")
+    rules = recipe_manager.RecipeManager()
+    rules.load_quantization_recipe(tool.get_quantization_recipe())
+    update = _mean_range if options["calibrator"] == "average" else qsv_utils.min_max_update
+    observer = calibrator.Calibrator(
+        str(artifact.path), num_threads=workspace.threads, qsv_update_func=functools.partial(_merge, update)
+    )
+    data = [
+        {port.name_in_file: to_file(x.numpy(), port.layout) for port, x in zip(artifact.inputs, one, strict=True)}
+        for one in model.calibration
+    ]
+    observer.calibrate({"serving_default": data}, rules)
+    return observer.get_model_qsvs()
+
+
+def _scopes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
+    """Return a pattern for each layer that stays in float. The quantizer knows an operator by its outputs."""
+    graph = read_graph(artifact.path)
+    operators = [op for op in graph.main.operators if len(op.outputs)]
+    layers = layers_of(model.module, [graph.describe(op).module for op in operators])
+    scopes: dict[str, list[str]] = {}
+    for op, layer, is_kept in zip(operators, layers, kept_in_float(options["keep_float"], layers), strict=True):
+        if is_kept:
+            names = (graph.main.tensors[index].name.decode() for index in op.outputs)
+            scopes.setdefault(layer, []).append(re.escape(";".join(names)))
+    return [f"^(?:{'|'.join(own)});?$" for own in scopes.values()]
 
 
 def _merge(

@@ -1,9 +1,11 @@
 """ONNX Runtime's own tools: from a float ``.onnx`` file to one of reduced precision."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
 
@@ -12,7 +14,9 @@ from onnxruntime import quantization
 
 from ...core.artifact import Artifact, Precision
 from ..formats.onnx import read_model, required_inputs
+from ..formats.onnx_graph import read_graph
 from ..interface import Model, Options, Workspace
+from ..layer_names import kept_in_float, layers_of
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -29,25 +33,42 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
     large = any(map(onnx.external_data_helper.uses_external_data, graph.initializer))
     # Weights that lie beside the float file still have the name that it was exported under.
     path = workspace.folder / ("quantized.onnx" if large else "model.onnx")
+    kept = _nodes_to_keep(artifact, model, options) if options["keep_float"] else []
+    settings: dict[str, Any] = {"per_channel": True, "nodes_to_exclude": kept, "use_external_data_format": large}
     if precision is Precision.FP16:
         from onnxruntime.transformers.onnx_model import OnnxModel
 
+        function = "OnnxModel.convert_float_to_float16"
+        settings = {"use_symbolic_shape_infer": False, "keep_io_types": True, "node_block_list": kept}
         tool = OnnxModel(onnx.load(str(artifact.path)))
-        tool.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+        tool.convert_float_to_float16(**settings)
         tool.save_model_to_file(str(path), use_external_data_format=large)
     elif precision is Precision.INT8_DYNAMIC:
+        function = "quantize_dynamic"
         # Unsigned weights, since products with signed ones saturate on some x86 processors.
-        unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_dynamic(
-            artifact.path, path, per_channel=True, weight_type=unsigned, use_external_data_format=large
-        )
+        settings["weight_type"] = quantization.QuantType.QUInt8
+        quantization.quantize_dynamic(artifact.path, path, **settings)
     else:
+        function = "quantize_static"
+        settings["extra_options"] = {"CalibMovingAverage": options["calibrator"] == "average"}
         names = {value.name for value in required_inputs(graph)}
         feeds = (
             {port.name: x.numpy() for port, x in zip(artifact.inputs, sample, strict=True) if port.name in names}
             for sample in model.calibration
         )
-        quantization.quantize_static(
-            artifact.path, path, _Reader(feeds), per_channel=True, use_external_data_format=large
-        )
+        cache = None
+        if workspace.calibrations is not None:
+            cache = workspace.calibrations.setdefault(options["calibrator"], artifact.path.with_name(f"{uuid4()}.json"))
+        quantization.quantize_static(artifact.path, path, _Reader(feeds), calibration_cache_path=cache, **settings)
+    if workspace.writes_recipe:
+        recipe = json.dumps({"function": function, "arguments": settings}, indent=1, default=str)
+        (workspace.folder / "recipe.json").write_text(recipe)
     return replace(artifact, path=path, precision=precision, unquantized=artifact)
+
+
+def _nodes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
+    graph = read_graph(artifact.path)
+    nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
+    layers = layers_of(model.module, list(map(graph.module_of, nodes)))
+    kept = kept_in_float(options["keep_float"], layers)
+    return [node.name for node, is_kept in zip(nodes, kept, strict=True) if is_kept]

@@ -114,6 +114,9 @@ class Graph:
             self.type_of(maker.input[0]) if keeps_type or maker.op_type.startswith("QLinear") else TensorProto.UNDEFINED
         )
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.stored[name].dims) if name in self.stored else ()
+
     def limits_of(self, name: str) -> tuple[int, int] | None:
         """Return the lowest and the highest value of a quantized tensor's type."""
         return _LIMITS.get(self.type_of(name))

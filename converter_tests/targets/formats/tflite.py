@@ -89,6 +89,10 @@ class Graph:
         data = self.model.buffers[tensor.buffer].data
         return data if data is not None and len(data) else None
 
+    def stored_shape(self, key: int) -> tuple[int, ...]:
+        tensor = self.main.tensors[key]
+        return () if self.data(tensor) is None or tensor.shape is None else tuple(map(int, tensor.shape))
+
     def constants(self) -> set[int]:
         """The tensors that do not depend on the input: stored ones, and what is computed from those alone."""
         known = {index for index, tensor in enumerate(self.main.tensors) if self.data(tensor) is not None}
