@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from . import metrics
 
 _SAYS_CLASSES = re.compile(r"logit|class|score|prob", re.IGNORECASE)
 _SAYS_OTHERWISE = re.compile(r"embed|feat|hidden|pool|state|latent|box|coord|point|offset", re.IGNORECASE)
+_SURE = 0.75  # of the way from a guess to certainty
 _FLIP_MARGIN = 3.0  # in units of the noise that the budget allows
 _TIED_APART = 0.5  # in units of the scores' spread: classes so far apart in PyTorch do not tie by rounding
 
@@ -76,3 +78,17 @@ def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: f
     clipped = lost & tied & (top - lowest_tied > _TIED_APART * spread)
     changed, flips, ties = (tuple(inputs[rows].tolist()) for rows in (lost, flipped, clipped))
     return Ranking(round(float(1 - lost.mean()), 4), round(float(overlap), 4), changed, flips, ties)
+
+
+def sharpening(logits: np.ndarray) -> float:
+    """Return the factor that makes these rows as sure as a useful classifier is. It is 1 if they are already.
+
+    Cosines and margins have no scale of their own. Read as logits, they would make every change of class look cheap.
+    """
+    wanted = _SURE + (1 - _SURE) / logits.shape[1]
+    factors = (2 ** (step / 4) for step in range(80))
+    return next((one for one in factors if special.softmax(one * logits, axis=1).max(axis=1).mean() >= wanted), 1.0)
+
+
+def as_logits(scores: np.ndarray, are_logits: bool) -> np.ndarray:
+    return scores.astype(float) if are_logits else np.log(scores.astype(float).clip(1e-30))

@@ -1,9 +1,9 @@
 """A segmentation model's output, as a class for each pixel."""
 
 import numpy as np
-from scipy import special
 
 from . import metrics
+from .class_scores import as_logits
 
 IGNORED = -1  # in a label, a pixel that does not count
 
@@ -27,12 +27,11 @@ def classes_of(output: np.ndarray, are_logits: bool) -> np.ndarray:
     return (scores[0] > (0 if are_logits else 0.5)).astype(np.int64)
 
 
-def probabilities(scores: np.ndarray, are_logits: bool) -> np.ndarray:
-    """`scores` has the channels first. A single one stands for the second of two classes."""
-    if len(scores) > 1:
-        return np.asarray(special.softmax(scores, axis=0)) if are_logits else scores
-    likely = special.expit(scores) if are_logits else scores
-    return np.concatenate([1 - likely, likely])
+def logits_of(scores: np.ndarray, are_logits: bool) -> np.ndarray:
+    """From a column for each pixel to a row for each. A single channel stands for the second of two classes."""
+    if len(scores) == 1:
+        scores = np.concatenate([np.zeros_like(scores) if are_logits else 1 - scores, scores])
+    return as_logits(scores.T, are_logits)
 
 
 def nearest(labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -38,6 +38,14 @@ class Checker(Protocol):
         """Raise if the file is malformed, or is not what the options asked for."""
 
 
+@runtime_checkable
+class Simulator(Protocol):
+    """An exporter may be one, if its runtime has no plain mode. `explain` then tells their faults apart by it."""
+
+    def simulate(self, model: Model, /) -> OpenFile:
+        """Return the graph that the file is written from, as PyTorch runs it."""
+
+
 class FileOpener(Protocol):
     """A runtime."""
 

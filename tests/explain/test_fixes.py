@@ -67,6 +67,16 @@ def test_a_printed_function_needs_only_the_usual_imports():
         assert inspect.getclosurevars(function).globals.keys() <= {"torch", "F"}
 
 
+def test_the_attention_fix_serves_code_that_is_not_the_users_own(monkeypatch):
+    layer, x = nn.MultiheadAttention(8, 2), torch.randn(5, 1, 8)
+    calls = [{}, {"attn_mask": torch.ones(5, 5).triu().bool()}]
+    expected = [layer(x, x, x, need_weights=False, **call)[0] for call in calls]
+    pasted = {"torch": torch, "F": F}
+    exec(REMEDIES["a fully masked row"].text.partition("\n")[2], pasted)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", pasted["attention"])
+    torch.testing.assert_close([layer(x, x, x, need_weights=False, **call)[0] for call in calls], expected)
+
+
 def test_following_the_advice_turns_a_real_mismatch_into_a_pass(cli):
     write("net.py", TWICE)
     culprit = cli("explain", "net.py", "--target", "litert", "--repeats", "1").result["culprit"]
@@ -98,3 +108,8 @@ def test_a_frozen_decision_is_the_models_fault(cli):
     culprit = cli("explain", "net.py", "--target", QUICK, "--repeats", "1").result["culprit"]
     assert (culprit["blame"], culprit["source"]) == ("model", "net.py:9: if x.abs().max() > 20:")
     assert culprit["reproducer"] is None
+
+
+def test_a_fault_of_executorch_has_an_owner(cli):
+    culprit = cli("explain", "custom/TanhGelu", "--target", "executorch", "--repeats", "1").result["culprit"]
+    assert culprit["blame"] == "runtime"

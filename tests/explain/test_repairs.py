@@ -23,7 +23,7 @@ class Tail(nn.Module):
 
     def forward(self, x):
         y = self.body(x)
-        far = y * y * 200
+        far = y * y * 1000
         return {"logits": ((y + far) - far) * 10}
 
 

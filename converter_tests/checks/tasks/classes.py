@@ -7,7 +7,7 @@ from scipy import special
 
 from ...compare import metrics
 from ...compare.average_precision import Ranking
-from ...compare.class_scores import are_probabilities
+from ...compare.class_scores import are_probabilities, as_logits, sharpening
 from ...compare.intervals import Tally, interval, ratio
 from ...core.result import Recognition
 from ...model.exam import Task
@@ -25,7 +25,10 @@ def judge_for(task: Task, first: Sequence[Answer], names: Sequence[str]) -> "One
         has_several = not isinstance(task.labels.truth(0), set)
     else:
         has_several = scores.shape[1] == 1 or (metrics.are_shares(scores) and not are_probabilities(scores))
-    return (SeveralClasses if has_several else OneClass)(task, not metrics.are_shares(scores), names)
+    are_logits = not metrics.are_shares(scores)
+    if has_several:
+        return SeveralClasses(task, are_logits, names)
+    return OneClass(task, are_logits, names, sharpening(as_logits(scores, are_logits)))
 
 
 class _Scores:
@@ -40,8 +43,9 @@ class _Scores:
 
 
 class OneClass(_Scores):
-    def __init__(self, task: Task, are_logits: bool, names: Sequence[str]) -> None:
+    def __init__(self, task: Task, are_logits: bool, names: Sequence[str], factor: float) -> None:
         super().__init__(task, are_logits, names)
+        self._factor = factor
         self._tally = Tally()
         self._agreeing = 0
         self._classes = 1
@@ -51,7 +55,7 @@ class OneClass(_Scores):
         return np.asarray(special.softmax(scores)) if self._are_logits else scores
 
     def add(self, answer: Answer) -> float:
-        likely = self._likely(answer.expected)
+        likely = special.softmax(self._factor * as_logits(answer.expected[self._place].ravel(), self._are_logits))
         own = int(answer.expected[self._place].argmax())
         chosen = int(answer.actual[self._place].argmax())
         self._agreeing += own == chosen
@@ -59,7 +63,8 @@ class OneClass(_Scores):
         # If PyTorch's probabilities are right, each is the chance that the class is the true one.
         worth = (own in answer.truth, chosen in answer.truth) if self._has_labels else (likely[own], likely[chosen])
         self._tally.add(worth)
-        return float(worth[0]) - float(worth[1]) + 1e-3 * float(likely[own] - self._likely(answer.actual)[own])
+        drop = self._likely(answer.expected)[own] - self._likely(answer.actual)[own]
+        return float(worth[0]) - float(worth[1]) + 1e-3 * float(drop)
 
     def measures(self) -> list[Measure]:
         agreement = kept_share("weighted top-1 agreement", self._tally, _AGREEMENT)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from ...compare import masks, metrics
+from ...compare.class_scores import sharpening
 from ...compare.intervals import Tally, interval, ratio
 from ...model.exam import Task
 from .judging import WITH_LABELS, Answer, Lines, Measure
@@ -14,7 +16,13 @@ from .pictures import Canvas
 _AGREEMENT = Lines(passes=2, fails=3)
 _STRAY = 1e-3  # of all pixels. PyTorch's own use of a class that is rarer is mostly its mistakes
 _CLASS_NUMBERS = 1024  # that an output of integers may hold
+_SAMPLED = 250  # pixels of each of the first inputs, which tell how sure the model is
 _CHANCE = 0.05  # IoU, of the classes other than the commonest
+
+
+def _some_pixels(output: np.ndarray) -> np.ndarray:
+    columns = masks.planes(output).reshape(-1, math.prod(output.shape[-2:]))
+    return columns[:, :: columns.shape[1] // _SAMPLED + 1]
 
 
 class Masks:
@@ -24,6 +32,8 @@ class Masks:
         self._are_logits = not all(metrics.are_shares(answer.expected[self._place]) for answer in first)
         self._classes = masks.class_count(first[0].expected[self._place]) or _CLASS_NUMBERS
         self._tally = Tally()
+        pixels = np.hstack([_some_pixels(answer.expected[self._place]) for answer in first])
+        self._factor = sharpening(masks.logits_of(pixels, self._are_logits)) if metrics.is_float(pixels) else 1.0
 
     def _mask(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         return masks.classes_of(outputs[self._place], self._are_logits).clip(0, self._classes - 1)
@@ -47,9 +57,10 @@ class Masks:
         if not metrics.is_float(scores):
             return 1.0
         differs = own != found
-        likely = masks.probabilities(masks.planes(scores)[:, differs].astype(float), self._are_logits)
-        each = np.arange(likely.shape[1])
-        return np.asarray(likely[own[differs], each] - likely[found[differs], each])
+        logits = masks.logits_of(masks.planes(scores)[:, differs], self._are_logits)
+        likely = special.softmax(self._factor * logits, axis=1)
+        each = np.arange(len(likely))
+        return np.asarray(likely[each, own[differs]] - likely[each, found[differs]])
 
     def _overlap(self, true: np.ndarray, found: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
         """Return each class's intersection and union. Each pixel that differs counts for its weight."""

@@ -125,7 +125,8 @@ class Output:
             return False
         if not are_logits and len(scores) > 1:
             return class_scores.are_probabilities(scores.T)
-        return bool(masks.probabilities(scores, are_logits).max(axis=0).mean() > (_SURE if are_logits else 0.95))
+        likely = special.softmax(masks.logits_of(scores, are_logits), axis=1)
+        return bool(likely.max(axis=1).mean() > (_SURE if are_logits else 0.95))
 
 
 def _may_be_logits(scores: np.ndarray) -> bool:

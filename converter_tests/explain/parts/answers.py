@@ -1,21 +1,15 @@
 """The worker's side of the search. Each public function answers the method of `Searcher` that has its name."""
 
-import contextlib
 import traceback
 from collections import Counter
 from dataclasses import replace
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ...checks.file_run import open_and_run
-from ...checks.strict.outputs import judge_file
-from ...core.artifact import Artifact, Precision
-from ...core.errors import CaseError, describe
+from ...core.errors import CaseError
 from ...core.job import Job
 from ...core.result import Culprit, Result, Stage
 from ...model.source_lines import is_model_code, source_line
-from ...model.subject import Subject
-from ...targets.toolchain import Toolchain
 from ...worker import process
 from ...worker.converted import Converted
 from ...worker.pipeline import examine
@@ -23,7 +17,7 @@ from ...worker.stages import Stages
 from ...worker.toolchain import toolchain_for
 from ..part import CallTree, Part, Request
 from . import modules
-from .frozen import frozen_line
+from .blame import UNFREEZE, blame
 from .remedies import REMEDIES, remedied
 from .repair import repair
 from .reproducer import write_reproducer
@@ -32,7 +26,6 @@ from .subjects import exported, subject_of, whole
 __all__ = ["call_tree", "locate", "operators", "remedies", "repair", "same_lines", "test_part", "write_reproducer"]
 
 _OPERATORS_SHOWN = 30
-_UNFREEZE = "Keep it in tensors: torch.where for an `if`, and no int(), float(), len() or .item()"
 
 
 def call_tree(request: Request) -> CallTree:
@@ -83,32 +76,12 @@ def test_part(request: Request) -> Result:
             origin = Converted(job, toolchain_for(replace(case, target=request.part.target or case.target)))
             subject = subject_of(request.job, request.part)
         artifact = origin.supply(subject, stages)
-        if request.blame and artifact.precision is Precision.FP32:
+        if request.blame:
             process.report((Stage.LOAD, stages.result))  # the plain runtime may crash too
-            stages.record(culprit=_blame(origin.tools, subject, artifact))
+            stages.record(culprit=blame(origin.tools, subject, artifact))
         examine(job, origin, subject, artifact, stages)
 
     return Stages(case).run(steps)
-
-
-def _blame(tools: Toolchain, subject: Subject, artifact: Artifact) -> Culprit | None:
-    plain = tools.without_optimisations(artifact)
-    if plain is None:
-        return None
-    how = plain.flow.runtime.plain_words
-    try:
-        file = open_and_run(plain, artifact, subject)
-    except Exception as error:
-        return Culprit("", blame="converter", notes=(f"the same file also fails {how}: {describe(error)}",))
-    judgement = judge_file(subject, file)
-    with contextlib.suppress(Exception):  # not every model can be traced
-        line = frozen_line(subject, file, judgement.failing) if judgement.failing else ""
-        if line:
-            note = f"tracing froze a Python decision on that line, in PyTorch's own trace too. {_UNFREEZE}"
-            return Culprit("", source=line, blame="model", notes=(note,))
-    if judgement.has_fault:
-        return Culprit("", blame="converter", notes=(f"the same file is also wrong {how}",))
-    return Culprit("", blame="runtime", notes=(f"the same file is right {how}",))
 
 
 def locate(request: Request) -> Culprit:
@@ -121,7 +94,7 @@ def locate(request: Request) -> Culprit:
         fault = None if request.failure is None else request.failure.fault
         refused = fault is not None and fault.kind == type(error).__name__
         if isinstance(error, GuardOnDataDependentSymNode) and refused and frames:
-            note = f"that line makes a Python decision on a tensor's values, which no file can hold. {_UNFREEZE}"
+            note = f"that line makes a Python decision on a tensor's values, which no file can hold. {UNFREEZE}"
             line = source_line(frames[-1].filename, frames[-1].lineno or 0)
             return Culprit(part.module, source=line, blame="model", notes=(note,))
         note = "torch.export cannot trace this part, so it has no operators to list"

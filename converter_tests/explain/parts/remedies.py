@@ -42,8 +42,7 @@ def _pooling(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
 
 
 def _attention(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
-    tensors = {"q": given["query"], "k": given["key"], "v": given["value"], "mask": given["attn_mask"]}
-    return {**tensors, "scale": given["scale"], "enable_gqa": given["enable_gqa"]} if tensors["mask"] else None
+    return {name: value for name, value in given.items() if name != "operator"} if given["attn_mask"] else None
 
 
 def _slice(given: Arguments, shape: tuple[int, ...]) -> Arguments | None:
@@ -88,7 +87,7 @@ REMEDIES = {
     ),
     "a fully masked row": Remedy(
         ("scaled_dot_product_attention",),
-        "in place of F.scaled_dot_product_attention, call this, which gives a fully masked row zeros as PyTorch does:",
+        "define this, and set F.scaled_dot_product_attention = attention. It gives a fully masked row zeros:",
         replacements.attention,
         _attention,
     ),

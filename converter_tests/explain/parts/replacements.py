@@ -42,14 +42,18 @@ def with_slice(x: torch.Tensor, values: torch.Tensor, axis: int, start: int) -> 
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: float | bool | None,
 ) -> torch.Tensor:
-    is_bool = mask.dtype is torch.bool
-    seen = (mask if is_bool else mask > -torch.inf).any(-1, keepdim=True)
-    mask = mask | ~seen if is_bool else torch.where(seen, mask, 0.0)
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa) * seen.to(q.dtype)
+    attend = torch.ops.aten.scaled_dot_product_attention
+    if attn_mask is None:
+        return attend(query, key, value, None, dropout_p, is_causal, **options)
+    is_bool = attn_mask.dtype is torch.bool
+    seen = (attn_mask if is_bool else attn_mask > -torch.inf).any(-1, keepdim=True)
+    mask = attn_mask | ~seen if is_bool else torch.where(seen, attn_mask, 0.0)
+    return attend(query, key, value, mask, dropout_p, is_causal, **options) * seen.to(query.dtype)

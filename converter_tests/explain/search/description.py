@@ -135,10 +135,22 @@ class Description:
             blamed = Culprit("", blame="model")
         elif self._whole.stage in (Stage.CONVERT, Stage.QUANTIZE, Stage.CHECK):
             blamed = replace(blamed, blame="converter")
+        elif self._failure.quantization and not self._failure.quantization.float_failed:
+            blamed = _of_reduced_precision(self._failure)
         self._note(*blamed.notes)
         attempts = len(self._searcher.history[self._part])
         source = blamed.source or self._culprit.source
         return replace(self._culprit, failures=len(failures), attempts=attempts, blame=blamed.blame, source=source)
+
+
+def _of_reduced_precision(failure: Result) -> Culprit:
+    """The float file is right, so the findings tell who spoilt it."""
+    codes = {finding.code for finding in failure.findings}
+    if "weights-not-rounded" in codes:
+        return Culprit("", blame="converter", notes=("the quantizer's weights are not the float file's, rounded",))
+    if "layer-arithmetic" in codes:
+        return Culprit("", blame="runtime", notes=("a layer does not compute what its weights and scales say",))
+    return Culprit("", blame="precision", notes=("the float file is right, and so is each layer's arithmetic",))
 
 
 def _is_empty(result: Result) -> bool:
