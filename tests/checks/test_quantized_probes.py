@@ -36,3 +36,16 @@ def test_a_quantized_file_that_ignores_padding_fails_on_a_probe(static, masks):
     result = verify(Pooled(), "file.onnx", input=[f"text{number}.npy" for number in range(8)])
     assert (result.status, "probe-missed" in codes(result)) == ("pass" if masks else "mismatch", not masks)
     assert result.probes
+
+
+def test_a_layer_norm_that_is_folded_into_the_next_weights_is_recognised():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)).requires_grad_(False)
+    model[0].weight.uniform_(0.5, 1)
+    folded = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64)).requires_grad_(False)
+    folded[1].load_state_dict({"weight": model[1].weight * model[0].weight, "bias": model[1].bias})
+    torch.onnx.export(folded, (torch.rand(1, 8, 64),), "float.onnx", dynamo=False)
+    quantize_dynamic("float.onnx", "file.onnx")
+    np.save("x.npy", torch.randn(1, 8, 64).numpy())
+    result = verify(model, "file.onnx", input=["x.npy"])
+    assert [code for code in codes(result) if code.startswith("weights-")] == []

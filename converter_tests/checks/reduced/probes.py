@@ -1,7 +1,7 @@
 """A quantized file from elsewhere has no float file to take the probes, so it gets those that it can take itself.
 
 A probe is too unusual to be held to the budget. It fails if its shape is wrong, or if the file misses much of what the
-probe changes in PyTorch and errs far more than on any ordinary input.
+probe changes in PyTorch and errs far more than on any ordinary input, and than rounded weights would explain.
 """
 
 import math
@@ -23,8 +23,10 @@ from ..file_run import FileRun
 from ..strict.outputs import with_context, with_error
 from ..strict.rule import ON_A_PROBE
 from .padding import without_padding
+from .weight_layers import jittered
 
 _NOISIER = 30  # times the power of the noise on the worst ordinary input
+_JITTERS = (0.01, 0.03, 0.1)  # of each weight: from the rounding of 8 bits to that of 4
 _MISSED = 0.25  # of the power of the probe's effect: half of its amplitude
 
 PROBE_MISSED = FindingKind(
@@ -88,7 +90,8 @@ def _faults(
             yield from filter(None, [finding_of(difference)])
         elif judges_values and math.isfinite(errors[index]):
             effect = _effect(expected, others)
-            if effect and errors[index] > max(_NOISIER * worst[index], _MISSED * effect):
+            is_far = effect and errors[index] > max(_NOISIER * worst[index], _MISSED * effect)
+            if is_far and errors[index] > _NOISIER * worst[index] * _amplification(subject, probe, index):
                 usual = math.sqrt(worst[index])
                 yield PROBE_MISSED(name, error=math.sqrt(errors[index]), effect=math.sqrt(effect), usual=usual)
 
@@ -112,3 +115,18 @@ def _effect(expected: np.ndarray, others: Sequence[np.ndarray]) -> float:
         return min(_mean_square(expected, other) for other in others)
     varying = metrics.centred([metrics.unmasked(other) for other in others])
     return metrics.power(varying) / max(sum(other.size for other in others), 1)
+
+
+def _amplification(subject: Subject, probe: Sample, index: int) -> float:
+    """Return how much more power noise in PyTorch's own weights has on the probe than on ordinary inputs."""
+    model = subject.model.get()
+    calls = [sample.inputs for sample in (*subject.ordinary, probe)]
+    before = model.evaluate_each(calls)
+    ratios = [1.0]
+    for jitter in _JITTERS:
+        with jittered(model, jitter):
+            after = model.evaluate_each(calls)
+        *usual, own = (_mean_square(old[index], new[index]) for old, new in zip(before, after, strict=True))
+        if math.isfinite(own) and max(usual):
+            ratios.append(own / max(usual))
+    return max(ratios)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,15 @@ class Layer:
     folded: np.ndarray | None = None  # the factors of the batch normalisation that follows it
     last: tuple[torch.Tensor, ...] = ()  # the parameters that together scale its output, after that normalisation
     limits: tuple[float, float] = (-math.inf, math.inf)  # of that output
+    column_gains: torch.Tensor | None = None  # of the layer normalisation before it, where they count as folded in
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.weight.shape[self.axis], self.weight.numel() // self.weight.shape[self.axis]
 
     def rows(self, count: int | None = None) -> np.ndarray:
-        return to_numpy(self.weight.movedim(self.axis, 0)[:count].flatten(1).float())
+        rows = self.weight.movedim(self.axis, 0)[:count].flatten(1).float()
+        return to_numpy(rows if self.column_gains is None else rows * self.column_gains)
 
 
 def layers_of(model: torch.nn.Module) -> list[Layer]:
@@ -50,6 +52,8 @@ class Watcher(TorchFunctionMode):
             self._by_weight[id(layer.weight)].append(layer)
         self._last_result: Any = None
         self._last_layers: list[Layer] = []
+        self._normalised: tuple[Any, Any] = None, None  # the last layer normalisation's result, and its gains
+        self._after_a_norm: list[tuple[Layer, torch.Tensor]] = []
         self.multipliers: list[torch.Tensor] = []  # whatever has one value for each channel, and so might be folded
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,6 +61,8 @@ class Watcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         given = (one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
         self.multipliers += [one for one in given if one.ndim and one.numel() == max(one.shape) >= PATTERN]
+        if func is functional.layer_norm and kwargs.get("weight") is not None:
+            self._normalised = result, kwargs["weight"]
         if func is functional.batch_norm and args[0] is self._last_result and args[2] is not None:
             gain = kwargs.get("weight")
             shift = kwargs.get("bias")
@@ -68,11 +74,17 @@ class Watcher(TorchFunctionMode):
             self._last_layers = self._by_weight[id(args[1])]
             for layer in self._last_layers:
                 layer.last = (layer.weight, *(one for one in args[2:3] if isinstance(one, torch.Tensor)))
+                if args[0] is self._normalised[0] and self._normalised[1].shape == layer.shape[1:]:
+                    self._after_a_norm.append((layer, self._normalised[1]))
         else:
             return result
         for layer in self._last_layers:
             layer.limits = float(result.min()), float(result.max())
         return result
+
+    def with_norms_folded(self) -> list[Layer]:
+        """Return the layers that follow a layer normalisation, as they are once a converter has folded it in."""
+        return [replace(layer, column_gains=gains) for layer, gains in self._after_a_norm]
 
 
 class Clipping(TorchFunctionMode):
@@ -89,13 +101,24 @@ class Clipping(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def scaled(tensors: Sequence[torch.Tensor], axis: int, factors: np.ndarray) -> Iterator[None]:
+def _multiplied(tensors: Sequence[torch.Tensor], factors: Iterable[torch.Tensor]) -> Iterator[None]:
     saved = [tensor.data for tensor in tensors]
-    for tensor in tensors:
-        along = [-1 if place == axis or tensor.ndim == 1 else 1 for place in range(tensor.ndim)]
-        tensor.data = tensor.data * torch.from_numpy(factors).to(tensor.dtype).view(along)
     try:
+        for tensor, factor in zip(tensors, factors, strict=True):
+            tensor.data = tensor.data * factor.to(tensor.dtype)
         yield
     finally:
         for tensor, data in zip(tensors, saved, strict=True):
             tensor.data = data
+
+
+def scaled(tensors: Sequence[torch.Tensor], axis: int, factors: np.ndarray) -> contextlib.AbstractContextManager[None]:
+    shapes = ([-1 if place == axis or one.ndim == 1 else 1 for place in range(one.ndim)] for one in tensors)
+    return _multiplied(tensors, (torch.from_numpy(factors).view(shape) for shape in shapes))
+
+
+def jittered(model: torch.nn.Module, share: float) -> contextlib.AbstractContextManager[None]:
+    """Each weight is off by about this share of itself."""
+    weights = [one for one in model.parameters() if one.ndim > 1 and one.is_floating_point()]
+    generator = torch.Generator().manual_seed(0)
+    return _multiplied(weights, (1 + share * torch.randn(one.shape, generator=generator) for one in weights))

@@ -29,6 +29,7 @@ _SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the w
 _BIAS = 0.125  # of a step, by which a quantizer that clips the largest values may shrink the average one
 _SUM_ERROR = 1.5  # steps, times the root of a row's width: five standard errors of its rounded sum
 _TRIED = 24  # layers, each for a few passes through the model
+_ALIKE = 0.03  # factors that are this near to each other have one source
 _CERTAIN = 3.0  # standard errors
 _ENLARGED = 0.25  # of its effect is enough for a factor that enlarges, since later layers clip it too
 _PIECES = 32  # that the outputs are cut into, to estimate that error
@@ -52,7 +53,7 @@ UNDECIDED = FindingKind(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Suspect:
     size: float  # of the difference, against the weights
     factors: np.ndarray
@@ -86,28 +87,48 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     watcher = Watcher(layers)
     model.evaluate(subject.samples[0].inputs, mode=lambda: watcher)
     stored = WeightReader(evidence)
-    suspects, unmatched = _match(stored, layers)
+    suspects, unmatched = _match(stored, [*layers, *watcher.with_norms_folded()])
     yield from stored.unread()
     if unmatched:
         yield UNMATCHED(count=len(unmatched), total=stored.count, layers=unmatched)
 
     actual = (evidence.on_cpu or evidence.file).ran[: len(subject.ordinary)]
+    is_alone = len(suspects) == 1 and not unmatched
+    for group in _with_one_factor(suspects):
+        if _is_folded(_shares(group, subject, actual)):
+            suspects = [one for one in suspects if one not in group]
     undecided = [suspect.layer.name for suspect in suspects[_TRIED:]]
     for suspect in suspects[:_TRIED]:
         name = suspect.layer.name
-        shares = list(_shares(suspect, subject, actual))
+        shares = list(_shares([suspect], subject, actual))
         print(f"{name} is {suspect.times} times PyTorch's; the share of that in the outputs, with its error: {shares}")
         enough = _ENLARGED if np.median(suspect.factors) > 1.1 else 0.5
         if any(share > max(enough, _CERTAIN * error) for share, error in shares):
             yield RESCALED(name, times=suspect.times)
-        elif all(1 - share > _CERTAIN * error for share, error in shares):
-            continue  # the converter folded it in
-        elif len(suspects) == 1 and not unmatched and suspect.is_unlike(watcher.multipliers):
+        elif _is_folded(shares):
+            continue
+        elif is_alone and suspect.is_unlike(watcher.multipliers):
             yield RESCALED_BY_CHANNEL(name, times=suspect.times)
         else:
             undecided.append(name)
     if undecided:
         yield UNDECIDED(layers=undecided)
+
+
+def _with_one_factor(suspects: Sequence[_Suspect]) -> list[list[_Suspect]]:
+    """Return the groups that share a factor, such as attention's scale. One layer's effect may be lost in the noise."""
+    groups: dict[float, list[_Suspect]] = {}
+    for suspect in suspects:
+        own = float(np.median(suspect.factors))
+        if abs(own - 1) > _ALIKE:
+            alike = next((factor for factor in groups if math.isclose(factor, own, rel_tol=_ALIKE)), own)
+            groups.setdefault(alike, []).append(suspect)
+    return [group for group in groups.values() if len(group) > 2]
+
+
+def _is_folded(shares: Iterable[tuple[float, float]]) -> bool:
+    """Whether the file surely lacks the factor's effect, so that the converter has undone it elsewhere."""
+    return all(1 - share > _CERTAIN * error for share, error in shares)
 
 
 def _match(stored: Iterable[StoredWeights], layers: Sequence[Layer]) -> tuple[list[_Suspect], list[str]]:
@@ -199,7 +220,7 @@ def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, w
     return bool(abs(np.median(held / wanted) - 1) > np.median((chance + noise + bias) / wanted) + _SLIGHT)
 
 
-def _shares(suspect: _Suspect, subject: Subject, actual: Batch) -> Iterator[tuple[float, float]]:
+def _shares(group: Sequence[_Suspect], subject: Subject, actual: Batch) -> Iterator[tuple[float, float]]:
     """How much of the factors' effect on PyTorch's outputs the file has too, and the standard error of that.
 
     A wrong scale applies to the weights alone where activations are floats. Where they are quantized it applies to the
@@ -208,14 +229,17 @@ def _shares(suspect: _Suspect, subject: Subject, actual: Batch) -> Iterator[tupl
     model = subject.model.get()
     calls = [sample.inputs for sample in subject.ordinary]
     expected = [sample.expected for sample in subject.ordinary]
-    layer = suspect.layer
-    ways: list[tuple[Sequence[torch.Tensor], Mode]] = [((layer.weight,), contextlib.nullcontext)]
-    if layer.last:
-        ways += [(layer.last, contextlib.nullcontext), (layer.last, lambda: Clipping(layer))]
-    for tensors, mode in ways:
+    layer = group[0].layer
+    ways: list[tuple[bool, Mode]] = [(False, contextlib.nullcontext)]
+    if layer.last and len(group) == 1:
+        ways += [(True, contextlib.nullcontext), (True, lambda: Clipping(layer))]
+    for with_bias, mode in ways:
         # Clipping has a little effect of its own, which is not the factors'.
         before = expected if mode is contextlib.nullcontext else model.evaluate_each(calls, mode)
-        with scaled(tensors, layer.axis, suspect.factors):
+        with contextlib.ExitStack() as changes:
+            for one in group:
+                tensors = one.layer.last if with_bias else (one.layer.weight,)
+                changes.enter_context(scaled(tensors, one.layer.axis, one.factors))
             changed = model.evaluate_each(calls, mode)
         after, start, noise = (_deviations(expected, outputs, actual) for outputs in (changed, before, actual))
         effect = after - start
