@@ -42,4 +42,5 @@ class Repair:
     files: tuple[FileFigures, ...]
     layers: tuple[LayerCost, ...]  # the costliest first
     is_complete: bool
+    is_in_doubt: bool = False  # the best file does not fail, but nothing vouches for it
     command: str = ""  # it makes that file again

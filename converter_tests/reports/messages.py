@@ -64,7 +64,8 @@ def named_figure(result: Result) -> str:
 def figure(result: Result) -> str:
     """The one number that says how close the converted model is."""
     if _loss(result) is not None:
-        return f"loses {_loss(result):.1%}"
+        is_true = all(task.labelled for task in result.tasks)
+        return f"loses {_loss(result):.1%}" if is_true else f"{_loss(result):.1%} off PyTorch's answers"
     if result.snr_db is not None:
         return f"{result.snr_db:.1f} dB"
     wrong = [output for output in result.outputs if output.problem]

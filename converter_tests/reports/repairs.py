@@ -22,7 +22,7 @@ def _file_line(file: FileFigures) -> str:
 def repair_lines(repair: Repair) -> Iterator[str]:
     yield "at fault: the precision, since the float file is right"
     if repair.calibration:
-        yield "the calibration data is unlike the inputs, so the ranges were taken from those that the search used"
+        yield "ranges taken from the inputs that the search used did better than those of the calibration data"
     if repair.layers:
         yield "the layers that cost most, each quantized alone:"
     for layer in repair.layers[:_NAMED]:
@@ -32,10 +32,13 @@ def repair_lines(repair: Repair) -> Iterator[str]:
     inputs = next((file.task.inputs for file in repair.files if file.task), None)
     yield f"searched on {repair.searched} inputs" + (f", and checked on {inputs} others:" if inputs else "")
     yield from map(_file_line, repair.files)
+    problem = repair.problem.partition("\n")[0]
     if repair.passes:
         yield f"fixed file: {shown(repair.file)}"
+    elif repair.is_in_doubt:
+        yield f"no fix is known for sure. The best file, {shown(repair.file)}, is blind: {problem}"
     else:
-        yield f"no fix is known. The best file, {shown(repair.file)}, still fails: {repair.problem.splitlines()[0]}"
+        yield f"no fix is known. The best file, {shown(repair.file)}, still fails: {problem}"
         yield f"to try next: {_NEXT}"
     if not repair.is_complete:
         yield "note: the time budget ended the search, so a better file may exist; see --budget"

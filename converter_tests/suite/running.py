@@ -175,6 +175,9 @@ class Suite:
         lines = unchecked_summary(self._unreported)
         if conditioned:
             lines.insert(0, printable(f"compared with conditioned weights: {some(dict.fromkeys(conditioned))}"))
+        resumed = sum(result.cached for result in self._unreported)
+        if resumed:
+            lines.append(f"skipped, since they have passed and nothing has changed: {resumed}. IS_CI=1 runs them again")
         lines += [printable(f"warning: {line}") for line in self._warnings]
         self._unreported = []
         self._warnings = []

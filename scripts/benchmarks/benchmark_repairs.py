@@ -17,6 +17,7 @@ from benchmark_tasks import true_loss
 from benchmarking import print_table
 
 from converter_tests.config.settings import load_settings
+from converter_tests.core.result import Stage
 from converter_tests.explain.search import explain_case
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.selection import resolve_targets, select
@@ -38,6 +39,7 @@ def main() -> None:
     root = parser.parse_args().folder.absolute()
     rows = []
     repaired = 0
+    confirmed = 0
     for name in task_studies.NETS:
         study = task_studies.study(name, root / name)
         with torch.no_grad():
@@ -54,12 +56,15 @@ def main() -> None:
                 continue
             cells = ["", "", "", "no search"]
             if repair:
-                before, after = (
-                    true_loss(study, own, result, Path(str(one))) for one in (result.artifact, repair.file)
-                )
+                runs = result.stage is Stage.COMPARE
+                before = f"{true_loss(study, own, result, Path(str(result.artifact))):.1%}" if runs else ""
+                after = true_loss(study, own, result, Path(repair.file))
                 reduced = repair.files[-1].reduced
-                repaired += repair.passes and after <= NEAR and reduced >= MOSTLY
-                cells = [f"{before:.1%}", f"{after:.1%}", f"{reduced:.1%}", "fixed" if repair.passes else "no fix"]
+                is_near = after <= NEAR and reduced >= MOSTLY
+                repaired += is_near
+                confirmed += is_near and repair.passes
+                says = "fixed" if repair.passes else "in doubt" if repair.is_in_doubt else "no fix"
+                cells = [before, f"{after:.1%}", f"{reduced:.1%}", says]
             rows.append((name, target, words, result.status, *cells, f"{result.seconds:.0f}"))
             print(*rows[-1], repair and repair.options, file=sys.stderr, flush=True)
     head = (
@@ -73,7 +78,8 @@ def main() -> None:
         "`explain` says",
         "seconds",
     )
-    print_table(head, [*rows, (f"**{repaired} of {len(rows)} are repaired**", *[""] * 8)])
+    print_table(("failing files", "repaired", "of those, confirmed by `explain`"), [(len(rows), repaired, confirmed)])
+    print_table(head, rows)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,22 @@
-"""Tells the user what a file would lose on the processors whose int8 products saturate. The status leaves that out."""
+"""What a file loses on the processors whose int8 products saturate. The other checks have seen exact products."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...compare import metrics
 from ...core.finding import Finding, FindingKind, Severity
-from ...targets.wiring import from_file
+from ...core.task import DEFAULT_MAX_LOSS
+from ...model.exam import Exam
+from ...targets.wiring import Runner, from_file
 from ..differences import OUTPUT_COUNT
 from ..evidence import Evidence
+from ..tasks.answers import answer_of, paired
+from ..tasks.losses import Sittings
 
+_TASK_INPUTS = 100
 _INPUTS = 8
 _NOTICEABLE = 1.0  # dB
 _WHERE = "on x86 processors without VNNI"
@@ -24,6 +31,12 @@ PRODUCTS_SATURATE = FindingKind(
     "products-saturate",
     Severity.NOTE,
     f"{_WHERE}, its int8 products saturate and {{subject}} falls from {{sound:.1f}} to {{saturated:.1f}} dB; {_ADVICE}",
+)
+SATURATION_COSTS = FindingKind(
+    "saturation-costs",
+    Severity.BLIND,
+    f"output '{{subject}}' is good enough only with exact int8 products. They saturate {_WHERE}, such as this one, and "
+    f"its {{metric}} is then {{saturated:.4g}}, a loss of {{loss:.1%}}; {_ADVICE}",
 )
 
 
@@ -40,12 +53,13 @@ def run(evidence: Evidence) -> Iterator[Finding]:
         yield MAY_SATURATE(why="this one cannot measure")
         return
     samples = subject.ordinary[:_INPUTS]
-    unchanged = [runner.saturating.run(runner.as_held(subject.arrays(place))) for place in range(len(samples))]
+    unchanged = _as_in_an_app(runner)
+    ran = [unchanged.run(subject.arrays(place)) for place in range(len(samples))]
     losses = []
-    for index, tensor in enumerate(runner.outputs):
+    for index in range(len(runner.outputs)):
         expected = [sample.expected[index] for sample in samples]
         before = [outputs[index] for outputs in evidence.file.ran[: len(samples)]]
-        after = [from_file(np.asarray(outputs[tensor.name]), tensor.layout) for outputs in unchanged]
+        after = [outputs[index] for outputs in ran]
         shapes = [[array.shape for array in side] for side in (expected, before, after)]
         if metrics.is_float(expected[0]) and shapes[0] == shapes[1] == shapes[2]:
             losses.append((metrics.snr(expected, before), metrics.snr(expected, after), subject.names[index]))
@@ -55,3 +69,31 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     sound, saturated, name = max(losses, key=lambda loss: loss[0] - loss[1])
     if sound - saturated >= _NOTICEABLE:
         yield PRODUCTS_SATURATE(name, sound=sound, saturated=saturated)
+        if subject.exam and subject.exam.decides and not evidence.has_fault:
+            yield from _task_losses(evidence, subject.exam, unchanged)
+
+
+def _as_in_an_app(runner: Runner) -> Runner:
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        assert runner.saturating is not None
+        outputs = runner.saturating.run(runner.as_held(arrays))
+        return [from_file(np.asarray(outputs[tensor.name]), tensor.layout) for tensor in runner.outputs]
+
+    return replace(runner, run=run)
+
+
+def _task_losses(evidence: Evidence, exam: Exam, unchanged: Runner) -> Iterator[Finding]:
+    exact = Sittings(evidence.subject, exam)
+    saturated = Sittings(evidence.subject, exam)
+    for number, sample, actual in itertools.islice(paired(evidence, exam), _TASK_INPUTS):
+        answer = answer_of(exam, sample, actual)
+        exact.add(number, answer)
+        saturated.add(number, answer_of(exam, sample, unchanged.run(answer.inputs)))
+    criteria = evidence.case.criteria
+    for sound, harmed in zip(exact.all, saturated.all, strict=True):
+        before = sound.judge.measures()[0]
+        after = harmed.judge.measures()[0]
+        line = after.lines.in_shares(DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss)[0]
+        if sound.decides(criteria) and before.loss.value <= line < after.loss.value:
+            figures = {"metric": after.metric, "saturated": after.converted, "loss": after.loss.value}
+            yield SATURATION_COSTS(sound.task.name, **figures)

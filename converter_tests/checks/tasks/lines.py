@@ -30,11 +30,9 @@ def _in_doubt(**data: Any) -> str:
     if data["labelled"]:
         advice = "So few inputs cannot tell that from chance: give more with --input"
     elif data["task"] == TaskKind.VALUES:
-        unknown = "Its task is unknown: name that with --task or --decode, or give"
-        start = (
-            unknown if data["chosen"] == Chosen.UNKNOWN else "What that costs depends on the model's own error: give"
-        )
-        advice = f"{start} --labels. Or accept its noise with --min-snr, or leave it out with --outputs"
+        advice = "What that costs depends on the model's own error: give --labels, or accept its noise with --min-snr"
+        if data["chosen"] == Chosen.UNKNOWN:
+            advice += ". If it is no plain value, give --task or --decode, or leave it out with --outputs"
     else:
         advice = "Only labels can tell what that truly costs: give --labels, or more inputs, or a larger --max-loss"
     return f"{_figures(**data)}, {_share(**data)}. {advice}"

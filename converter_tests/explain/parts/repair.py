@@ -16,7 +16,7 @@ from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError
 from ...core.files import clear
 from ...core.repair import FileFigures, LayerCost, Repair
-from ...core.result import Result
+from ...core.result import Result, Status
 from ...core.sample import Sample
 from ...model.exam import Half
 from ...model.fingerprint import digest_of
@@ -208,6 +208,7 @@ def repair(request: Request) -> Repair | None:
         files=tuple(_figures(before, after, 1 - search.share(search.best))),
         layers=tuple(_costs(search, subject)),
         is_complete=is_complete,
+        is_in_doubt=after.status is Status.BLIND,
     )
 
 

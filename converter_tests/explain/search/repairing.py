@@ -24,7 +24,8 @@ def is_repairable(case: Case, whole: Result) -> bool:
     is_sound = whole.quantization is not None and not whole.quantization.float_failed
     is_noisy = whole.status is Status.MISMATCH and codes.isdisjoint(_WRONG_CONVERSION)
     is_lossy = whole.stage is Stage.COMPARE and (is_noisy or not codes.isdisjoint(_OF_THE_TASK))
-    return can_change and is_quantized and is_sound and is_lossy and bool(whole.tasks or case.recipe.input)
+    raises = whole.status is Status.ERROR and whole.stage is Stage.RUN  # as when a divisor is rounded to zero
+    return can_change and is_quantized and (raises or (is_sound and is_lossy)) and bool(case.recipe.input)
 
 
 def repaired(searcher: Searcher, whole: Result, seconds: float, out: Path) -> Culprit | None:
@@ -32,6 +33,8 @@ def repaired(searcher: Searcher, whole: Result, seconds: float, out: Path) -> Cu
     case = searcher.job.case
     searcher.say("measuring what each layer costs, and searching for the fewest to keep in float")
     outcome = searcher.repair(whole, seconds, out / "kept")
+    if whole.stage is Stage.RUN and not (outcome.value and outcome.value.passes):
+        return None
     if outcome.failure:
         return Culprit("", error=whole.message, complete=False, notes=(f"the search failed: {outcome.detail}",))
     repair = outcome.value

@@ -18,6 +18,8 @@ from ..formats.onnx_graph import read_graph
 from ..interface import Model, Options, Workspace
 from ..layer_names import kept_in_float, layers_of
 
+_UNSIGNED = quantization.QuantType.QUInt8  # products with signed weights saturate on some x86 processors
+
 
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, feeds: Iterable[dict[str, Any]]) -> None:
@@ -45,12 +47,12 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         tool.save_model_to_file(str(path), use_external_data_format=large)
     elif precision is Precision.INT8_DYNAMIC:
         function = "quantize_dynamic"
-        # Unsigned weights, since products with signed ones saturate on some x86 processors.
-        settings["weight_type"] = quantization.QuantType.QUInt8
+        settings["weight_type"] = _UNSIGNED
         quantization.quantize_dynamic(artifact.path, path, **settings)
     else:
         function = "quantize_static"
-        settings["extra_options"] = {"CalibMovingAverage": options["calibrator"] == "average"}
+        settings["weight_type"] = settings["activation_type"] = _UNSIGNED
+        settings["extra_options"] = {"WeightSymmetric": True, "CalibMovingAverage": options["calibrator"] == "average"}
         names = {value.name for value in required_inputs(graph)}
         feeds = (
             {port.name: x.numpy() for port, x in zip(artifact.inputs, sample, strict=True) if port.name in names}

@@ -1,5 +1,8 @@
 """Whether an ``.onnx`` file is well formed, and its inputs and outputs."""
 
+import contextlib
+import copy
+import graphlib
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,8 @@ def check(artifact: Artifact, options: Options) -> None:
         onnx.checker.check_model(str(artifact.path))  # by path, which also works past 2 GB
     except Exception:
         model = read_model(artifact.path)  # it says more plainly that a file cannot be read at all
-        if not _set_aside_runtimes_operators(model):
-            raise
+        _set_aside_runtimes_operators(model)
+        _set_aside_external_weights(model)
         onnx.checker.check_model(model)
     if artifact.precision is not Precision.FP32:
         from .onnx_graph import check_precision
@@ -29,25 +32,40 @@ def check(artifact: Artifact, options: Options) -> None:
         check_precision(artifact)
 
 
-def _set_aside_runtimes_operators(model: Any) -> bool:
-    """Prepare a model that was written for ONNX Runtime for the checker. Return whether that changed an operator.
+def _set_aside_runtimes_operators(model: Any) -> None:
+    """Prepare a model that was written for ONNX Runtime for the checker.
 
     Its optimiser puts operators of its own, such as SimplifiedLayerNormalization, in ONNX's domain. They are moved to
     its own domain, which the checker leaves alone. One that ONNX Runtime does not know either then fails to load.
     """
     versions = {entry.domain: entry.version for entry in model.opset_import}
-    if _RUNTIMES_DOMAIN not in versions:
-        return False
-    moved = False
-    for graph in graphs_in(model.graph):
+    for graph in graphs_in(model.graph) if _RUNTIMES_DOMAIN in versions else ():
         for node in graph.node:
             if not node.domain and not onnx.defs.has(node.op_type, versions.get("", 1)):
                 node.domain = _RUNTIMES_DOMAIN
-                moved = True
-        # The checker would look for these in the working folder. ONNX Runtime checks them as it loads them.
+
+
+def _set_aside_external_weights(model: Any) -> None:
+    """The checker would look for these in the working folder. ONNX Runtime checks them as it loads them."""
+    for graph in graphs_in(model.graph):
         for tensor in filter(onnx.external_data_helper.uses_external_data, graph.initializer):
             tensor.CopyFrom(onnx.helper.make_tensor(tensor.name, tensor.data_type, [0], []))
-    return moved
+
+
+def _sort_nodes(graph: Any) -> None:
+    """ONNX Runtime takes nodes in any order, and its float16 converter puts the casts of the inputs last."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    needs = {place: {makers[one] for one in _reads(node) if one in makers} for place, node in enumerate(graph.node)}
+    if any(place < needed for place, each in needs.items() for needed in each):
+        with contextlib.suppress(graphlib.CycleError):  # the checker names that
+            nodes = [copy.deepcopy(graph.node[place]) for place in graphlib.TopologicalSorter(needs).static_order()]
+            del graph.node[:]
+            graph.node.extend(nodes)
+
+
+def _reads(node: Any) -> list[str]:
+    bodies = (graph for one in node.attribute if one.HasField("g") for graph in graphs_in(one.g))
+    return [*node.input, *(name for body in bodies for inner in body.node for name in inner.input)]
 
 
 def read_inlined(path: Path) -> Any:
@@ -73,6 +91,7 @@ def read_model(path: Path) -> Any:
         model = None
     if model is None or not model.graph.output:
         raise CaseError(f"{path.name} is not a readable ONNX model; is it truncated?")
+    _sort_nodes(model.graph)
     return model
 
 

@@ -13,7 +13,9 @@ from conftest import codes, write
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
+import converter_tests
 from converter_tests.targets.formats.onnx_graph import read_graph
 from converter_tests.targets.formats.onnx_weights import stored_weights
 from converter_tests.targets.runtimes.onnx_cpu import _saturates_here
@@ -257,3 +259,23 @@ def test_saturation_is_told_and_does_not_change_the_verdict(cli, make):
 def test_weights_that_cannot_saturate_get_no_note(cli, options):
     dynamic("Large", **options)
     assert not {"products-saturate", "may-saturate"}.intersection(codes(verify(cli, "Large")))
+
+
+def test_a_file_that_saturation_ruins_here_is_no_pass(cli):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 2, bias=False), torch.nn.Softmax(1))
+    model[0].weight.data = torch.tensor([[1.0, 1, 0, 0], [1, 0, 1, 0]]).repeat(1, 16)  # only the first row overflows
+    torch.onnx.export(model, (torch.rand(1, 64),), "float.onnx", dynamo=False)
+    quantize_dynamic("float.onnx", "file.onnx")
+    Path("inputs").mkdir()
+    for number, row in enumerate(np.random.default_rng(0).uniform(0.6, 1, (40, 1, 64))):
+        np.save(f"inputs/{number}.npy", row.astype(np.float32))
+    result = converter_tests.verify(model, "file.onnx", input=["inputs"], probes=False)
+    assert ("saturation-costs" in codes(result)) == _saturates_here(onnxruntime.InferenceSession), result.message
+
+
+def test_the_nodes_may_stand_in_any_order_as_onnx_runtimes_float16_converter_leaves_them(cli):
+    export("Large")
+    onnx.save(convert_float_to_float16(onnx.load("float.onnx"), keep_io_types=True), "file.onnx")
+    with pytest.raises(onnx.checker.ValidationError, match="sorted"):
+        onnx.checker.check_model("file.onnx")
+    assert verify(cli, "Large", "--min-snr=30")["status"] == "pass"
