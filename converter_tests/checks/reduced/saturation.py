@@ -95,5 +95,6 @@ def _task_losses(evidence: Evidence, exam: Exam, unchanged: Runner) -> Iterator[
         after = harmed.judge.measures()[0]
         line = after.lines.in_shares(DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss)[0]
         if sound.decides(criteria) and before.loss.value <= line < after.loss.value:
-            figures = {"metric": after.metric, "saturated": after.converted, "loss": after.loss.value}
-            yield SATURATION_COSTS(sound.task.name, **figures)
+            yield SATURATION_COSTS(
+                sound.task.name, metric=after.metric, saturated=after.converted, loss=after.loss.value
+            )
