@@ -64,7 +64,9 @@ RUNS = {
     "tasks": "benchmark_tasks.py --folder ../trained-files",
     "repairs": "benchmark_repairs.py --folder ../trained-files",
     "validation": "benchmark_validation.py",
-    **{f"speed-{target}": f"benchmark_speed.py {target}" for target in ZOO_TARGETS},
+    "speed-tinynn": "benchmark_speed.py tinynn",
+    "speed-litert": "benchmark_speed.py litert --rounds 1",
+    "speed-onnx": "benchmark_speed.py onnx --rounds 1",
     "memory": "benchmark_speed.py tinynn --memory",
     "scale": "benchmark_scale.py",
 }

@@ -164,7 +164,7 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool,
     """Copy the very modules that the pipeline called, so that the two cannot drift apart. Returns their names."""
     assert request.failure is not None
     target = request.job.case.target
-    unusual = tools.on_cpu != tools or tools.options.get("io") == "uint8"
+    unusual = tools.on_cpu != tools or tools.options.get("io") == "uint8" or bool(tools.options.get("keep_float"))
     converters = [_copy(module_name("converters", converter.module), folder) for converter in tools.flow.converters]
     checkers = tools.checkers if request.failure.stage is Stage.CHECK else []
     script = _SCRIPT.read_text()

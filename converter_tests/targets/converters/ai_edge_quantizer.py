@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,9 +13,7 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
-from ..formats.tflite import read_graph
 from ..interface import Model, Options, Workspace
-from ..layer_names import kept_in_float, layers_of
 from ..wiring import to_file
 
 Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
@@ -25,7 +22,11 @@ Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     tool = quantizer.Quantizer(str(artifact.path))
     _load_recipe(tool, options)
-    kept = _scopes_to_keep(artifact, model, options) if options["keep_float"] else []
+    kept = []
+    if options["keep_float"]:
+        from .ai_edge_scopes import scopes_to_keep
+
+        kept = scopes_to_keep(artifact, model, options)
     ranges = None
     if tool.need_calibration:
         known = {} if workspace.calibrations is None else workspace.calibrations
@@ -33,13 +34,13 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
             known[options["calibrator"]] = _calibrate(tool, artifact, model, options, workspace)
         ranges = copy.deepcopy(known[options["calibrator"]])  # quantizing changes them
     for scope in kept:
-        no_quantize = algorithm_manager.AlgorithmName.NO_QUANTIZE
-        tool.update_quantization_recipe(scope, qtyping.TFLOperationName.ALL_SUPPORTED, algorithm_key=no_quantize)
+        tool.update_quantization_recipe(scope, qtyping.TFLOperationName.ALL_SUPPORTED, algorithm_key="no_quantize")
     if workspace.writes_recipe:
         (workspace.folder / "recipe.json").write_text(json.dumps(tool.get_quantization_recipe(), indent=1))
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
     if options["io"] == "uint8":
+        from ..formats.tflite import read_graph
         from ..formats.tflite_editing import with_uint8_ends
 
         path.write_bytes(with_uint8_ends(read_graph(path)))
@@ -61,19 +62,6 @@ def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, wo
     ]
     observer.calibrate({"serving_default": data}, rules)
     return observer.get_model_qsvs()
-
-
-def _scopes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
-    """Return a pattern for each layer that stays in float. The quantizer knows an operator by its outputs."""
-    graph = read_graph(artifact.path)
-    operators = [op for op in graph.main.operators if len(op.outputs)]
-    layers = layers_of(model.module, [graph.describe(op).module for op in operators])
-    scopes: dict[str, list[str]] = {}
-    for op, layer, is_kept in zip(operators, layers, kept_in_float(options["keep_float"], layers), strict=True):
-        if is_kept:
-            names = (graph.main.tensors[index].name.decode() for index in op.outputs)
-            scopes.setdefault(layer, []).append(re.escape(";".join(names)))
-    return [f"^(?:{'|'.join(own)});?$" for own in scopes.values()]
 
 
 def _merge(

@@ -24,7 +24,7 @@ def check(artifact: Artifact, options: Options) -> None:
     except Exception:
         model = read_model(artifact.path)  # it says more plainly that a file cannot be read at all
         _set_aside_runtimes_operators(model)
-        _set_aside_external_weights(model)
+        _set_aside_external_weights(model, artifact.path.parent)
         onnx.checker.check_model(model)
     if artifact.precision is not Precision.FP32:
         from .onnx_graph import check_precision
@@ -45,11 +45,12 @@ def _set_aside_runtimes_operators(model: Any) -> None:
                 node.domain = _RUNTIMES_DOMAIN
 
 
-def _set_aside_external_weights(model: Any) -> None:
+def _set_aside_external_weights(model: Any, folder: Path) -> None:
     """The checker would look for these in the working folder. ONNX Runtime checks them as it loads them."""
     for graph in graphs_in(model.graph):
         for tensor in filter(onnx.external_data_helper.uses_external_data, graph.initializer):
-            tensor.CopyFrom(onnx.helper.make_tensor(tensor.name, tensor.data_type, [0], []))
+            if (folder / onnx.external_data_helper.ExternalDataInfo(tensor).location).is_file():
+                tensor.CopyFrom(onnx.helper.make_tensor(tensor.name, tensor.data_type, [0], []))
 
 
 def _sort_nodes(graph: Any) -> None:
