@@ -1,4 +1,4 @@
-"""Runs both sides on all the user's inputs, one at a time, so that a validation set takes no more memory than a few."""
+"""Runs both sides on all the user's inputs, a few at a time, so that a validation set takes no more memory than a few."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,17 @@ import numpy as np
 from ...compare import metrics
 from ...core.errors import CaseError, Reworded, UsageError, describe
 from ...core.sample import Sample, SampleKind
-from ...model.exam import Exam, Further
+from ...model.exam import Exam
 from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...sources.built import Call
+from ...targets.wiring import Runner
 from ..evidence import Evidence
 from .judging import Answer
 
-_AHEAD = 4  # inputs that are read and prepared while the models run
+# Inputs that are read, then given to PyTorch, then to the file. Each side's threads spin for a while after a call,
+# so taking turns on every input would slow both.
+_BLOCK = 16
 
 
 class FileFails(Reworded):
@@ -57,30 +60,32 @@ def _further(evidence: Evidence, exam: Exam) -> Iterator[tuple[int, Sample, Sequ
     for place in range(len(earlier)):
         runner.run(subject.arrays(place))
     with model.called(after=[sample.inputs for sample in earlier]):
-        further = [exam.further[number - exam.held] for number in numbers]
-        for number, (words, call) in zip(numbers, _read_ahead(further), strict=True):
-            inputs = model.flatten(call)
-            sample = Sample("further", SampleKind.GIVEN, words, inputs)
-            subject.require_fitting(sample)
-            try:
-                sample = replace(sample, expected=model.call(inputs))
-            except CaseError:
-                raise
-            except Exception as error:
-                raise UsageError(f"PyTorch cannot run the model {words}: {describe(error)}") from error
-            try:
-                actual = runner.run(list(map(to_numpy, inputs)))
-            except Exception as error:
-                raise FileFails(f"the file raises {words}: {describe(error)}") from error
-            yield number, sample, actual
+        for start in range(0, len(numbers), _BLOCK):
+            block = numbers[start : start + _BLOCK]
+            further = [exam.further[number - exam.held] for number in block]
+            with ThreadPoolExecutor(evidence.file.tools.threads) as readers:
+                calls = list(readers.map(lambda one: one.load(), further))
+            samples = [_with_pytorchs_side(subject, one.words, call) for one, call in zip(further, calls, strict=True)]
+            yield from zip(block, samples, [_files_side(runner, sample) for sample in samples], strict=True)
 
 
-def _read_ahead(further: Sequence[Further]) -> Iterator[tuple[str, Call]]:
-    with ThreadPoolExecutor(1) as reader:
-        waiting = [reader.submit(one.load) for one in further[:_AHEAD]]
-        for place, one in enumerate(further):
-            waiting += [reader.submit(later.load) for later in further[place + _AHEAD : place + _AHEAD + 1]]
-            yield one.words, waiting.pop(0).result()
+def _with_pytorchs_side(subject: Subject, words: str, call: Call) -> Sample:
+    model = subject.model.get()
+    sample = Sample("further", SampleKind.GIVEN, words, model.flatten(call))
+    subject.require_fitting(sample)
+    try:
+        return replace(sample, expected=model.call(sample.inputs))
+    except CaseError:
+        raise
+    except Exception as error:
+        raise UsageError(f"PyTorch cannot run the model {words}: {describe(error)}") from error
+
+
+def _files_side(runner: Runner, sample: Sample) -> list[np.ndarray]:
+    try:
+        return [np.array(output) for output in runner.run(list(map(to_numpy, sample.inputs)))]
+    except Exception as error:
+        raise FileFails(f"the file raises {sample.words}: {describe(error)}") from error
 
 
 def measurable(subject: Subject, exam: Exam, sample: Sample, actual: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -54,6 +54,7 @@ def make_session(source: str | bytes, path: Path, providers: Sequence[str], leve
     """`source` is the file at `path`, or a changed copy of it whose large weights still lie beside that."""
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch needs the cores between calls
     level = "ORT_DISABLE_ALL" if level == "off" else f"ORT_ENABLE_{level.upper()}"
     settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     if isinstance(source, bytes):
