@@ -32,6 +32,12 @@ class Plain(Tail):
         return {"logits": 10 * self.body(x)}
 
 
+class Divides(Tail):
+    def forward(self, x):
+        y = self.body(x)
+        return {"logits": 10 * y / (y.abs().sum(1, keepdim=True) + 0.1)}
+
+
 class Loud(Tail):
     def forward(self, x):
         return {"logits": (self.body(x) * 600).square().sqrt() / 60}
@@ -42,7 +48,7 @@ class Loud(Tail):
 def data(workplace):
     write("m.py", TAIL)
     rng = np.random.default_rng(0)
-    for folder, count, size in (("inputs", 64, 1), ("good", 64, 1), ("faint", 8, 0.02)):
+    for folder, count, size in (("inputs", 64, 1), ("good", 64, 1), ("faint", 8, 0.02), ("loud", 8, 1e4)):
         Path(folder).mkdir()
         for number in range(count):
             np.save(f"{folder}/{number}.npy", size * rng.uniform(-1, 1, (1, 8)))
@@ -80,6 +86,11 @@ def test_calibration_data_that_is_unlike_the_inputs_is_replaced(cli):
     culprit = explain(cli, "Plain", f"{QUICK},precision=int8", "--calibration", "faint").result["culprit"]
     assert (culprit["repair"]["options"]["keep_float"], bool(culprit["repair"]["calibration"])) == ([], True)
     assert_the_command_makes_the_file_again(cli, culprit)
+
+
+def test_a_file_whose_divisor_rounds_to_zero_is_repaired_too(cli):
+    result = explain(cli, "Divides", "litert:precision=int8", "--calibration", "loud").result
+    assert (result["status"], result["culprit"]["repair"]["passes"]) == ("error", True)
 
 
 def test_what_overflows_stays_in_float32(cli):
