@@ -1,4 +1,4 @@
-"""Runs both sides on all the user's inputs, a few at a time, so that a validation set takes no more memory than a few."""
+"""Runs both sides on all the user's inputs, a few at a time, so that memory does not grow with their number."""
 
 import itertools
 from collections.abc import Iterator, Sequence
