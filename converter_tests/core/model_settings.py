@@ -7,7 +7,7 @@ from pathlib import Path
 from . import options
 from .options import LINES, SWITCH, WORDS_OR_COMMAS, Form, Requires, setting
 from .syntax import InputShape, parse_shape
-from .task import TaskKind
+from .task import DEFAULT_MAX_LOSS, TaskKind
 
 _CONVERTING = ("run", "explain")
 _WITH_A_MODEL = (*_CONVERTING, "verify")
@@ -223,6 +223,11 @@ class Criteria:
         _WITH_A_MODEL,
         requires=(Requires.LABELS,),
     )
+
+    @property
+    def allowed_loss(self) -> float:
+        """`max_loss`, or its default where the user gave none."""
+        return DEFAULT_MAX_LOSS if self.max_loss is None else self.max_loss
 
     def has_own_budget(self, output: str) -> bool:
         return bool(dict(self.min_snr).keys() & {"", output})

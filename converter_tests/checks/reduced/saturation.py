@@ -8,7 +8,6 @@ import numpy as np
 
 from ...compare import metrics
 from ...core.finding import Finding, FindingKind, Severity
-from ...core.task import DEFAULT_MAX_LOSS
 from ...model.exam import Exam
 from ...targets.wiring import Runner, from_file
 from ..differences import OUTPUT_COUNT
@@ -93,7 +92,7 @@ def _task_losses(evidence: Evidence, exam: Exam, unchanged: Runner) -> Iterator[
     for sound, harmed in zip(exact.all, saturated.all, strict=True):
         before = sound.judge.measures()[0]
         after = harmed.judge.measures()[0]
-        line = after.lines.in_shares(DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss)[0]
+        line = after.lines.in_shares(criteria.allowed_loss)[0]
         if sound.decides(criteria) and before.loss.value <= line < after.loss.value:
             yield SATURATION_COSTS(
                 sound.task.name, metric=after.metric, saturated=after.converted, loss=after.loss.value

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.model_settings import Criteria
-from ...core.task import DEFAULT_MAX_LOSS, Side, TaskKind, TaskResult, WorstInput
+from ...core.task import Side, TaskKind, TaskResult, WorstInput
 from ...model.exam import Exam, Task
 from ...model.subject import Subject
 from ..differences import OUTPUT_COUNT, OUTPUT_DTYPE, OUTPUT_SHAPE
@@ -96,7 +96,7 @@ def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[W
     task = sitting.task
     if task.labels and isinstance(sitting.judge, classes.OneClass):
         evidence.figures.recognition = sitting.judge.recognition()
-    max_loss = DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss
+    max_loss = criteria.allowed_loss
     findings = []
     for order, measure in enumerate(sitting.judge.measures()):
         result = _result(task, measure, exam.inputs * exam.rows, worst)

@@ -17,7 +17,6 @@ from ...core.artifact import Artifact
 from ...core.errors import UsageError
 from ...core.result import Result
 from ...core.sample import Sample
-from ...core.task import DEFAULT_MAX_LOSS
 from ...model.exam import Half
 from ...model.flat import to_numpy
 from ...targets.toolchain import Toolchain
@@ -55,7 +54,7 @@ class Scorer:
             (number, sample) for number, sample, _ in itertools.islice(paired(evidence, self._exam), _MOST)
         ]
         criteria = evidence.case.criteria
-        self._max_loss = DEFAULT_MAX_LOSS if criteria.max_loss is None else criteria.max_loss
+        self._max_loss = criteria.allowed_loss
         given = dict(criteria.min_snr)
         usual = given.get("", default_budget(tools.precision, tools.arithmetic))
         vouched = subject.exam.vouched_for(len(subject.names))
