@@ -21,6 +21,7 @@ from .reduced import (
     layer_noise,
     on_cpu,
     probes,
+    ranges,
     saturation,
     weights_of_float_file,
     weights_of_model,
@@ -60,10 +61,11 @@ CHECKS: tuple[Check, ...] = (
     losses,  # it loses little of each output's metric
     recognition,  # it makes no more errors on labelled images than it may
     real_inputs,  # the inputs were not made up
+    ranges,  # whether a failure comes from ranges that were not calibrated for such inputs
     # Any precision.
     gpu,  # how much of it the GPU ran
     feedback,  # on its own state, it does not drift away
-    layouts,  # which unusual tensors have their channels last
+    layouts,  # which tensors an app must lay out in an unusual way
     bounded_sizes,  # which dynamic inputs had only their largest size
     hints,  # what would explain a mismatch
     # Whether a pass means anything.

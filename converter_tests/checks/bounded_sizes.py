@@ -1,4 +1,4 @@
-"""Names the inputs whose shape is dynamic in the file, but which its runtime ran only at their largest size."""
+"""Names the inputs whose shape is dynamic in the file, but which were run only at the largest size that it takes."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,20 @@ from ..core.finding import Finding, FindingKind, Severity
 from .evidence import Evidence
 
 ONLY_LARGEST_SIZE = FindingKind(
-    "only-largest-size", Severity.UNCHECKED, "smaller sizes of {inputs}, whose shape is dynamic in the file"
+    "only-largest-size",
+    Severity.UNCHECKED,
+    "smaller sizes of {inputs}, since the file does not say which axes vary. Give a smaller input to show them",
 )
 
 
 def applies(evidence: Evidence) -> bool:
-    return bool(evidence.runner.bounded)
+    return bool(_never_smaller(evidence))
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
-    yield ONLY_LARGEST_SIZE(inputs=list(evidence.runner.bounded))
+    yield ONLY_LARGEST_SIZE(inputs=_never_smaller(evidence))
+
+
+def _never_smaller(evidence: Evidence) -> list[str]:
+    varied = {evidence.subject.input_names[place] for place in evidence.subject.dynamic_axes}
+    return [tensor.name for tensor in evidence.runner.inputs if tensor.is_bounded and tensor.model_name not in varied]

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ..core.agreement import LayerAgreement
 from ..core.arrays import write_npz
 from ..core.artifact import Precision
 from ..core.case import Case
 from ..core.finding import Finding, FindingKind, Severity
-from ..core.result import FailingInput, OutputResult, Quantization, Recognition, Result, Status, Visibility
+from ..core.result import Culprit, FailingInput, OutputResult, Quantization, Recognition, Result, Status, Visibility
 from ..core.task import TaskResult
 from ..core.trace import Trace, Watch
 from ..model.subject import Subject
@@ -32,6 +35,8 @@ class Figures:
     tasks: tuple[TaskResult, ...] = ()
     visibility: Visibility | None = None
     conditioned_copy: Status | None = None
+    layers: tuple[LayerAgreement, ...] = ()
+    culprit: Culprit | None = None
 
     def update_quantization(self, **fields: Any) -> None:
         assert self.quantization is not None
@@ -89,7 +94,20 @@ class Evidence:
     def traces(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Iterator[Trace]:
         """Yield what each of the file's operators computes on these samples."""
         tools = self.file.tools
-        return tools.inspector.traces(self.graph, self.file.artifact, tools.options, self.watch(places, narrow, only))
+        return tools.tracer.traces(self.graph, self.file.artifact, tools.options, self.watch(places, narrow, only))
+
+    def at_ends(self, side: str) -> list[dict[str, np.ndarray]]:
+        """Return PyTorch's "inputs" or "outputs" for each ordinary sample, by their names in the file."""
+        subject = self.subject
+        tensors = self.runner.inputs if side == "inputs" else self.runner.outputs
+        calls = []
+        for place, sample in enumerate(subject.ordinary):
+            pairs = (
+                (subject.input_names, subject.arrays(place)) if side == "inputs" else (subject.names, sample.expected)
+            )
+            arrays = dict(zip(*pairs, strict=True))
+            calls.append({tensor.name: arrays[tensor.model_name] for tensor in tensors if tensor.model_name in arrays})
+        return calls
 
     def save_failing_input(self, place: int) -> None:
         """Keep the sample that a failure is about, in a form that `--input` reads."""

@@ -1,4 +1,4 @@
-"""Names the tensors of three or five axes that the file holds with their channels last, which few apps expect."""
+"""Names the tensors that the file holds in a way that few apps expect."""
 
 from collections.abc import Iterator
 
@@ -7,16 +7,26 @@ from ..core.finding import Finding, FindingKind, Severity
 from .evidence import Evidence
 
 CHANNELS_LAST = FindingKind("channels-last", Severity.NOTE, "the file has channels last in {tensors}")
+MEMORY_ORDER = FindingKind(
+    "memory-order",
+    Severity.NOTE,
+    "the app must {verb} {subject} with its axes in the order {order} in memory{words}, although its shape is {shape}",
+)
 
 
 def applies(evidence: Evidence) -> bool:
-    return bool(_unusual(evidence))
+    return bool(evidence.runner.outputs)
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
-    yield CHANNELS_LAST(tensors=_unusual(evidence))
-
-
-def _unusual(evidence: Evidence) -> list[str]:
-    tensors = (*evidence.runner.inputs, *evidence.runner.outputs)
-    return [tensor.name for tensor in tensors if tensor.layout == NHWC and len(tensor.shape) != 4]
+    runner = evidence.runner
+    unusual = [one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4]
+    if unusual:
+        yield CHANNELS_LAST(tensors=unusual)
+    for verb, tensors in (("lay out", runner.inputs), ("read", runner.outputs)):
+        for tensor in (one for one in tensors if one.memory_order):
+            words = " (channels last)" if tensor.is_channels_last_in_memory else ""
+            shape = "x".join(map(str, tensor.shape))
+            yield MEMORY_ORDER(
+                tensor.name, verb=verb, order=list(map(str, tensor.memory_order)), words=words, shape=shape
+            )

@@ -17,7 +17,7 @@ from .running import Models
 def list_models(settings: Settings, models: Models = None) -> int:
     """List the models, and why any is skipped."""
     from ..config.blacklist import load_blacklist
-    from ..reports.messages import printable
+    from ..core.text import printable
     from ..run.catalogue import Catalogue
     from ..run.order import shard
     from ..run.selection import resolve_targets, select
@@ -92,3 +92,22 @@ def diff(
     changes = compare_runs(store.load(old), store.load(new), settings.factor, settings.snr_drop)
     print(render(changes))
     return int(any(change.is_regression for change in changes))
+
+
+@command("draft-blacklist")
+def draft_blacklist(
+    settings: Settings,
+    results: Annotated[Path | None, typer.Argument(metavar="[RESULTS]", help="Default: the output folder.")] = None,
+) -> int:
+    """Print entries for blacklist.yaml that skip a run's failures. Find each cause, and write it as the reason."""
+    from ..reports.drafts import can_be_blacklisted, draft_entries
+    from ..reports.progress import say
+
+    failures = [result for result in store.load(results or settings.out).results if result.failed]
+    drafted = list(filter(can_be_blacklisted, failures))
+    print(draft_entries(drafted), end="")
+    say(
+        f"{len(drafted)} of {len(failures)} failures are drafted"
+        + ("; no converter is to blame for the rest" * (drafted != failures))
+    )
+    return 0

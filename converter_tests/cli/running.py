@@ -28,6 +28,12 @@ MODEL_HELP = (
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)]
 OneModel = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
+Layout = Annotated[str, typer.Option(metavar="IN[,OUT]", help="nchw, nhwc or NAME=nhwc, where shapes leave it open.")]
+InputOrder = Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")]
+OutputOrder = Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")]
+Signature = Annotated[str, typer.Option(metavar="NAME", help="For a file with several signatures.")]
+RuntimeOptions = Annotated[str, typer.Option(metavar="A=B,...", help="For the file's runtime, such as kernels=gpu.")]
+
 
 def _status(results: Sequence[Result]) -> int:
     return 2 if any(result.wrong_call for result in results) else int(any(result.failed for result in results))
@@ -118,13 +124,11 @@ def verify(
     settings: Settings,
     model: OneModel,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The converted file, such as model.tflite.")],
-    layout: Annotated[
-        str, typer.Option(metavar="IN[,OUT]", help="nchw, nhwc or NAME=nhwc, where shapes leave it open.")
-    ] = "",
-    input_order: Annotated[str, typer.Option(metavar="A,B", help="The file's inputs, in the model's order.")] = "",
-    output_order: Annotated[str, typer.Option(metavar="A,B", help="The file's outputs, in the model's order.")] = "",
-    signature: Annotated[str, typer.Option(metavar="NAME", help="For a file with several signatures.")] = "",
-    runtime_options: Annotated[str, typer.Option(metavar="A=B,...", help="Such as kernels=gpu.")] = "",
+    layout: Layout = "",
+    input_order: InputOrder = "",
+    output_order: OutputOrder = "",
+    signature: Signature = "",
+    runtime_options: RuntimeOptions = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
     from ..run.verifying import describe_file, verifying_job
@@ -137,9 +141,49 @@ def verify(
 
 @command("explain")
 def explain(
-    settings: Settings, models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)]
+    settings: Settings,
+    models: Annotated[list[str], typer.Argument(metavar="MODEL... | MODEL FILE", help=MODEL_HELP)],
+    layout: Layout = "",
+    input_order: InputOrder = "",
+    output_order: OutputOrder = "",
+    signature: Signature = "",
+    runtime_options: RuntimeOptions = "",
 ) -> int:
-    """Find the layer that fails, and write a reproducer. For several models, end with their distinct faults."""
+    """Find the layer that fails.
+
+    With models alone, it converts their parts and writes a reproducer, and for several it ends with their distinct
+    faults. With a model and a .tflite or .onnx FILE, it takes the arguments of `verify`, and compares each layer.
+    """
+    from ..targets import is_converted_file
+
+    settings = replace(settings, save_data=False, ray="")
+    told = layout, input_order, output_order, signature, runtime_options
+    if len(models) == 2 and is_converted_file(models[1]):
+        return _explain_file(settings, models[0], models[1], told)
+    if any(told) or any(map(is_converted_file, models)):
+        raise UsageError("to explain a converted file, name one model and then the file: explain MODEL FILE")
+    return _explain_models(settings, models)
+
+
+def _explain_file(settings: Settings, model: str, file: str, told: Sequence[str]) -> int:
+    from ..reports.messages import failure_text
+    from ..reports.progress import Lines, say
+    from ..run.verifying import describe_file, verifying_job
+    from ..targets import flow_of
+
+    with _session(replace(settings, shard=None), adding=True) as session:
+        existing, spec = describe_file(file, *told)
+        if not flow_of(spec).runtime.shows_layers:
+            raise UsageError(f"the runtime of {file} does not show its layers; `explain` takes .tflite and .onnx files")
+        job = verifying_job(settings, _one_model(settings, model), replace(existing, by_layer=True), spec)
+        _warn(settings, [job])
+        say(f"verifying {file}, and comparing its layers with those of {job.case.model.name}")
+        results = list(session.run([job], Lines(1).running))
+    print(f"\n{failure_text(results[0])}\n\nreport: {shown(settings.out / 'report.html')}")
+    return _status(results)
+
+
+def _explain_models(settings: Settings, models: list[str]) -> int:
     from ..explain.search import explain_all
     from ..reports.messages import failure_text
     from ..reports.progress import say
@@ -148,7 +192,6 @@ def explain(
 
     specs = resolve_targets(settings.target)
     results = []
-    settings = replace(settings, save_data=False, ray="")
     with _session(settings, adding=True) as session:
         catalogue = Catalogue(settings)
         first, *others = catalogue.select(models)

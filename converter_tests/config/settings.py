@@ -66,7 +66,9 @@ class Settings:
     )
     force: bool = setting(False, SWITCH, "Run cases that have already passed.", _SELECTING)
     keep: bool = setting(False, SWITCH, "Keep the converted files of passing cases.", _SELECTING)
-    save_data: bool = setting(False, SWITCH, "Keep the ONNX file with test_data_set_* folders beside it.", ("run",))
+    save_data: bool = setting(
+        False, SWITCH, "Keep the TFLite or ONNX file with its inputs and expected outputs.", ("run", "verify")
+    )
     shard: tuple[int, int] | None = setting(
         None, options.SHARD, "Run the I-th of N balanced parts of the selection.", (*_SELECTING, "list")
     )

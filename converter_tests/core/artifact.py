@@ -31,6 +31,12 @@ class TensorInfo:
     zero_point: int | None = None
     model_name: str = ""  # of the model's argument or output that it stands for
     model_dtype: str = ""  # its type there, if that is another
+    is_bounded: bool = False  # `shape` is only the largest that it may have
+    memory_order: tuple[int, ...] = ()  # of its axes, if its values do not lie in the order of `shape`
+
+    @property
+    def is_channels_last_in_memory(self) -> bool:
+        return self.memory_order == (0, *range(2, len(self.shape)), 1)
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,8 @@ class Existing:
     output_order: tuple[str, ...] = ()
     signature: str = ""
     layouts: tuple[tuple[str, str], ...] = ()  # of single tensors, by name
+    flags: tuple[str, ...] = ()  # all this as it was typed
+    by_layer: bool = False  # `explain` compares each layer too
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Case:
     def procedure(self) -> procedures.Procedure:
         source = self.model.source
         if self.existing:
-            return procedures.VERIFY
+            return procedures.EXPLAIN_FILE if self.existing.by_layer else procedures.VERIFY
         if source.kind is SourceKind.DATA:
             return procedures.STORED_DATA
         if not source.hunts:

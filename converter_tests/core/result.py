@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from .agreement import Departure, LayerAgreement
 from .arithmetic import GpuUse
 from .artifact import TensorInfo
 from .errors import Fault
@@ -169,6 +170,7 @@ class Culprit:
     cause: str = ""  # the name of the fault, if it is a known one
     fixed_file: str | None = None  # a quantized file that was seen to pass, on inputs that the search did not use
     repair: Repair | None = None
+    departure: Departure | None = None  # for a file from elsewhere, whose `cause` says in words what is wrong
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,7 @@ class Result:
     checkpoint: str | None = None
     findings: tuple[Finding, ...] = ()  # `notes`, `unchecked` and `hints` are made from them, and so is a verdict
     tasks: tuple[TaskResult, ...] = ()
+    layers: tuple[LayerAgreement, ...] = ()  # from `explain MODEL FILE`, in the order in which they run
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+
+from .artifact import TensorInfo
 
 OWN_FORWARD = "(the model's own forward)"
 HeldInputs = Mapping[str, np.ndarray]  # one call's inputs, as the file takes them
@@ -18,6 +20,20 @@ class Grid:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, scale: float, zero_point: int, dtype: str) -> "Grid":
+        limits = np.iinfo(dtype)
+        return cls(scale, (limits.min - zero_point) * scale, (limits.max - zero_point) * scale)
+
+
+def with_scales(tensors: Sequence[TensorInfo], grids: Mapping[str, Grid]) -> tuple[TensorInfo, ...]:
+    """Return a file's inputs or outputs, each one of integers with the scale and zero point of its grid."""
+
+    def scaled(tensor: TensorInfo, grid: Grid) -> TensorInfo:
+        return replace(tensor, scale=grid.step, zero_point=np.iinfo(tensor.dtype).min - round(grid.low / grid.step))
+
+    return tuple(scaled(one, grids[one.name]) if one.name in grids and "int" in one.dtype else one for one in tensors)
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -25,6 +41,7 @@ class Operator:
     op: str  # as the format calls it
     inputs: tuple[Hashable, ...] = ()  # the keys of its tensors
     outputs: tuple[Hashable, ...] = ()
+    only_moves: bool = False  # it moves or casts values, and computes none
 
     def __str__(self) -> str:
         return f"{self.module} ({self.op})"

@@ -79,3 +79,23 @@ def to_tensor(image: Image.Image, recipe: Recipe, hints: Hints, like: torch.Tens
     if not {len(mean), len(std)} <= {1, pixels.shape[1]}:
         raise UsageError(f"--mean and --std take 1 or {pixels.shape[1]} numbers for this model's images")
     return (pixels / 255).sub_(torch.tensor(mean).view(-1, 1, 1)).div_(torch.tensor(std).view(-1, 1, 1))
+
+
+def in_words(recipe: Recipe, hints: Hints, tensor: torch.Tensor) -> str:
+    """Say how `to_tensor` made this tensor, for somebody who must do the same in an app."""
+    colours = "grey" if tensor.shape[1] == 1 else "RGB"
+    if has_own_preprocessing(recipe, hints):
+        return f"{colours}, then the model's own {' '.join(repr(hints.preprocess).split())}"
+    size = f"{tensor.shape[-1]} wide and {tensor.shape[-2]} high"
+    fitted = {
+        Resize.CROP: f"scaled to cover {size}, and cropped in the centre",
+        Resize.STRETCH: f"stretched to {size}",
+        Resize.LETTERBOX: f"scaled to fit within {size}, and centred between bars of the value {_GREY}",
+    }
+    steps = [colours, f"{fitted[recipe.resize or Resize.CROP]} (bilinear, with antialiasing)"]
+    if tensor.dtype is torch.uint8:
+        return "; ".join([*steps, "left as values from 0 to 255"])
+    steps.append("divided by 255")
+    for words, numbers in (("minus", recipe.mean or hints.mean), ("divided by", recipe.std or hints.std)):
+        steps += [f"{words} {', '.join(map(str, numbers))}"] if numbers else []
+    return "; ".join(steps)

@@ -18,7 +18,7 @@ from ..core.model_settings import Recipe
 from ..model.flat import tensors_in
 from ..sources.built import Call, Hints
 from ..sources.media import read_image
-from .images import to_tensor
+from .images import in_words, to_tensor
 
 MAX_FILES = 100_000
 MAX_OTHER_FILES = 100_000
@@ -51,6 +51,12 @@ class Reader:
     required: Sequence[str]  # the names of the arguments that the model needs
     example: Sequence[torch.Tensor]  # the inputs that it is known to take, if any
     findings: list[Finding] = field(default_factory=list)  # on what it has read, and what it has passed over
+    _image_steps: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def preprocessing(self) -> str:
+        """How the images that it has read were prepared, in words."""
+        return ", or ".join(self._image_steps)
 
     def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
         """Each call, with its file and with words that complete "it differs ..."."""
@@ -66,6 +72,7 @@ class Reader:
             self.findings.append(FILES_PASSED_OVER(flag, count=len(passed_over), files=passed_over[:50]))
         suffixes = {file.suffix.lower() for file in files}
         if self.hints.process and not suffixes & {".npy", ".npz"}:
+            self._image_steps["by the model's own processor"] = None
             if suffixes.isdisjoint(PROCESSED_SUFFIXES) and len(files) > HELD:
                 return [Listed(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files]
             return [Listed(file, words, partial(tuple, call)) for file, words, call in self.hints.process(files)]
@@ -113,7 +120,9 @@ class Reader:
         like = self._like(position)
         if file.suffix.lower() == ".npy":
             return from_numpy(read_npy(file), like)
-        return to_tensor(read_image(file), self.recipe, self.hints, like)
+        tensor = to_tensor(read_image(file), self.recipe, self.hints, like)
+        self._image_steps[in_words(self.recipe, self.hints, tensor)] = None
+        return tensor
 
 
 def loaded(listed: Sequence[Listed]) -> list[Call]:

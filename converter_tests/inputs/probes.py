@@ -16,7 +16,7 @@ from ..core.errors import describe, some
 from ..core.files import GIB
 from ..core.sample import Sample, SampleKind
 from ..model.flat import Flat, Tensors
-from ..model.subject import Axes
+from ..model.subject import Axes, Bounds
 from . import generate
 from .boundaries import Boundaries, find_boundaries
 from .changes import Sensitivity, Variant, changes_of
@@ -55,7 +55,12 @@ class Probing:
 
 
 def make_probes(
-    flat: Flat, ordinary: Sequence[Sample], axes: Axes, wanted: Callable[[Sample], bool], is_plain: bool = False
+    flat: Flat,
+    ordinary: Sequence[Sample],
+    axes: Axes,
+    wanted: Callable[[Sample], bool],
+    is_plain: bool = False,
+    bounds: Bounds | None = None,
 ) -> Probing:
     """Return the `wanted` probes that PyTorch takes, each with its outputs. A plain model gets only louder input."""
     probing = Probing()
@@ -80,7 +85,7 @@ def make_probes(
     def is_wanted(ladder: Ladder) -> bool:
         return any(wanted(probe.sample) for probe in ladder)
 
-    for label, places, ladders in _size_probes(flat.input_names, ordinary[0], axes):
+    for label, places, ladders in _size_probes(flat.input_names, ordinary[0], axes, bounds or {}):
         failures = [add(ladder) for ladder in ladders if is_wanted(ladder)]
         position, axis = places[0]
         sizes = {sample.inputs[position].shape[axis] for sample in (*ordinary, *probing.samples)}
@@ -146,7 +151,9 @@ def value_probes(
     return [list(map(probe, variants)) for variants in changes_of(name, example, base[position], sensitivity)]
 
 
-def _size_probes(names: Sequence[str], first: Sample, axes: Axes) -> Iterator[tuple[str, Places, list[Ladder]]]:
+def _size_probes(
+    names: Sequence[str], first: Sample, axes: Axes, bounds: Bounds
+) -> Iterator[tuple[str, Places, list[Ladder]]]:
     """For each dynamic axis: a little longer, one, and much longer. Axes of one name vary together."""
     base = first.inputs
     values = sum(tensor.numel() for tensor in base) + sum(output.size for output in first.expected)
@@ -166,7 +173,9 @@ def _size_probes(names: Sequence[str], first: Sample, axes: Axes) -> Iterator[tu
         ladders: list[Ladder] = []
         for sizes in ((size + 1, 2 * size, max(size // 2, 1)), (1,), (*long, 4 * size)):
             ladder = []
-            for new, group in itertools.product(dict.fromkeys(sizes), groups):
+            for new, group in itertools.product(
+                dict.fromkeys(min(one, bounds.get(places[0], one)) for one in sizes), groups
+            ):
                 name = f"{names[first_input]}/axis-{first_axis}-size-{new}"
                 words = f"when {label} has size {new}"
                 # A sum or a norm over an axis leaves its usual range when the axis grows or shrinks much.

@@ -25,12 +25,12 @@ class DataFlow(TorchDispatchMode):
         return self._in_python | self._on(tensors)
 
     def _on(self, values: Any) -> frozenset[str]:
-        return frozenset[str]().union(*(self._marks.get(_memory(tensor), ()) for tensor in _tensors(values)))
+        return frozenset[str]().union(*(self._marks.get(_memory(tensor), ()) for tensor in dense_tensors(values)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         marks = self._on((args, kwargs))
         result = func(*args, **(kwargs or {}))
-        results = _tensors(result)
+        results = dense_tensors(result)
         if not results:
             self._in_python |= marks
         for tensor in results:
@@ -38,7 +38,7 @@ class DataFlow(TorchDispatchMode):
         return result
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def dense_tensors(values: Any) -> list[torch.Tensor]:
     leaves = pytree.tree_leaves(values)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
 

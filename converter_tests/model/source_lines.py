@@ -1,6 +1,8 @@
 """Lines of a model's own code, for messages."""
 
+import inspect
 import linecache
+from collections.abc import Callable
 
 from ..core.environment import package_folder
 from ..core.errors import PACKAGE
@@ -16,3 +18,13 @@ def is_model_code(filename: str) -> bool:
 
 def source_line(filename: str, line: int) -> str:
     return f"{shown(filename).rpartition('site-packages/')[2]}:{line}: {linecache.getline(filename, line).strip()}"
+
+
+def calling_line(outermost: Callable[..., object]) -> str:
+    """Return the innermost line of the model's code that is running now, within a call of that function."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not outermost.__code__:
+        if is_model_code(frame.f_code.co_filename):
+            return source_line(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return ""

@@ -18,6 +18,7 @@ from .exam import Exam
 from .flat import Flat, Tensors, to_numpy
 
 Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names. Axes of one name vary together
+Bounds = Mapping[tuple[int, int], int]  # by input and axis, the largest size that a file takes
 
 
 def axis_name(axis: int, size: int) -> str:
@@ -78,6 +79,7 @@ class Subject:
     layouts: Mapping[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
     exam: Exam | None = None  # for trained weights in reduced precision, or with labels
     steps: Steps | None = None
+    preprocessing: str = ""  # of its images, in words
     source: str = ""  # of a generated model, as Python
     findings: Sequence[Finding] = ()  # what building it has shown
 

@@ -6,7 +6,8 @@ from enum import Enum
 
 from ..core.result import Result, Status, Support
 from ..core.store import SELECTION, Report
-from .messages import indented, outcome, printable
+from ..core.text import printable
+from .messages import indented, outcome
 
 # Below this, an error is rounding, and its ratio to another means nothing.
 _ROUNDING = 1e-6

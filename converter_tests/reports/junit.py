@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 from ..core.result import Status
 from ..core.store import Report
-from .messages import details, machine, printable
+from ..core.text import printable
+from .messages import details, machine
 
 _TAGS = {Status.PASS: "", Status.SKIPPED: "skipped", Status.MISMATCH: "failure", Status.BLIND: "failure"}
 

@@ -1,21 +1,16 @@
 """Markdown, sized for a CI job's summary."""
 
-import re
 from collections import Counter
 
 from ..core.result import Result, Status, Support
 from ..core.store import Report
+from ..core.text import escape
 from . import support
-from .messages import by_cause, figure, machine, printable, tally
+from .messages import by_cause, figure, machine, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
 _MESSAGE = 400  # characters
 _CALL = 160  # characters
-
-
-def escape(text: str) -> str:
-    """Text that stays text on one line, in a table too."""
-    return re.sub(r"([\\`*_{}\[\]()<>#+!|~&$@:])", r"\\\1", " ".join(printable(text).split()))
 
 
 def _lines(text: str) -> str:

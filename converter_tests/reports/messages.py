@@ -1,6 +1,5 @@
 """The phrases that every report shares."""
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,18 +13,14 @@ from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
 from ..core.store import SELECTION
 from ..core.task import Chosen, TaskKind, TaskResult, counted
+from ..core.text import printable
 from . import support
+from .departures import departure_lines, noisiest_line
 from .repairs import repair_lines
 
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Without control characters, which would steer a terminal or break XML."""
-    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -112,11 +107,16 @@ def by_cause(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
 
 
 def _layout(tensor: TensorInfo) -> str:
+    if tensor.is_channels_last_in_memory:
+        return "with its channels last in memory"
+    if tensor.memory_order:
+        return f"in the memory order {list(tensor.memory_order)}"
     return {3: "NWC", 5: "NDHWC"}.get(len(tensor.shape), tensor.layout.upper()) if tensor.layout else ""
 
 
 def tensor_line(tensor: TensorInfo) -> str:
-    words = [tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", _layout(tensor)]
+    shape = "x".join(map(str, tensor.shape)) or "scalar"
+    words = [tensor.name, tensor.dtype, f"up to {shape}" if tensor.is_bounded else shape, _layout(tensor)]
     if tensor.scale is not None:
         words.append(f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}")
     line = " ".join(filter(None, words))
@@ -134,6 +134,8 @@ def fix_check(culprit: Culprit) -> str:
 def culprit_lines(culprit: Culprit) -> list[str]:
     if culprit.repair:
         return list(repair_lines(culprit.repair))
+    if culprit.departure:
+        return list(departure_lines(culprit))
     others = {True: "others remain without this part", False: "none: the rest of the model passes", None: "not checked"}
     lines = [f"culprit: {culprit.module or 'the forward of the model itself'}", *(f"  {op}" for op in culprit.ops)]
     if culprit.source:
@@ -236,6 +238,7 @@ def facts(result: Result) -> list[str]:
                 lines += [f"  refused: {trial.call}", f"    {trial.message[:150]}"]
     if result.quantization:
         lines += _cost_lines(result.quantization, result.failed)
+    lines += noisiest_line(result.layers)
     if result.gpu:
         lines += _gpu_lines(result.gpu)
     if result.status is Status.PASS and result.visibility:

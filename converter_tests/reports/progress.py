@@ -10,7 +10,8 @@ from ..core.case import Case
 from ..core.files import shown
 from ..core.job import Count, Running
 from ..core.result import Result, Stage, Status
-from .messages import figure, outcome, printable
+from ..core.text import printable
+from .messages import figure, outcome
 
 _QUIET_SECONDS = 60
 _QUIET_WHILE_COUNTING = 10

@@ -5,7 +5,8 @@ import io
 
 from ..core.result import INFINITE, Stage
 from ..core.store import Report
-from .messages import machine, printable
+from ..core.text import printable
+from .messages import machine
 
 _FACTS = ("Platform", "CPU", "Memory (GiB)", "Packages")
 

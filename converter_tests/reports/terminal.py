@@ -14,7 +14,8 @@ from rich.text import Text
 
 from ..core.job import Running
 from ..core.result import Result, Status
-from .messages import figure, outcome, printable
+from ..core.text import printable
+from .messages import figure, outcome
 from .progress import Lines, activity
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}

@@ -49,6 +49,7 @@ class Cache:
         flow = targets.flow_of(case.target)
         packages = [*flow.packages, *case.model.source.packages]
         files = [*case.recipe.paths(), *case.model.code_files, *flow.option_files(dict(case.target.options)).values()]
+        files += [file for tool in flow.tools for file in tool.files()]
         if case.model.source.kind is SourceKind.DATA:
             files.append(case.model.location)
         return digest(

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from .. import targets
 from ..config.settings import Settings
 from ..core.case import Case, SourceKind
 from ..core.files import shown
@@ -14,9 +15,12 @@ from ..core.result import Result, Stage, Support
 
 def with_next_step(case: Case, result: Result, out: Path) -> Result:
     """With the `explain` command, if there is a layer to find."""
-    has_name = case.model.source.kind in (SourceKind.CATALOGUE, SourceKind.CODE) and case.procedure.converts
-    converter_failed = result.failed and not result.wrong_call and result.stage is not Stage.BUILD
-    if not (has_name and converter_failed):
+    has_name = case.model.source.kind in (SourceKind.CATALOGUE, SourceKind.CODE)
+    has_layer = result.failed and not result.wrong_call and result.stage is not Stage.BUILD
+    if case.existing:  # it must have run, in a runtime that shows its layers
+        was_compared = Stage.COMPARE in result.stages and not case.existing.by_layer
+        has_layer = has_layer and was_compared and targets.flow_of(case.target).runtime.shows_layers
+    if not (has_name and has_layer):
         return result
     return replace(result, explain_command=command_for("explain", failing_sample(case, result), out))
 
@@ -33,9 +37,16 @@ def failing_sample(case: Case, result: Result) -> Case:
 
 def command_for(verb: str, case: Case, out: Path, *flags: str) -> str:
     """Return the command for exactly this case, wherever its settings came from."""
-    name = os.path.join(".", case.model.name) if case.model.name.startswith("-") else case.model.name
-    words = ["converter-tests", verb, name, "--target", case.target.label]
+    words = ["converter-tests", verb, _no_flag(case.model.name)]
+    if case.existing:
+        words += [_no_flag(shown(case.existing.path)), *case.existing.flags]
+    else:
+        words += ["--target", case.target.label]
     words += [*as_flags(case.recipe), *as_flags(case.criteria), *flags]
     if out != Settings().out:
         words.append(f"--out={shown(out)}")
     return shlex.join(words)
+
+
+def _no_flag(name: str) -> str:
+    return os.path.join(".", name) if name.startswith("-") else name

@@ -27,7 +27,7 @@ def onnx_data_targets(texts: Sequence[str]) -> list[TargetSpec]:
     """Return the targets of `onnx-data`, which must start from an ONNX file that they did not export."""
     specs = resolve_targets(["onnx"] if tuple(texts) == (targets.DEFAULT,) else texts)
     for spec in specs:
-        if not targets.starts_as_onnx(spec):
+        if not targets.runs_onnx(spec):
             raise UsageError(f"onnx-data runs on onnx, tvm or tensorrt, not on {spec.label}")
         exporting = dict(spec.options).keys() & {*targets.flow_of(spec).converters[0].options, "precision"}
         if exporting:
@@ -37,10 +37,10 @@ def onnx_data_targets(texts: Sequence[str]) -> list[TargetSpec]:
 
 def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Entry | None = None) -> Job:
     """A job that `entry` skips, if there is one."""
-    if settings.save_data and targets.starts_as_onnx(target) and targets.is_reduced(target):
-        raise UsageError(f"--save-data stores tolerances for a float32 file, which {target.label} is not")
-    if settings.save_data and not targets.starts_as_onnx(target):
-        raise UsageError(f"--save-data writes ONNX test data, so it needs --target onnx, not {target.label}")
+    if settings.save_data and targets.runs_onnx(target) and targets.is_reduced(target):
+        raise UsageError(f"ONNX test data holds tolerances for a float32 file, which {target.label} is not")
+    if settings.save_data and not (targets.runs_onnx(target) or targets.runs_tflite(target)):
+        raise UsageError(f"--save-data works for TFLite files and for ONNX exports, not for {target.label}")
     case = Case(model, target, settings.for_model(Recipe, model), settings.for_model(Criteria, model))
     if (settings.keep or settings.save_data) and targets.may_shrink(case):  # the file is wanted for itself
         case = replace(case, recipe=replace(case.recipe, native_size=True))

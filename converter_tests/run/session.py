@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -25,6 +26,7 @@ from ..core.result import Result, Stage, Status
 from ..core.verdict import with_findings
 from ..reports import FILES
 from ..sources import CATALOGUES
+from ..targets import onnx2tf_program
 from . import order
 from .cache import Cache, read_record, write_record
 from .keeping import folder_clear_of, named_files, with_lasting_file
@@ -57,6 +59,11 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def machine() -> dict[str, Any]:
+    found = describe_machine(PACKAGES)
+    return {**found, "packages": found["packages"] | onnx2tf_program.versions()}
+
+
 def _command() -> str:
     """As it was typed, without the interpreter's path."""
     words = sys.orig_argv[1:] if sys.orig_argv[1:2] == sys.argv[:1] != ["-c"] else sys.orig_argv
@@ -81,7 +88,7 @@ class Session:
     def __init__(self, settings: Settings, adding: bool = False) -> None:
         """With `adding`, the results that are already in the folder stay."""
         self.settings = settings
-        self.ledger = Ledger(settings.out, {**describe_machine(PACKAGES), "is_ci": settings.ci, "command": _command()})
+        self.ledger = Ledger(settings.out, {**machine(), "is_ci": settings.ci, "command": _command()})
         self._begin: Callable[[], None] | None = self.ledger.carry_on if adding else self.ledger.begin
         self._cleanup = contextlib.ExitStack()
 

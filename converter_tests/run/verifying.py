@@ -9,7 +9,7 @@ from ..core.errors import UsageError
 from ..core.job import Job
 from ..core.options import existing_path
 from ..core.syntax import parse_options, split
-from ..targets import spec_for_file
+from ..targets import runs_tflite, spec_for_file
 from .selection import make_job
 
 _LAYOUTS = {"nchw": NCHW, "ncw": NCHW, "ncdhw": NCHW, "nhwc": NHWC, "nwc": NHWC, "ndhwc": NHWC}
@@ -28,10 +28,17 @@ def describe_file(
             "--layout: expected nchw, nhwc, or one for inputs and one for outputs, and NAME=nchw or NAME=nhwc for "
             f"single tensors, not {layout!r}"
         )
-    existing = Existing(path, usual, tuple(split(input_order, ",")), tuple(split(output_order, ",")), signature, own)
+    typed = {"layout": layout, "input-order": input_order, "output-order": output_order, "signature": signature}
+    flags = tuple(f"--{name}={text}" for name, text in {**typed, "runtime-options": runtime_options}.items() if text)
+    orders = [tuple(split(order, ",")) for order in (input_order, output_order)]
+    existing = Existing(path, usual, orders[0], orders[1], signature, own, flags)
     return existing, spec_for_file(path, parse_options(runtime_options))
 
 
 def verifying_job(settings: Settings, model: ModelRef, existing: Existing, spec: TargetSpec) -> Job:
-    job = make_job(replace(settings, save_data=False), model, spec)
+    # In setup.cfg it is a standing setting, which is meant for the files that it can apply to.
+    saves_data = settings.save_data and (runs_tflite(spec) or "save_data" in settings.overrides)
+    job = make_job(replace(settings, save_data=saves_data), model, spec)
+    if existing.by_layer:  # in a folder of its own, so that the input on which `verify` failed stays
+        job = replace(job, folder=job.folder.with_name(f"{job.folder.name}+explain"))
     return replace(job, case=replace(job.case, existing=existing), resumable=False)

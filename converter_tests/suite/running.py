@@ -14,7 +14,8 @@ from ..core.errors import UsageError, some
 from ..core.job import Job
 from ..core.model_settings import Weights
 from ..core.result import Key, Result
-from ..reports.messages import printable, unchecked_summary
+from ..core.text import printable
+from ..reports.messages import unchecked_summary
 from ..reports.progress import Lines, header, say
 from ..run.selection import despite_blacklist, is_one_skipped_model
 from ..run.session import Session, record_refusal

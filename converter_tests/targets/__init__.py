@@ -54,8 +54,14 @@ def may_shrink(case: Case) -> bool:
     return is_zoo and not (is_chosen or is_reduced(case.target) or "dynamic" in dict(case.target.options))
 
 
-def starts_as_onnx(spec: TargetSpec) -> bool:
-    return [converter.module for converter in flow_of(spec).converters[:1]] == [TORCH_ONNX.module]
+def runs_tflite(spec: TargetSpec) -> bool:
+    return flow_of(spec).runtime.suffix == ".tflite"
+
+
+def runs_onnx(spec: TargetSpec) -> bool:
+    """Whether it exports an ONNX file, and runs that with the file's own inputs and outputs."""
+    exporters = [converter.module for converter in flow_of(spec).converters[:1]]
+    return exporters == [TORCH_ONNX.module] and not runs_tflite(spec)
 
 
 def _split(text: str) -> tuple[str, str, dict[str, Any]]:
@@ -102,6 +108,10 @@ def workarounds(spec: TargetSpec) -> list[TargetSpec]:
     changed = (flow.normalise({**dict(spec.options), **options}) for options in flow.workarounds)
     others = [make_spec(spec.name, options, spec.typed) for options in changed]
     return [other for other in others if other.label != spec.label and not is_reduced(spec)]
+
+
+def is_converted_file(name: str) -> bool:
+    return Path(name).suffix.lower() in BY_SUFFIX
 
 
 def spec_for_file(path: Path, options: dict[str, Any]) -> TargetSpec:

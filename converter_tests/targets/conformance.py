@@ -8,6 +8,7 @@ if TYPE_CHECKING:
         ai_edge_quantizer,
         executorch_export,
         litert_torch,
+        onnx2tf,
         onnx_quantizer,
         tensorrt_builder,
         tinynn,
@@ -15,16 +16,17 @@ if TYPE_CHECKING:
         tvm_relax,
         user,
     )
-    from .formats import onnx, onnx_inspector, tflite, tflite_inspector
+    from .formats import executorch, onnx, onnx_inspector, tflite, tflite_inspector
     from .runtimes import executorch_program, onnx_runtime, tensorrt_engine, tvm_machine
     from .runtimes import tflite as tflite_runtime
     from .runtimes import user as user_runtime
 
     EXPORTERS: list[protocols.Exporter] = [executorch_export, litert_torch, tinynn, torch_onnx, user]
-    COMPILERS: list[protocols.Compiler] = [tensorrt_builder, tvm_relax]
+    COMPILERS: list[protocols.Compiler] = [onnx2tf, tensorrt_builder, tvm_relax]
     QUANTIZERS: list[protocols.Quantizer] = [ai_edge_quantizer, onnx_quantizer, tinynn]
     CHECKERS: list[protocols.Checker] = [onnx, tflite, torch_onnx, tvm_relax]
-    INSPECTORS: list[protocols.Inspector] = [onnx_inspector, tflite_inspector]
+    INSPECTORS: list[protocols.Inspector] = [executorch]
+    TRACERS: list[protocols.Tracer] = [onnx_inspector, tflite_inspector]
     RUNTIMES: list[protocols.FileOpener] = [
         executorch_program,
         onnx_runtime,

@@ -41,6 +41,7 @@ class Tool:
     options: Mapping[str, Option] = field(default_factory=dict)
     preload: tuple[str, ...] | None = None  # imported once, before workers fork. By default, the packages
     obstacle: Callable[[], str] | None = None  # why it cannot be used here. It replaces the search for the packages
+    files: Callable[[], list[Path]] = list  # those of a program that it runs, which count as its packages' do
 
 
 class Takes(Enum):
@@ -67,6 +68,7 @@ class Runtime(Tool):
     suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
     checker: str = ""  # a module in ``formats`` that is a `Checker`
     inspector: str = ""  # a module in ``formats`` that is an `Inspector`
+    shows_layers: bool = False  # that module is a `Tracer` too
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads

@@ -43,7 +43,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class OpenFile:
-    """A file in its runtime, with the file's own names and layouts. A runtime that cannot tell lists no tensors."""
+    """A file in its runtime, with the file's own names, layouts and types. One that cannot tell lists no tensors."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -51,6 +51,5 @@ class OpenFile:
     reset: Callable[[], None] = lambda: None  # forgets the state that calls have left in the file
     in_order: bool = True  # False for a format whose converters are known to shuffle the tensors
     axis_names: Mapping[tuple[str, int], str] = field(default_factory=dict)  # of dynamic axes, by input and axis
-    bounded: tuple[str, ...] = ()  # inputs whose shape is dynamic in the file, but that are run only at its bound
     gpu: GpuUse | None = None
     saturating: Saturating | None = None

@@ -72,6 +72,9 @@ class FileGraph(Protocol):
     def ranges(self, side: str, /) -> Mapping[str, Grid]:
         """Return what each of the "inputs" or the "outputs" can represent, by name."""
 
+    def activation_grids(self) -> Sequence[Grid]:
+        """Return what each quantized result of an operator can represent."""
+
     def reduced_constants(self) -> Iterable[ReducedConstant]:
         """Return all that it stores with less precision than float32."""
 
@@ -84,11 +87,15 @@ class Inspector(Protocol):
 
     def read_graph(self, path: Path, signature: str, /) -> FileGraph: ...
 
+    def stored_weights(self, graph: Any, /) -> Iterator[StoredWeights]:
+        """Yield each layer's weights. A reduced constant that belongs to none is reported as not checked."""
+
+
+class Tracer(Inspector, Protocol):
+    """An inspector whose runtime shows what each operator computes."""
+
     def traces(self, graph: Any, artifact: Artifact, options: Options, watch: Watch, /) -> Iterator[Trace]:
         """Yield a trace for each call that `watch` lists. `graph` is what `read_graph` returned."""
 
     def twins(self, graph: Any, artifact: Artifact, options: Options, watch: Watch, /) -> Iterator[Twins]:
         """Yield each layer beside its float twin, for each of those calls."""
-
-    def stored_weights(self, graph: Any, /) -> Iterator[StoredWeights]:
-        """Yield each layer's weights. A reduced constant that belongs to none is reported as not checked."""

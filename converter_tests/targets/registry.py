@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.artifact import NCHW, NHWC, Precision
-from . import kernels, rules
+from . import kernels, onnx2tf_program, rules
 from .flow import Converter, Flow, Option, Runtime, Takes, choice
 
 _LAYOUT = {"layout": Option(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)}
@@ -58,6 +58,12 @@ _RELAX = Converter(
     },
     preload=("tvm", "tvm.relax.frontend.onnx"),
 )
+_ONNX2TF = Converter(
+    "onnx2tf",
+    options={"layout": choice("of inputs with 3 to 5 axes", NHWC, NCHW)},
+    obstacle=onnx2tf_program.why_missing,
+    files=onnx2tf_program.files,
+)
 _TENSORRT_BUILDER = Converter(
     "tensorrt_builder",
     ("polygraphy", "tensorrt"),
@@ -78,6 +84,7 @@ _TFLITE = Runtime(
     suffix=".tflite",
     checker="tflite",
     inspector="tflite_inspector",
+    shows_layers=True,
     plain={"kernels": "reference"},
     plain_words="on reference kernels",
     late_imports=lambda options: ("tensorflow",) if options["runtime"] == "tensorflow" else (),
@@ -96,6 +103,7 @@ _ONNX_RUNTIME = Runtime(
     suffix=".onnx",
     checker="onnx",
     inspector="onnx_inspector",
+    shows_layers=True,
     plain={"providers": ("cpu",), "optimization": "off"},
     plain_words="in ONNX Runtime without optimisations",
     needs_gpu=rules.providers_need_gpu,
@@ -133,6 +141,14 @@ FLOWS = (
         workarounds=({"optimization": "off"}, {"exporter": "dynamo"}, {"exporter": "torchscript"}),
     ),
     Flow(
+        "onnx2tf",
+        "ONNX, then onnx2tf, run in the TFLite interpreter",
+        (TORCH_ONNX, _ONNX2TF),
+        replace(_TFLITE, extra="onnx"),
+        cost=2,
+        workarounds=({"kernels": "builtin"}, {"layout": NCHW}, {"exporter": "dynamo"}, {"exporter": "torchscript"}),
+    ),
+    Flow(
         "executorch",
         "torch.export, lowered to ExecuTorch and run in its runtime",
         (
@@ -144,7 +160,9 @@ FLOWS = (
                 takes=lambda options: Takes.EXPORTABLE,
             ),
         ),
-        Runtime("executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte"),
+        Runtime(
+            "executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte", inspector="executorch"
+        ),
         cost=3,
         workarounds=({"kernels": "portable"},),
     ),

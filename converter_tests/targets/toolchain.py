@@ -11,7 +11,7 @@ from ..core.arithmetic import Arithmetic
 from ..core.artifact import Artifact, Precision
 from .flow import Flow
 from .interface import OpenFile, Options
-from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer
+from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, Tracer
 from .registry import BY_SUFFIX
 
 
@@ -51,6 +51,11 @@ class Toolchain:
 
     @property
     def inspector(self) -> Inspector:
+        return _imported("formats", self.flow.runtime.inspector)
+
+    @property
+    def tracer(self) -> Tracer:
+        assert self.flow.runtime.shows_layers
         return _imported("formats", self.flow.runtime.inspector)
 
     @property

@@ -1,4 +1,4 @@
-"""Calls an open file as the model is called: with PyTorch's order, layouts and types."""
+"""Calls an open file as the model is called: with PyTorch's order, layouts and types, and with real numbers."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -28,7 +28,6 @@ class Runner:
     as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
     gpu: "GpuUse | None" = None
     saturating: "Saturating | None" = None
-    bounded: tuple[str, ...] = ()
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:
@@ -46,15 +45,15 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
         outputs = tuple(filter(None, found))
 
     def as_held(arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return {tensor.name: _as_held(array, tensor) for tensor, array in zip(inputs, arrays, strict=True) if tensor}
+        return {tensor.name: as_in_file(array, tensor) for tensor, array in zip(inputs, arrays, strict=True) if tensor}
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = file.run(as_held(arrays))
-        return [from_file(results[tensor.name], tensor.layout) for tensor in outputs]
+        return [as_in_model(results[tensor.name], tensor) for tensor in outputs]
 
     lacks = tuple(position for position, tensor in enumerate(inputs) if tensor is None)
     held = tuple(filter(None, inputs))
-    return Runner(run, held, outputs, file.reset, lacks, as_held, file.gpu, file.saturating, file.bounded)
+    return Runner(run, held, outputs, file.reset, lacks, as_held, file.gpu, file.saturating)
 
 
 def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:
@@ -111,9 +110,15 @@ def fitting_layouts(port: Port, tensor: TensorInfo, ranks: Sequence[int] = LAYOU
     fitting = [
         layout
         for layout in [NCHW if len(port.shape) == 4 else "", *([NHWC] if len(port.shape) in ranks else [])]
-        if all(held in (size, -1) for size, held in zip(shape_in(layout, port.shape), tensor.shape, strict=True))
+        if takes_shape(tensor, shape_in(layout, port.shape))
     ]
     return fitting[:1] if set(port.shape[1:]) == {1} else fitting
+
+
+def takes_shape(tensor: TensorInfo, shape: Sequence[int]) -> bool:
+    pairs = zip(shape, tensor.shape, strict=False)
+    fits = all(size <= held if tensor.is_bounded else held in (size, -1) for size, held in pairs)
+    return fits and len(shape) == len(tensor.shape)
 
 
 def shape_in(layout: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -128,18 +133,29 @@ def from_file(array: np.ndarray, layout: str) -> np.ndarray:
     return np.moveaxis(array, -1, 1) if layout == NHWC and array.ndim > 2 else array
 
 
-def _as_held(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+def as_in_model(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    # Integers of the model's own are compared as they are. An output without a port has no type in the model.
+    if tensor.scale is not None and ("float" in tensor.model_dtype or not tensor.model_name):
+        array = np.asarray((array.astype(np.float32) - (tensor.zero_point or 0)) * np.float32(tensor.scale))
+    return from_file(array, tensor.layout)
+
+
+def as_in_file(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     array = to_file(array, tensor.layout)
     if array.dtype.kind == "c" and tensor.dtype.startswith("float"):
         # A format without complex numbers holds them as pairs along one more axis.
         array = array[..., None].copy().view(array.real.dtype)
-    if tensor.dtype in ("", "bfloat16") or (tensor.scale is not None and array.dtype.kind == "f"):
-        return array  # the runtime itself applies a scale, or a type that numpy lacks
+    if tensor.dtype in ("", "bfloat16"):
+        return array  # the runtime itself applies a type that numpy lacks
+    if tensor.scale is not None and array.dtype.kind == "f":
+        limits = np.iinfo(tensor.dtype)
+        steps = np.rint(array / tensor.scale) + (tensor.zero_point or 0)
+        return np.asarray(steps.clip(limits.min, limits.max).astype(tensor.dtype))
     # Converters narrow 64-bit inputs. That is fine as long as the values survive.
     cast = array.astype(tensor.dtype, copy=False)
     if cast.dtype.kind not in "fc" and not np.array_equal(cast, array):
         problem = f"the file's input {tensor.name} is {tensor.dtype}, too narrow for these {array.dtype} values"
         if array.dtype.kind == "f":
-            problem += f". If the file scales its input, wrap the model in a module that takes {tensor.dtype} too"
+            problem += f". The file gives it no scale. If it scales the input itself, wrap the model in a module that takes {tensor.dtype} too"
         raise CannotHold(problem)
     return cast

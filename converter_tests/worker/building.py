@@ -124,6 +124,7 @@ def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject
             lack_real_inputs=prepared.has_own_weights and not prepared.feed.are_real,
         ),
         steps=steps,
+        preprocessing=prepared.feed.reader.preprocessing,
         source=prepared.source,
         findings=(*prepared.findings, *left_out),
     )
@@ -188,7 +189,8 @@ def _with_probes(subject: Subject, case: Case, origin: Origin, is_plain: bool) -
         is_resized = any(one.shape != other.shape for one, other in zip(probe.inputs, first.inputs, strict=True))
         return probe.in_range or is_resized
 
-    probing = make_probes(subject.model.get(), subject.samples, subject.dynamic_axes, wanted, is_plain)
+    bounds = origin.largest_sizes(subject.inputs)
+    probing = make_probes(subject.model.get(), subject.samples, subject.dynamic_axes, wanted, is_plain, bounds)
     if probing.fixed_axes and case.procedure.converts and not case.only_probe:
         label, error = probing.fixed_axes[0]
         raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")

@@ -13,7 +13,7 @@ from ..core.job import Job
 from ..core.names import named
 from ..core.result import Stage
 from ..model import scripted, tracing
-from ..model.subject import Axes, Subject, axis_name
+from ..model.subject import Axes, Bounds, Subject, axis_name
 from ..targets.interface import Model, OpenFile, Workspace
 from ..targets.toolchain import Toolchain
 from .heap import fill_heap_gaps, return_free_memory
@@ -53,6 +53,9 @@ class Converted:
                 axes.setdefault(place, {})[axis] = axis_name(axis, inputs[place].shape[axis])
         return axes
 
+    def largest_sizes(self, inputs: Sequence[Port]) -> Bounds:
+        return {}
+
     def supply(self, subject: Subject, stages: Stages) -> Artifact:
         tools = self.tools
         workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory)
@@ -65,7 +68,7 @@ class Converted:
                 unquantized = stages.produced(artifact.set_aside())
                 artifact = stages.produced(tools.quantizer.quantize(unquantized, model, tools.options, workspace))
         del model, export
-        if self.job.save_data:
+        if self.job.save_data and artifact.suffix == ".onnx":
             save_data(artifact.path, subject)
         self._free(subject)
         return artifact

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.artifact import Artifact, Port, Precision
+from ..core.artifact import Artifact, Port, Precision, TensorInfo
 from ..core.case import Case, Existing
 from ..core.errors import UsageError
 from ..core.files import refuse_lfs_pointer, sha256
 from ..core.result import Stage
 from ..model.own_roundings import model_rounds_alike
-from ..model.subject import Axes, Subject
+from ..model.subject import Axes, Bounds, Subject
 from ..targets.interface import OpenFile
 from ..targets.toolchain import Toolchain
 from ..targets.wiring import shape_in
@@ -67,22 +67,34 @@ class Handed:
     def layouts(self, ports: Sequence[Port], in_objects: Collection[str]) -> dict[str, str]:
         return named_layouts(dict(self.told.layouts), ports, in_objects, ranks=range(3, 6))
 
-    def dynamic_axes(self, inputs: Sequence[Port]) -> Axes:
-        """Return those that the file declares."""
+    def _held(self, inputs: Sequence[Port]) -> Iterator[tuple[int, Port, TensorInfo]]:
+        """Yield each input that the file has, with its place and with its layout there."""
         if self._file is None:
-            return {}
-        try:
-            ports = pair_inputs(inputs, self._file, self.told)
-        except UsageError:
-            return {}  # the load stage reports it
-        shapes = {tensor.name: tensor.shape for tensor in self._file.inputs}
+            return
+        tensors = {tensor.name: tensor for tensor in self._file.inputs}
+        with contextlib.suppress(UsageError):  # the load stage reports it
+            for index, port in enumerate(pair_inputs(inputs, self._file, self.told)):
+                if port.name_in_file:
+                    yield index, port, tensors[port.name_in_file]
+
+    def dynamic_axes(self, inputs: Sequence[Port]) -> Axes:
+        """Return those that the file declares. If it only gives bounds, an input that stays under one shows its axis."""
         axes: dict[int, dict[int, str]] = {}
-        for index, port in enumerate(ports):
+        names = self._file.axis_names if self._file else {}
+        for index, port, tensor in self._held(inputs):
             for held, axis in enumerate(shape_in(port.layout, range(len(port.shape)))):
-                if port.name_in_file and shapes[port.name_in_file][held] == -1:
-                    name = self._file.axis_names.get((port.name_in_file, held), f"axis{axis}")
+                if tensor.shape[held] != port.shape[axis] or (tensor.name, held) in names:
+                    name = names.get((tensor.name, held), f"axis{axis}")
                     axes.setdefault(index, {})[axis] = f"{name}_of_{port.shape[axis]}"
         return axes
+
+    def largest_sizes(self, inputs: Sequence[Port]) -> Bounds:
+        return {
+            (index, axis): size
+            for index, port, tensor in self._held(inputs)
+            for axis, size in zip(shape_in(port.layout, range(len(port.shape))), tensor.shape, strict=True)
+            if tensor.is_bounded
+        }
 
     def supply(self, subject: Subject, stages: Stages) -> Artifact:
         with stages(Stage.CONVERT):

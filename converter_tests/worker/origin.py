@@ -6,7 +6,7 @@ from typing import Protocol
 from ..core.artifact import NCHW, Artifact, Port
 from ..core.errors import UsageError
 from ..core.names import require_named
-from ..model.subject import Axes, Subject
+from ..model.subject import Axes, Bounds, Subject
 from ..targets.interface import OpenFile
 from ..targets.toolchain import Toolchain
 from .stages import Stages
@@ -25,6 +25,8 @@ class Origin(Protocol):
         """Return the layouts of the tensors that do not get the file's usual one, by name."""
 
     def dynamic_axes(self, inputs: Sequence[Port]) -> Axes: ...
+
+    def largest_sizes(self, inputs: Sequence[Port]) -> Bounds: ...
 
     @property
     def has_float_file(self) -> bool:

@@ -72,13 +72,14 @@ def _pair(
                 "one tensor)."
             )
         if not fitting and side == "input":
+            bound = "at most " if tensor.is_bounded else ""
             tokens = (
                 f" For a Hugging Face model, write 'hf/ORG/NAME(length={tensor.shape[-1]})'."
                 if port.name == "input_ids" and tensor.shape
                 else ""
             )
             raise UsageError(
-                f"input {port.name} has shape {port.shape}, but the file's {tensor.name} takes {tensor.shape}. "
+                f"input {port.name} has shape {port.shape}, but the file's {tensor.name} takes {bound}{tensor.shape}. "
                 f"Give that size with --input-shape, in PyTorch's layout.{tokens}"
             )
         chosen = fitting[told == NHWC] if len(fitting) > 1 else "".join(fitting)

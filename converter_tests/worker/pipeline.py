@@ -26,6 +26,7 @@ from ..model.subject import Subject
 from ..sources import user_code
 from ..targets.wiring import Runner, connect
 from . import process
+from .app_data import DATA_SAVED, save_for_app
 from .building import build
 from .converted import Converted
 from .handed import Handed
@@ -41,7 +42,7 @@ def test_conversion(job: Job) -> Answer:
     return answer(job, functools.partial(convert_and_compare, job))
 
 
-def test_handed_file(job: Job) -> Answer:
+def test_handed_file(job: Job, compare: Callable[[Evidence], None] = run_checks) -> Answer:
     """Compare a file that was converted elsewhere with its model."""
 
     def steps(stages: Stages) -> None:
@@ -52,7 +53,7 @@ def test_handed_file(job: Job) -> Answer:
                 origin = replace(origin, tools=replace(origin.tools, precision=Precision.FP32))
                 subject = build(job.case, origin)
         _describe(job, subject, stages)
-        examine(job, origin, subject, origin.supply(subject, stages), stages)
+        examine(job, origin, subject, origin.supply(subject, stages), stages, compare=compare)
 
     return answer(job, steps)
 
@@ -116,8 +117,11 @@ def examine(
 
         with stages(Stage.COMPARE):
             compare(evidence)
-            stages.record(**vars(evidence.figures))
+            stages.record(**{name: figure for name, figure in vars(evidence.figures).items() if figure})
             stages.conclude(evidence.findings)
+            if job.save_data and artifact.suffix == ".tflite":
+                stages.record(artifact=str(save_for_app(evidence, stages.result.status)))
+                stages.add([DATA_SAVED()])
 
 
 def gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:

@@ -17,9 +17,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from converter_tests.core.environment import describe_machine
 from converter_tests.core.files import clear
-from converter_tests.run.session import PACKAGES
+from converter_tests.run.session import machine
 
 HERE = Path(__file__).resolve().parent
 ZOO_TARGETS = ("litert", "tinynn", "onnx")
@@ -80,7 +79,7 @@ def measure(name: str, folder: Path) -> int:
     with (folder / "output.txt").open("w") as output, (folder / "log.txt").open("w") as log:
         done = subprocess.run([sys.executable, *start, *arguments], cwd=folder, env=environ, stdout=output, stderr=log)
     facts = {"command": RUNS[name], "status": done.returncode, "seconds": time.perf_counter() - started}
-    (folder / "run.json").write_text(json.dumps({**facts, **describe_machine(PACKAGES)}, indent=1))
+    (folder / "run.json").write_text(json.dumps({**facts, **machine()}, indent=1))
     print(f"{name}: exit status {done.returncode} after {time.perf_counter() - started:.0f} s", flush=True)
     return done.returncode
 

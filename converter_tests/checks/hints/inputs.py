@@ -14,6 +14,7 @@ from .trial import Trial
 Arrays = list[np.ndarray]
 Alteration = Callable[[np.ndarray], np.ndarray]
 _INPUTS = 4  # the most that are changed
+_BGR = "as BGR in place of RGB"
 _MEAN = np.array((0.485, 0.456, 0.406)).reshape(3, 1, 1)
 _STD = np.array((0.229, 0.224, 0.225)).reshape(3, 1, 1)
 _RANGES: dict[str, Alteration] = {
@@ -106,8 +107,14 @@ def _rearrangements(array: np.ndarray) -> dict[str, Alteration]:
     if array.ndim > 3:
         found["with height and width swapped"] = lambda x: x.swapaxes(-1, -2)
     if _has_colours(array):
-        found["as BGR in place of RGB"] = _as_bgr(lambda x: x)
+        found[_BGR] = _as_bgr(lambda x: x)
     return {words: alter for words, alter in found.items() if alter(array).shape == array.shape}
+
+
+def preprocessings(array: np.ndarray) -> dict[str, Alteration]:
+    """Return the common changes of an input that keep its shape and its layout, by their words."""
+    swapped = {_BGR: _as_bgr(lambda x: x)} if _has_colours(array) else {}
+    return swapped | _other_ranges(array)
 
 
 def _other_ranges(array: np.ndarray) -> dict[str, Alteration]:
@@ -118,5 +125,5 @@ def _other_ranges(array: np.ndarray) -> dict[str, Alteration]:
     found = {}
     for words, alter in (_RANGES | _NORMALISATIONS).items():
         found[words] = alter
-        found[f"{words}, and as BGR in place of RGB"] = _as_bgr(alter)
+        found[f"{words}, and {_BGR}"] = _as_bgr(alter)
     return found

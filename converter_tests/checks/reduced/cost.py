@@ -17,7 +17,7 @@ NOT_INTEGER_ONLY = FindingKind(
 NO_FLOAT_FILE = FindingKind(
     "no-float-file",
     Severity.UNCHECKED,
-    "biases, activation functions and other operators, beyond what the budget shows: verify the float file too",
+    "biases, activation functions and other operators, beyond what the budget shows: {remedy}",
 )
 
 
@@ -54,19 +54,15 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     if file.tools.options.get("keep_float") and file.artifact.precision is Precision.INT8:
         yield NOT_INTEGER_ONLY()
     if strict is None:
-        yield NO_FLOAT_FILE()
+        shows_layers = file.tools.flow.runtime.shows_layers
+        yield NO_FLOAT_FILE(remedy="`explain` compares each layer" if shows_layers else "verify the float file too")
 
 
 def _saturated(evidence: Evidence) -> dict[str, int]:
     """Return on how many inputs a value lies outside what its tensor can represent, by more than a step of int8."""
-    samples = evidence.subject.ordinary
-    names = [tensor.name for tensor in evidence.runner.outputs]
-    calls = {
-        "input": evidence.watch(range(len(samples))).feeds,
-        "output": [dict(zip(names, sample.expected, strict=False)) for sample in samples],
-    }
     counts = {}
-    for side, values in calls.items():
+    for side in ("input", "output"):
+        values = evidence.at_ends(f"{side}s")
         for name, grid in evidence.graph.ranges(f"{side}s").items():
             step = (grid.high - grid.low) / 255
             arrays = [call[name] for call in values if name in call and call[name].dtype.kind == "f"]

@@ -27,7 +27,8 @@ FLATTENED = FindingKind("layer-flattened", Severity.FAULT, _words)
 
 
 def applies(evidence: Evidence) -> bool:
-    return evidence.judges_quantized and evidence.file.artifact.precision is Precision.INT8
+    is_int8 = evidence.file.artifact.precision is Precision.INT8
+    return evidence.judges_quantized and is_int8 and evidence.file.tools.flow.runtime.shows_layers
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:

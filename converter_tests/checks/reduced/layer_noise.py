@@ -31,7 +31,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     if budget is None and not tools.options.get("recipe"):  # a recipe may choose 4 bits for a layer
         budget = MIN_LAYER_SNR[artifact.precision]
     watch = evidence.watch(range(min(len(evidence.subject.ordinary), _INPUTS)))
-    measured = layers.layer_noise(tools.inspector.twins(evidence.graph, artifact, tools.options, watch))
+    measured = layers.layer_noise(tools.tracer.twins(evidence.graph, artifact, tools.options, watch))
     worst = sorted(measured, key=lambda layer: layer.arithmetic_snr_db)[:_NAMED]
     kept = tuple(dict.fromkeys([*measured[:_KEPT], *worst]))
     evidence.figures.update_quantization(layers=kept, min_layer_snr_db=budget)

@@ -9,7 +9,7 @@ import numpy as np
 from ...compare import metrics
 from ...core.finding import Finding, FindingKind, Severity
 from ...model.exam import Exam
-from ...targets.wiring import Runner, from_file
+from ...targets.wiring import Runner, as_in_model
 from ..differences import OUTPUT_COUNT
 from ..evidence import Evidence
 from ..tasks.answers import answer_of, paired
@@ -76,7 +76,7 @@ def _as_in_an_app(runner: Runner) -> Runner:
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         assert runner.saturating is not None
         outputs = runner.saturating.run(runner.as_held(arrays))
-        return [from_file(np.asarray(outputs[tensor.name]), tensor.layout) for tensor in runner.outputs]
+        return [as_in_model(np.asarray(outputs[tensor.name]), tensor) for tensor in runner.outputs]
 
     return replace(runner, run=run)
 

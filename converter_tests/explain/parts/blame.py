@@ -20,13 +20,12 @@ def blame(tools: Toolchain, subject: Subject, artifact: Artifact) -> Culprit | N
     """For a quantized file, the answer is about the float file that it was made from."""
     artifact = artifact.unquantized or artifact
     plain = tools.without_optimisations(artifact)
-    exporter = tools.exporter
     how = plain.flow.runtime.plain_words if plain else "when PyTorch runs the converter's last graph"
     try:
         if plain and artifact.precision is Precision.FP32:
             file = open_and_run(plain, artifact, subject)
-        elif isinstance(exporter, Simulator):
-            file = run_file(tools, artifact, connect(exporter.simulate(subject.to_convert()), artifact), subject)
+        elif isinstance(tools.exporter, Simulator):
+            file = run_file(tools, artifact, connect(tools.exporter.simulate(subject.to_convert()), artifact), subject)
         else:
             return None
     except Exception as error:

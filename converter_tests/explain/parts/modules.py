@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ...core.errors import CaseError
 from ...model import objects
 from ...model.flat import Flat, Tensors, tensors_in
-from ...model.source_lines import is_model_code, source_line
+from ...model.source_lines import calling_line
 from ...sources.built import Call
 from ..part import CallTree, Part
 
@@ -77,7 +76,7 @@ def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = 
         nonlocal calls
         calls += 1
         if calls - 1 == part.call:
-            seen.append(Captured(_copied((args, kwargs)), _caller()))
+            seen.append(Captured(_copied((args, kwargs)), calling_line(Flat.nested)))
 
     def leave(_module: nn.Module, _args: object, output: Any) -> None:
         if seen:
@@ -94,15 +93,6 @@ def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = 
     except _Enough:
         return seen[0]
     raise CaseError(f"{part} is not called for every input")
-
-
-def _caller() -> str:
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not Flat.nested.__code__:
-        if is_model_code(frame.f_code.co_filename):
-            return source_line(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return ""
 
 
 def cut_out(flat: Flat, samples: list[Tensors], part: Part) -> tuple[Flat, list[Tensors]]:

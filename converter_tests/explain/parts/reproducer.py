@@ -22,8 +22,8 @@ from ...core.errors import PACKAGE, CaseError, describe
 from ...core.files import write_text
 from ...core.result import Result, Stage, Status
 from ...core.sample import Sample, by_output
+from ...core.text import escape
 from ...model.subject import Subject
-from ...reports.markdown import escape
 from ...reports.messages import machine, outcome
 from ...targets.registry import BY_SUFFIX
 from ...targets.toolchain import Toolchain, module_name
@@ -185,7 +185,7 @@ def _copy_tools(folder: Path, request: Request, tools: Toolchain, reduced: bool,
         if reduced and tools.quantizes
         else None,
         "RUNTIME": _copy(
-            tools.runtime.open_file.__module__, folder, unusual or (quantized and targets.starts_as_onnx(target))
+            tools.runtime.open_file.__module__, folder, unusual or (quantized and targets.runs_onnx(target))
         ),
         "USERS_CLASS": target.name.rpartition(":")[2] if target.file else None,
         "OPTIONS": {key: value for key, value in tools.options.items() if key != "target"},

@@ -136,7 +136,8 @@ class Graph:
 
     def describe(self, node: Any) -> Operator:
         inputs = tuple(filter(None, node.input))
-        return Operator(self.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)))
+        only_moves = node.op_type in _MOVING - {"MaxPool"} or node.op_type in ("Cast", "Shape")
+        return Operator(self.module_of(node), node.op_type, inputs, tuple(filter(None, node.output)), only_moves)
 
     def array(self, name: str) -> np.ndarray | None:
         """A stored tensor's values."""
@@ -159,7 +160,7 @@ class Graph:
             node.input[0] not in self.constants and node.input[1] in self.constants for node in self._casts(QUANTIZE)
         ):
             return Precision.INT8
-        if any(kind.startswith("QLinear") for kind in kinds):
+        if any(kind.startswith("QLinear") for kind in kinds) or self.ranges("inputs"):
             return Precision.INT8
         if kinds & _QUANTIZED or DEQUANTIZE in kinds:
             return Precision.INT8_DYNAMIC
@@ -235,13 +236,41 @@ class Graph:
         return Grid(step, low * step, high * step)
 
     def ranges(self, side: str) -> dict[str, Grid]:
-        """What each of the "inputs" or "outputs" can represent, by name."""
-        if side == "inputs":
-            casts = {node.input[0]: node for node in self._casts(QUANTIZE)}
-        else:
-            casts = {node.output[0]: node for node in self._casts(DEQUANTIZE)}
+        """What each of the "inputs" or "outputs" can represent, by name. A float one has its cast's range."""
+        find = self._grid_as_read if side == "inputs" else self._grid_as_written
         names = (value.name for value in getattr(self.model.graph, side[:-1]))
-        return {name: grid for name in names if name in casts and (grid := self.grid_of(casts[name]))}
+        return {name: grid for name in names if (grid := find(name))}
+
+    def _grid_as_read(self, name: str) -> Grid | None:
+        for node in self.readers(name):
+            grid = None
+            if node.op_type in (QUANTIZE, DEQUANTIZE, "QGemm") or node.op_type.startswith("QLinear"):
+                position = list(node.input).index(name)
+                grid = self.grid_of(node, position) if position + 1 < len(node.input) else None
+            elif node.op_type in _MOVING and node.input[0] == name and self.limits_of(name):
+                grid = self._grid_as_read(node.output[0])
+            if grid:
+                return grid
+        return None
+
+    def _grid_as_written(self, name: str) -> Grid | None:
+        node = self.makers.get(name)
+        if node is None:
+            return None
+        if node.op_type in (QUANTIZE, DEQUANTIZE):
+            return self.grid_of(node)
+        if node.op_type == "QLinearConcat":  # the scale and the zero point of its result come first
+            return self.grid_of(node, -1)
+        if node.op_type.startswith("QLinear") or node.op_type == "QGemm":  # and here last, but for a bias
+            scale = 6 if "Conv" in node.op_type else len(node.input) - 2
+            return self.grid_of(node, scale - 1) if self.limits_of(name) else None
+        is_integer = self.limits_of(name) is not None
+        return self._grid_as_written(node.input[0]) if node.op_type in _MOVING and is_integer else None
+
+    def activation_grids(self) -> list[Grid]:
+        written = (node for node in self.nodes if node.op_type == QUANTIZE or node.op_type.startswith("QLinear"))
+        grids = (self._grid_as_written(node.output[0]) for node in written if node.output[0] not in self.constants)
+        return list(filter(None, grids))
 
     def inconsistencies(self) -> list[str]:
         """Tensors that are read with another scale or zero point than they were written with."""

@@ -15,7 +15,7 @@ from ...core.errors import CaseError, some
 from ...core.trace import OWN_FORWARD, Grid, Operator, ReducedConstant, Roundings
 from ..interface import Options
 
-_LIMITS = {"INT8": "int8", "UINT8": "uint8", "INT16": "int16"}
+_WITH_GRIDS = ("INT8", "UINT8", "INT16")
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
 # These only move values, so they round nothing.
 _MOVING = {"RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "TILE"}
@@ -106,7 +106,8 @@ class Graph:
         stored = [self.main.tensors[index] for index in inputs if self.data(self.main.tensors[index]) is not None]
         two = len(inputs) == 2 and not stored and self.op_name(op) in ("ADD", "SUB", "MUL", "DIV")
         name = layer_name(self.main.tensors[op.outputs[0]], *stored, of_two_activations=two) if len(op.outputs) else ""
-        return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)))
+        only_moves = self.op_name(op) in (*_MOVING, *_CASTS)
+        return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)), only_moves)
 
     def parts(self) -> Iterator["Graph"]:
         """Yield a graph for the signature's own subgraph, and one for each subgraph that it calls."""
@@ -258,13 +259,15 @@ class Graph:
         return ranges
 
     def grid_of(self, tensor: Any) -> Grid | None:
-        if not is_quantized(tensor) or self.type_name(tensor) not in _LIMITS:
+        if not is_quantized(tensor) or self.type_name(tensor) not in _WITH_GRIDS:
             return None
-        limits = np.iinfo(_LIMITS[self.type_name(tensor)])
         parameters = tensor.quantization
-        scale = float(parameters.scale[0])
         zero = 0 if parameters.zeroPoint is None else int(parameters.zeroPoint[0])
-        return Grid(scale, (limits.min - zero) * scale, (limits.max - zero) * scale)
+        return Grid.of(float(parameters.scale[0]), zero, self.type_name(tensor).lower())
+
+    def activation_grids(self) -> list[Grid]:
+        results = (tensor for name, _, outputs in self._ops() if name not in _MOVING for tensor in outputs)
+        return list(filter(None, map(self.grid_of, results)))
 
 
 def read_graph(path: Path, signature: str = "") -> Graph:

@@ -38,7 +38,7 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
         signature = graph.signature.signatureKey.decode() if graph.signature else ""
         compiled = compiler_for(options["kernels"], watch.threads).compile(with_outputs(graph, shown), signature)
         for feed in watch.feeds:
-            yield Trace(operators, dict(zip(shown, compiled.run(file.encoded(feed)), strict=True)), constants)
+            yield Trace(operators, dict(zip(shown, compiled.run(feed), strict=True)), constants)
         return
     # Quantized constants have a scale for each channel, and nothing here needs them.
     shown = [index for index in used if not (index in constants and is_quantized(tensors[index]))]

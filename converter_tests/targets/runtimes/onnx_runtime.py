@@ -13,9 +13,11 @@ import onnxruntime
 
 from ...core.artifact import Artifact, Precision, TensorInfo
 from ...core.errors import CaseError, UsageError
+from ...core.trace import with_scales
 from ..interface import OpenFile, Options
 
 _CPU = "CPUExecutionProvider"
+_QUANTIZED_TYPES = ("int8", "uint8", "int16", "uint16")
 
 
 @contextlib.contextmanager
@@ -25,12 +27,20 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     source: str | bytes = str(artifact.path)
     saturating = None
     narrow = artifact.precision is Precision.FP16 and not options.get("hide_float16")
-    if providers == [_CPU] and (narrow or _mentions_quantization(artifact.path)):
+    is_quantized = _mentions_quantization(artifact.path)
+    if providers == [_CPU] and (narrow or is_quantized):
         from . import onnx_cpu
 
         source, level, saturating = onnx_cpu.prepare(artifact.path, narrow, level, threads)
     session = make_session(source, artifact.path, providers, level, threads)
+    inputs = tuple(map(_info, session.get_inputs()))
     outputs = tuple(map(_info, session.get_outputs()))
+    if is_quantized and any(tensor.dtype in _QUANTIZED_TYPES for tensor in (*inputs, *outputs)):
+        from ..formats.onnx_graph import read_graph
+
+        graph = read_graph(artifact.path)
+        inputs = with_scales(inputs, graph.ranges("inputs"))
+        outputs = with_scales(outputs, graph.ranges("outputs"))
 
     def run(values: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip((tensor.name for tensor in outputs), session.run(None, dict(values)), strict=True))
@@ -41,7 +51,7 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
         for axis, size in enumerate(value.shape or ())
         if isinstance(size, str)
     }
-    yield OpenFile(tuple(map(_info, session.get_inputs())), outputs, run, axis_names=axis_names, saturating=saturating)
+    yield OpenFile(inputs, outputs, run, axis_names=axis_names, saturating=saturating)
 
 
 def _mentions_quantization(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a ``.tflite`` file, applying its scales and zero points so that callers see real numbers."""
+"""Runs a ``.tflite`` file in the TFLite interpreter."""
 
 import contextlib
 import importlib
@@ -13,6 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ...core.artifact import Artifact, TensorInfo
 from ...core.errors import CaseError, Reworded, UsageError, some
 from ..interface import OpenFile, Options
+from ..wiring import takes_shape
 
 _RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _EMPTY_OUTPUT = "Invalid tensor size."  # what a signature raises once it has run, as it reads its outputs
@@ -95,12 +96,14 @@ class TFLiteFile:
 
     def _run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         self._used = True
+        for tensor in self._inputs:
+            # A signature resizes its inputs to whatever it is given, which would hide a file of the wrong shape.
+            given = arrays[tensor.name].shape
+            if not takes_shape(tensor, given):
+                raise CaseError(f"the file's input {tensor.name} takes shape {tensor.shape}, not {given}")
         with _naming_flex(self._path):
-            results = self._invoke(self.encoded(arrays))
-        return {tensor.name: _decode(np.asarray(results[tensor.name]), tensor) for tensor in self._outputs}
-
-    def encoded(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {tensor.name: _encode(arrays[tensor.name], tensor) for tensor in self._inputs}
+            results = self._invoke(arrays)
+        return {tensor.name: np.asarray(results[tensor.name]) for tensor in self._outputs}
 
     def _invoke(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         interpreter = self.interpreter
@@ -180,21 +183,3 @@ def _has_state(path: Path) -> bool:
     graphs = map(model.Subgraphs, range(model.SubgraphsLength()))
     tensors = (graph.Tensors(index) for graph in graphs for index in range(graph.TensorsLength()))
     return any(tensor.IsVariable() or tensor.Type() == schema.TensorType.RESOURCE for tensor in tensors)
-
-
-def _encode(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
-    # A signature resizes its inputs to whatever it is given, which would hide a file of the wrong shape.
-    sizes = zip(array.shape, tensor.shape, strict=False)
-    if array.ndim != len(tensor.shape) or any(held not in (given, -1) for given, held in sizes):
-        raise CaseError(f"the file's input {tensor.name} takes shape {tensor.shape}, not {array.shape}")
-    if tensor.scale is None or array.dtype.kind != "f":
-        return array
-    limits = np.iinfo(tensor.dtype)
-    steps = np.rint(array / tensor.scale) + (tensor.zero_point or 0)
-    return np.asarray(steps.clip(limits.min, limits.max).astype(tensor.dtype))
-
-
-def _decode(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
-    if tensor.scale is None:
-        return array
-    return np.asarray((array.astype(np.float32) - (tensor.zero_point or 0)) * np.float32(tensor.scale))

@@ -1,0 +1,54 @@
+"""How near one layer's result in a file is to PyTorch's."""
+
+import numpy as np
+
+from ..core.trace import Grid
+from . import metrics
+
+_OF_THE_MEAN = 1e-4  # of a tensor's power counts as signal even if it does not vary, since rounding goes with it
+_SLICE = 16  # values. Smaller slices are too noisy to be judged by themselves
+_SLICE_MARGIN = 12.0  # dB, by which the worst slice may lie under the whole
+
+
+def signal_power(values: np.ndarray) -> float:
+    """Return the power of what varies. A handful of values cannot show what that is, so there it is the whole."""
+    mean_square = float(np.square(values, dtype=float).mean())
+    if values.size < _SLICE // 4:
+        return mean_square
+    return max(mean_square - (1 - _OF_THE_MEAN) * float(values.mean(dtype=float)) ** 2, 0.0)
+
+
+def without_masks(values: np.ndarray) -> np.ndarray:
+    """Return the values with zeros in place of infinities and of masks such as -1e9."""
+    values = values if values.dtype == np.float32 else values.astype(float)
+    return np.where(metrics.countable(np.abs(values)), values, 0)
+
+
+def snr(expected: np.ndarray, actual: np.ndarray) -> float:
+    expected, error = _errors(expected, actual)
+    return metrics.decibels(signal_power(expected), float(np.square(error, dtype=float).mean()))
+
+
+def arithmetic_snr(expected: np.ndarray, actual: np.ndarray, grid: Grid | None) -> float:
+    """Return the SNR without what rounding to the grid explains. One channel or row that is far off lowers it too."""
+    expected, error = _errors(expected, actual, grid)
+    power = signal_power(expected)
+    squares = np.square(error, dtype=float)
+    found = metrics.decibels(power, float(squares.mean()))
+    for axis, length in enumerate(expected.shape):
+        if length > _SLICE and expected.size >= _SLICE * length:
+            others = tuple(other for other in range(expected.ndim) if other != axis)
+            signals = np.maximum(np.square(expected).mean(axis=others), max(power, 1e-30))
+            found = min(
+                found, metrics.decibels(1.0, float((squares.mean(axis=others) / signals).max())) + _SLICE_MARGIN
+            )
+    return found
+
+
+def _errors(expected: np.ndarray, actual: np.ndarray, grid: Grid | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return PyTorch's values and the size of each one's error. Both are zero under a mask."""
+    expected = expected.astype(np.float32, copy=False)
+    usable = metrics.countable(np.abs(expected))
+    expected = np.where(usable, expected.clip(grid.low, grid.high) if grid else expected, 0)
+    error = np.where(usable, np.abs(np.nan_to_num(actual.astype(np.float32), nan=1e18).clip(-1e18, 1e18) - expected), 0)
+    return expected, np.maximum(error - grid.step, 0) if grid else error

@@ -1,0 +1,161 @@
+"""Finds the places at which a file departs from PyTorch.
+
+A step without a twin is no fault by itself, since converters fuse and rewrite layers. So each suspect is put to a test:
+PyTorch is given the file's value there. If the steps that follow then agree with the file, that was the place.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...compare import nearness
+from ...core.trace import Operator
+from .steps import Role
+from .twins import Matcher, Pairs, Twin
+
+_PLACES = 5  # that are looked for
+_TRIALS = 40  # for each place
+_STEPS_A_TENSOR = 5
+_REACH = 16  # operators past the last twins, within which a suspect may lie
+_HORIZON = 60  # steps after a suspect, within which the agreement must return
+_BY_CHANCE = 0.3  # a correlation under this says nothing
+_BETTER = 3.0  # dB
+
+
+@dataclass(frozen=True)
+class Place:
+    twin: Twin  # the step and the tensor that should have been twins
+    steps: list[int]  # from the last twins up to it
+    operators: list[Operator]  # the same in the file
+    known: Mapping[int, Twin]  # the twins that were found without it
+    floor_db: float
+    is_confirmed: bool = True
+
+
+def find_places(matcher: Matcher, pairs: Pairs, has_cause: Callable[[Place], bool]) -> tuple[list[Place], Pairs]:
+    """Return the places in their order, and the pairs once the file's values are put in at each of them."""
+    places: list[Place] = []
+    while len(places) < _PLACES:
+        suspects = list(_suspects(matcher, pairs))
+        twin = _first_confirmed(matcher, pairs, suspects)
+        if twin is None:
+            break
+        places.append(_place(matcher, pairs, twin))
+        pairs = matcher.settle(_with(matcher, pairs, twin))
+    if not places and open_steps(matcher, pairs):
+        # When every layer is wrong, as with other weights, no agreement returns. The fault's kind may still show.
+        unconfirmed = (replace(_place(matcher, pairs, group[0]), is_confirmed=False) for group in suspects[:_REACH])
+        places += [place for place in [next(filter(has_cause, unconfirmed), None)] if place]
+    return places, pairs
+
+
+def open_steps(matcher: Matcher, pairs: Pairs) -> list[int]:
+    """Return the steps that an output depends on, although neither they nor any that follow from them have a twin."""
+    replay = matcher.replay
+    outputs = [number for number, step in enumerate(replay.steps) if step.role is Role.OUTPUT]
+    return sorted(replay.ancestors(outputs) - replay.ancestors(pairs.twins))
+
+
+def _with(matcher: Matcher, pairs: Pairs, twin: Twin) -> dict[int, Twin]:
+    """Return the twins with one more, and without those that follow from it."""
+    later = matcher.replay.descendants(twin.step)
+    return {**{number: one for number, one in pairs.twins.items() if number not in later}, twin.step: twin}
+
+
+def _place(matcher: Matcher, pairs: Pairs, twin: Twin) -> Place:
+    between = matcher.replay.ancestors([twin.step], pairs.twins) - pairs.twins.keys()
+    if twin.step in pairs.twins:  # it agreed, and then the file did something more to it
+        between = set()
+    expected = matcher.capture(pairs.twins, [twin.step])[twin.step]
+    return Place(
+        matcher.measured(twin, expected),
+        sorted({*between, twin.step}),
+        [] if twin.key in pairs.keys else matcher.tensors.operators_to(twin.key, pairs.keys),
+        pairs.twins,
+        matcher.tensors.floor(twin.key, pairs.keys),
+    )
+
+
+def _suspects(matcher: Matcher, pairs: Pairs) -> Iterator[list[Twin]]:
+    """Yield, for each tensor near the last twins and in the file's order, the steps that it may stand for."""
+    tensors = matcher.tensors
+    steps = matcher.replay.steps
+    depths: dict[int, int] = {}
+    for number in open_steps(matcher, pairs):
+        depths[number] = 1 + max((depths.get(parent, 0) for parent in steps[number].parents), default=-1)
+    last = {parent for number in depths for parent in steps[number].parents if parent in pairs.twins}
+    depths |= dict.fromkeys(last, 0)
+    settled = tensors.ancestors(pairs.keys)
+    reached: dict[Hashable, int] = {}
+    for key in tensors.values:
+        if key not in settled:
+            reached[key] = 1 + max((reached.get(parent, 0) for parent in tensors.parents(key)), default=0)
+    usual = Counter(twin.arrangement.order for twin in pairs.twins.values())
+    for key in tensors.values:
+        near = [twin for twin in pairs.near.values() if twin.key == key]
+        numbers = []
+        if reached.get(key, math.inf) <= _REACH:
+            numbers = [number for number, depth in depths.items() if depth <= _REACH]
+        elif key in settled:  # the file may leave out the step that follows
+            own = {number for number in last if pairs.twins[number].key == key}
+            numbers = [number for number in depths if steps[number].parents & own and depths[number]]
+        ranked = []
+        for number in (number for number in numbers if number in pairs.samples):
+            options = [
+                (strength if strength > _BY_CHANCE else 0, -depths[number], usual[how.order], how)
+                for strength, how in matcher.likeness(number, key, pairs.samples[number])
+            ]
+            if options and not _is_copy(matcher, key, pairs.twins.get(number)):
+                best = max(options, key=lambda option: option[:3])
+                ranked.append((best[:3], Twin(number, key, best[3])))
+        ranked.sort(key=lambda entry: entry[0], reverse=True)
+        group = list(dict.fromkeys([*near, *(twin for _, twin in ranked[:_STEPS_A_TENSOR])]))
+        if group:
+            yield group
+
+
+def _first_confirmed(matcher: Matcher, pairs: Pairs, suspects: list[list[Twin]]) -> Twin | None:
+    trials = 0
+    for group in suspects:
+        gains = [_gain(matcher, pairs, twin) for twin in group]
+        if max(gains) > 0:
+            return group[gains.index(max(gains))]
+        trials += len(group)
+        if trials >= _TRIALS:
+            break
+    return None
+
+
+def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
+    """Return how many later steps agree better once PyTorch has the file's value at the suspect."""
+    later = matcher.replay.descendants(suspect.step)
+    until = max(sorted(later)[:_HORIZON], default=suspect.step)
+    try:
+        after = matcher.settle(_with(matcher, pairs, suspect), until, later).twins
+    except (RuntimeError, IndexError, ValueError, AssertionError):  # the model may refuse such values
+        return 0
+    before = {number: twin for number, twin in pairs.twins.items() if number in later and number <= until}
+    if before.keys() - after.keys():
+        return 0
+    is_output = any(_is_copy(matcher, key, suspect) for key in matcher.tensors.outputs & matcher.tensors.values.keys())
+    gain = int(is_output and matcher.replay.steps[suspect.step].role is Role.OUTPUT)
+    for number in later & after.keys():
+        is_better = number not in before or after[number].snr_db > before[number].snr_db + _BETTER
+        # Meeting the value that was put in proves nothing, unless both sides return it.
+        is_returned = is_output and matcher.replay.steps[number].role is Role.OUTPUT
+        gain += is_better and (is_returned or not _is_copy(matcher, after[number].key, suspect))
+    return gain
+
+
+def _is_copy(matcher: Matcher, key: Hashable, twin: Twin | None) -> bool:
+    """Whether a tensor holds just the values of a twin, in any order."""
+    if twin is None:
+        return False
+    one, other = (matcher.tensors.values[each] for each in (key, twin.key))
+    if one.size != other.size:
+        return False
+    sums = [np.square(nearness.without_masks(values) + 1, dtype=float).sum() for values in (one, other)]
+    return math.isclose(*sums, rel_tol=1e-9)

@@ -1,0 +1,69 @@
+"""The file's side: the tensors that one call computes, and how near to PyTorch's each must come."""
+
+import math
+from collections.abc import Collection, Hashable, Iterable
+
+import numpy as np
+
+from ...compare import metrics
+from ...core.artifact import Precision
+from ...core.trace import Operator, StoredWeights, Trace
+
+# In dB, for one layer that gets the same input on both sides. The rounding and clipping of its result do not count.
+_FLOORS = {Precision.FP32: 75.0, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
+_IN_PIECES = 10.0  # for an int8 layer that the file computes in several operators, each of which rounds
+_UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded weights, as where its products cancel
+
+
+class FileTensors:
+    def __init__(self, trace: Trace, precision: Precision, weights: Iterable[StoredWeights]) -> None:
+        self._precision = precision
+        self._weights_db = {one.operator.outputs[0]: _rounding_db(one) for one in weights}
+        self.grids = trace.grids
+        operators = [one for one in trace.operators if not trace.constants.issuperset(one.outputs)]
+        self.makers = {key: one for one in operators for key in one.outputs}
+        keys = dict.fromkeys(key for one in operators for key in (*one.inputs, *one.outputs))
+        self._parents = {key: self.makers[key].inputs if key in self.makers else () for key in keys}
+        self.outputs = keys.keys() - trace.read
+        # What a file quantizes at once stands for PyTorch's value only in its quantized form.
+        unrounded = {one.inputs[0] for one in operators if one.op == "QUANTIZE" and one.inputs[0] not in self.makers}
+        self.values = {  # in the order in which they are computed
+            key: trace.values[key]
+            for key in keys
+            if key in trace.values and key not in trace.constants and key not in unrounded
+            if trace.values[key].size and trace.values[key].dtype.kind in "fiub"
+        }
+
+    def ancestors(self, keys: Iterable[Hashable], stop: Collection[Hashable] = ()) -> set[Hashable]:
+        """Return these tensors and those that they are computed from, without going back past those in `stop`."""
+        waiting = list(keys)
+        found = set(waiting)
+        for key in waiting:
+            new = set(self._parents[key]) - found
+            found |= new
+            waiting += (one for one in new if one not in stop)
+        return found
+
+    def parents(self, key: Hashable) -> list[Hashable]:
+        return list(self._parents[key])
+
+    def operators_to(self, key: Hashable, known: Collection[Hashable]) -> list[Operator]:
+        """Return the operators that lead from the known tensors to this one, in their order."""
+        between = self.ancestors([key], known)
+        wanted = (one for made, one in self.makers.items() if made in between and (made == key or made not in known))
+        return list(dict.fromkeys(wanted))
+
+    def floor(self, key: Hashable, known: Collection[Hashable]) -> float:
+        """Return the lowest SNR that this tensor may have against PyTorch's, given the same known tensors."""
+        floor = _FLOORS[self._precision]
+        if self._precision is Precision.FP32:
+            return floor
+        operators = self.operators_to(key, known)
+        if sum(not one.only_moves and one.outputs[0] in self.grids for one in operators) > 1:
+            floor = min(floor, _IN_PIECES)
+        return min([floor, *(self._weights_db.get(one.outputs[0], math.inf) - _UNDER_WEIGHTS for one in operators)])
+
+
+def _rounding_db(weights: StoredWeights) -> float:
+    noise = weights.rows.shape[1] * float(np.square(weights.step, dtype=float).sum()) / 12
+    return metrics.decibels(float(np.linalg.norm(weights.rows)) ** 2, noise)

@@ -1,0 +1,179 @@
+"""How often `explain MODEL FILE` names the layer that is wrong in a file, and whether it blames one in a sound file.
+
+    .venv/bin/python scripts/benchmarks/benchmark_handed.py [--seed N] [MODEL...]
+
+Each model has conditioned weights. A fault is planted in a copy, the copy is converted, and the file is then handed to
+`explain` with the sound model. The converters take turns; one that is not installed is left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import itertools
+import os
+import random
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarking import in_workers, print_table
+
+from converter_tests import targets
+from converter_tests.core.case import Existing
+from converter_tests.core.job import Job
+from converter_tests.core.model_settings import Weights
+from converter_tests.core.result import Result
+
+MODELS = "resnet18 mobilenet_v3_small googlenet shufflenet_v2_x0_5 squeezenet1_1 timm/test_vit3"
+FLOAT = ("litert", "onnx", "onnx2tf:exporter=torchscript", "tinynn", "onnx:exporter=torchscript")
+INT8 = ("litert:precision=int8", "onnx:precision=int8,exporter=torchscript")
+FAULTS = {FLOAT: 10, INT8: 5}  # in each model
+_SIZE = (1, 3, 96, 128)
+_NOTICEABLE = 1e-3  # of the output's size. A fault that changes less is drawn again
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    target: str
+    fault: str  # empty for a sound file
+    site: str
+    result: Result
+    seconds: float
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it names the site, or the layer with weights into which the file has folded that batch norm."""
+        culprit = self.result.culprit
+        if not (culprit and culprit.departure and culprit.departure.is_exact):
+            return False
+        is_folded = any(layer.startswith(f"{self.site} (native_batch_norm") for layer in culprit.departure.layers)
+        return culprit.module == self.site or is_folded
+
+
+def _faults(flat: Any, inputs: Any, draw: random.Random) -> Iterator[tuple[str, str, Any]]:
+    """Yield faults of each kind in turn, at random places."""
+    import layer_faults
+    import numpy as np
+
+    sound = flat.evaluate(inputs)[0]
+    for name, fault in itertools.cycle(draw.sample(list(layer_faults.FAULTS.items()), len(layer_faults.FAULTS))):
+        sites = layer_faults.sites(flat.model, fault)
+        for site in draw.sample(sites, min(len(sites), 5)):
+            wrong = copy.copy(flat)
+            wrong._modules = {"model": layer_faults.planted(flat.model, fault, site)}
+            wrong.initial = None
+            if np.abs(wrong.evaluate(inputs)[0] - sound).max() > _NOTICEABLE * sound.std():
+                yield name, site, wrong
+                break
+
+
+def try_model(job: Job) -> list[Trial]:
+    from converter_tests.explain.layers.answer import check_and_compare_layers
+    from converter_tests.inputs.calibration import generate_calibration
+    from converter_tests.inputs.preparing import prepare
+    from converter_tests.targets.interface import Workspace
+    from converter_tests.worker.building import build
+    from converter_tests.worker.converted import Converted, compiled
+    from converter_tests.worker.handed import Handed
+    from converter_tests.worker.pipeline import examine
+    from converter_tests.worker.stages import Stages
+    from converter_tests.worker.toolchain import toolchain_for
+
+    shapes = (_SIZE,) if job.case.model.source.name == "torchvision" else ()
+    recipe = replace(job.case.recipe, weights=Weights.CONDITIONED, input_shape=shapes, native_size=True, probes=False)
+    case = replace(job.case, recipe=recipe)
+    draw = random.Random(case.model.name + os.environ["BENCHMARK_SEED"])
+    first = build(case, Converted(job, toolchain_for(case)))
+    calibration = [one.inputs for one in generate_calibration(prepare(case).feed)]
+    subjects = {}
+
+    def convert(flat: Any, target: str, folder: Path) -> Path:
+        tools = toolchain_for(replace(case, target=targets.resolve(target)))
+        model = replace(first.to_convert(), module=copy.deepcopy(flat), calibration=calibration)
+        folder.mkdir()
+        workspace = Workspace(folder)
+        artifact = compiled(tools.exporter.convert(model, tools.options, workspace), tools, workspace)
+        if tools.quantizes:
+            artifact = tools.quantizer.quantize(artifact.set_aside(), model, tools.options, workspace)
+        return artifact.path
+
+    def explain(path: Path) -> Result:
+        handed = replace(case, target=targets.spec_for_file(path, {}), existing=Existing(path, by_layer=True))
+        origin = Handed.of(handed)
+        if origin.tools.precision not in subjects:
+            subjects[origin.tools.precision] = build(handed, origin)
+        subject = subjects[origin.tools.precision]
+        own = Job(handed, path.parent)
+        return Stages(handed).run(
+            lambda stages: examine(
+                own, origin, subject, origin.supply(subject, stages), stages, compare=check_and_compare_layers
+            )
+        )
+
+    trials: list[Trial] = []
+    flat = first.model.get()
+    faults = _faults(flat, first.samples[0].inputs, draw)
+    for names, count in FAULTS.items():
+        usable = [name for name in names if not targets.BUILTIN[name.partition(":")[0]].missing()]
+        draw.shuffle(usable)
+        planted = zip(itertools.cycle(usable), itertools.islice(faults, count))
+        for target, (fault, site, model) in [*((name, ("", "", flat)) for name in usable), *planted]:
+            path = convert(model, target, job.folder / str(len(trials)))
+            started = time.perf_counter()
+            trials.append(Trial(case.model.name, target, fault, site, explain(path), time.perf_counter() - started))
+    return trials
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS.split())
+    parser.add_argument("--seed", default="0")
+    arguments = parser.parse_args()
+    os.environ["BENCHMARK_SEED"] = arguments.seed
+    trials = []
+    for found in in_workers("benchmark_handed:try_model", arguments.models, ["litert"]):
+        trials += found
+        for one in found:
+            culprit = one.result.culprit
+            named = (culprit.module, culprit.cause, culprit.error, culprit.departure) if culprit else one.result.notes
+            verdict = ("right" if one.is_exact else "MISSED") if one.fault else ("BLAMED" if culprit else "sound")
+            print(
+                verdict,
+                one.target,
+                one.fault,
+                one.site,
+                one.result.status,
+                f"{one.seconds:.1f} s",
+                named,
+                file=sys.stderr,
+            )
+    rows = []
+    for words, names in (("float", FLOAT), ("int8", INT8)):
+        wrong = [one for one in trials if one.target in names and one.fault]
+        sound = [one for one in trials if one.target in names and not one.fault]
+        culprits = [one.result.culprit for one in wrong if not one.is_exact and one.result.culprit]
+        exact = [one for one in wrong if one.is_exact]
+        rows.append(
+            (
+                words,
+                len(wrong),
+                len(exact),
+                sum(bool(one.result.culprit and one.result.culprit.cause) for one in exact),
+                sum(bool(one.departure and not one.departure.is_exact) for one in culprits),
+                sum(bool(one.departure and one.departure.is_exact) for one in culprits),
+                f"{sum(bool(one.result.culprit) for one in sound)} of {len(sound)}",
+            )
+        )
+    head = ("files", "faults", "exact layer", "and a cause", "only a span", "another layer", "sound files blamed")
+    print_table(head, rows)
+    is_blamed = any(one.result.culprit for one in trials if not one.fault)
+    return int(is_blamed or rows[0][2] < 0.9 * rows[0][1] or rows[1][2] < 0.75 * rows[1][1])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
