@@ -45,8 +45,8 @@ def list_targets(settings: Settings) -> int:
         problem = flow.missing()
         print(f"\n{name}: {flow.summary}\n  {f'unavailable: {problem}' if problem else 'ready'}")
         for key, option in flow.options.items():
-            values = "|".join(map(format_value, option.choices or [option.default]))
-            print(f"  {f'{key}={values}':44}{option.help}")
+            values = " | ".join(map(format_value, option.choices or [option.default]))
+            print(f"    {key} = {values}\n        {option.help}")
     print(
         "\nfile.py:Class: your own subclass of converter_tests.Target\n\nThe first value of an option is its default."
     )

@@ -5,11 +5,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tag
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from ..core.finding import Finding, FindingKind, Severity
-from .source_lines import is_model_code, source_line
+from .data_flow import dense_tensors
+from .flat import Flat, Tensors
+from .source_lines import calling_line, is_model_code, source_line
 
 TracedLine = tuple[str, int, str]  # a file, a line of it, and the warning
 _SHOWN = 5
+# The functions that take a tensor's values out of the graph.
+_READING = {"__bool__", "__int__", "__float__", "__complex__", "__index__", "__array__", "__contains__", "item"}
+_READING |= {"tolist", "numpy", "is_nonzero", "equal", "allclose", "tensor", "as_tensor", "new_tensor"}
 
 FROZEN = FindingKind(
     "frozen-by-tracing", Severity.UNCHECKED, "what tracing froze at {subject} (TracerWarning: {warning})"
@@ -37,6 +46,50 @@ def traced_lines() -> Iterator[list[TracedLine]]:
         warnings.simplefilter("always", TracerWarning)
         warnings.showwarning = note  # type: ignore[assignment]
         yield found
+
+
+class _ReadValues(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READING and dense_tensors((args[name == "new_tensor" :], kwargs)):
+            self.lines.add(calling_line(Flat.nested))
+        return func(*args, **(kwargs or {}))
+
+
+class _Dispatched(TorchDispatchMode):
+    def __init__(self, reads: _ReadValues) -> None:
+        super().__init__()
+        self._reads = reads
+        self.sizes_vary = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Tag.data_dependent_output in func.tags:  # as when a tensor is a slice's end
+            self._reads.lines.add(calling_line(Flat.nested))
+        self.sizes_vary |= Tag.dynamic_output_shape in func.tags or func.namespace != "aten"
+        return func(*args, **(kwargs or {}))
+
+
+def that_matter(found: Sequence[TracedLine], flat: Flat, inputs: Tensors) -> list[TracedLine]:
+    """For a file of fixed sizes, return the lines that froze more than a size. The tracer warns of both alike."""
+    if not found:
+        return []
+    reads = _ReadValues()
+    dispatched = _Dispatched(reads)
+
+    @contextlib.contextmanager
+    def watched() -> Iterator[None]:
+        with reads, dispatched:
+            yield
+
+    try:
+        flat.evaluate(inputs, mode=watched)
+    except Exception:  # the converter may have changed the model
+        return list(found)
+    return [one for one in found if dispatched.sizes_vary or source_line(*one[:2]) in reads.lines]
 
 
 def findings_of(found: Sequence[TracedLine]) -> Iterator[Finding]:

@@ -34,4 +34,4 @@ def files() -> list[Path]:
 
 def versions() -> dict[str, str]:
     found = importlib.metadata.distributions(name="onnx2tf", path=list(map(str, _site_folders())))
-    return {"onnx2tf": distribution.version for distribution in found}
+    return {distribution.name: distribution.version for distribution in found}

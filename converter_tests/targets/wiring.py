@@ -156,6 +156,9 @@ def as_in_file(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     if cast.dtype.kind not in "fc" and not np.array_equal(cast, array):
         problem = f"the file's input {tensor.name} is {tensor.dtype}, too narrow for these {array.dtype} values"
         if array.dtype.kind == "f":
-            problem += f". The file gives it no scale. If it scales the input itself, wrap the model in a module that takes {tensor.dtype} too"
+            problem += (
+                ", and has no scale. If the file scales it with operators of its own, wrap the model in a module that "
+                f"takes {tensor.dtype} too"
+            )
         raise CannotHold(problem)
     return cast

@@ -35,26 +35,23 @@ def save_for_app(evidence: Evidence, status: Status) -> Path:
     if file.parent != evidence.folder:
         file = Path(shutil.copyfile(file, evidence.folder / "model.tflite"))
     graph = read_graph(file, evidence.file.tools.options.get("signature", ""))
-    # An app addresses tensors by their place in the interpreter.
-    places = {side: list(getattr(graph.main, side)) for side in ("inputs", "outputs")}
-    ends = {side: {name.decode(errors="replace"): key for name, key in graph.ends(side).items()} for side in places}
     samples = subject.ordinary[:_SAMPLES]
     folder = evidence.folder / "test_data"
     described: dict[str, list[dict[str, Any]]] = {"inputs": [], "outputs": []}
     shapes: list[dict[str, Any]] = [{} for _ in samples]
     for side, word in (("inputs", "input"), ("outputs", "expected")):
         calls = evidence.at_ends(side)[:_SAMPLES]
-        for number, tensor in enumerate(getattr(evidence.runner, side)):
+        for tensor in getattr(evidence.runner, side):
             if tensor.name not in calls[0]:
                 continue
-            index = places[side].index(ends[side][tensor.name]) if tensor.name in ends[side] else number
+            index = graph.place_of(side, tensor.name)
             name = f"{word}_{index}.bin"
             for place, call in enumerate(calls):
                 held = as_in_file(call[tensor.name], tensor)
                 (folder / str(place)).mkdir(parents=True, exist_ok=True)
                 (folder / str(place) / name).write_bytes(held.tobytes())
                 shapes[place][name] = held.shape
-            facts = _facts(tensor, index, name, graph.main.tensors[places[side][index]].name or b"")
+            facts = _facts(tensor, index, name, graph.main.tensors[getattr(graph.main, side)[index]].name or b"")
             if side == "outputs":
                 facts |= _tolerance(evidence, subject.names.index(tensor.model_name), tensor, status)
             described[side].append(facts)

@@ -82,6 +82,8 @@ class Converted:
         model = subject.to_convert()
         with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, subject.model.get().called():
             yield scripted.in_form(model, self.tools.flow.converters[0].takes(self.tools.options))
+        if not subject.dynamic_axes:
+            frozen = tracing.that_matter(frozen, subject.model.get(), subject.samples[0].inputs)
         stages.add(tracing.findings_of(frozen))
 
     def _free(self, subject: Subject) -> None:

@@ -78,7 +78,7 @@ class Handed:
                     yield index, port, tensors[port.name_in_file]
 
     def dynamic_axes(self, inputs: Sequence[Port]) -> Axes:
-        """Return those that the file declares. If it only gives bounds, an input that stays under one shows its axis."""
+        """Return those that the file declares. If it gives only bounds, those on which an input stays under them."""
         axes: dict[int, dict[int, str]] = {}
         names = self._file.axis_names if self._file else {}
         for index, port, tensor in self._held(inputs):

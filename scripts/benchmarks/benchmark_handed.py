@@ -1,14 +1,15 @@
 """How often `explain MODEL FILE` names the layer that is wrong in a file, and whether it blames one in a sound file.
 
-    .venv/bin/python scripts/benchmarks/benchmark_handed.py [--seed N] [MODEL...]
+    .venv/bin/python scripts/benchmarks/benchmark_handed.py [--seed N] [--folder DIR] [MODEL...]
 
 Each model has conditioned weights. A fault is planted in a copy, the copy is converted, and the file is then handed to
-`explain` with the sound model. The converters take turns; one that is not installed is left out.
+`explain` with the sound model. The converters take turns; one that is missing or refuses a model is left out.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import itertools
 import os
@@ -24,15 +25,18 @@ from benchmarking import in_workers, print_table
 
 from converter_tests import targets
 from converter_tests.core.case import Existing
+from converter_tests.core.errors import CaseError
+from converter_tests.core.files import folder_name
 from converter_tests.core.job import Job
 from converter_tests.core.model_settings import Weights
 from converter_tests.core.result import Result
+from converter_tests.core.syntax import InputShape
 
 MODELS = "resnet18 mobilenet_v3_small googlenet shufflenet_v2_x0_5 squeezenet1_1 timm/test_vit3"
 FLOAT = ("litert", "onnx", "onnx2tf:exporter=torchscript", "tinynn", "onnx:exporter=torchscript")
 INT8 = ("litert:precision=int8", "onnx:precision=int8,exporter=torchscript")
 FAULTS = {FLOAT: 10, INT8: 5}  # in each model
-_SIZE = (1, 3, 96, 128)
+_SIZE = InputShape(sizes=(1, 3, 96, 128))
 _NOTICEABLE = 1e-3  # of the output's size. A fault that changes less is drawn again
 
 
@@ -47,11 +51,11 @@ class Trial:
 
     @property
     def is_exact(self) -> bool:
-        """Whether it names the site, or the layer with weights into which the file has folded that batch norm."""
+        """Whether it names the site, or the layer with weights into which the file has folded that normalisation."""
         culprit = self.result.culprit
         if not (culprit and culprit.departure and culprit.departure.is_exact):
             return False
-        is_folded = any(layer.startswith(f"{self.site} (native_batch_norm") for layer in culprit.departure.layers)
+        is_folded = any(layer.startswith(f"{self.site} (") and "_norm" in layer for layer in culprit.departure.layers)
         return culprit.module == self.site or is_folded
 
 
@@ -92,15 +96,13 @@ def try_model(job: Job) -> list[Trial]:
     calibration = [one.inputs for one in generate_calibration(prepare(case).feed)]
     subjects = {}
 
-    def convert(flat: Any, target: str, folder: Path) -> Path:
+    def convert(flat: Any, target: str, folder: Path) -> None:
         tools = toolchain_for(replace(case, target=targets.resolve(target)))
         model = replace(first.to_convert(), module=copy.deepcopy(flat), calibration=calibration)
-        folder.mkdir()
         workspace = Workspace(folder)
         artifact = compiled(tools.exporter.convert(model, tools.options, workspace), tools, workspace)
         if tools.quantizes:
-            artifact = tools.quantizer.quantize(artifact.set_aside(), model, tools.options, workspace)
-        return artifact.path
+            tools.quantizer.quantize(artifact.set_aside(), model, tools.options, workspace)
 
     def explain(path: Path) -> Result:
         handed = replace(case, target=targets.spec_for_file(path, {}), existing=Existing(path, by_layer=True))
@@ -116,16 +118,28 @@ def try_model(job: Job) -> list[Trial]:
         )
 
     trials: list[Trial] = []
+
+    def attempt(target: str, fault: str, site: str, model: Any) -> None:
+        folder = Path(
+            os.environ["BENCHMARK_FOLDER"] or job.folder, folder_name(f"{case.model.name} {target} {fault} {site}")
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / ("model.onnx" if targets.runs_onnx(targets.resolve(target)) else "model.tflite")
+        if not path.exists():
+            convert(model, target, folder)
+        started = time.perf_counter()
+        trials.append(Trial(case.model.name, target, fault, site, explain(path), time.perf_counter() - started))
+
     flat = first.model.get()
     faults = _faults(flat, first.samples[0].inputs, draw)
     for names, count in FAULTS.items():
-        usable = [name for name in names if not targets.BUILTIN[name.partition(":")[0]].missing()]
+        for name in (name for name in names if not targets.BUILTIN[name.partition(":")[0]].missing()):
+            with contextlib.suppress(CaseError):  # the converter refuses the model
+                attempt(name, "", "", flat)
+        usable = [one.target for one in trials if one.target in names]
         draw.shuffle(usable)
-        planted = zip(itertools.cycle(usable), itertools.islice(faults, count))
-        for target, (fault, site, model) in [*((name, ("", "", flat)) for name in usable), *planted]:
-            path = convert(model, target, job.folder / str(len(trials)))
-            started = time.perf_counter()
-            trials.append(Trial(case.model.name, target, fault, site, explain(path), time.perf_counter() - started))
+        for target, fault in zip(itertools.cycle(usable), itertools.islice(faults, count)):
+            attempt(target, *fault)
     return trials
 
 
@@ -133,14 +147,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS.split())
     parser.add_argument("--seed", default="0")
+    parser.add_argument("--folder", type=os.path.abspath, help="keeps the converted files for the next run")
     arguments = parser.parse_args()
+    os.environ["BENCHMARK_FOLDER"] = arguments.folder or ""
     os.environ["BENCHMARK_SEED"] = arguments.seed
     trials = []
     for found in in_workers("benchmark_handed:try_model", arguments.models, ["litert"]):
         trials += found
         for one in found:
             culprit = one.result.culprit
-            named = (culprit.module, culprit.cause, culprit.error, culprit.departure) if culprit else one.result.notes
+            named = (
+                (culprit.module, culprit.cause, culprit.error, culprit.departure) if culprit else one.result.notes[-1:]
+            )
             verdict = ("right" if one.is_exact else "MISSED") if one.fault else ("BLAMED" if culprit else "sound")
             print(
                 verdict,

@@ -133,7 +133,7 @@ def test_a_real_conversion_error_and_its_standalone_reproducer(cli):
     assert not re.search("converter_tests|buried", (folder / "reproduce.py").read_text())
     assert "contains that part's weights" in (folder / "README.md").read_text()
     run = python("-I", folder / "reproduce.py")
-    assert (run.status, "FAILED at convert" in run.text) == (1, True)
+    assert (run.status, "failed to legalize" in run.text) == (1, True)
 
 
 def test_the_runtime_is_blamed_when_the_file_is_right_without_it(cli):

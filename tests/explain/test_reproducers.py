@@ -1,15 +1,15 @@
-"""A reproducer stands alone, uses the pipeline's own modules, and counts only if it fails as the part did."""
+"""A reproducer is short, stands alone, and counts only if it fails as the part did."""
 
 import os
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from conftest import QUICK, ROOT, python, write
+from conftest import QUICK, python, write
 
 from converter_tests import targets
-
-NO_TINYNN = targets.BUILTIN["tinynn"].missing()
 
 # It is wrong in the suite in one way, and in the reproducer's script in another.
 TWO_FACED = """
@@ -43,38 +43,49 @@ def stands_alone(culprit, stage):
     """Run a copy of the folder where this package cannot be imported."""
     assert culprit["reproducer"], culprit["notes"]
     folder = Path(shutil.copytree(culprit["reproducer"], "attached"))
-    code = list(folder.rglob("*.py"))
-    assert sum(len(file.read_text().splitlines()) for file in code) < 900
-    for copy in folder.glob("adapters/*/**/*.py"):
-        assert copy.read_text() == (ROOT / "converter_tests" / copy.relative_to(folder / "adapters")).read_text()
+    script = (folder / "reproduce.py").read_text()
+    assert len(script.splitlines()) < 60
     write("blocked/converter_tests.py", "raise ImportError('the reproducer needs the package')")
     search_path = os.pathsep.join([os.path.abspath("blocked"), os.environ.get("PYTHONPATH", "")])
-    run = python(folder / "reproduce.py", PYTHONPATH=search_path)
-    assert (run.status, f"FAILED at {stage}" in run.text) == (1, True)
-    return {file.stem for file in code}
+    programs = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix, "onnx2tf", "bin"))])
+    run = python(folder / "reproduce.py", PYTHONPATH=search_path, PATH=programs)
+    assert (run.status, re.findall(r"stage: (\w+)", run.text)[-1]) == (1, stage)
+    return set(re.findall(r"(?m)^(?:import|from) (\w+)", script)) - {"os", "numpy", "torch", "subprocess"}
+
+
+def needing(target):
+    problem = targets.BUILTIN[target].missing()
+    return pytest.mark.skipif(bool(problem), reason=problem)
 
 
 @pytest.mark.parametrize(
-    ("model", "target", "modules"),
+    ("model", "target", "imports"),
     [
-        ("AvgPoolDivisor", QUICK, {"torch_onnx", "onnx_runtime"}),
-        ("AvgPoolDivisor", "tvm:exporter=torchscript,freeze_params=false", {"tvm_relax", "tvm_machine"}),
-        ("IntegerDivision", "executorch", {"executorch_export", "executorch_program"}),
+        ("AvgPoolDivisor", QUICK, {"onnxruntime"}),
+        ("AvgPoolDivisor", "tvm:exporter=torchscript,freeze_params=false", {"onnx", "tvm"}),
+        ("IntegerDivision", "executorch", {"executorch"}),
+        pytest.param("TanhGelu", "tinynn", {"tinynn", "tensorflow"}, marks=needing("tinynn")),
         pytest.param(
-            "TanhGelu", "tinynn", {"tinynn", "tflite"}, marks=pytest.mark.skipif(bool(NO_TINYNN), reason=NO_TINYNN)
+            "AvgPoolDivisor",
+            "onnx2tf:exporter=torchscript,runtime=litert",
+            {"ai_edge_litert"},
+            marks=needing("onnx2tf"),
         ),
     ],
 )
-def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, model, target, modules):
+def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, model, target, imports):
     culprit = cli("explain", f"custom/{model}", "--target", target, "--repeats", "1").result["culprit"]
-    copied = stands_alone(culprit, "compare")
-    assert (modules <= copied, "litert_torch" in copied) == (True, False)
+    assert stands_alone(culprit, "compare") == imports
 
 
-def test_a_quantized_file_is_quantized_again(cli):
+@pytest.mark.parametrize(
+    ("target", "quantizer"),
+    [("litert:precision=int8,io=int,runtime=litert", "ai_edge_quantizer"), (f"{QUICK},precision=int8", "onnxruntime")],
+)
+def test_a_quantized_file_is_quantized_again(cli, target, quantizer):
     write("a.py", "class Net(nn.Conv2d):\n    custom_input_shape = (1, 3, 5, 6)")
-    flags = ("--target", "litert:precision=int8,runtime=litert", "--min-snr", "70", "--repeats", "1")
-    assert "ai_edge_quantizer" in stands_alone(cli("explain", "a.py:Net(3, 4, 3)", *flags).result["culprit"], "compare")
+    flags = ("--target", target, "--min-snr", "70", "--repeats", "1")
+    assert quantizer in stands_alone(cli("explain", "a.py:Net(3, 4, 3)", *flags).result["culprit"], "compare")
 
 
 @pytest.mark.parametrize(

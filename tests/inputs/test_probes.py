@@ -108,7 +108,7 @@ def test_a_reproducer_shows_a_real_fault_on_the_probe_that_found_it(cli):
     )
     culprit = cli("explain", "a.py:Net", "--target", QUICK).result["culprit"]
     assert [op.partition("(")[0] for op in culprit["ops"]] == ["aten.log_sigmoid"]
-    assert "-inf instead of" in python(Path(culprit["reproducer"], "reproduce.py")).text
+    assert "inf location mismatch" in python(Path(culprit["reproducer"], "reproduce.py")).text
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-probes",)])
@@ -247,3 +247,23 @@ def test_masks_of_every_convention_are_padded(example, left):
     ladders = filter(None, value_probes(["m"], [(torch.tensor(example),)], 0, Sensitivity()))
     probes = {probe.sample.id: probe.sample.inputs[0] for probe, *_ in ladders}
     assert probes["m/padded-left"].tolist() == left
+
+
+def test_what_tracing_froze_is_said_only_where_it_is_more_than_a_fixed_size(cli):
+    source = """
+    class Net(nn.Module):
+        custom_input_shape = (2, 6)
+
+        def forward(self, x):
+            if x.shape[1] > 4:
+                x = x * torch.tensor(2.0)
+            return x.sin() if x.isfinite().all() else x
+    """
+    write("net.py", source)
+
+    def frozen(target):
+        findings = cli("run", "net.py", "--target", target).result["findings"]
+        return [one["subject"].split(": ")[1] for one in findings if one["code"] == "frozen-by-tracing"]
+
+    assert frozen(QUICK) == ["return x.sin() if x.isfinite().all() else x"]
+    assert "if x.shape[1] > 4:" in frozen(f"{QUICK},dynamic=[1]")

@@ -1,7 +1,7 @@
 """The worker's entry: verifies a file, compares it layer by layer, and puts the culprit into words."""
 
 import functools
-import os
+import itertools
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from ...core.verdict import verdict
 from ...worker.pipeline import Answer, test_handed_file
 from ..parts.blame import blame
 from .causes import Causes
-from .search import Place, find_places, open_steps
+from .search import Place, between, find_places, open_steps
 from .steps import Replay, Role, Step
 from .tensors import FileTensors
 from .twins import Matcher, Pairs, Twin
@@ -38,7 +38,7 @@ NO_DEPARTURE = FindingKind(
 )
 LAYERS_UNSEEN = FindingKind("layers-unseen", Severity.UNCHECKED, "its layers, which could not be compared: {error}")
 LAYERS_UNPAIRED = FindingKind(
-    "layers-unpaired", Severity.UNCHECKED, "the layers from {subject} on, whose values were not found in the file"
+    "layers-unpaired", Severity.UNCHECKED, "the values of {layers:4}, which were not found in the file"
 )
 
 
@@ -82,7 +82,7 @@ def compare_layers(evidence: Evidence) -> None:
         first = next(one for one in wrong if one.twin.snr_db < max(worst, 0) + _SLIGHT)
         culprit = _culprit(matcher, first, Causes(matcher, first, weights))
         assert culprit.departure
-        others = tuple(str(_named(matcher, one.steps)) for one in wrong if one is not first)
+        others = tuple(dict.fromkeys(str(_named(matcher, one.steps)) for one in wrong if one is not first))
         evidence.figures.culprit = replace(culprit, departure=replace(culprit.departure, others=others))
         evidence.findings.append(LAYER_DEPARTS(_words(culprit)))
     elif fails:
@@ -90,7 +90,7 @@ def compare_layers(evidence: Evidence) -> None:
             _lossiest(matcher, pairs, layers) or _span(matcher, pairs, unpaired) or _runtime(evidence)
         )
     if unpaired and not evidence.figures.culprit:
-        evidence.findings.append(LAYERS_UNPAIRED(str(matcher.replay.steps[unpaired[0]])))
+        evidence.findings.append(LAYERS_UNPAIRED(layers=list(map(str, _layers(matcher, unpaired)))[:50]))
     elif not unpaired:
         evidence.findings[:] = [one for one in evidence.findings if one.code != NO_FLOAT_FILE.code]
         evidence.findings += [] if evidence.figures.culprit else [NO_DEPARTURE(count=len(layers))]
@@ -112,8 +112,7 @@ def _agreements(matcher: Matcher, twins: Mapping[int, Twin], wrong: set[int]) ->
         if number not in twins:
             return None
         actual = matcher.values(twins[number])
-        between = sorted(matcher.replay.ancestors([number], twins) - twins.keys() | {number})
-        step = _named(matcher, between)
+        step = _named(matcher, between(matcher, twins, number))
         if step.role not in (Role.MOVES, Role.OUTPUT) or number in wrong:
             operators = _computing(matcher.tensors.operators_to(twins[number].key, keys))
             file_op = operators[0].op if operators and steps[number].role is not Role.INPUT else ""
@@ -158,7 +157,8 @@ def _at(steps: Sequence[Step], operators: Sequence[Operator], cause: str, is_con
     module = step.module
     if not is_exact:
         step = steps[0]
-        module = ".".join(os.path.commonprefix([one.module.split(".") for one in steps]))
+        levels = zip(*(one.module.split(".") for one in steps), strict=False)
+        module = ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
     file_ops = [f"{one.op}, which writes tensor {one.outputs[0]}" for one in _computing(operators)]
     departure = Departure(_shortened(list(map(str, steps))), _shortened(file_ops), is_exact, is_confirmed)
     return Culprit(module, (step.op,) if is_exact else (), source=step.source, cause=cause, departure=departure)
@@ -189,13 +189,16 @@ def _lossiest(matcher: Matcher, pairs: Pairs, layers: Mapping[int, LayerAgreemen
                 f"its values run from {values.min():.3g} to {values.max():.3g}, and the file holds {grid.low:.3g} to "
                 f"{grid.high:.3g} in steps of {grid.step:.3g}. Calibrate it on inputs like these, or keep it in float"
             )
-            between = sorted(matcher.replay.ancestors([number], pairs.twins) - pairs.twins.keys() | {number})
-            culprit = _at(_layers(matcher, between), matcher.tensors.operators_to(twin.key, pairs.keys), cause, True)
+            steps = _layers(matcher, between(matcher, pairs.twins, number))
+            culprit = _at(steps, matcher.tensors.operators_to(twin.key, pairs.keys), cause, True)
             return replace(culprit, error=f"rounding leaves an SNR of {layer.snr_db:.1f} dB", blame="precision")
     return None
 
 
 def _span(matcher: Matcher, pairs: Pairs, unpaired: Sequence[int]) -> Culprit | None:
+    """Return the layers that no later value vouches for."""
+    later = matcher.replay.ancestors(pairs.twins)
+    unpaired = [number for number in unpaired if number not in later]
     if not unpaired:
         return None
     settled = matcher.tensors.ancestors(pairs.keys)

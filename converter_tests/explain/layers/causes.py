@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch.nn import functional
 
 from ...checks.hints.inputs import preprocessings
@@ -59,12 +60,13 @@ class Causes:
         """Return what is wrong, if it is the place's last step, such as a fused activation, that is to blame."""
         if not self._place.operators:
             return "the file leaves it out"
-        given = [self._values[parent] for parent in self._last.parents if parent in self._values]
-        if self._last.role is not Role.OTHER or [one.shape for one in given] != [self._expected.shape]:
+        given = [self._values[parent].ravel() for parent in self._last.parents if parent in self._values]
+        if self._last.role is not Role.OTHER or [one.size for one in given] != [self._expected.size]:
             return ""
-        if self._fits(given[0]):
+        before = given[0].reshape(self._expected.shape)
+        if self._fits(before):
             return "the file leaves it out"
-        other = self._activation_of(given[0])
+        other = self._activation_of(before)
         return other and f"the file computes {other} in its place"
 
     def of_layer(self) -> str:
@@ -120,7 +122,9 @@ class Causes:
         wrong = np.flatnonzero(noise > 0.01 * noise.max())
         is_right = ~np.broadcast_to(self._by_row(np.isin(np.arange(len(noise)), wrong)), self._expected.shape)
         if len(wrong) <= _FEW_CHANNELS * len(noise) and self._fits(np.where(is_right, self._expected, self._actual)):
-            return f"only channel{'s' * (len(wrong) > 1)} {some(map(str, wrong))} of its {len(noise)} differ{'s' * (len(wrong) == 1)}"
+            if len(wrong) == 1:
+                return f"only channel {wrong[0]} of its {len(noise)} differs"
+            return f"only channels {some(wrong)} of its {len(noise)} differ"
         varies = [one.sum() >= _PER_CHANNEL and np.ptp(row[one]) > 0 for row, one in zip(expected, live, strict=True)]
         fitted = np.flatnonzero(varies)
         if 2 * len(fitted) < len(live):
@@ -148,7 +152,10 @@ class Causes:
             return ""
         distances = np.square(expected).sum(axis=1) - 2 * actual @ expected.T
         order = np.where(np.diag(distances) <= distances.min(axis=1), np.arange(len(actual)), distances.argmin(axis=1))
-        if not self._fits(self._expected.take(order, self._axis)):
+        is_moved = order != np.arange(len(order))
+        where = np.broadcast_to(self._by_row(is_moved), self._expected.shape)
+        reordered = self._expected.take(order, self._axis)
+        if is_moved.sum() < 2 or not (self._fits(reordered) and self._fits(reordered, where)):
             return ""
         moved = [f"{theirs} has PyTorch's {own}" for theirs, own in enumerate(order) if theirs != own]
         return f"its channels are swapped: {some(moved, 4)}"
@@ -181,7 +188,7 @@ class Causes:
             for shift in filter(any, itertools.product((0, -1, 1), repeat=len(axes))):
                 along = " and ".join(f"axis {axis}" for axis, by in zip(axes, shift, strict=True) if by)
                 words = f"it reads its input shifted by one place along {along}, as other padding does"
-                yield words, np.roll(value, shift, axes), self._inside()
+                yield words, ndimage.shift(value.astype(np.float32), (0,) * axes[0] + shift, order=0), self._inside()
         held = self._matcher.tensors.values[twin.key]
         for other in [one for one in arrangements(held.shape, value.shape) if one != twin.arrangement][:_ARRANGEMENTS]:
             yield "it reads its input with the axes in another order", other.apply(held, value.shape), None
@@ -211,6 +218,9 @@ class Causes:
         own = self._weighted[0].weights if self._weighted else None
         if own is None or len(stored) != 1 or len(self._weighted) != 1 or stored[0].rows.shape != own.shape:
             return ""
+        before = (self._steps[one] for one in self._place.steps)
+        if next(step for step in before if step.role is not Role.MOVES) is not self._weighted[0]:
+            return ""  # what comes before the layer may have been folded into its weights
         theirs, ours = (np.sort(rows, axis=1) for rows in (stored[0].rows, own.detach().float().numpy()))
         ours *= np.linalg.norm(theirs, axis=1, keepdims=True) / (np.linalg.norm(ours, axis=1, keepdims=True) + 1e-30)
         apart = np.minimum(np.abs(theirs - ours).max(axis=1), np.abs(theirs + ours[:, ::-1]).max(axis=1))

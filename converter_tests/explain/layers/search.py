@@ -6,7 +6,7 @@ PyTorch is given the file's value there. If the steps that follow then agree wit
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -53,10 +53,33 @@ def find_places(matcher: Matcher, pairs: Pairs, has_cause: Callable[[Place], boo
 
 
 def open_steps(matcher: Matcher, pairs: Pairs) -> list[int]:
-    """Return the steps that an output depends on, although neither they nor any that follow from them have a twin."""
+    """Return the steps that an output depends on, and for which no twin vouches."""
     replay = matcher.replay
     outputs = [number for number, step in enumerate(replay.steps) if step.role is Role.OUTPUT]
-    return sorted(replay.ancestors(outputs) - replay.ancestors(pairs.twins))
+    settled = replay.ancestors(_vouching(matcher, pairs), pairs.twins)
+    return sorted(replay.ancestors(outputs) - settled - pairs.twins.keys())
+
+
+def _vouching(matcher: Matcher, pairs: Pairs) -> list[int]:
+    """Return the twins that show the steps before them to be right.
+
+    In reduced precision a fault can drown in a sum, or fade over some layers. So there, a twin vouches only for a layer
+    with weights that leads straight to it.
+    """
+    steps = matcher.replay.steps
+
+    def vouches(number: int) -> bool:
+        weighted = {one for one in between(matcher, pairs.twins, number) if steps[one].role is Role.WEIGHTED}
+        while number not in weighted and len(steps[number].parents) == 1:
+            (number,) = steps[number].parents
+        return weighted <= {number}
+
+    return [number for number in pairs.twins if matcher.tensors.is_exact or vouches(number)]
+
+
+def between(matcher: Matcher, twins: Collection[int], number: int) -> list[int]:
+    """Return the steps that lead from the last twins to this one, and the step itself."""
+    return sorted(matcher.replay.ancestors([number], twins).difference(twins) | {number})
 
 
 def _with(matcher: Matcher, pairs: Pairs, twin: Twin) -> dict[int, Twin]:
@@ -66,13 +89,11 @@ def _with(matcher: Matcher, pairs: Pairs, twin: Twin) -> dict[int, Twin]:
 
 
 def _place(matcher: Matcher, pairs: Pairs, twin: Twin) -> Place:
-    between = matcher.replay.ancestors([twin.step], pairs.twins) - pairs.twins.keys()
-    if twin.step in pairs.twins:  # it agreed, and then the file did something more to it
-        between = set()
     expected = matcher.capture(pairs.twins, [twin.step])[twin.step]
     return Place(
         matcher.measured(twin, expected),
-        sorted({*between, twin.step}),
+        # If it had a twin, then the file has done something more to it.
+        [twin.step] if twin.step in pairs.twins else between(matcher, pairs.twins, twin.step),
         [] if twin.key in pairs.keys else matcher.tensors.operators_to(twin.key, pairs.keys),
         pairs.twins,
         matcher.tensors.floor(twin.key, pairs.keys),
@@ -88,7 +109,7 @@ def _suspects(matcher: Matcher, pairs: Pairs) -> Iterator[list[Twin]]:
         depths[number] = 1 + max((depths.get(parent, 0) for parent in steps[number].parents), default=-1)
     last = {parent for number in depths for parent in steps[number].parents if parent in pairs.twins}
     depths |= dict.fromkeys(last, 0)
-    settled = tensors.ancestors(pairs.keys)
+    settled = tensors.ancestors((pairs.twins[one].key for one in _vouching(matcher, pairs)), pairs.keys) | pairs.keys
     reached: dict[Hashable, int] = {}
     for key in tensors.values:
         if key not in settled:
@@ -130,7 +151,7 @@ def _first_confirmed(matcher: Matcher, pairs: Pairs, suspects: list[list[Twin]])
 
 
 def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
-    """Return how many later steps agree better once PyTorch has the file's value at the suspect."""
+    """Return how many more of the later steps agree, or agree better, once PyTorch has the file's value there."""
     later = matcher.replay.descendants(suspect.step)
     until = max(sorted(later)[:_HORIZON], default=suspect.step)
     try:
@@ -138,8 +159,6 @@ def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
     except (RuntimeError, IndexError, ValueError, AssertionError):  # the model may refuse such values
         return 0
     before = {number: twin for number, twin in pairs.twins.items() if number in later and number <= until}
-    if before.keys() - after.keys():
-        return 0
     is_output = any(_is_copy(matcher, key, suspect) for key in matcher.tensors.outputs & matcher.tensors.values.keys())
     gain = int(is_output and matcher.replay.steps[suspect.step].role is Role.OUTPUT)
     for number in later & after.keys():
@@ -147,7 +166,7 @@ def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
         # Meeting the value that was put in proves nothing, unless both sides return it.
         is_returned = is_output and matcher.replay.steps[number].role is Role.OUTPUT
         gain += is_better and (is_returned or not _is_copy(matcher, after[number].key, suspect))
-    return gain
+    return gain - len(before.keys() - after.keys())
 
 
 def _is_copy(matcher: Matcher, key: Hashable, twin: Twin | None) -> bool:

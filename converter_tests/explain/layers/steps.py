@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -82,13 +82,14 @@ class Replay:
             for name, tensor in zip(flat.output_names, outputs, strict=True):
                 mode.step("output", tensor.clone(), [tensor], end=name)
 
-    def ancestors(self, numbers: Iterable[int], stop: Iterable[int] = ()) -> set[int]:
+    def ancestors(self, numbers: Iterable[int], stop: Collection[int] = ()) -> set[int]:
         """Return these steps and those that they depend on, without going back past those in `stop`."""
-        found = set(numbers)
-        ends = set(stop) - found
-        for number in reversed(range(len(self.steps))):
-            if number in found and number not in ends:
-                found |= self.steps[number].parents
+        waiting = list(numbers)
+        found = set(waiting)
+        for number in waiting:
+            new = self.steps[number].parents - found
+            found |= new
+            waiting += (one for one in new if one not in stop)
         return found
 
     def descendants(self, start: int) -> set[int]:
@@ -115,6 +116,8 @@ class _Steps(TorchDispatchMode):
         return frozenset(self._writers[memory] for memory in memories if memory in self._writers)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_layer_norm.default and args[2] is not None and self.parents(args[0]):
+            return self._layer_norm(func, *args)
         result = func(*args, **(kwargs or {}))
         arguments = (*args, *(kwargs or {}).values())
         results = dense_tensors(result)
@@ -124,6 +127,14 @@ class _Steps(TorchDispatchMode):
                 self.step(func.overloadpacket.__name__.rstrip("_"), results[0], arguments)
                 self._writers.update((other.untyped_storage(), self._count - 1) for other in results[1:])
         return result
+
+    def _layer_norm(self, func: Any, given: Any, shape: Any, weight: Any, bias: Any, epsilon: float) -> Any:
+        """It is two steps, since converters fold its weights into the next layer's."""
+        plain, *statistics = func(given, shape, None, None, epsilon)
+        self.step("layer_norm", plain, [given])
+        result = plain * weight if bias is None else plain * weight + bias
+        self.step("layer_norm's weights", result, [plain, weight, bias])
+        return result, *statistics
 
     def step(self, op: str, result: torch.Tensor, arguments: Sequence[Any], end: str = "") -> None:
         """`end` is the name of the model's input or output that this is."""

@@ -18,6 +18,7 @@ _UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded 
 class FileTensors:
     def __init__(self, trace: Trace, precision: Precision, weights: Iterable[StoredWeights]) -> None:
         self._precision = precision
+        self.is_exact = precision is Precision.FP32
         self._weights_db = {one.operator.outputs[0]: _rounding_db(one) for one in weights}
         self.grids = trace.grids
         operators = [one for one in trace.operators if not trace.constants.issuperset(one.outputs)]
@@ -56,10 +57,11 @@ class FileTensors:
     def floor(self, key: Hashable, known: Collection[Hashable]) -> float:
         """Return the lowest SNR that this tensor may have against PyTorch's, given the same known tensors."""
         floor = _FLOORS[self._precision]
-        if self._precision is Precision.FP32:
+        if self.is_exact:
             return floor
         operators = self.operators_to(key, known)
-        if sum(not one.only_moves and one.outputs[0] in self.grids for one in operators) > 1:
+        rounding = sum(not one.only_moves and one.outputs[0] in self.grids for one in operators)
+        if rounding > 1 and sum(one.outputs[0] in self._weights_db for one in operators) <= 1:
             floor = min(floor, _IN_PIECES)
         return min([floor, *(self._weights_db.get(one.outputs[0], math.inf) - _UNDER_WEIGHTS for one in operators)])
 

@@ -16,11 +16,11 @@ from ...worker.pipeline import examine
 from ...worker.stages import Stages
 from ...worker.toolchain import toolchain_for
 from ..part import CallTree, Part, Request
+from ..reproducers.writing import write_reproducer
 from . import modules
 from .blame import UNFREEZE, blame
 from .remedies import REMEDIES, remedied
 from .repair import repair
-from .reproducer import write_reproducer
 from .subjects import exported, subject_of, whole
 
 __all__ = ["call_tree", "locate", "operators", "remedies", "repair", "same_lines", "test_part", "write_reproducer"]

@@ -80,7 +80,7 @@ class Description:
                 searcher.try_part(part, blame=True)
                 searcher.settle([part])
         if "model" not in (self._culprit.blame, self._blamed.blame):  # otherwise there is nothing to report upstream
-            failure = replace(self._failure, culprit=self._culprit)
+            failure = replace(self._failure, culprit=replace(self._culprit, attempts=self._attempts))
             folder, note = searcher.write_reproducer(part, failure)
             self._culprit = replace(self._culprit, reproducer=folder)
             self._note(note)

@@ -21,22 +21,28 @@ _QUANTIZATION: dict[str, dict[str, Any]] = {
 }
 
 
-def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
+def arguments(model: Model, options: Options, quantized: bool = False) -> dict[str, Any]:
+    """Return the converter's keyword arguments."""
     passed = {key: list(value) if isinstance(value, tuple) else value for key, value in options["arguments"].items()}
     known = inspect.signature(TFLiteConverter).parameters
     unknown = passed.keys() - known.keys()
     if unknown:
         raise UsageError(f"tinynn has no option {min(unknown)!r}.{suggest(min(unknown), [*known, *options])}")
+    own: dict[str, Any] = {"nchw_transpose": options["layout"] == NHWC}
+    if any(port.layout for port in (*model.inputs, *model.outputs)):
+        for side, ports in (("input", model.inputs), ("output", model.outputs)):
+            own[f"{side}_transpose"] = [port.layout == NHWC for port in held_as(ports, options["layout"])]
+        own["nchw_transpose"] = True
+    return {**own, **(_QUANTIZATION[options["precision"]] if quantized else {}), **passed}
+
+
+def convert(model: Model, options: Options, workspace: Workspace, quantized: bool = False) -> Artifact:
+    passed = arguments(model, options, quantized)
     path = workspace.folder / "model.tflite"
     traced = workspace.folder / "reloaded.pt"
     if workspace.low_memory:
         passed = {"dump_jit_model_path": str(traced), "gc_when_reload": True, **passed}
-    transposes = options["layout"] == NHWC
-    if any(port.layout for port in (*model.inputs, *model.outputs)):
-        for side, ports in (("input", model.inputs), ("output", model.outputs)):
-            passed.setdefault(f"{side}_transpose", [port.layout == NHWC for port in held_as(ports, options["layout"])])
-        transposes = True
-    tool = TFLiteConverter(model.module, model.example, str(path), nchw_transpose=transposes, **passed)
+    tool = TFLiteConverter(model.module, model.example, str(path), **passed)
     try:
         tool.convert()
     except Exception as error:
@@ -52,8 +58,7 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
 
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     """It cannot quantize a file, so it converts the model again."""
-    arguments = {**_QUANTIZATION[options["precision"]], **options["arguments"]}
-    quantized = convert(model, {**options, "arguments": arguments}, workspace)
+    quantized = convert(model, options, workspace, quantized=True)
     return replace(quantized, precision=Precision(options["precision"]), unquantized=artifact)
 
 

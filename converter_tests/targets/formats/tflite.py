@@ -245,6 +245,13 @@ class Graph:
             return {end.name: end.tensorIndex for end in getattr(self.signature, side)}
         return {self.main.tensors[index].name or b"": index for index in getattr(self.main, side)}
 
+    def place_of(self, side: str, name: str) -> int:
+        """Return the number by which the interpreter knows an input or an output, given its name in an `OpenFile`."""
+        ends = self.ends(side)
+        if name.encode() not in ends:  # it has no name of its own
+            return int(name.rpartition("#")[2])
+        return list(getattr(self.main, side)).index(ends[name.encode()])
+
     def ranges(self, side: str) -> dict[str, Grid]:
         """What each of the "inputs" or "outputs" can represent, by name. A float one has its cast's range."""
         casts = [op for op in self.main.operators or () if self.op_name(op) in _CASTS]

@@ -22,7 +22,7 @@ _QUANTIZED_TYPES = ("int8", "uint8", "int16", "uint16")
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
-    providers = _providers(options["providers"])
+    providers = full_names(options["providers"])
     level = options["optimization"]
     source: str | bytes = str(artifact.path)
     saturating = None
@@ -78,7 +78,7 @@ def make_session(source: str | bytes, path: Path, providers: Sequence[str], leve
     return session
 
 
-def _providers(wanted: Sequence[str]) -> list[str]:
+def full_names(wanted: Sequence[str]) -> list[str]:
     available = onnxruntime.get_available_providers()
     by_word = {name.lower().removesuffix("executionprovider"): name for name in available}
     words = [str(name).lower().removesuffix("executionprovider") for name in wanted]

@@ -15,14 +15,14 @@ from ...core.errors import CaseError, Reworded, UsageError, some
 from ..interface import OpenFile, Options
 from ..wiring import takes_shape
 
-_RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
 _EMPTY_OUTPUT = "Invalid tensor size."  # what a signature raises once it has run, as it reads its outputs
 
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
     kind: type[TFLiteFile] = TFLiteFile
-    if options["kernels"] not in _RESOLVERS:
+    if options["kernels"] not in RESOLVERS:
         from .tflite_compiled import CompiledFile
 
         kind = CompiledFile
@@ -49,7 +49,7 @@ def make_interpreter(source: Path | bytes, options: Options, threads: int, keep_
         made = interpreter(
             **({"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}),
             num_threads=threads,
-            experimental_op_resolver_type=getattr(resolvers, _RESOLVERS[options["kernels"]]),
+            experimental_op_resolver_type=getattr(resolvers, RESOLVERS[options["kernels"]]),
             experimental_preserve_all_tensors=keep_tensors,
         )
     # A dynamic axis has size 1 until the first call, and that may be too small for the file, as for a convolution.

@@ -162,7 +162,7 @@ def test_explain_cuts_out_the_norm_and_its_reproducer_runs_in_float16(cli):
     write("a.py", RANGES)
     culprit = cli("explain", "a.py:Tiny", "--target", f"{FLOAT16},runtime=litert", "--repeats=1").result["culprit"]
     assert (culprit["module"], culprit["blame"]) == ("1", "model")
-    assert "FAILED at compare" in python(Path(culprit["reproducer"], "reproduce.py")).text
+    assert "the SNR is" in python(Path(culprit["reproducer"], "reproduce.py")).text
 
 
 def test_a_machine_that_computes_in_float32_is_refused(monkeypatch):

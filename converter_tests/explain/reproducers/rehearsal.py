@@ -16,9 +16,10 @@ from ...compare.metrics import MAX_DB
 from ...core import store
 from ...core.arrays import read_npz
 from ...core.artifact import Artifact
-from ...core.errors import CaseError, Fault
+from ...core.errors import PACKAGE, CaseError, Fault
 from ...core.result import Result, Status
 from ...model.subject import Subject
+from ...targets import onnx2tf_program
 from ...targets.toolchain import Toolchain
 from ..part import same_difference, same_fault
 
@@ -37,12 +38,11 @@ def require_same_failure(
         if outcome["stage"] != failure.stage:
             alike = False
         elif "fault" in outcome:
-            alike = same_fault(failure.fault, store.decode(Fault, outcome["fault"]))
+            is_in_our_words = failure.fault is not None and failure.fault.kind == CaseError.__name__
+            alike = is_in_our_words or same_fault(failure.fault, store.decode(Fault, outcome["fault"]))
         elif "differs" in outcome:
             actual = [list(read_npz(record / f"{index}.npz").values()) for index in range(len(chosen))]
-            alike = outcome["differs"] and _differs_alike(
-                failure, subject, tools, dict(zip(chosen, actual, strict=True))
-            )
+            alike = _differs_alike(failure, subject, tools, dict(zip(chosen, actual, strict=True)))
         elif exit_code is None:
             alike = failure.status is Status.TIMEOUT
         else:
@@ -54,11 +54,15 @@ def require_same_failure(
 def _run(folder: Path, record: Path, timeout: float | None) -> tuple[int | None, str]:
     """The exit code, or None for a hang, and what the script had to say."""
     search_path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if "site-packages" not in PACKAGE.parts:  # it may not be installed
+        search_path.append(str(PACKAGE.parent))
+    onnx2tf = onnx2tf_program.program()
+    programs = [os.environ.get("PATH", ""), *([str(onnx2tf.parent)] if onnx2tf else [])]
     try:
         run = subprocess.run(
-            [sys.executable, "-B", "reproduce.py", record],
+            [sys.executable, "-B", "-P", "-m", f"{__package__}.watcher", record],
             cwd=folder,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "PATH": os.pathsep.join(programs)},
             capture_output=True,
             text=True,
             errors="replace",

@@ -1,0 +1,155 @@
+"""Writes a folder to attach to a bug report. It is kept only if its script fails as the part did."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import targets
+from ...compare import metrics
+from ...compare.budget import default_budget
+from ...compare.tolerance import RTOL, tolerance, usual
+from ...core.artifact import Precision
+from ...core.environment import describe_machine
+from ...core.errors import CaseError, describe
+from ...core.files import write_text
+from ...core.result import Result, Stage, Status
+from ...core.sample import Sample, by_output
+from ...core.text import render
+from ...model.subject import Subject
+from ...reports.messages import machine, outcome
+from ...targets.toolchain import Toolchain
+from ...worker.toolchain import toolchain_for
+from ..part import Request
+from ..parts.subjects import subject_of
+from . import script
+from .rehearsal import require_same_failure
+from .tools import add_tools
+
+_INLINE = 16  # lines of a part's class. A longer one gets a file of its own
+_PART = """import os
+import torch
+
+data = torch.load(os.path.join(os.path.dirname(__file__), "data.pt"))
+"""
+_SMALL = 65536  # bytes
+
+
+def write_reproducer(request: Request) -> tuple[str | None, str]:
+    """The folder, or else a note on why there is none."""
+    failure = request.failure
+    folder = request.job.folder / "reproducer"
+    assert failure is not None
+    problems = []
+    tools = toolchain_for(request.job.case)
+    min_snr = _budget(request, tools, failure)
+    if tools.is_reduced and min_snr is None:
+        tools = replace(tools.baseline, precision=Precision.FP32)
+    # Plain operators read best. A trace keeps what export does not show, such as PyTorch's fused attention.
+    for as_code in (True, False):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            subject = subject_of(request.job, request.part, as_graph=as_code)
+            chosen = _choose_samples(subject, failure, min_snr is not None)
+            part, facts = _as_code(subject, folder) if as_code else _as_trace(subject, folder)
+            _write_data(folder, subject, chosen, facts.pop("weights"))
+            facts |= _rule(subject, chosen[-1], min_snr)
+            facts["loops"] = bool(facts["strided"] or (failure.culprit and failure.culprit.attempts > 1))
+            facts["headline"] = f"A part of a model that ends in {outcome(failure)} on {tools.flow.name}"
+            runtime = add_tools(facts, request, tools, subject, folder)
+            write_text(
+                folder / "reproduce.py", script.script(tools, runtime, failure.stage or Stage.COMPARE, part, facts)
+            )
+            require_same_failure(folder, request.folder, failure, subject, chosen, tools)
+        except Exception as error:
+            problems.append(describe(error).partition("\n")[0])
+        else:
+            _write_summary(folder, failure, tools)
+            return str(folder), ""
+    shutil.rmtree(folder)
+    return None, f"no script without the model's own code shows the fault, so there is no reproducer: {problems[0]}"
+
+
+def _budget(request: Request, tools: Toolchain, failure: Result) -> float | None:
+    """The SNR that the script asks in reduced precision. None if it fails in float32, where that would only blur."""
+    figures = failure.quantization
+    if not tools.is_reduced or failure.stage is Stage.CONVERT or (figures and figures.float_failed):
+        return None
+    by_layer = figures and figures.min_layer_snr_db
+    if figures and by_layer and any(layer.arithmetic_snr_db < by_layer for layer in figures.layers):
+        return by_layer
+    return dict(request.job.case.criteria.min_snr).get("", default_budget(tools.precision, tools.arithmetic))
+
+
+def _choose_samples(subject: Subject, failure: Result, quantized: bool) -> list[int]:
+    """The script knows nothing of rounding, so it gets no input but the one that failed, and the calls before it."""
+    if failure.failing_input is None:
+        died_running = failure.stage is Stage.RUN and failure.status is not Status.ERROR and not quantized
+        return list(range(len(subject.samples) if died_running else len(subject.ordinary)))
+    for place, sample in enumerate(subject.samples):
+        if sample.id == failure.failing_input.id:
+            return list(range(place + 1)) if subject.state else [place]
+    raise CaseError("the input that fails has another shape than the one that was exported")
+
+
+def _as_code(subject: Subject, folder: Path) -> tuple[str, dict[str, Any]]:
+    """Return the part's source for the script, and what the templates must know of it."""
+    flat = subject.model.get()
+    piece: Any = flat.model
+    parameters = {name: tensor.detach() for name, tensor in piece.named_parameters(remove_duplicate=False)}
+    buffers = {name: tensor.detach() for name, tensor in piece.named_buffers(remove_duplicate=False)}
+    weights = parameters | buffers
+    source = script.part_class(piece.code, list(parameters), list(buffers), flat.copies_inputs)
+    if source.count("\n") > _INLINE:
+        write_text(folder / "part.py", _PART + source)
+        source = "from part import Part\n"
+    strided = sorted({x.nbytes for x in weights.values() if not x.is_contiguous() and x.nbytes < _SMALL})
+    return source, {"make": "Part().eval()", "weights": weights, "strided": strided}
+
+
+@torch.no_grad()
+def _as_trace(subject: Subject, folder: Path) -> tuple[str, dict[str, Any]]:
+    with subject.model.get().called():
+        traced = torch.jit.trace(subject.model.get(), subject.to_convert().example, check_trace=False)
+    torch.jit.save(traced, folder / "traced.pt")
+    return "", {"make": 'torch.jit.load("traced.pt").eval()', "weights": {}, "strided": []}
+
+
+def _write_data(folder: Path, subject: Subject, chosen: list[int], weights: dict[str, Any]) -> None:
+    def copies(samples: Iterable[Sample]) -> list[tuple[torch.Tensor, ...]]:
+        return [tuple(tensor.clone() for tensor in sample.inputs) for sample in samples]
+
+    calls = copies(subject.samples[number] for number in chosen)
+    example = copies(subject.samples[:1])[0]
+    torch.save(
+        {**weights, "example": example, "calls": calls, "calibration": copies(subject.calibration)}, folder / "data.pt"
+    )
+
+
+def _rule(subject: Subject, place: int, min_snr: float | None) -> dict[str, Any]:
+    """What counts as a difference on the sample that is compared."""
+    rule = subject.rule
+    sample = subject.samples[place]
+    rtol = RTOL if rule.rtol is None else rule.rtol
+    tolerances = [
+        (rtol, float(f"{tolerance(array, rule, one, sample.is_probe).atol.min():.3g}")) if one else (0, 0)
+        for array, one in zip(sample.expected, map(usual, by_output(subject.ordinary)), strict=True)
+    ]
+    has_complex = any(metrics.kind(array) == "complex" for array in sample.expected)
+    return {"tolerances": tolerances, "min_snr": min_snr, "unordered": rule.unordered, "has_complex": has_complex}
+
+
+def _write_summary(folder: Path, failure: Result, tools: Toolchain) -> None:
+    text = render(
+        script.TEMPLATES / "README.md.jinja",
+        culprit=failure.culprit,
+        failure=failure,
+        outcome=outcome(failure),
+        files=sorted(path.name for path in folder.iterdir()),
+        machine=machine(describe_machine(tools.flow.packages or targets.PACKAGES)),
+    )
+    write_text(folder / "README.md", text)
