@@ -62,7 +62,7 @@ class Converted:
         with stages(Stage.CONVERT), self._convertible(subject, stages) as model:
             export = functools.partial(tools.exporter.convert, model, tools.options, workspace)
             artifact = stages.produced(convert_once(self.job.folder, self.job.shared_export, export))
-            artifact = compiled(artifact, tools, workspace)
+            artifact = stages.produced(compiled(artifact, tools, workspace))
         if tools.quantizes:
             with stages(Stage.QUANTIZE), self._convertible(subject, stages) as model:
                 unquantized = stages.produced(artifact.set_aside())

@@ -4,6 +4,7 @@
 
 Each model has conditioned weights. A fault is planted in a copy, the copy is converted, and the file is then handed to
 `explain` with the sound model. The converters take turns; one that is missing or refuses a model is left out.
+So is a file that does not run, as some of onnx2tf's do not.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from converter_tests.core.errors import CaseError
 from converter_tests.core.files import folder_name
 from converter_tests.core.job import Job
 from converter_tests.core.model_settings import Weights
-from converter_tests.core.result import Result
+from converter_tests.core.result import Result, Stage
 from converter_tests.core.syntax import InputShape
 
 MODELS = "resnet18 mobilenet_v3_small googlenet shufflenet_v2_x0_5 squeezenet1_1 timm/test_vit3"
@@ -128,7 +129,9 @@ def try_model(job: Job) -> list[Trial]:
         if not path.exists():
             convert(model, target, folder)
         started = time.perf_counter()
-        trials.append(Trial(case.model.name, target, fault, site, explain(path), time.perf_counter() - started))
+        result = explain(path)
+        if Stage.COMPARE in result.stages:
+            trials.append(Trial(case.model.name, target, fault, site, result, time.perf_counter() - started))
 
     flat = first.model.get()
     faults = _faults(flat, first.samples[0].inputs, draw)
@@ -138,8 +141,10 @@ def try_model(job: Job) -> list[Trial]:
                 attempt(name, "", "", flat)
         usable = [one.target for one in trials if one.target in names]
         draw.shuffle(usable)
-        for target, fault in zip(itertools.cycle(usable), itertools.islice(faults, count)):
-            attempt(target, *fault)
+        wanted = len(trials) + count
+        turns = itertools.cycle(usable)
+        while len(trials) < wanted:
+            attempt(next(turns), *next(faults))
     return trials
 
 

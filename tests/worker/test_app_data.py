@@ -45,7 +45,7 @@ def test_several_inputs_and_outputs_of_a_float_file(cli):
     write("two.py", TWO_WAYS)
     folder, description = described(cli("run", "two.py", "--target", "litert:runtime=litert", "--save-data").result)
     assert (folder.parts[-3], len(description["outputs"])) == ("kept", 3)
-    assert [is_right(folder, description, sample) for sample in description["samples"]] == [True, True]
+    assert {is_right(folder, description, sample) for sample in description["samples"]} == {True}
     assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
 
 

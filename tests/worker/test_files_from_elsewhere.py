@@ -75,14 +75,16 @@ def test_a_file_that_was_calibrated_on_other_data(cli, cnn):
     assert (run.status, round(finding(run.result, "calibrated-elsewhere")["high"])) == (1, 255)
 
 
-def save(model, example, delegated=False, passes=(), **options):
+def save(model, example, delegated=False, integer_ends=False, **options):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import to_edge
+    from executorch.exir.passes.quantize_io_pass import QuantizeInputs, QuantizeOutputs
 
     program = torch.export.export(model, (example,), **options)
-    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()] if delegated else [])
-    for change in passes:
-        change(edge.exported_program())
+    edge = to_edge(program)
+    if integer_ends:
+        edge = edge.transform([QuantizeInputs(edge, [0]), QuantizeOutputs(edge, [0])])
+    edge = edge.to_backend(XnnpackPartitioner()) if delegated else edge
     Path("file.pte").write_bytes(edge.to_executorch().buffer)
     return "file.pte"
 
@@ -100,10 +102,7 @@ def quantized(model, pictures=PICTURES, **config):
 
 
 def test_a_pte_file_with_integers_at_both_ends(cli, cnn):
-    from executorch.exir.passes.quantize_io_pass import quantize_input, quantize_output
-
-    passes = (lambda program: quantize_input(program, 0), lambda program: quantize_output(program, 0))
-    run = verify(cli, save(quantized(cnn), PICTURES[0], passes=passes))
+    run = verify(cli, save(quantized(cnn), PICTURES[0], delegated=True, integer_ends=True))
     assert (run.status, run.result["quantization"]["precision"]) == (0, "int8")
     assert [(one["dtype"], one["zero_point"]) for one in run.result["file_inputs"]] == [("int8", -128)]
 

@@ -23,7 +23,7 @@ from ...core.verdict import verdict
 from ...worker.pipeline import Answer, test_handed_file
 from ..parts.blame import blame
 from .causes import Causes
-from .search import Place, between, find_places, open_steps
+from .search import Place, find_places, open_steps
 from .steps import Replay, Role, Step
 from .tensors import FileTensors
 from .twins import Matcher, Pairs, Twin
@@ -112,7 +112,7 @@ def _agreements(matcher: Matcher, twins: Mapping[int, Twin], wrong: set[int]) ->
         if number not in twins:
             return None
         actual = matcher.values(twins[number])
-        step = _named(matcher, between(matcher, twins, number))
+        step = _named(matcher, matcher.replay.between(twins, number))
         if step.role not in (Role.MOVES, Role.OUTPUT) or number in wrong:
             operators = _computing(matcher.tensors.operators_to(twins[number].key, keys))
             file_op = operators[0].op if operators and steps[number].role is not Role.INPUT else ""
@@ -189,7 +189,7 @@ def _lossiest(matcher: Matcher, pairs: Pairs, layers: Mapping[int, LayerAgreemen
                 f"its values run from {values.min():.3g} to {values.max():.3g}, and the file holds {grid.low:.3g} to "
                 f"{grid.high:.3g} in steps of {grid.step:.3g}. Calibrate it on inputs like these, or keep it in float"
             )
-            steps = _layers(matcher, between(matcher, pairs.twins, number))
+            steps = _layers(matcher, matcher.replay.between(pairs.twins, number))
             culprit = _at(steps, matcher.tensors.operators_to(twin.key, pairs.keys), cause, True)
             return replace(culprit, error=f"rounding leaves an SNR of {layer.snr_db:.1f} dB", blame="precision")
     return None

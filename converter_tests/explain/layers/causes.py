@@ -18,7 +18,9 @@ from .search import Place
 from .steps import Role
 from .twins import Matcher
 
+_NOTHING = "nothing"
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    _NOTHING: torch.clone,
     "ReLU": functional.relu,
     "ReLU6": functional.relu6,
     "a sigmoid": torch.sigmoid,
@@ -63,10 +65,9 @@ class Causes:
         given = [self._values[parent].ravel() for parent in self._last.parents if parent in self._values]
         if self._last.role is not Role.OTHER or [one.size for one in given] != [self._expected.size]:
             return ""
-        before = given[0].reshape(self._expected.shape)
-        if self._fits(before):
+        other = self._activation_of(given[0].reshape(self._expected.shape))
+        if other == _NOTHING:
             return "the file leaves it out"
-        other = self._activation_of(before)
         return other and f"the file computes {other} in its place"
 
     def of_layer(self) -> str:
@@ -89,7 +90,9 @@ class Causes:
 
     def _activation_of(self, values: np.ndarray) -> str:
         tensor = torch.from_numpy(values).float()
-        return next((name for name, function in _ACTIVATIONS.items() if self._fits(function(tensor).numpy())), "")
+        results = {name: function(tensor).numpy() for name, function in _ACTIVATIONS.items()}
+        fitting = [name for name, result in results.items() if self._fits(result)]
+        return max(fitting, key=lambda name: round(nearness.snr(results[name], self._actual)), default="")
 
     def _rows(self, values: np.ndarray) -> np.ndarray:
         """Return a row for each channel."""

@@ -6,7 +6,7 @@ PyTorch is given the file's value there. If the steps that follow then agree wit
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -69,17 +69,12 @@ def _vouching(matcher: Matcher, pairs: Pairs) -> list[int]:
     steps = matcher.replay.steps
 
     def vouches(number: int) -> bool:
-        weighted = {one for one in between(matcher, pairs.twins, number) if steps[one].role is Role.WEIGHTED}
+        weighted = {one for one in matcher.replay.between(pairs.twins, number) if steps[one].role is Role.WEIGHTED}
         while number not in weighted and len(steps[number].parents) == 1:
             (number,) = steps[number].parents
         return weighted <= {number}
 
     return [number for number in pairs.twins if matcher.tensors.is_exact or vouches(number)]
-
-
-def between(matcher: Matcher, twins: Collection[int], number: int) -> list[int]:
-    """Return the steps that lead from the last twins to this one, and the step itself."""
-    return sorted(matcher.replay.ancestors([number], twins).difference(twins) | {number})
 
 
 def _with(matcher: Matcher, pairs: Pairs, twin: Twin) -> dict[int, Twin]:
@@ -93,10 +88,10 @@ def _place(matcher: Matcher, pairs: Pairs, twin: Twin) -> Place:
     return Place(
         matcher.measured(twin, expected),
         # If it had a twin, then the file has done something more to it.
-        [twin.step] if twin.step in pairs.twins else between(matcher, pairs.twins, twin.step),
+        [twin.step] if twin.step in pairs.twins else matcher.replay.between(pairs.twins, twin.step),
         [] if twin.key in pairs.keys else matcher.tensors.operators_to(twin.key, pairs.keys),
         pairs.twins,
-        matcher.tensors.floor(twin.key, pairs.keys),
+        matcher.floor(twin, pairs),
     )
 
 
@@ -150,7 +145,7 @@ def _first_confirmed(matcher: Matcher, pairs: Pairs, suspects: list[list[Twin]])
     return None
 
 
-def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
+def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> float:
     """Return how many more of the later steps agree, or agree better, once PyTorch has the file's value there."""
     later = matcher.replay.descendants(suspect.step)
     until = max(sorted(later)[:_HORIZON], default=suspect.step)
@@ -161,12 +156,26 @@ def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> int:
     before = {number: twin for number, twin in pairs.twins.items() if number in later and number <= until}
     is_output = any(_is_copy(matcher, key, suspect) for key in matcher.tensors.outputs & matcher.tensors.values.keys())
     gain = int(is_output and matcher.replay.steps[suspect.step].role is Role.OUTPUT)
+    keys = {twin.key for twin in after.values()}
+    # If the file needs layers with weights that PyTorch now does without, the suspect has only faded on the way.
+    for twin in (after[number] for number in sorted(later & after.keys())[:1]):
+        if matcher.tensors.layers_to(twin.key, keys) > matcher.replay.layers_to(after, twin.step) + (
+            suspect.key not in pairs.keys
+        ):
+            return 0
+    taken = pairs.keys
+    idle = 0
     for number in later & after.keys():
-        is_better = number not in before or after[number].snr_db > before[number].snr_db + _BETTER
-        # Meeting the value that was put in proves nothing, unless both sides return it.
-        is_returned = is_output and matcher.replay.steps[number].role is Role.OUTPUT
-        gain += is_better and (is_returned or not _is_copy(matcher, after[number].key, suspect))
-    return gain - len(before.keys() - after.keys())
+        twin = after[number]
+        if is_output and matcher.replay.steps[number].role is Role.OUTPUT:
+            gain += number not in before or twin.snr_db > before[number].snr_db + _BETTER
+        elif _is_copy(matcher, twin.key, suspect):
+            # Meeting the value that was put in proves nothing. Between equals, the step that meets it is the place.
+            idle += matcher.replay.steps[number].role is Role.OTHER
+        else:
+            is_better = before.get(number) == twin and twin.snr_db > before[number].snr_db + _BETTER
+            gain += is_better or (number not in before and twin.key not in taken)
+    return gain - len(before.keys() - after.keys()) - idle / _HORIZON / 2
 
 
 def _is_copy(matcher: Matcher, key: Hashable, twin: Twin | None) -> bool:

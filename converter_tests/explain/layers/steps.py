@@ -92,6 +92,14 @@ class Replay:
             waiting += (one for one in new if one not in stop)
         return found
 
+    def between(self, known: Collection[int], number: int) -> list[int]:
+        """Return the steps that lead from the known ones to this one, and the step itself."""
+        return sorted(self.ancestors([number], known).difference(known) | {number})
+
+    def layers_to(self, known: Collection[int], number: int) -> int:
+        """Return how many of those have weights."""
+        return sum(self.steps[one].role is Role.WEIGHTED for one in self.between(known, number))
+
     def descendants(self, start: int) -> set[int]:
         found = {start}
         for number in range(start, len(self.steps)):

@@ -11,7 +11,7 @@ from ...core.trace import Operator, StoredWeights, Trace
 
 # In dB, for one layer that gets the same input on both sides. The rounding and clipping of its result do not count.
 _FLOORS = {Precision.FP32: 75.0, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
-_IN_PIECES = 10.0  # for an int8 layer that the file computes in several operators, each of which rounds
+_IN_PIECES = 10.0  # for a layer without weights that takes several int8 operators, each of which rounds
 _UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded weights, as where its products cancel
 
 
@@ -54,14 +54,18 @@ class FileTensors:
         wanted = (one for made, one in self.makers.items() if made in between and (made == key or made not in known))
         return list(dict.fromkeys(wanted))
 
-    def floor(self, key: Hashable, known: Collection[Hashable]) -> float:
+    def layers_to(self, key: Hashable, known: Collection[Hashable]) -> int:
+        """Return how many of those operators have weights. It is known only in reduced precision."""
+        return sum(one.outputs[0] in self._weights_db for one in self.operators_to(key, known))
+
+    def floor(self, key: Hashable, known: Collection[Hashable], has_weights: bool) -> float:
         """Return the lowest SNR that this tensor may have against PyTorch's, given the same known tensors."""
         floor = _FLOORS[self._precision]
         if self.is_exact:
             return floor
         operators = self.operators_to(key, known)
         rounding = sum(not one.only_moves and one.outputs[0] in self.grids for one in operators)
-        if rounding > 1 and sum(one.outputs[0] in self._weights_db for one in operators) <= 1:
+        if rounding > 1 and not has_weights:
             floor = min(floor, _IN_PIECES)
         return min([floor, *(self._weights_db.get(one.outputs[0], math.inf) - _UNDER_WEIGHTS for one in operators)])
 

@@ -65,21 +65,22 @@ class Matcher:
         grid = self.tensors.grids.get(twin.key)
         return replace(twin, snr_db=nearness.arithmetic_snr(expected, self.values(twin), grid))
 
+    def floor(self, twin: Twin, pairs: Pairs) -> float:
+        return self.tensors.floor(twin.key, pairs.keys, self.replay.layers_to(pairs.twins, twin.step) > 0)
+
     def settle(self, known: Mapping[int, Twin], until: float = math.inf, among: Collection[int] | None = None) -> Pairs:
         """Add to the known twins all that can be found up to a step. `among` are the steps that may get one."""
         pairs = Pairs(dict(known))
         proposed: dict[int, Twin] = {}
-        keys = pairs.keys
 
         def visit(number: int, value: np.ndarray) -> np.ndarray | None:
             pairs.samples[number] = nearness.without_masks(pick(value, _places(value.size))).astype(float)
             if number in proposed:
                 twin = self.measured(proposed[number], value)
-                if twin.snr_db < self.tensors.floor(twin.key, keys):
+                if twin.snr_db < self.floor(twin, pairs):
                     pairs.near[number] = twin
                 else:
                     pairs.twins[number] = twin
-                    keys.add(twin.key)
             return self.values(pairs.twins[number]) if number in pairs.twins else None
 
         for _ in range(_PASSES):

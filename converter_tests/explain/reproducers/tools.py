@@ -47,9 +47,10 @@ def add_tools(facts: dict[str, Any], request: Request, tools: Toolchain, subject
         f"{port.name_in_file!r}: {script.to_file(f'inputs[{i}]', TensorInfo('', layout=port.layout))}"
         for i, port in enumerate(inputs)
     )
+    stem = "quantized" if tools.quantizes and tools.flow.name == "litert" else "model"
     facts |= {
         "options": options,
-        "file": "str(path)" if target else f'"model{suffix}"',
+        "file": "str(path)" if target else f'"{stem}{suffix}"',
         "suffix": suffix,
         "users_class": spec.name.rpartition(":")[2] if target else "",
         "input_names": [port.name for port in inputs],
