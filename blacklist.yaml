@@ -172,9 +172,47 @@
   reason: scaled_dot_product_attention is translated only for 4-D tensors, and these have five axes
   stage: convert
 - pattern: custom/AvgPoolDivisor
-  targets: [onnx, tvm]
+  targets: [onnx, onnx2tf, tvm]
   reason: wrong values; both exporters drop divisor_override
   stage: compare
+
+# onnx2tf
+- pattern: custom/ActivationParameters
+  targets: [onnx2tf]
+  reason: wrong values; it drops the alpha of ELU
+  stage: compare
+- pattern: custom/TanhGelu
+  targets: ['onnx2tf:exporter=dynamo']
+  reason: wrong values; it computes the exact GELU
+  stage: compare
+- pattern: custom/SoftmaxAxes
+  targets: [onnx2tf]
+  reason: wrong values; log_softmax of scores that lie far apart gives -inf
+  stage: compare
+- pattern: custom/Moments
+  targets: [onnx2tf]
+  reason: wrong values; F.normalize of zeros gives NaN
+  stage: compare
+- pattern: custom/AvgPoolOverhang
+  targets: [onnx2tf]
+  reason: wrong values; with ceil_mode, the last windows get the wrong divisor
+  stage: compare
+- pattern: custom/BilinearScaleFactor
+  targets: [onnx2tf]
+  reason: wrong shape; it rounds the scaled size to the nearest, where PyTorch and ONNX round down
+  stage: compare
+- pattern: custom/(MaxPoolDilated|WrapAroundPad)
+  targets: ['onnx2tf:exporter=dynamo']
+  reason: it refuses dilated max pooling and the padding mode wrap
+  stage: convert
+- pattern: custom/(FlipAndRoll|MaxPoolIndices)
+  targets: [onnx2tf]
+  reason: it writes a custom operator, which no runtime has, for a reversed slice and for pooling with indices
+  stage: load
+- pattern: custom/Pool3d
+  targets: [onnx2tf]
+  reason: the file reads a tensor that nothing writes
+  stage: run
 
 # Several converters
 - pattern: custom/BilinearScaleFactor

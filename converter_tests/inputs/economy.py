@@ -31,7 +31,7 @@ _PLAIN = frozenset(
 SMALLER_INPUT = FindingKind(
     "smaller-input",
     Severity.UNCHECKED,
-    "its native size, {native}: it was compared at {size}, which configures each operator alike (see --native-size)",
+    "its native size of {native}. It was compared at {size}, with the same operators; see --native-size",
 )
 
 

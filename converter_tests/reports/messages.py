@@ -21,6 +21,8 @@ from .repairs import repair_lines
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
+# The codes of notes that ask nothing of the reader of a pass. The reports have them, and the terminal leaves them out.
+_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float"}
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -167,12 +169,12 @@ def fault_lines(groups: Sequence[Sequence[Result]], failures: Sequence[Result]) 
     return lines
 
 
-def _cost_lines(cost: Quantization, failed: bool) -> list[str]:
+def _cost_lines(cost: Quantization, with_layers: bool) -> list[str]:
     line = cost.precision + ("" if cost.arithmetic == Arithmetic.FLOAT32 else ", computed in float16")
     line += f": {cost.size / 1e6:.3g} MB" + ("" if cost.latency_ms is None else f", {cost.latency_ms} ms")
     lines = [line + (f"; float: {cost.float_size / 1e6:.3g} MB, {cost.float_latency_ms} ms" if cost.float_size else "")]
     noisy = [layer for layer in cost.layers[:_LAYERS] if layer.snr_db < _EXACT]
-    if noisy and not failed:  # a failure's message has them
+    if noisy and with_layers:
         lines.append("the noisiest layers, each by itself:")
         lines += [f"  {layer.snr_db:5.1f} dB  {layer.name} ({layer.op})" for layer in noisy]
     return lines
@@ -201,7 +203,7 @@ def _task_line(task: TaskResult) -> str:
     return f"{task.output} ({task_words(task)}): {task.metric} on {counted(task.inputs)}: {sides}"
 
 
-def facts(result: Result) -> list[str]:
+def facts(result: Result, brief: bool = False) -> list[str]:
     """What is worth saying about a result besides its message, pass or not."""
     lines = list(map(_task_line, result.tasks))
     counts = result.recognition
@@ -212,7 +214,7 @@ def facts(result: Result) -> list[str]:
         )
     for output in result.outputs:
         has_task = any(task.output == output.name for task in result.tasks)
-        if output.snr_db is not None:
+        if output.snr_db is not None and not (brief and has_task):
             budget = "" if output.min_snr_db is None else f" (budget {output.min_snr_db:g})"
             line = f"{output.name}: SNR {output.snr_db:.1f} dB{budget}"
             if output.cosine is not None:
@@ -222,7 +224,7 @@ def facts(result: Result) -> list[str]:
             lines.append(line)
         if output.agreement is not None:
             lines.append(f"{output.name}: {output.agreement:.1%} of its values are equal")
-        if output.top1_changed and not has_task:
+        if output.top1_changed and not (has_task or brief):
             lines.append(f"  another top class: {some_inputs(output.top1_changed)}")
     drift = result.drift
     if drift:
@@ -237,7 +239,7 @@ def facts(result: Result) -> list[str]:
             for trial in refused[:_REFUSED]:
                 lines += [f"  refused: {trial.call}", f"    {trial.message[:150]}"]
     if result.quantization:
-        lines += _cost_lines(result.quantization, result.failed)
+        lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
     lines += noisiest_line(result.layers)
     if result.gpu:
         lines += _gpu_lines(result.gpu)
@@ -248,8 +250,10 @@ def facts(result: Result) -> list[str]:
         layers = f"; {fault} would show in {seen.visible} of {seen.layers} layers" if measured else ""
         weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
         lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
-    lines += [f"{'not checked' if note in result.unchecked else 'note'}: {note}" for note in result.notes]
-    if result.checkpoint:
+    routine = {finding.message for finding in result.findings if brief and finding.code in _ROUTINE}
+    lines += [f"not checked: {note}" for note in result.unchecked]
+    lines += [f"note: {note}" for note in result.notes if note not in result.unchecked and note not in routine]
+    if result.checkpoint and not brief:
         lines.append(f"checkpoint: {shown(result.checkpoint)}")
     if result.failing_input and result.failing_input.file:
         lines.append(f"that input: {shown(result.failing_input.file)}")
@@ -287,8 +291,9 @@ def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def details(result: Result) -> list[str]:
-    lines = [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result)]
+def details(result: Result, for_terminal: bool = False) -> list[str]:
+    brief = for_terminal and not result.failed
+    lines = [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result, brief)]
     if result.failed and result.log and not result.wrong_call:
         lines.append(f"log: {shown(result.log)}")
     if result.culprit:
@@ -303,4 +308,4 @@ def indented(head: str, lines: Sequence[str]) -> str:
 
 
 def failure_text(result: Result) -> str:
-    return indented(f"{result.model} on {result.target}: {outcome(result)}", details(result))
+    return indented(f"{result.model} on {result.target}: {outcome(result)}", details(result, for_terminal=True))

@@ -21,7 +21,7 @@ def print_summary(report: Report, plain: bool = False) -> None:
 
         print_table(listed)
     for result in listed:
-        lines = details(result)
+        lines = details(result, for_terminal=True)
         if lines or len(results) == 1:
             error = f" ({named_figure(result)})" if named_figure(result) else ""
             print(

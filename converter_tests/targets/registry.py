@@ -78,7 +78,7 @@ _TFLITE = Runtime(
     "tflite",
     ("ai_edge_litert",),
     {
-        "runtime": choice("tf.lite.Interpreter or ai_edge_litert", "tensorflow", "litert"),
+        "runtime": choice("tf.lite.Interpreter if TensorFlow is installed, or ai_edge_litert", "tensorflow", "litert"),
         "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference", *kernels.COMPILED),
     },
     suffix=".tflite",
@@ -87,7 +87,7 @@ _TFLITE = Runtime(
     shows_layers=True,
     plain={"kernels": "reference"},
     plain_words="on reference kernels",
-    late_imports=lambda options: ("tensorflow",) if options["runtime"] == "tensorflow" else (),
+    late_imports=lambda options: ("tensorflow",) if rules.uses_tensorflow(options) else (),
     arithmetic=rules.arithmetic_of_kernels,
     baseline=rules.baseline_of_kernels,
     lacks=rules.why_no_vulkan,

@@ -51,6 +51,10 @@ def why_no_vulkan(options: Options) -> str:
     return ""
 
 
+def uses_tensorflow(options: Options) -> bool:
+    return options["runtime"] == "tensorflow" and package_folder("tensorflow") is not None
+
+
 def arithmetic_of_kernels(options: Options, precision: Precision) -> Arithmetic:
     return Arithmetic.FLOAT16 if options["kernels"] in (kernels.XNNPACK_FP16, kernels.GPU) else Arithmetic.FLOAT32
 

@@ -44,6 +44,8 @@ RUNS = {
     **{f"audit-{target}": f"{_AUDIT} --target {target}" for target in ZOO_TARGETS},
     "families": "converter-tests run torchvision/families 'custom/*' --target litert",
     "other-targets": f"converter-tests run 'custom/*' resnet18 squeezenet1_1 mobilenet_v3_small {_on(OTHER_TARGETS)}",
+    "onnx2tf": "converter-tests run torchvision/families 'custom/*' --target onnx2tf",
+    "onnx2tf-audit": "converter-tests run torchvision/families 'custom/*' --audit-blacklist --target onnx2tf",
     "other-audit": "converter-tests run 'custom/*' timm/families --audit-blacklist --target executorch --target tvm "
     "--target tvm:layout=nhwc",
     "kernels-audit": "converter-tests run 'custom/*' --audit-blacklist "
@@ -58,6 +60,7 @@ RUNS = {
     "precision": "benchmark_precision.py",
     "trained": "benchmark_precision.py --trained",
     "explain": "benchmark_explain.py litert",
+    "handed": "benchmark_handed.py --seed 1",
     "onnx-data": "compare_onnx_runner.py",
     "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
     "tasks": "benchmark_tasks.py --folder ../trained-files",
@@ -79,6 +82,7 @@ def measure(name: str, folder: Path) -> int:
     with (folder / "output.txt").open("w") as output, (folder / "log.txt").open("w") as log:
         done = subprocess.run([sys.executable, *start, *arguments], cwd=folder, env=environ, stdout=output, stderr=log)
     facts = {"command": RUNS[name], "status": done.returncode, "seconds": time.perf_counter() - started}
+    facts["commit"] = subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], cwd=HERE, text=True).strip()
     (folder / "run.json").write_text(json.dumps({**facts, **machine()}, indent=1))
     print(f"{name}: exit status {done.returncode} after {time.perf_counter() - started:.0f} s", flush=True)
     return done.returncode

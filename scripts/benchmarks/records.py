@@ -39,6 +39,7 @@ class Record:
     memory_gib: float
     python: str
     packages: dict[str, str]
+    commit: str = ""
     tables: tuple[tuple[str, ...], ...] = ()  # those that a benchmark printed, as lines of Markdown
     cases: tuple[Case, ...] = ()
 

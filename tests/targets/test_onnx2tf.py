@@ -43,10 +43,8 @@ def test_a_missing_program_is_said_plainly(cli, monkeypatch):
 
 
 def test_drafted_entries_skip_the_failures_and_nothing_else(cli):
-    kinds = "".join(
-        f"\nclass {name}(Net):\n    how = {how!r}\n"
-        for name, how in (("A", "exit"), ("B", "exit"), ("C", "unpicklable"))
-    )
+    hows = {"A": "exit", "B": "exit", "C": "unpicklable"}
+    kinds = "".join(f"\nclass {name}(Net):\n    how = {how!r}\n" for name, how in hows.items())
     write("a+b [1].py", NET, kinds)
     write("bad.py", MISBEHAVING)
     selection = ("a+b [1].py", "--target", "bad.py:Bad")

@@ -38,8 +38,8 @@ def _in_doubt(**data: Any) -> str:
     return f"{_figures(**data)}, {_share(**data)}. {advice}"
 
 
-def _unseen(subject: str, most: float, inputs: int, labelled: bool, metric: str, **more: Any) -> str:
-    hidden = f"a loss of up to {min(most, 1):.1%} in the {metric} of '{subject}', which {counted(inputs)} could hide"
+def _unseen(subject: str, most: float, inputs: int, labelled: bool, **more: Any) -> str:
+    hidden = f"a loss of up to {min(most, 1):.1%} in '{subject}', which {counted(inputs)} could hide"
     return hidden if labelled else f"{hidden}, and its true metric, which needs --labels"
 
 

@@ -80,8 +80,9 @@ class Causes:
 
     def _fits(self, changed: np.ndarray, where: np.ndarray | None = None) -> bool:
         def agreement(expected: np.ndarray) -> float:
-            sides = (expected, self._actual) if where is None else (expected[where], self._actual[where])
-            return nearness.arithmetic_snr(*sides, self._grid)
+            if where is None:
+                return nearness.arithmetic_snr(expected, self._actual, self._grid)
+            return nearness.arithmetic_snr(expected[where], self._actual[where], self._grid)
 
         if where is not None and where.sum() < _PER_CHANNEL:
             return False
@@ -199,7 +200,7 @@ class Causes:
     def _inside(self) -> np.ndarray:
         """Return where the result is far enough from its borders for padding not to reach."""
         inside = np.zeros(self._expected.shape, bool)
-        margins = [min(3, (length - 1) // 2) for length in inside.shape[2:]]
+        margins = [min(3, (length - 1) // 2) for length in self._expected.shape[2:]]
         inside[(..., *(slice(margin, -margin or None) for margin in margins))] = True
         return inside
 

@@ -159,9 +159,8 @@ def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> float:
     keys = {twin.key for twin in after.values()}
     # If the file needs layers with weights that PyTorch now does without, the suspect has only faded on the way.
     for twin in (after[number] for number in sorted(later & after.keys())[:1]):
-        if matcher.tensors.layers_to(twin.key, keys) > matcher.replay.layers_to(after, twin.step) + (
-            suspect.key not in pairs.keys
-        ):
+        spare = matcher.tensors.layers_to(twin.key, keys) - matcher.replay.layers_to(after, twin.step)
+        if spare > (0 if suspect.key in pairs.keys else 1):  # a converter may write one other step as such a layer
             return 0
     taken = pairs.keys
     idle = 0

@@ -21,7 +21,7 @@ class FileTensors:
         self.is_exact = precision is Precision.FP32
         self._weights_db = {one.operator.outputs[0]: _rounding_db(one) for one in weights}
         self.grids = trace.grids
-        operators = [one for one in trace.operators if not trace.constants.issuperset(one.outputs)]
+        operators = [one for one in trace.operators if not set(one.outputs) <= trace.constants]
         self.makers = {key: one for one in operators for key in one.outputs}
         keys = dict.fromkeys(key for one in operators for key in (*one.inputs, *one.outputs))
         self._parents = {key: self.makers[key].inputs if key in self.makers else () for key in keys}

@@ -12,6 +12,7 @@ from ...model.subject import Subject
 from ...targets.converters.user import Target
 from ...targets.interface import Model, Workspace
 from ...targets.registry import BY_SUFFIX
+from ...targets.rules import uses_tensorflow
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
 from ...worker.converted import compiled
@@ -61,6 +62,7 @@ def add_tools(facts: dict[str, Any], request: Request, tools: Toolchain, subject
         "calibrates": bool(model.calibration),
         "calibration_feed": f"{{{', '.join(feed)}}}",
         "tinynn_arguments": lambda quantized: _tinynn_arguments(model, tools, quantized),
+        "uses_tensorflow": lambda: uses_tensorflow(options),
         "providers": lambda: _providers(options),
     }
     if runtime == "tflite" and stage is not Stage.CONVERT:

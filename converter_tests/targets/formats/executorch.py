@@ -112,7 +112,7 @@ class Graph:
             for number, place in enumerate(call.args):
                 if place in ends.values() and not grids.get(place):
                     grids[place] = self.delegates[call.delegate_index].grid_at(number)
-        return {name: grid for name, place in ends.items() if (grid := grids.get(place))}
+        return {name: found for name, place in ends.items() if (found := grids.get(place))}
 
     def activation_grids(self) -> list[Grid]:
         delegated = (grid for delegate in self.delegates.values() for grid in delegate.result_grids())
