@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/check_docs.py [PAGE...]
 
-A command must exit with 0, or with 1 if its line ends in a comment that starts with "fails". `scripts/test` is left out.
+A command must exit with 0, or with 1 if its comment starts with "fails". `scripts/test` is left out.
 """
 
 import re
