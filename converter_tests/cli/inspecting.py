@@ -99,7 +99,7 @@ def draft_blacklist(
     settings: Settings,
     results: Annotated[Path | None, typer.Argument(metavar="[RESULTS]", help="Default: the output folder.")] = None,
 ) -> int:
-    """Print entries for blacklist.yaml that skip a run's failures. Find each cause, and write it as the reason."""
+    """Print blacklist entries for a run's failures. Find each cause, and write it as the reason."""
     from ..reports.drafts import can_be_blacklisted, draft_entries
     from ..reports.progress import say
 

@@ -61,7 +61,6 @@ def test_each_precision_passes_and_reports_its_cost(cli, target, dtype):
     assert cost["size"] < cost["float_size"] or target.startswith("onnx")  # whose new nodes outweigh so few weights
     assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}
     assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype)
-    assert " dB  conv (" in run.text
     assert 'class="layers"' in Path("out/report.html").read_text()
 
 
@@ -69,6 +68,7 @@ def test_a_missed_budget_ranks_the_layers(cli):
     run = cli("run", MODEL, "--target", "litert:precision=int8", "--min-snr", "output=70")
     assert run.status == 1
     assert (finding(run.result, "snr-under-budget")["budget"], "noisiest-layers" in run.codes) == (70, True)
+    assert " dB  conv (" in run.text
     assert 'class="layers"' in Path("out/report.html").read_text()
 
 
