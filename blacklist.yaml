@@ -164,7 +164,7 @@
 
 # torch.onnx.export
 - pattern: torchvision/(fasterrcnn|maskrcnn|keypointrcnn|retinanet|fcos|ssd).*
-  targets: ['onnx:exporter=dynamo']
+  targets: ['onnx:exporter=dynamo', 'onnx2tf:exporter=dynamo']
   reason: torch.export cannot trace the post-processing, which branches on how many boxes there are
   stage: convert
 - pattern: timm/(hiera_tiny_224|nest_tiny_jx|twins_svt_small)

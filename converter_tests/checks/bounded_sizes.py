@@ -22,4 +22,4 @@ def run(evidence: Evidence) -> Iterator[Finding]:
 
 def _never_smaller(evidence: Evidence) -> list[str]:
     varied = {evidence.subject.input_names[place] for place in evidence.subject.dynamic_axes}
-    return [tensor.name for tensor in evidence.runner.inputs if tensor.is_bounded and tensor.model_name not in varied]
+    return [one.model_name for one in evidence.runner.inputs if one.is_bounded and one.model_name not in varied]

@@ -171,7 +171,7 @@ def _explain_file(settings: Settings, model: str, file: str, told: Sequence[str]
     from ..run.verifying import describe_file, verifying_job
     from ..targets import flow_of
 
-    with _session(replace(settings, shard=None), adding=True) as session:
+    with _session(replace(settings, shard=None)) as session:
         existing, spec = describe_file(file, *told)
         if not flow_of(spec).runtime.shows_layers:
             raise UsageError(f"the runtime of {file} does not show its layers; `explain` takes .tflite and .onnx files")

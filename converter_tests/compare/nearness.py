@@ -6,6 +6,7 @@ from ..core.trace import Grid
 from . import metrics
 
 _OF_THE_MEAN = 1e-4  # of a tensor's power counts as signal even if it does not vary, since rounding goes with it
+_MASKED = 10.0  # under the highest value of its row, a value counts for nothing in a softmax
 _SLICE = 16  # values. Smaller slices are too noisy to be judged by themselves
 _SLICE_MARGIN = 12.0  # dB, by which the worst slice may lie under the whole
 
@@ -24,8 +25,8 @@ def without_masks(values: np.ndarray) -> np.ndarray:
     return np.where(metrics.countable(np.abs(values)), values, 0)
 
 
-def snr(expected: np.ndarray, actual: np.ndarray) -> float:
-    expected, error = _errors(expected, actual)
+def snr(expected: np.ndarray, actual: np.ndarray, grid: Grid | None = None) -> float:
+    expected, error = _errors(expected, actual, grid)
     return metrics.decibels(signal_power(expected), float(np.square(error, dtype=float).mean()))
 
 
@@ -46,9 +47,15 @@ def arithmetic_snr(expected: np.ndarray, actual: np.ndarray, grid: Grid | None) 
 
 
 def _errors(expected: np.ndarray, actual: np.ndarray, grid: Grid | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Return PyTorch's values and the size of each one's error. Both are zero under a mask."""
+    """Return PyTorch's values, with zeros for masks, and the size of each one's error."""
     expected = expected.astype(np.float32, copy=False)
+    actual = np.nan_to_num(actual.astype(np.float32), nan=1e18).clip(-1e18, 1e18)
     usable = metrics.countable(np.abs(expected))
+    leaks: np.ndarray | float = 0.0
+    if expected.ndim and not usable.all():  # a file may have any other mask that does the same work
+        highest = expected.max(axis=-1, keepdims=True, where=usable, initial=-np.inf)
+        ceiling = np.maximum(highest - _MASKED, grid.low if grid else -1e18)
+        leaks = np.where((expected < 0) & np.isfinite(highest), np.maximum(actual - ceiling, 0), 0)
     expected = np.where(usable, expected.clip(grid.low, grid.high) if grid else expected, 0)
-    error = np.where(usable, np.abs(np.nan_to_num(actual.astype(np.float32), nan=1e18).clip(-1e18, 1e18) - expected), 0)
+    error = np.where(usable, np.abs(actual - expected), leaks)
     return expected, np.maximum(error - grid.step, 0) if grid else error

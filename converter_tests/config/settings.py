@@ -62,7 +62,7 @@ class Settings:
         lambda: options.any_path("out"),
         Form("DIR", options.any_path),
         "The output folder. Default: out.",
-        _WITH_WORKERS,
+        (*_WITH_WORKERS, "draft-blacklist"),
     )
     force: bool = setting(False, SWITCH, "Run cases that have already passed.", _SELECTING)
     keep: bool = setting(False, SWITCH, "Keep the converted files of passing cases.", _SELECTING)

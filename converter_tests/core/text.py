@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 def escape(text: str) -> str:
     """Text that stays text on one line of Markdown, in a table too."""
-    return re.sub(r"([\\`*_{}\[\]()<>#+!|~&$@:])", r"\\\1", " ".join(printable(text).split()))
+    return re.sub(r"([\\`*_{}\[\]<>#+!|~&$@:])", r"\\\1", " ".join(printable(text).split()))
 
 
 def render(template: Path, **values: Any) -> str:

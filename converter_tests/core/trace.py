@@ -55,6 +55,7 @@ class Trace:
     values: Mapping[Hashable, np.ndarray]  # as real numbers. It lacks what the runtime does not show
     constants: Set[Hashable]
     grids: Mapping[Hashable, Grid] = field(default_factory=dict)
+    outputs: Set[Hashable] = frozenset()  # what the file returns
 
     @functools.cached_property
     def read(self) -> set[Hashable]:

@@ -69,7 +69,7 @@ def to_tensor(image: Image.Image, recipe: Recipe, hints: Hints, like: torch.Tens
         return hints.preprocess(image)[None]
     size = recipe.image_size or (shape[2:] if shape else None)
     if size is None:
-        raise UsageError("the model does not say what size of image it takes: give --image-size")
+        raise UsageError("the model does not say what size of image it takes: give --image-size or --input-shape")
     image = Frame(image.size, (size[1], size[0]), recipe.resize or Resize.CROP).fit(image)
     pixels = torch.from_numpy(np.array(image)).reshape(*size, -1).permute(2, 0, 1)[None].contiguous()
     if like is not None and like.dtype is torch.uint8:

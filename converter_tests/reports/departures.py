@@ -1,10 +1,10 @@
 """The words for what `explain MODEL FILE` has found."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
-from ..core.agreement import LayerAgreement
 from ..core.errors import some
-from ..core.result import Culprit
+from ..core.result import Culprit, Result
 
 _NOISIEST = 3
 _EXACT = 60.0  # dB
@@ -37,8 +37,10 @@ def departure_lines(culprit: Culprit) -> Iterator[str]:
     yield from (f"note: {note}" for note in culprit.notes)
 
 
-def noisiest_line(layers: Sequence[LayerAgreement]) -> Iterator[str]:
-    noisy = sorted((one for one in layers if one.snr_db < _EXACT and not one.departs), key=lambda one: one.snr_db)
+def noisiest_line(result: Result) -> Iterator[str]:
+    """Where a file fails and no layer is to blame, even the slightest difference is a lead."""
+    limit = math.inf if result.failed and not result.culprit else _EXACT
+    noisy = sorted((one for one in result.layers if one.snr_db < limit and not one.departs), key=lambda one: one.snr_db)
     if noisy:
         words = (f"{one.name or 'forward'} ({one.op}, {one.snr_db} dB)" for one in noisy[:_NOISIEST])
-        yield f"the noisiest of the layers that compute rightly: {', '.join(words)}"
+        yield f"the noisiest of the layers that agree: {', '.join(words)}"

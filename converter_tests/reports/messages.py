@@ -240,7 +240,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
                 lines += [f"  refused: {trial.call}", f"    {trial.message[:150]}"]
     if result.quantization:
         lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
-    lines += noisiest_line(result.layers)
+    lines += noisiest_line(result)
     if result.gpu:
         lines += _gpu_lines(result.gpu)
     if result.status is Status.PASS and result.visibility:

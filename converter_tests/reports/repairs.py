@@ -35,6 +35,7 @@ def repair_lines(repair: Repair) -> Iterator[str]:
     problem = repair.problem.partition("\n")[0]
     if repair.passes:
         yield f"fixed file: {shown(repair.file)}"
+        yield "checked: the fixed file passes"
     elif repair.is_in_doubt:
         yield f"no fix is known for sure. The best file, {shown(repair.file)}, is blind: {problem}"
     else:

@@ -148,7 +148,7 @@ class Session:
                 settled.append(self.ledger.add(Result(*job.case.key, Status.SKIPPED, message=job.skip), owner))
                 continue
             if any(other.failed for other in self.ledger.of_others(job.case.key, owner)):
-                job = replace(job, folder=job.folder / folder_name(owner))  # the other suite's evidence stays
+                job = replace(job, folder=job.folder / folder_name(owner or "again"))  # the other failure's files stay
             job = replace(job, folder=folder_clear_of(job.folder, named))
             record = read_record(job)
             passed = cache.earlier_pass(job, record)

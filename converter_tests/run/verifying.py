@@ -39,6 +39,4 @@ def verifying_job(settings: Settings, model: ModelRef, existing: Existing, spec:
     # In setup.cfg it is a standing setting, which is meant for the files that it can apply to.
     saves_data = settings.save_data and (runs_tflite(spec) or "save_data" in settings.overrides)
     job = make_job(replace(settings, save_data=saves_data), model, spec)
-    if existing.by_layer:  # in a folder of its own, so that the input on which `verify` failed stays
-        job = replace(job, folder=job.folder.with_name(f"{job.folder.name}+explain"))
     return replace(job, case=replace(job.case, existing=existing), resumable=False)

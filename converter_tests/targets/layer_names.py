@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.errors import UsageError, some, suggest
+from ..core.trace import Operator
+from .module_calls import full_names
 
 OWN = "forward"  # the operators that a module with children computes itself
 
 
-def layers_of(model: Any, modules: Sequence[str]) -> list[str]:
-    """Return each operator's layer, given the module that the file names for it."""
-    known = dict(getattr(model, "model", model).named_modules())  # without our wrapper
+def layers_of(flat: Any, example: Sequence[Any], operators: Sequence[Operator]) -> list[str]:
+    """Return each operator's layer. `flat` is the model in our wrapper."""
+    known = dict(flat.model.named_modules())
     layers = []
-    for name in modules:
+    for name in full_names(flat, example, operators):
         while name not in known:
             name = name.rpartition(".")[0]
         has_children = next(known[name].children(), None) is not None

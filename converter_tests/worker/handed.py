@@ -86,6 +86,12 @@ class Handed:
                 if tensor.shape[held] != port.shape[axis] or (tensor.name, held) in names:
                     name = names.get((tensor.name, held), f"axis{axis}")
                     axes.setdefault(index, {})[axis] = f"{name}_of_{port.shape[axis]}"
+        # An input that the file never measures, such as a mask, varies with another one of its length.
+        by_size = {inputs[index].shape[axis]: name for index, own in axes.items() for axis, name in own.items()}
+        for index, port, tensor in self._held(inputs):
+            alike = {axis: by_size[size] for axis, size in enumerate(port.shape) if size in by_size and size > 1}
+            if tensor.is_bounded and len(alike) == 1:
+                axes.setdefault(index, alike)
         return axes
 
     def largest_sizes(self, inputs: Sequence[Port]) -> Bounds:

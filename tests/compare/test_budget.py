@@ -74,6 +74,15 @@ def test_scores_packed_beside_boxes_are_judged_by_themselves(seed, axis, classes
 
 
 @given(seeds)
+def test_scores_with_a_few_values_left_fail_even_within_the_budget(seed):
+    rows = [1 / (1 + np.exp(-3 * one)) for one in draws(seed, (1, 7, 50))]
+    expected = [np.concatenate([96 * row[:, :4], row[:, 4:]], 1) for row in rows]
+    result = quantized(expected, to_int8(expected), INT8)
+    lost = finding(result, "part-lost")
+    assert (lost["left"], lost["snr"] > INT8, status_of(result)) == (4, True, "mismatch")
+
+
+@given(seeds)
 def test_rare_classes_and_dead_channels_are_not_parts(seed):
     probabilities = [np.exp(4 * one) / np.exp(4 * one).sum() for one in draws(seed, (1, 20))]
     features = [np.maximum(one - np.array([0, 0, 0, 3.2])[:, None, None], 0) for one in draws(seed, (1, 4, 9, 9))]

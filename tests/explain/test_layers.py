@@ -51,11 +51,12 @@ def net():
     return names["Net"]().eval()
 
 
-def export(model, quantized=False):
+def export(model, quantized=False, **settings):
     """Write a file in which no name tells a layer."""
     torch.onnx.export(model.eval(), (torch.rand(1, 3, 16, 20),), "file.onnx", dynamo=False, input_names=["x"])
     graph = onnx.load("file.onnx")
-    numbers = {name: f"t{n}" for n, node in enumerate(graph.graph.node[:-1]) for name in node.output}
+    names = [name for node in graph.graph.node[:-1] for name in node.output]
+    numbers = {name: f"t{number}" for number, name in enumerate(names)}
     for number, node in enumerate(graph.graph.node):
         node.name = f"n{number}"
         node.input[:] = [numbers.get(name, name) for name in node.input]
@@ -70,7 +71,8 @@ def export(model, quantized=False):
                 return next(self.feeds, None)
 
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static("file.onnx", "file.onnx", Reader(), activation_type=unsigned, weight_type=unsigned)
+        settings |= {"activation_type": unsigned, "weight_type": unsigned}
+        quantization.quantize_static("file.onnx", "file.onnx", Reader(), **settings)
     return "file.onnx"
 
 
@@ -105,6 +107,104 @@ def test_a_sound_file_has_no_culprit(cli, net, quantized):
     run = explain(cli, export(net, quantized), "--min-snr", "5")
     assert (run.status, run.result["culprit"], "no-departure" in run.codes) == (0, None, True)
     assert {"stem.0", "left", "right", "head"} <= {layer["name"] for layer in run.result["layers"]}
+
+
+OTHERS = """
+class Seeded(nn.Module):
+    custom_input_shape = (1, 3, 16, 20)
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 8, 1)
+        self.depthwise = nn.Conv2d(32, 32, 3, groups=32, bias=False)
+        self.gru = nn.GRU(8, 6, batch_first=True)
+        self.mask = -1e4
+        for layer in (self.first, self.last):
+            nn.init.kaiming_normal_(layer.weight)
+
+class Ends(Seeded):
+    def forward(self, x):
+        return self.last(self.first(x).relu()).softmax(1)
+
+class Separable(Seeded):
+    def __init__(self):
+        super().__init__()
+        self.first.weight.data[0] /= 300
+        self.first.bias.data[0] /= 300
+        self.depthwise.weight.data[0] *= 300
+
+    def forward(self, x):
+        return self.last(self.depthwise(self.first(x)))
+
+class Masked(Seeded):
+    def forward(self, x):
+        scores = self.first(x)
+        scores = scores + (x[:, :1, 1:-1, 1:-1] > 0.7) * self.mask
+        return self.last(scores.softmax(-1))
+
+class Recurrent(Seeded):
+    def forward(self, x):
+        return self.gru(self.last(self.first(x)).mean(2).transpose(1, 2))[0].tanh()
+"""
+
+
+@pytest.fixture
+def other(net):
+    """Returns one of the other models, and makes it the one that is explained."""
+
+    def choose(name):
+        names = {}
+        exec(write("net.py", OTHERS, f"class Net({name}): pass").read_text(), names)
+        return names["Net"]().eval()
+
+    return choose
+
+
+def test_a_sound_file_of_integer_operators_has_no_culprit(cli, other):
+    file = export(other("Ends"), quantized=True, quant_format=quantization.QuantFormat.QOperator)
+    run = explain(cli, file, "--min-snr", "5", "--task", "values")
+    assert (run.status, run.result["culprit"], "no-departure" in run.codes) == (0, None, True)
+
+
+def test_a_missing_bias_that_is_small_beside_the_signal_is_large_beside_the_rounding(cli, other):
+    model = other("Ends")
+    model.first.bias.data.zero_()
+    culprit = explain(cli, export(model, quantized=True), "--min-snr", "5").result["culprit"]
+    assert (culprit["module"], culprit["cause"]) == ("first", "its bias is missing")
+
+
+def test_one_scale_for_unequal_channels_is_the_precisions_fault(cli, other):
+    run = explain(cli, export(other("Separable"), quantized=True), "--min-snr", "20")
+    culprit = run.result["culprit"]
+    assert (culprit["module"], culprit["blame"], "layer-departs" in run.codes) == ("depthwise", "precision", False)
+
+
+@pytest.mark.parametrize("mask", [0.0, -1.0])
+def test_a_mask_that_does_not_mask(cli, other, mask):
+    model = other("Masked")
+    model.mask = mask
+    assert "self.mask" in explain(cli, export(model)).result["culprit"]["source"]
+
+
+def test_another_mask_that_does_the_same_work_is_no_fault(cli, other):
+    model = other("Masked")
+    model.mask = -100.0
+    model.last.bias.data += 1
+    culprit = explain(cli, export(model)).result["culprit"]
+    assert (culprit["module"], culprit["departure"]["others"]) == ("last", [])
+
+
+def test_a_recurrent_layer_is_one_layer(cli, other):
+    model = other("Recurrent")
+    model.gru.bias_hh_l0.data.zero_()
+    culprit = explain(cli, export(model)).result["culprit"]
+    assert (culprit["module"], culprit["departure"]["is_exact"]) == ("gru", True)
+
+
+def test_a_step_after_the_models_last(cli, net):
+    culprit = explain(cli, export(nn.Sequential(net, nn.Sigmoid()))).result["culprit"]
+    assert culprit["cause"] == "the file applies a sigmoid to it"
 
 
 def test_scales_that_a_quantizer_moved_between_layers_are_no_fault(cli, net):

@@ -129,6 +129,30 @@ def test_a_pte_file_is_run_at_sizes_up_to_its_bound(cli, cnn):
     assert (too_large.status, "at most (6, 3, 12, 16)" in too_large.text) == (2, True)
 
 
+def test_a_mask_of_a_pte_file_shrinks_with_its_input(cli):
+    from executorch.exir import to_edge
+
+    source = """
+    class Net(nn.Module):
+        def example_inputs(self):
+            return torch.rand(1, 12), torch.ones(1, 12)
+
+        def forward(self, x, mask):
+            return x * mask / 12
+
+    class Wrong(Net):
+        def forward(self, x, mask):
+            return x * mask / x.shape[1]
+    """
+    names = {}
+    exec(write("net.py", source).read_text(), names)
+    model, axes = names["Wrong"](), {1: torch.export.Dim("length", min=2, max=12)}
+    program = torch.export.export(model, model.example_inputs(), dynamic_shapes=(axes, axes))
+    Path("file.pte").write_bytes(to_edge(program).to_executorch().buffer)
+    run = cli("verify", "net.py:Net", "file.pte")
+    assert (run.result["status"], "axis 1 of `x`, `mask`" in run.result["message"]) == ("mismatch", True)
+
+
 def test_a_pte_file_that_reads_its_input_channels_last_says_so(cli, cnn):
     run = verify(cli, save(cnn, PICTURES[0].contiguous(memory_format=torch.channels_last)))
     assert (run.status, finding(run.result, "memory-order")["order"]) == (0, ["0", "2", "3", "1"])

@@ -1,7 +1,4 @@
-"""The rule for reduced precision: noise within a budget, against the part of the output that depends on the input.
-
-A reproducer copies this module, so it imports no model and no runtime.
-"""
+"""The rule for reduced precision: noise within a budget, against the part of the output that depends on the input."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -151,7 +148,7 @@ class _Output:
         self._record(snr_db=round(min([snr, *(part.snr for part in parts)]), 2))
         # The first that applies says most about the cause.
         fault = (
-            next((part.lost for part in parts if part.snr < self.budget), None)
+            next((part.lost for part in parts if part.snr < self.budget or part.is_coarse), None)
             or (noise.wrong_inputs(self.budget) if meets_budget else None)
             or noise.gain_or_offset(meets_budget)
             or (noise.wrong_channels(self.budget) if meets_budget else None)

@@ -17,13 +17,14 @@ _INDEPENDENT = 16  # neighbouring values err together, so a slice counts as no m
 _DESTROYED = 4.0  # dB. Channels differ in size, so a single one is only asked to meet this much of the budget
 _LARGE = 100  # values, from which one input's SNR is steady
 _INPUT_SLACK = 3.0  # dB, by which it may then fall short of the budget
+_LEVELS = 10  # values. Scores that keep no more than these cannot be held to a threshold
 _ZEROED = 0.05  # of an output's values. A smooth one has under 1% so near to zero
 _CHANCE = 1e-3  # of blaming one input or one channel of a file that only just meets its budget
 
 
-def _part_lost(subject: str, part: str, snr: float, left: int, sharing: dict[str, Any] | None) -> str:
+def _part_lost(subject: str, part: str, snr: float, left: int, sharing: dict[str, Any] | None, **_: object) -> str:
     state = f"an SNR of {snr:.1f} dB"
-    if left <= 4:
+    if left <= _LEVELS:
         state = "one value left" if left == 1 else f"{left} values left"
     words = f"output '{subject}' has lost {part}, with {state}"
     if sharing:
@@ -73,6 +74,7 @@ CHANNELS_NOISY = FindingKind(
 class NarrowPart:
     snr: float
     lost: Finding  # what to say if that is too low
+    is_coarse: bool  # it holds scores, of which too few values are left for any threshold
 
 
 class Noise:
@@ -108,7 +110,10 @@ class Noise:
             sharing = None
             if step:
                 sharing = {"narrow": self._peak(part), "step": step, "beside": str(beside), "wide": self._peak(beside)}
-            yield NarrowPart(snr, PART_LOST(self._name, part=str(part), snr=snr, left=left, sharing=sharing))
+            own = np.unique(np.concatenate([one.ravel() for one in part.of(self.expected)]))
+            is_coarse = bool(left <= _LEVELS < len(own) / 4 and 0 <= own[0] < 0.5 < own[-1] <= 1)
+            lost = PART_LOST(self._name, part=str(part), snr=snr, left=left, sharing=sharing, is_the_noise=is_coarse)
+            yield NarrowPart(snr, lost, is_coarse)
 
     def _peak(self, part: parts.Slices) -> float:
         return float(max(np.abs(one).max(initial=0) for one in part.of(self.expected)))

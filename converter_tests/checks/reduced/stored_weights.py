@@ -32,4 +32,4 @@ class WeightReader:
         constants = sorted(self._graph.reduced_constants(), key=lambda constant: -constant.size)
         names = [one.name for one in constants if one.key not in self._read and one.size >= _SIZEABLE]
         if names:
-            yield WEIGHTS_UNREAD(names=names)
+            yield WEIGHTS_UNREAD(names=list(dict.fromkeys(names)))

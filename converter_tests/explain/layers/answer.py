@@ -3,13 +3,15 @@
 import functools
 import itertools
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...checks import run_checks
 from ...checks.evidence import Evidence
+from ...checks.hidden_layers import HIDDEN_FROM_BUDGET
+from ...checks.hints import NOT_QUANTIZED
 from ...checks.reduced.cost import NO_FLOAT_FILE
 from ...compare import nearness
 from ...core.agreement import Departure, LayerAgreement
@@ -23,7 +25,7 @@ from ...core.verdict import verdict
 from ...worker.pipeline import Answer, test_handed_file
 from ..parts.blame import blame
 from .causes import Causes
-from .search import Place, find_places, open_steps
+from .search import Place, find_places, only_rounds, open_steps, slight_places
 from .steps import Replay, Role, Step
 from .tensors import FileTensors
 from .twins import Matcher, Pairs, Twin
@@ -73,7 +75,11 @@ def compare_layers(evidence: Evidence) -> None:
         places, pairs = find_places(
             matcher, pairs, lambda one: fails and bool(Causes(matcher, one, weights).of_layer())
         )
-    wrong = [one for one in places if one.twin.snr_db < one.floor_db]
+    if not is_float:
+        places += (one for one in slight_places(matcher, pairs) if Causes(matcher, one, weights).of_weighted_layer())
+    places = [one for one in places if one.twin.snr_db < one.floor_db]
+    noisy = [one for one in places if only_rounds(matcher, one)]
+    wrong = [one for one in places if one not in noisy]
     layers = _agreements(matcher, pairs.twins, {one.twin.step for one in wrong})
     evidence.figures.layers = tuple(layers.values())
     unpaired = open_steps(matcher, pairs)
@@ -81,19 +87,26 @@ def compare_layers(evidence: Evidence) -> None:
         worst = min(one.twin.snr_db for one in wrong)
         first = next(one for one in wrong if one.twin.snr_db < max(worst, 0) + _SLIGHT)
         culprit = _culprit(matcher, first, Causes(matcher, first, weights))
-        assert culprit.departure
-        others = tuple(dict.fromkeys(str(_named(matcher, one.steps)) for one in wrong if one is not first))
-        evidence.figures.culprit = replace(culprit, departure=replace(culprit.departure, others=others))
+        evidence.figures.culprit = _with_others(matcher, culprit, (one for one in wrong if one is not first))
         evidence.findings.append(LAYER_DEPARTS(_words(culprit)))
     elif fails:
         evidence.figures.culprit = (
-            _lossiest(matcher, pairs, layers) or _span(matcher, pairs, unpaired) or _runtime(evidence)
+            _noisiest(matcher, noisy)
+            or _lossiest(matcher, pairs, layers)
+            or _span(matcher, pairs, unpaired)
+            or _runtime(evidence)
         )
-    if unpaired and not evidence.figures.culprit:
-        evidence.findings.append(LAYERS_UNPAIRED(layers=list(map(str, _layers(matcher, unpaired)))[:50]))
-    elif not unpaired:
-        evidence.findings[:] = [one for one in evidence.findings if one.code != NO_FLOAT_FILE.code]
-        evidence.findings += [] if evidence.figures.culprit else [NO_DEPARTURE(count=len(layers))]
+    answered = {NO_FLOAT_FILE.code, *([NOT_QUANTIZED.code] if wrong else [])}
+    if evidence.has(HIDDEN_FROM_BUDGET) and not unpaired:  # they are not hidden from this comparison
+        answered.add(HIDDEN_FROM_BUDGET.code)
+        evidence.figures.visibility = None
+    evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
+    if evidence.figures.culprit:
+        return
+    if unpaired:
+        evidence.findings.append(LAYERS_UNPAIRED(layers=_names(_layers(matcher, unpaired))[:50]))
+    else:
+        evidence.findings.append(NO_DEPARTURE(count=len(layers)))
 
 
 def _worst_input(evidence: Evidence) -> int:
@@ -146,22 +159,30 @@ def _culprit(matcher: Matcher, place: Place, causes: Causes) -> Culprit:
         steps = [matcher.replay.steps[place.twin.step]]
     culprit = _at(steps, place.operators, cause or causes.of_layer(), place.is_confirmed)
     error = f"given the same input, the two results have an SNR of {place.twin.snr_db:.1f} dB"
-    return replace(culprit, error=error, blame="converter")
+    notes: tuple[str, ...] = ()
+    if not culprit.cause and matcher.tensors.is_in_pieces(place.operators):
+        notes = ("it takes several operators that each round their result, which may be the whole cause",)
+    return replace(culprit, error=error, blame="converter", notes=notes)
 
 
 def _at(steps: Sequence[Step], operators: Sequence[Operator], cause: str, is_confirmed: bool) -> Culprit:
     weighted = [step for step in steps if step.role is Role.WEIGHTED]
     step = (weighted or steps)[0]
     are_one = len(_computing(operators)) == 1 or len({(one.module, one.source) for one in steps}) == 1
-    is_exact = len(steps) == 1 or (are_one and len(weighted) <= 1)
+    folded = [one for one in steps if weighted and "batch_norm" in one.op]
+    is_exact = len(steps) - len(folded) == 1 or (are_one and len({one.module for one in weighted}) <= 1)
     module = step.module
     if not is_exact:
         step = steps[0]
         levels = zip(*(one.module.split(".") for one in steps), strict=False)
         module = ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
     file_ops = [f"{one.op}, which writes tensor {one.outputs[0]}" for one in _computing(operators)]
-    departure = Departure(_shortened(list(map(str, steps))), _shortened(file_ops), is_exact, is_confirmed)
+    departure = Departure(_shortened(_names(steps)), _shortened(file_ops), is_exact, is_confirmed)
     return Culprit(module, (step.op,) if is_exact else (), source=step.source, cause=cause, departure=departure)
+
+
+def _names(steps: Sequence[Step]) -> list[str]:
+    return list(dict.fromkeys(map(str, steps)))
 
 
 def _shortened(items: Sequence[str]) -> tuple[str, ...]:
@@ -176,6 +197,23 @@ def _words(culprit: Culprit) -> str:
     if culprit.departure.is_exact:
         return f"{culprit.module or 'forward'} ({culprit.ops[0]})"
     return f"a layer from {layers[0]} to {layers[-1]}"
+
+
+def _with_others(matcher: Matcher, culprit: Culprit, places: Iterable[Place]) -> Culprit:
+    assert culprit.departure
+    others = _names([_named(matcher, one.steps) for one in places])
+    return replace(culprit, departure=replace(culprit.departure, others=tuple(others)))
+
+
+def _noisiest(matcher: Matcher, places: Sequence[Place]) -> Culprit | None:
+    """Return the worst of the layers that depart only by their rounding."""
+    if not places:
+        return None
+    worst, *others = sorted(places, key=lambda one: one.twin.snr_db)
+    cause = "its weights or inputs are rounded too coarsely. Quantize it per channel, or keep it in float"
+    culprit = _at(_layers(matcher, worst.steps), worst.operators, cause, True)
+    error = f"rounding leaves an SNR of {worst.twin.snr_db:.1f} dB"
+    return _with_others(matcher, replace(culprit, error=error, blame="precision"), others)
 
 
 def _lossiest(matcher: Matcher, pairs: Pairs, layers: Mapping[int, LayerAgreement]) -> Culprit | None:

@@ -10,7 +10,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 from ...checks.hints.inputs import preprocessings
-from ...compare import nearness
+from ...compare import metrics, nearness
 from ...compare.arrangements import arrangements
 from ...core.errors import some
 from ...core.trace import StoredWeights
@@ -19,6 +19,7 @@ from .steps import Role
 from .twins import Matcher
 
 _NOTHING = "nothing"
+_OFFSETS = "each channel is off by a constant, as when a bias is missing or wrong"
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     _NOTHING: torch.clone,
     "ReLU": functional.relu,
@@ -62,6 +63,9 @@ class Causes:
         """Return what is wrong, if it is the place's last step, such as a fused activation, that is to blame."""
         if not self._place.operators:
             return "the file leaves it out"
+        unmasked = metrics.countable(np.abs(self._values[self._number]))
+        if unmasked.any() and not unmasked.all() and self._agrees_on(unmasked):
+            return "the file does not mask the values that PyTorch masks, or masks them too weakly"
         given = [self._values[parent].ravel() for parent in self._last.parents if parent in self._values]
         if self._last.role is not Role.OTHER or [one.size for one in given] != [self._expected.size]:
             return ""
@@ -77,6 +81,11 @@ class Causes:
             return f"the file applies {added} to it"
         tests = (self._gain, self._bias, self._channel_order, self._other_input, self._by_channel, self._other_weights)
         return next(filter(None, (test() for test in (*tests, self._only_border))), "")
+
+    def of_weighted_layer(self) -> str:
+        """Return what is wrong, if it is of a kind that a quantizer's rounding or clipping does not cause."""
+        by_channel = self._by_channel()
+        return self._gain() or self._bias() or (by_channel if by_channel == _OFFSETS else "")
 
     def _fits(self, changed: np.ndarray, where: np.ndarray | None = None) -> bool:
         def agreement(expected: np.ndarray) -> float:
@@ -148,7 +157,7 @@ class Causes:
             )
         if abs(middle - 1) > _SAME_GAIN:
             return f"its weights have a gain of {middle:.3g}"
-        return "each channel is off by a constant, as when a bias is missing or wrong"
+        return _OFFSETS
 
     def _channel_order(self) -> str:
         expected, actual = (self._rows(side).astype(float) for side in (self._expected, self._actual))
@@ -168,9 +177,8 @@ class Causes:
         """Run the place again on changed inputs."""
         if self._last.role is Role.INPUT:
             changes = preprocessings(self._expected).items()
-            return next(
-                (f"the file takes it {words}" for words, alter in changes if self._fits(alter(self._expected))), ""
-            )
+            fitting = (words for words, alter in changes if self._fits(alter(self._expected)))
+            return next((f"the file does its own preprocessing, and has it {words}" for words in fitting), "")
         sources = {parent for number in self._place.steps for parent in self._steps[number].parents}
         for number in sorted(sources & self._place.known.keys())[:2]:
             for words, value, where in self._changes_of(number):

@@ -4,6 +4,7 @@ A step without a twin is no fault by itself, since converters fuse and rewrite l
 PyTorch is given the file's value there. If the steps that follow then agree with the file, that was the place.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...compare import nearness
+from ...compare import metrics, nearness
 from ...core.trace import Operator
 from .steps import Role
 from .twins import Matcher, Pairs, Twin
@@ -23,6 +24,8 @@ _REACH = 16  # operators past the last twins, within which a suspect may lie
 _HORIZON = 60  # steps after a suspect, within which the agreement must return
 _BY_CHANCE = 0.3  # a correlation under this says nothing
 _BETTER = 3.0  # dB
+_AS_ROUNDING = 6.0  # dB, within which an error is what rounding predicts
+_OVER_ROUNDING = 10.0  # dB, past which it is suspect
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,33 @@ def find_places(matcher: Matcher, pairs: Pairs, has_cause: Callable[[Place], boo
         unconfirmed = (replace(_place(matcher, pairs, group[0]), is_confirmed=False) for group in suspects[:_REACH])
         places += [place for place in [next(filter(has_cause, unconfirmed), None)] if place]
     return places, pairs
+
+
+def slight_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
+    """Yield the layers with weights that agree, but far less well than the rounding in them explains."""
+    for number, twin in sorted(pairs.twins.items()):
+        sound_db = _rounding_db(matcher, twin, pairs.twins)
+        if sound_db is not None and -math.inf < twin.snr_db < sound_db - _OVER_ROUNDING:
+            others = Pairs({other: one for other, one in pairs.twins.items() if other != number})
+            yield replace(_place(matcher, others, twin), floor_db=sound_db)
+
+
+def only_rounds(matcher: Matcher, place: Place) -> bool:
+    """Whether the rounding in a layer with weights explains its error, as where one scale serves all its channels."""
+    sound_db = _rounding_db(matcher, place.twin, place.known)
+    if sound_db is None:
+        return False
+    expected = matcher.capture(place.known, [place.twin.step])[place.twin.step]
+    found_db = nearness.snr(expected, matcher.values(place.twin), matcher.tensors.grids.get(place.twin.key))
+    return found_db > sound_db - _AS_ROUNDING
+
+
+def _rounding_db(matcher: Matcher, twin: Twin, known: Mapping[int, Twin]) -> float | None:
+    """Return the SNR that rounding should leave, if one layer with weights leads to the twin."""
+    keys = {one.key for one in known.values()}
+    if not matcher.replay.layers_to(known, twin.step) == matcher.tensors.layers_to(twin.key, keys) == 1:
+        return None
+    return metrics.decibels(nearness.signal_power(matcher.values(twin)), matcher.tensors.rounding_noise(twin.key, keys))
 
 
 def open_steps(matcher: Matcher, pairs: Pairs) -> list[int]:
@@ -101,7 +131,8 @@ def _suspects(matcher: Matcher, pairs: Pairs) -> Iterator[list[Twin]]:
     steps = matcher.replay.steps
     depths: dict[int, int] = {}
     for number in open_steps(matcher, pairs):
-        depths[number] = 1 + max((depths.get(parent, 0) for parent in steps[number].parents), default=-1)
+        before = max((depths.get(parent, 0) for parent in steps[number].parents), default=-1)
+        depths[number] = max(before + matcher.replay.strides[number], min(before + 1, 1))
     last = {parent for number in depths for parent in steps[number].parents if parent in pairs.twins}
     depths |= dict.fromkeys(last, 0)
     settled = tensors.ancestors((pairs.twins[one].key for one in _vouching(matcher, pairs)), pairs.keys) | pairs.keys
@@ -119,7 +150,7 @@ def _suspects(matcher: Matcher, pairs: Pairs) -> Iterator[list[Twin]]:
             own = {number for number in last if pairs.twins[number].key == key}
             numbers = [number for number in depths if steps[number].parents & own and depths[number]]
         ranked = []
-        for number in (number for number in numbers if number in pairs.samples):
+        for number in (number for number in numbers if number in pairs.samples and matcher.may_pair(number, key)):
             options = [
                 (strength if strength > _BY_CHANCE else 0, -depths[number], usual[how.order], how)
                 for strength, how in matcher.likeness(number, key, pairs.samples[number])
@@ -148,7 +179,10 @@ def _first_confirmed(matcher: Matcher, pairs: Pairs, suspects: list[list[Twin]])
 def _gain(matcher: Matcher, pairs: Pairs, suspect: Twin) -> float:
     """Return how many more of the later steps agree, or agree better, once PyTorch has the file's value there."""
     later = matcher.replay.descendants(suspect.step)
-    until = max(sorted(later)[:_HORIZON], default=suspect.step)
+    distances = itertools.accumulate(matcher.replay.strides[number] for number in sorted(later))
+    until = max(
+        (one for one, far in zip(sorted(later), distances, strict=True) if far <= _HORIZON), default=suspect.step
+    )
     try:
         after = matcher.settle(_with(matcher, pairs, suspect), until, later).twins
     except (RuntimeError, IndexError, ValueError, AssertionError):  # the model may refuse such values

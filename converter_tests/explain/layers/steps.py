@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from ...targets.fast_path import without_fast_path
 # It is given a step's number and its value, which it must not keep. What it returns replaces that value.
 Visitor = Callable[[int, np.ndarray], np.ndarray | None]
 
+_LOOP = 24  # steps in one call of a layer
 _MOVING = {"clone", "_to_copy", "copy", "cat", "stack", "constant_pad_nd", "repeat", "roll", "flip"}
 # The places of the weights and of the bias among an operator's arguments.
 _WEIGHTED = {"convolution": (1, 2), "addmm": (2, 0), "mm": (1, None), "bmm": (1, None), "embedding": (0, None)}
@@ -65,6 +67,11 @@ class Replay:
         self._after = after
         self.steps: list[Step] = []
         self._call(_Recorder(flat, self.steps))
+        # How far each step leads. A layer that loops, such as a GRU, may be one operator in the file.
+        self.strides: list[int] = []
+        for _, steps in itertools.groupby(self.steps, lambda step: (step.module, step.source)):
+            count = len(list(steps))
+            self.strides += [1] + [int(count <= _LOOP)] * (count - 1)
 
     def run(self, visit: Visitor, until: float = math.inf) -> None:
         """Call the model again, up to and including the step `until`."""

@@ -1,7 +1,8 @@
 """The file's side: the tensors that one call computes, and how near to PyTorch's each must come."""
 
-import math
+import itertools
 from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,25 +14,44 @@ from ...core.trace import Operator, StoredWeights, Trace
 _FLOORS = {Precision.FP32: 75.0, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
 _IN_PIECES = 10.0  # for a layer without weights that takes several int8 operators, each of which rounds
 _UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded weights, as where its products cancel
+_BODIES = ("If", "Loop")  # they read tensors that are not among their inputs
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """The powers of a layer's result, and of the error that its rounded weights cause, for inputs of power one."""
+
+    power: float
+    noise: float
+
+    @classmethod
+    def of(cls, weights: StoredWeights) -> "_Rounding":
+        channels, count = weights.rows.shape
+        noise = count * float(np.square(weights.step, dtype=float).mean()) / 12
+        return cls(float(np.linalg.norm(weights.rows)) ** 2 / channels, noise)
 
 
 class FileTensors:
     def __init__(self, trace: Trace, precision: Precision, weights: Iterable[StoredWeights]) -> None:
         self._precision = precision
         self.is_exact = precision is Precision.FP32
-        self._weights_db = {one.operator.outputs[0]: _rounding_db(one) for one in weights}
+        self._rounded = {one.operator.outputs[0]: _Rounding.of(one) for one in weights}
         self.grids = trace.grids
-        operators = [one for one in trace.operators if not set(one.outputs) <= trace.constants]
+        fixed = set(trace.constants)  # with what is computed from shapes alone
+        for one in trace.operators:
+            if one.op.upper() == "SHAPE" or (one.inputs and fixed.issuperset(one.inputs) and one.op not in _BODIES):
+                fixed.update(one.outputs)
+        operators = [one for one in trace.operators if not fixed.issuperset(one.outputs)]
         self.makers = {key: one for one in operators for key in one.outputs}
         keys = dict.fromkeys(key for one in operators for key in (*one.inputs, *one.outputs))
         self._parents = {key: self.makers[key].inputs if key in self.makers else () for key in keys}
-        self.outputs = keys.keys() - trace.read
+        self.outputs = trace.outputs
         # What a file quantizes at once stands for PyTorch's value only in its quantized form.
         unrounded = {one.inputs[0] for one in operators if one.op == "QUANTIZE" and one.inputs[0] not in self.makers}
         self.values = {  # in the order in which they are computed
             key: trace.values[key]
             for key in keys
-            if key in trace.values and key not in trace.constants and key not in unrounded
+            if key in trace.values and key not in fixed and key not in unrounded
             if trace.values[key].size and trace.values[key].dtype.kind in "fiub"
         }
 
@@ -56,7 +76,10 @@ class FileTensors:
 
     def layers_to(self, key: Hashable, known: Collection[Hashable]) -> int:
         """Return how many of those operators have weights. It is known only in reduced precision."""
-        return sum(one.outputs[0] in self._weights_db for one in self.operators_to(key, known))
+        return sum(one.outputs[0] in self._rounded for one in self.operators_to(key, known))
+
+    def is_in_pieces(self, operators: Iterable[Operator]) -> bool:
+        return sum(not one.only_moves and one.outputs[0] in self.grids for one in operators) > 1
 
     def floor(self, key: Hashable, known: Collection[Hashable], has_weights: bool) -> float:
         """Return the lowest SNR that this tensor may have against PyTorch's, given the same known tensors."""
@@ -64,12 +87,19 @@ class FileTensors:
         if self.is_exact:
             return floor
         operators = self.operators_to(key, known)
-        rounding = sum(not one.only_moves and one.outputs[0] in self.grids for one in operators)
-        if rounding > 1 and not has_weights:
+        if self.is_in_pieces(operators) and not has_weights:
             floor = min(floor, _IN_PIECES)
-        return min([floor, *(self._weights_db.get(one.outputs[0], math.inf) - _UNDER_WEIGHTS for one in operators)])
+        rounded = (self._rounded[one.outputs[0]] for one in operators if one.outputs[0] in self._rounded)
+        return min([floor, *(metrics.decibels(one.power, one.noise) - _UNDER_WEIGHTS for one in rounded)])
 
-
-def _rounding_db(weights: StoredWeights) -> float:
-    noise = weights.rows.shape[1] * float(np.square(weights.step, dtype=float).sum()) / 12
-    return metrics.decibels(float(np.linalg.norm(weights.rows)) ** 2, noise)
+    def rounding_noise(self, key: Hashable, known: Collection[Hashable]) -> float:
+        """Return the power of the error that rounding adds on the way to this tensor, in one layer with weights."""
+        operators = self.operators_to(key, known)
+        made = [one.outputs[0] for one in operators]
+        given = [self.values[name] for one in operators for name in one.inputs if name in known and name not in made]
+        noise = sum(self.grids[name].step ** 2 / 12 for name in made if name in self.grids)
+        for weights, values in itertools.product(filter(None, map(self._rounded.get, made)), given[:1]):
+            noise += weights.noise * float(np.square(values, dtype=float).mean())
+            if self._precision is Precision.INT8_DYNAMIC:  # the layer rounds its own input
+                noise += weights.power * (float(np.abs(values).max()) / 127) ** 2 / 12
+        return noise

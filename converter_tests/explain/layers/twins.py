@@ -61,6 +61,9 @@ class Matcher:
         """Return the file's tensor as PyTorch holds it."""
         return twin.arrangement.apply(self.tensors.values[twin.key], self.replay.steps[twin.step].shape)
 
+    def may_pair(self, number: int, key: Hashable) -> bool:
+        return self.replay.steps[number].role is not Role.OUTPUT or key in self.tensors.outputs
+
     def measured(self, twin: Twin, expected: np.ndarray) -> Twin:
         grid = self.tensors.grids.get(twin.key)
         return replace(twin, snr_db=nearness.arithmetic_snr(expected, self.values(twin), grid))
@@ -144,7 +147,7 @@ class Matcher:
                 key, arrangement = options.readings[place]
                 if row[place] > _ALIKE * nearness.signal_power(samples[number]):
                     break
-                if row[place] <= slack * least[key]:
+                if row[place] <= slack * least[key] and self.may_pair(number, key):
                     yield Twin(number, key, arrangement)
                     break
 

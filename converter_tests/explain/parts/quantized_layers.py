@@ -25,7 +25,7 @@ class Layer:
 def find_layers(evidence: Evidence) -> list[Layer]:
     """`evidence` is that of the float file."""
     (trace,) = evidence.traces([0])
-    names = layers_of(evidence.subject.model.get(), [operator.module for operator in trace.operators])
+    names = layers_of(evidence.subject.model.get(), evidence.subject.samples[0].inputs, trace.operators)
     counts = [_multiply_adds(operator, trace, evidence.graph) for operator in trace.operators]
     layers = []
     for name in dict.fromkeys(names):

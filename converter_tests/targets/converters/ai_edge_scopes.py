@@ -12,7 +12,7 @@ def scopes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[s
     """Return a pattern for each layer that stays in float. The quantizer knows an operator by its outputs."""
     graph = read_graph(artifact.path)
     operators = [op for op in graph.main.operators if len(op.outputs)]
-    layers = layers_of(model.module, [graph.describe(op).module for op in operators])
+    layers = layers_of(model.module, model.example, list(map(graph.describe, operators)))
     scopes: dict[str, list[str]] = {}
     for op, layer, is_kept in zip(operators, layers, kept_in_float(options["keep_float"], layers), strict=True):
         if is_kept:

@@ -71,6 +71,6 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
 def _nodes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
     graph = read_graph(artifact.path)
     nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
-    layers = layers_of(model.module, list(map(graph.module_of, nodes)))
+    layers = layers_of(model.module, model.example, list(map(graph.describe, nodes)))
     kept = kept_in_float(options["keep_float"], layers)
     return [node.name for node, is_kept in zip(nodes, kept, strict=True) if is_kept]

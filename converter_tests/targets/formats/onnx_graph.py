@@ -241,6 +241,10 @@ class Graph:
         names = (value.name for value in getattr(self.model.graph, side[:-1]))
         return {name: grid for name in names if (grid := find(name))}
 
+    def grid_of_integers(self, name: str) -> Grid | None:
+        """What a tensor's integers stand for, by the operator that writes or reads them."""
+        return (self._grid_as_written(name) or self._grid_as_read(name)) if self.limits_of(name) else None
+
     def _grid_as_read(self, name: str) -> Grid | None:
         for node in self.readers(name):
             grid = None

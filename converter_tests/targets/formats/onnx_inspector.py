@@ -40,42 +40,34 @@ def _editable(path: Path, names: Sequence[str], widened: bool) -> Any:
 
 
 def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> Iterator[Trace]:
-    """A tensor that is quantized and dequantized at once counts as one tensor, with the values that come back."""
+    """A tensor counts as one in its float and its quantized forms, and has the values that its integers stand for."""
     nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
     names = [name for node in nodes for name in node.output if name and (name in watch.only or not watch.only)]
     widened = artifact.precision is Precision.FP16 and not watch.narrow
     model = _editable(artifact.path, names, widened)
     session = _session(round_every_result(model) if watch.narrow else model, names, artifact.path, watch.threads)
     del model
+    ends = (one.name for one in graph.model.graph.input)
+    integers = {name: grid for name in (*ends, *names) if (grid := graph.grid_of_integers(name))}
     same: dict[str, str] = {}
-    grids: dict[Hashable, Grid] = {}
     for node in nodes:
-        maker = graph.makers.get(node.input[0]) if node.op_type == DEQUANTIZE else None
-        grid = graph.grid_of(node) if maker is not None and maker.op_type == QUANTIZE else None
-        if maker is not None and grid:
-            same[node.output[0]] = maker.input[0]
-            grids[maker.input[0]] = grids[node.output[0]] = grid
-    # In the older format, operators read and write integers, each followed by its scale and zero point.
-    integers = {
-        name: grid
-        for node in nodes
-        if node.op_type.startswith("QLinear")
-        for position, name in enumerate(node.input[:-2])
-        if name not in graph.constants and (grid := graph.grid_of(node, position))
-    }
-    grids.update(integers.items())
-    operators = [_describe(graph, node, same) for node in nodes if node.op_type not in (QUANTIZE, DEQUANTIZE)]
+        if node.op_type in (QUANTIZE, DEQUANTIZE) and not integers.keys().isdisjoint((node.input[0], node.output[0])):
+            same[node.output[0]] = same.get(node.input[0], node.input[0])
+    grids: dict[Hashable, Grid] = {same.get(name, name): grid for name, grid in integers.items()}
+    grids |= {after: grids[before] for after, before in same.items()}
+    operators = [_describe(graph, node, same) for node in nodes if node.output[0] not in same]
+    outputs = {same.get(one.name, one.name) for one in graph.model.graph.output}
     for feed in watch.feeds:
         given = {
             name: one.astype(np.float32) if widened and one.dtype == np.float16 else one for name, one in feed.items()
         }
         results = (*given.items(), *zip(names, session.run(None, given), strict=True))
         values: dict[Hashable, np.ndarray] = {name: one for name, one in results if isinstance(one, np.ndarray)}
-        values.update({before: values[after] for after, before in same.items() if after in values})
-        for name in (name for name in integers if name in values and values[name].dtype.kind in "iu"):
+        for name in integers.keys() & values.keys():
             steps = values[name].astype(np.float32) - np.iinfo(values[name].dtype).min
             values[name] = integers[name].low + integers[name].step * steps
-        yield Trace(operators, values, graph.constants, grids)
+        values.update({before: values[after] for after, before in same.items() if after in values})
+        yield Trace(operators, values, graph.constants, grids, outputs)
 
 
 def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:

@@ -1,7 +1,7 @@
 """What a ``.tflite`` file holds, read from its flatbuffer."""
 
 import copy
-import re
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +12,15 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import CaseError, some
-from ...core.trace import OWN_FORWARD, Grid, Operator, ReducedConstant, Roundings
+from ...core.trace import Grid, Operator, ReducedConstant, Roundings
 from ..interface import Options
+from .tflite_names import layer_name, sole_scopes
 
 _WITH_GRIDS = ("INT8", "UINT8", "INT16")
 _CASTS = ("QUANTIZE", "DEQUANTIZE")
 # These only move values, so they round nothing.
 _MOVING = {"RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "TILE"}
 _MOVING |= {"CONCATENATION", "SPLIT", "PAD", "BROADCAST_TO", "SHAPE"}
-_SCOPE = re.compile(r"[\w.<>]*\w\._?[A-Z]\w*(/|$)")  # package.Class/package.Class_attribute/...
 # For each operator with weights, the positions of its activation, its weights and its bias.
 WEIGHTED = {
     "CONV_2D": (0, 1, 2),
@@ -44,25 +44,6 @@ def is_quantized(tensor: Any) -> bool:
 def is_blockwise(tensor: Any) -> bool:
     """Its scales are another tensor, with one for each block of a row."""
     return isinstance(getattr(tensor.quantization, "details", None), schema.BlockwiseQuantizationT)
-
-
-def layer_name(output: Any, *weights: Any, of_two_activations: bool = False) -> str:
-    """The PyTorch module that made a tensor, where names say so, as litert-torch's do.
-
-    An output of the file is named after its signature, and then its weights may still tell.
-    """
-    names = [(tensor.name or b"").decode(errors="replace") for tensor in (output, *weights)]
-    # A fused operator lists its parts last first: relu, batch norm, convolution. The first of them is the layer.
-    scopes = next(filter(None, ([part for part in name.split(";") if _SCOPE.match(part)] for name in names)), None)
-    if not scopes:
-        return names[0][:120]
-    # The first step is the model itself. Ours is inside a wrapper, or inside two.
-    steps = re.split(r"\.Flat(?:_\w+)?/?", scopes[-1], maxsplit=1)[-1].split("/")[1:]
-    if of_two_activations and steps and re.match(r"torch\.nn\.modules\.(linear|conv)\.", steps[-1]):
-        steps.pop()  # it was moved across that layer's reshape, and got the reshape's name
-    # Each step reads package.Class_attribute. Class names start with a capital; attributes may hold underscores.
-    attributes = [re.sub(r"^.*?\.?_?[A-Z][A-Za-z0-9]*(_[A-Z][A-Za-z0-9]*)*_", "", step, count=1) for step in steps]
-    return ".".join(attributes) or OWN_FORWARD
 
 
 class Graph:
@@ -101,11 +82,17 @@ class Graph:
                 known.update(op.outputs)
         return known
 
+    @functools.cached_property
+    def _sole_scopes(self) -> set[str]:
+        parts = self.model.subgraphs
+        return sole_scopes(part.tensors[index] for part in parts for op in part.operators or () for index in op.outputs)
+
     def describe(self, op: Any) -> Operator:
         inputs = tuple(int(index) for index in op.inputs if index >= 0)
         stored = [self.main.tensors[index] for index in inputs if self.data(self.main.tensors[index]) is not None]
         two = len(inputs) == 2 and not stored and self.op_name(op) in ("ADD", "SUB", "MUL", "DIV")
-        name = layer_name(self.main.tensors[op.outputs[0]], *stored, of_two_activations=two) if len(op.outputs) else ""
+        made = [self.main.tensors[index] for index in op.outputs[:1]]
+        name = layer_name(*made, *stored, of_two_activations=two, taken=self._sole_scopes) if made else ""
         only_moves = self.op_name(op) in (*_MOVING, *_CASTS)
         return Operator(name, self.op_name(op), inputs, tuple(map(int, op.outputs)), only_moves)
 

@@ -47,7 +47,8 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
     ]
     for feed in watch.feeds:
         file.opened().run(feed)
-        yield Trace(operators, {index: _real(file.interpreter, graph, index) for index in shown}, constants, grids)
+        values = {index: _real(file.interpreter, graph, index) for index in shown}
+        yield Trace(operators, values, constants, grids, set(graph.main.outputs))
 
 
 def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:

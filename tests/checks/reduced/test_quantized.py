@@ -68,7 +68,7 @@ def test_a_missed_budget_ranks_the_layers(cli):
     run = cli("run", MODEL, "--target", "litert:precision=int8", "--min-snr", "output=70")
     assert run.status == 1
     assert (finding(run.result, "snr-under-budget")["budget"], "noisiest-layers" in run.codes) == (70, True)
-    assert " dB  conv (" in run.text
+    assert "noisiest layers: conv (CONV_2D" in run.text
     assert 'class="layers"' in Path("out/report.html").read_text()
 
 
