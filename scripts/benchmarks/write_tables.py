@@ -58,8 +58,8 @@ def _zoos(found: Records) -> dict[str, Record]:
 
 
 def runs(found: Records) -> Table:
-    rows = [(name, f"`{run.command}`", _minutes(run), run.status) for name, run in found.items()]
-    return [("run", "command", "minutes", "exit status"), *rows]
+    rows = [(name, f"`{run.command}`", _minutes(run), run.status, run.commit) for name, run in found.items()]
+    return [("run", "command", "minutes", "exit status", "commit"), *rows]
 
 
 def machines(found: Records) -> Table:
