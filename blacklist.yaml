@@ -209,10 +209,14 @@
   targets: [onnx2tf]
   reason: it writes a custom operator, which no runtime has, for a reversed slice and for pooling with indices
   stage: load
-- pattern: custom/Pool3d
+- pattern: custom/Pool3d|torchvision/s3d
   targets: [onnx2tf]
-  reason: the file reads a tensor that nothing writes
+  reason: with 3-D pooling, the file reads a tensor that nothing writes
   stage: run
+- pattern: torchvision/raft_large
+  targets: [onnx2tf]
+  reason: XNNPACK, the interpreter's default, fails to take over a SUM of the file
+  stage: load
 
 # Several converters
 - pattern: custom/BilinearScaleFactor
