@@ -117,7 +117,7 @@ def test_verify_says_that_it_tried_a_dynamic_shape_at_one_size(cli, models):
     shapes = ({0: torch.export.Dim("batch", max=4)},)
     save(torch.export.export(models["Net"](), (torch.randn(2, 3, 4, 5),), dynamic_shapes=shapes))
     run = cli("verify", "nets.py:Net", "made.pte", "--input-shape", "4x3x4x5")
-    assert (run.status, finding(run.result, "only-largest-size")["inputs"]) == (0, ["input_0"])
+    assert (run.status, finding(run.result, "only-largest-size")["inputs"]) == (0, ["x"])
 
 
 def test_a_damaged_file_is_named(cli, models):
