@@ -164,3 +164,8 @@ def test_every_flag_setting_and_option_is_in_the_reference(cli):
     flags |= {f"--{name.replace('_', '-')}" for name in OPTIONS if name != "models"}
     options = {option for flow in targets.BUILTIN.values() for option in flow.options}
     assert [word for word in (*commands, *flags, *options, "models") if not re.search(f"`{word}[` =]", reference)] == []
+
+
+def test_the_version_is_the_changelogs_newest(cli):
+    run = cli("--version")
+    assert (run.status, run.text.strip()) == (0, re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1])

@@ -48,8 +48,8 @@ def test_drafted_entries_skip_the_failures_and_nothing_else(cli):
     write("a+b [1].py", NET, kinds)
     write("bad.py", MISBEHAVING)
     selection = ("a+b [1].py", "--target", "bad.py:Bad")
-    assert cli("run", *selection).status == 1
-    draft = cli("draft-blacklist").text.rpartition("3 of 3 failures")[0]
+    assert cli("run", *selection, "--out", "elsewhere").status == 1
+    draft = cli("draft-blacklist", "--out", "elsewhere").text.rpartition("3 of 3 failures")[0]
     Path("blacklist.yaml").write_text(draft)
     assert draft.count("- pattern") == 2
     statuses = {result["model"].rpartition(":")[2]: result["status"] for result in cli("run", *selection).results}
