@@ -10,7 +10,7 @@ MOSTLY_HIDDEN = FindingKind(
     "mostly-hidden",
     Severity.BLIND,
     "this comparison shows too little: even a gross fault would pass in {count} of {total} layers: {layers:5}. "
-    "Give real inputs with --input, and trained weights or --weights conditioned.",
+    "{advice}",
 )
 HIDDEN = FindingKind(
     "hidden-layers",
@@ -27,6 +27,8 @@ UNMEASURED = FindingKind(
     Severity.UNCHECKED,
     "whether a fault would show in {count} of {total} layers is unmeasured: {layers:3}",
 )
+_BETTER_DATA = "Give real inputs with --input, and trained weights or --weights conditioned."
+_CLOSER_LOOK = "The budget of noise is too wide for them. Raise --min-snr, or give trained weights and 100 real inputs."
 
 
 def applies(evidence: Evidence) -> bool:
@@ -39,12 +41,14 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     exam = evidence.subject.exam
     # Where the task was measured on enough real inputs, a fault that stays hidden does no harm.
     is_vouched_for = exam is not None and exam.decides and exam.has_enough
+    # Without its float file, a quantized one is held to a budget, and other checks may still see the fault.
+    has_only_budget = evidence.strict is None
     if seen.is_mostly_hidden and not (evidence.has(ALL_BLIND) or is_vouched_for):
         used = [name for name in seen.hidden if name not in seen.unused]
-        yield MOSTLY_HIDDEN(count=len(used), total=seen.layers - len(seen.unused), layers=used)
+        advice = _CLOSER_LOOK if has_only_budget else _BETTER_DATA
+        yield MOSTLY_HIDDEN(count=len(used), total=seen.layers - len(seen.unused), layers=used, advice=advice)
     elif seen.hidden:
-        # Without its float file, a quantized one is held to a budget, and other checks may still see the fault.
-        kind = HIDDEN_FROM_BUDGET if evidence.strict is None else HIDDEN
+        kind = HIDDEN_FROM_BUDGET if has_only_budget else HIDDEN
         yield kind(count=len(seen.hidden), total=seen.layers, layers=list(seen.hidden))
     if seen.unmeasured:
         yield UNMEASURED(count=len(seen.unmeasured), total=seen.layers, layers=list(seen.unmeasured))

@@ -144,6 +144,14 @@ def test_useless_int8_files_fail_with_their_cause_and_their_twins_pass(cli, targ
         assert (result["status"], not cause or cause in codes(result)) == ("mismatch" if cause else "pass", True)
 
 
+def test_a_file_whose_layers_the_budget_hides_is_blind_until_the_advised_flag_narrows_it(cli, converted):
+    model = f"{CASES}:SmallMask"
+    verify = ("verify", model, converted(model, f"{QUICK},precision=int8", "--weights=conditioned"))
+    result = cli(*verify, "--weights=conditioned").result
+    assert (result["status"], "--min-snr" in finding(result, "mostly-hidden")["advice"]) == ("blind", True)
+    assert cli(*verify, "--weights=conditioned", "--min-snr=20").status == 0
+
+
 def test_padding_is_left_out_of_the_budget_but_not_out_of_the_strict_rule(cli):
     write("a.py", CHAOTIC_PADDING)
     results = cli("run", "a.py", "--target", f"{QUICK},precision=int8-dynamic", "--no-probes").results
