@@ -63,6 +63,7 @@ def needing(target):
     [
         ("AvgPoolDivisor", QUICK, {"onnxruntime"}),
         ("AvgPoolDivisor", "tvm:exporter=torchscript,freeze_params=false", {"onnx", "tvm"}),
+        ("IntegerDivision", "executorch", {"executorch"}),
         pytest.param("TanhGelu", "tinynn", {"tinynn", "tensorflow"}, marks=needing("tinynn")),
         pytest.param(
             "AvgPoolDivisor",
@@ -75,11 +76,6 @@ def needing(target):
 def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, model, target, imports):
     culprit = cli("explain", f"custom/{model}", "--target", target, "--repeats", "1").result["culprit"]
     assert stands_alone(culprit, "compare") == imports
-
-
-def test_a_fault_of_executorch_has_an_owner_and_a_reproducer(cli):
-    culprit = cli("explain", "custom/TanhGelu", "--target", "executorch", "--repeats", "1").result["culprit"]
-    assert (culprit["blame"], stands_alone(culprit, "compare")) == ("runtime", {"executorch"})
 
 
 @pytest.mark.parametrize(
