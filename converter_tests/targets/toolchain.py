@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.arithmetic import Arithmetic
 from ..core.artifact import Artifact, Precision
+from .dirty_memory import dirty_memory
 from .flow import Flow
 from .interface import OpenFile, Options
 from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, Tracer
@@ -89,8 +91,12 @@ class Toolchain:
         for checker in self.checkers:
             checker.check(artifact, self.options)
 
-    def open(self, artifact: Artifact) -> contextlib.AbstractContextManager[OpenFile]:
-        return self.runtime.open_file(artifact, self.options, self.threads)
+    @contextlib.contextmanager
+    def open(self, artifact: Artifact) -> Iterator[OpenFile]:
+        with contextlib.ExitStack() as files:
+            with dirty_memory():
+                file = files.enter_context(self.runtime.open_file(artifact, self.options, self.threads))
+            yield replace(file, run=dirty_memory()(file.run), reset=dirty_memory()(file.reset))
 
     @property
     def baseline(self) -> Toolchain:

@@ -294,6 +294,36 @@ def test_polygraphy_is_shown_the_cuda_13_wheels_runtime(gpu_boundary, monkeypatc
     assert (first, Path(second).absolute()) == ("/somewhere", library.parent)
 
 
+def test_values_that_a_file_leaves_unwritten_do_not_pass_for_zeros(cli):
+    write("net.py", "class Padded(nn.Module):\n    def forward(self, x): return nn.functional.pad(x, (0, 2))")
+    write(
+        "runtime.py",
+        """
+        import numpy as np
+        from converter_tests import Target
+        class Arena(Target):
+            def __init__(self, at_load="", at_call=""):
+                self.at_load, self.at_call = at_load, at_call
+            def convert(self, model, inputs, folder):
+                (folder / "m.bin").write_bytes(b"file")
+                return folder / "m.bin"
+            def load(self, path):
+                def allocate(how):  # so large that it comes straight from the system, as zeros
+                    return getattr(np, how)(2**24, np.float32)[2**23 :][:6]
+                held = allocate(self.at_load) if self.at_load else None
+                def run(x):
+                    output = allocate(self.at_call) if self.at_call else held
+                    output[:4] = x
+                    return output
+                return run
+        """,
+    )
+    expected = {"at_load=empty": "mismatch", "at_call=empty": "mismatch", "at_load=zeros": "pass"}
+    arenas = [f"--target=runtime.py:Arena:{option}" for option in expected]
+    results = cli("run", "net.py", "--input-shape=4", *arenas).results
+    assert {result["target"].rpartition(":")[2]: result["status"] for result in results} == expected
+
+
 def test_onnx_runtime_keeps_no_telemetry(tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     homes = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / ".cache")}
