@@ -74,30 +74,31 @@ class _Hunt:
     def settle(self, numbers: Sequence[int], groups: Sequence[Sequence[int]] = (), split: int = 0) -> None:
         """`groups` are where to split first, and `split` is how many failed packs these came from."""
         if len(numbers) == 1:
-            self.results[numbers[0]] = self._alone(numbers[0])
+            self._settle_alone(numbers[0])
             return
         result, right = self._convert(numbers, "pack")
         shutil.rmtree(self._job.folder / "pack")
         self.results.update(dict.fromkeys(right, replace(result, artifact=None)))
         if right or result.stage is Stage.COMPARE:
             for number in (number for number in numbers if number not in right):
-                self.settle([number])
-                if not self.results[number].failed:
+                if self._settle_alone(number):
                     self.only_together.append(number)
             return
         for part in groups if len(groups) > 1 else _parts(numbers, split):
             self.settle(part, split=split + 1)
 
-    def _alone(self, number: int) -> Result:
+    def _settle_alone(self, number: int) -> bool:
+        """Return whether the sample is right by the measure of a pack, which allows no leeway."""
         name = f"sample-{number}"
         fresh = not _sandbox.calls
-        result, _ = self._convert([number], name)
+        result, right = self._convert([number], name)
         if result.status in (Status.CRASH, Status.TIMEOUT) and not fresh:  # an earlier file may have damaged the heap
-            result, _ = self._convert([number], name)
+            result, right = self._convert([number], name)
         if trial_of(number, "", result).support in (Support.RIGHT, Support.REFUSED):
             shutil.rmtree(self._job.folder / name)
             result = replace(result, artifact=None)
-        return result
+        self.results[number] = result
+        return bool(right)
 
     def _convert(self, numbers: Sequence[int], name: str) -> tuple[Result, list[int]]:
         job = Job(self._job.case, self._job.folder / name)

@@ -38,7 +38,7 @@ class Pack(nn.Module):
 
 
 def _plainly_right(evidence: Evidence) -> list[int]:
-    """Return the samples of a pack that need no leeway. The others get the whole verdict by themselves."""
+    """Return the samples that need no leeway. The others of a pack get the whole verdict by themselves."""
     subject = evidence.subject
     if len(evidence.file.ran[0]) != len(subject.names):
         return []
@@ -56,7 +56,7 @@ def _plainly_right(evidence: Evidence) -> list[int]:
 
 
 def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
-    """Return the result, which for several samples speaks only of those that are right, and which those are."""
+    """Return the result and the samples that are plainly right. The result of a pack speaks only of those."""
     calls = {number: sampling.call_of(job.case.model.attribute, number) for number in numbers}
     own_values = tuple(x for call in calls.values() for x in call.inputs)
     other_values = tuple(x for call in calls.values() for x in call.other_values or call.inputs)
@@ -64,6 +64,11 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
 
     def model() -> Flat:
         return Flat(Pack(calls).eval(), (own_values, {}))
+
+    def compare(evidence: Evidence) -> None:
+        right.extend(_plainly_right(evidence))
+        if len(calls) == 1:
+            run_checks(evidence)
 
     def steps(stages: Stages) -> None:
         with stages(Stage.BUILD):
@@ -76,7 +81,6 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
             # An operator such as zeros_like rightly ignores its input, so no sample counts as blind.
             rule = Rule(job.case.criteria.rtol, job.case.criteria.atol, needs_variation=False, floor=SAMPLE_FLOOR)
             subject = Subject.of(flat, model, samples, rule)
-        compare = run_checks if len(calls) == 1 else lambda evidence: right.extend(_plainly_right(evidence))
         examine(job, origin, subject, origin.supply(subject, stages), stages, compare=compare)
 
     result = Stages(job.case).run(steps)

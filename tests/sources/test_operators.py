@@ -45,6 +45,34 @@ class Picky(Target):
 """
 
 
+# One converter is wrong only in a pack. The other gives NaN where a whole row is masked, packed or not.
+SOFTMAXES = """
+import torch
+from converter_tests import Target
+
+class Crowded(Target):
+    def convert(self, model, inputs, folder):
+        self.model = model
+        (folder / "model.bin").touch()
+        return folder / "model.bin"
+
+    def load(self, path):
+        return lambda *arrays: [y.numpy() for y in self.run(*map(torch.from_numpy, arrays))]
+
+    def run(self, *inputs):
+        return [y + (len(inputs) > 1) for y in self.model(*inputs)]
+
+class Unsafe(Crowded):
+    def run(self, *inputs):
+        class Plain(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return (torch.softmax if "_safe_softmax" in str(func) else func)(*args, **kwargs or {})
+
+        with Plain():
+            return self.model(*inputs)
+"""
+
+
 def supports(result):
     return {trial["call"]: trial["support"] for trial in result["trials"]}
 
@@ -65,6 +93,15 @@ def test_one_sample_hides_no_other_and_a_refusal_is_no_pass(cli):
     assert "explain 'ops/add(" in add["explain_command"]
     assert "## Operator support" in Path("out/summary.md").read_text()
     assert "<b>refused</b> torch.add(" in Path("out/report.html").read_text()
+
+
+def test_a_pack_is_blamed_only_where_being_alone_makes_the_difference(cli):
+    write("softmaxes.py", SOFTMAXES)
+    targets = ("--target=softmaxes.py:Crowded", "--target=softmaxes.py:Unsafe")
+    run = cli("run", "ops/torch.ops.aten._safe_softmax.default", *targets, "--jobs=1")
+    crowded, unsafe = (" ".join(result["unchecked"]) for result in run.results)
+    assert (run.status, "converted with others" in crowded) == (0, True)
+    assert ("nothing to attend to" in unsafe, "converted with others" in unsafe) == (True, False)
 
 
 def test_real_operators_cover_their_arguments_and_a_pass_leaves_no_folder(cli):
