@@ -104,6 +104,26 @@ def test_a_long_convolution_may_sum_its_products_in_order():
     assert status(convolution, lambda x: convolution(x) * 1.01, x) == "mismatch"
 
 
+def test_a_saturated_softmax_may_choose_either_of_two_nearly_tied_scores():
+    """As in Visformer's attention on a loud input. The tie is too far off for one last bit to flip it."""
+
+    def attention(size, drift=0.0):
+        return lambda x: (x * size * torch.tensor([1, 1 + drift, 1, 1])).softmax(-1) * torch.arange(1.0, 5.0)
+
+    x = noise(40, 4).abs() + 1
+    x[0] = torch.tensor([1.3, 1.3 * (1 - 2e-6), 0.7, 0.2])
+    assert status(attention(1.1e8), attention(1.1e8, drift=4e-6), x) == "pass"
+    assert status(attention(1.1e8), attention(1.1e8, drift=0.3), x) == "mismatch"
+    assert status(attention(1.1e8), lambda x: (x * 1.1e8).exp() / (x * 1.1e8).exp().sum(-1, True), x) == "mismatch"
+    assert status(attention(1.1e3), attention(1.1e3, drift=4e-6), x) == "mismatch"  # it has no step to excuse it
+
+    def then_a_step(first):
+        """The first weight is 0.50072, and 0.49928 after the drift."""
+        return lambda x: (1e8 * (first(x)[:, :2] - torch.tensor([0.5, 2 * 0.5]))).softmax(-1)
+
+    assert status(then_a_step(attention(1.1e3)), then_a_step(attention(1.1e3, drift=4e-6)), x) == "pass"
+
+
 @pytest.mark.parametrize("rank", [1, 2])
 def test_the_indices_of_a_pool_count_as_steps_only_where_the_model_reads_them(rank):
     x, pool = noise(1, 2, *[4] * rank).requires_grad_(), getattr(F, f"max_pool{rank}d")

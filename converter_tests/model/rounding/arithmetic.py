@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .operators import COMPARING, POOLING, ROUNDING, is_step, name_of, some_values
+from .operators import COMPARING, POOLING, ROUNDING, is_saturated_softmax, is_step, name_of, some_values
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -67,6 +67,7 @@ class Shaken(TorchDispatchMode):
         self.operators: set[str] = set()
         self.step_operands: list[torch.Tensor] = []  # some values of each, in the order of the calls
         self.resolution = 0.0  # of the coarsest float type that it computes in
+        self.saturates = False  # some softmax is a step
         self.uses_pool_indices = False  # every max pool computes them, and few models read them
         self._pool_indices = WeakTensorKeyDictionary()
 
@@ -74,6 +75,7 @@ class Shaken(TorchDispatchMode):
         kwargs = kwargs or {}
         name = name_of(func, args, kwargs)
         self.operators.add(name)
+        self.saturates |= is_saturated_softmax(name, args)
         if args and is_step(name, args[0]):
             self.step_operands.append(some_values(args[0]).clone())
         result = self._shaken(func, name, args, kwargs)

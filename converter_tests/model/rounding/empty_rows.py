@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .operators import name_of
+from .operators import SOFTMAXES, name_of
 
-SOFTMAXES = frozenset(("_softmax", "_safe_softmax"))
 _MASKED = -1e8  # a score this low is a mask, and float32 has lost whatever was added to it
 _LOUD = 10  # the deviation of the weights that fill a row, so that even an argmax after it moves
 

@@ -20,6 +20,8 @@ POOLING = frozenset(
     f"{kind}max_pool{rank}d{end}" for rank in "23" for kind, end in (("", "_with_indices"), ("adaptive_", ""))
 )
 ORDERING = frozenset(("topk", "sort", "argmax", "argmin", "max.dim", "min.dim", "kthvalue"))
+SOFTMAXES = frozenset(("_softmax", "_safe_softmax"))
+_SATURATING = 1e5  # from such a score on, rounding can move all the weight to another, as in an argmax
 
 
 def cast_to_integer(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.dtype | None:
@@ -42,6 +44,10 @@ def is_step(name: str, operand: Any) -> bool:
     """Whether an operator's result jumps as this first operand of it moves."""
     has_floats = isinstance(operand, torch.Tensor) and operand.is_floating_point() and operand.numel() > 0
     return has_floats and (name in ROUNDING or name in COMPARING)
+
+
+def is_saturated_softmax(name: str, args: Sequence[Any]) -> bool:
+    return name in SOFTMAXES and bool((args[0] > _SATURATING).any())
 
 
 def arguments_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

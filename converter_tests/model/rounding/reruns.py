@@ -18,7 +18,8 @@ from ...targets.fast_path import without_fast_path
 from ..flat import Flat
 from . import ties
 from .arithmetic import Double, Shaken
-from .empty_rows import SOFTMAXES, FilledRows
+from .empty_rows import FilledRows
+from .operators import SOFTMAXES
 from .steps import Jittered
 
 _NOISE_DRAWS = 12  # a value's largest move in this many is rarely under a quarter of its next one
@@ -49,7 +50,7 @@ def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs
     yield from call.rerun(Double())
     yield from call.rerun(Shaken(1, products_in_order=True))
     has_indices = first.uses_pool_indices or not all(map(metrics.is_float, sample.expected))
-    if Jittered.applies_to(first.operators, has_indices):
+    if first.saturates or Jittered.applies_to(first.operators, has_indices):
         for draw in range(_STEP_DRAWS):
             order = ties.TieOrder(ties.at_random(draw), chosen)
             jittered = Jittered(draw, first, order, pool_indices=has_indices, break_ties=sample.is_probe)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .arithmetic import Shaken
-from .operators import COMPARING, ORDERING, POOLING, ROUNDING, arguments_of, is_step, name_of, some_values
+from .operators import COMPARING, ORDERING, POOLING, ROUNDING, SOFTMAXES, arguments_of, is_step, name_of, some_values
 from .ties import TieOrder, has_free_ties
 
 _NEAR = 1e-5  # relative to an operand's size: as far as rounding in a converted model moves it
@@ -35,6 +35,7 @@ class Jittered(TorchDispatchMode):
         self._ties = ties
         self._pool_indices = pool_indices
         self._break_ties = break_ties
+        self._saturates = first.saturates
         self._near = max(_NEAR, 2 * first.resolution)
         self._in_float32 = iter(first.step_operands)
         self._generator = torch.Generator().manual_seed(draw // 2)  # a pair of draws has opposite noise
@@ -50,6 +51,8 @@ class Jittered(TorchDispatchMode):
         if not (args and isinstance(args[0], torch.Tensor) and args[0].numel()):
             return func(*args, **kwargs)
         operand = args[0]
+        if name in SOFTMAXES and self._saturates:  # also the milder ones, whose errors the saturated one magnifies
+            args = (operand * (1 + self._near * self._noise(operand) * _inexact(operand)), *args[1:])
         if name in _APPROXIMATED and operand.dtype is torch.float64:
             factors = 1 - _TRACE * (operand != 0).double()
             return func(*args, **kwargs).mul_(factors)
