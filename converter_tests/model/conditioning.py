@@ -18,6 +18,7 @@ _BATCH_NORMS = (nn.modules.batchnorm._BatchNorm, FrozenBatchNorm2d)
 _NORMS = (*_BATCH_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
 _LINEAR = (nn.modules.conv._ConvNd, nn.Linear)
 _FEW = 8  # values per channel, below which a channel's own statistics mean little
+_ROUNDING = 1e-5  # of an output's size. One that varies less is constant, and rescaling would blow it up
 T = TypeVar("T")
 
 
@@ -102,6 +103,7 @@ def is_constant(tensor: torch.Tensor) -> bool:
 def _rescale(centre: bool, module: Any, _inputs: object, output: Any) -> Any:
     if not isinstance(output, torch.Tensor) or output.numel() < 2:
         return None
+    size = float(output.norm()) / math.sqrt(output.numel())
     if centre and module.bias is not None:
         channels = output.movedim(-1 - len(getattr(module, "kernel_size", ())), -1)
         if channels.numel() >= 2 * len(module.bias):
@@ -109,7 +111,7 @@ def _rescale(centre: bool, module: Any, _inputs: object, output: Any) -> Any:
             module.bias.sub_(mean)
             channels.sub_(mean)
     deviation = float((output - output.mean()).norm()) / math.sqrt(output.numel() - 1)  # torch.std is far slower
-    if not 0 < deviation < math.inf:
+    if not _ROUNDING * size < deviation < math.inf:
         return None
     module.weight.div_(deviation)
     if module.bias is not None:

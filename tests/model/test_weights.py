@@ -1,5 +1,6 @@
 """Which weights are conditioned, and what a result says that it can see."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from converter_tests import check
 from converter_tests.compare.strict import agree
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core.sample import Sample, SampleKind
+from converter_tests.model.conditioning import condition
 from converter_tests.model.flat import Flat
 from converter_tests.model.visibility import measure
 
@@ -223,3 +225,13 @@ def test_layers_past_the_budget_for_that_are_called_unmeasured():
     deep = nn.Sequential(*(nn.Tanh() for _ in range(30)), Branch(1.0, torch.Tensor.detach))
     visibility = sight(deep)[2]
     assert (visibility.layers, visibility.visible, len(visibility.unmeasured)) == (33, 24, 9)
+
+
+@pytest.mark.parametrize(("channels", "centre"), [(1, False), (1, True), (3, True)])
+def test_a_layer_with_a_constant_output_is_not_scaled_by_its_rounding(channels, centre):
+    """As in CSATv2, where a norm over one channel leaves only its bias."""
+    for seed in range(8):
+        torch.manual_seed(seed)
+        model, x = nn.Sequential(nn.LayerNorm(1), nn.Linear(1, channels)), torch.randn(1, 49, 1)
+        condition(model, functools.partial(model, x), centre=centre)
+        assert max(float(weight.detach().abs().max()) for weight in model.parameters()) < 10
