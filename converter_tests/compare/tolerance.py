@@ -14,6 +14,7 @@ OF_VARYING = 3e-3  # the most that is allowed, in units of the part of the outpu
 # For an operator's sample, whose inputs are of order 1 and whose output may be a single tiny value with no scale of its
 # own. This is four steps of float32 at 1, which covers log(1 + x) in place of log1p(x), or sin(pi) in place of 0.
 SAMPLE_FLOOR = 5e-7
+_LENT = 10  # times a probe's own scale, or 1: the most that it gets from a louder first input
 _FINEST = 8  # steps of the output's own float type: no offset tightens a tolerance further
 
 
@@ -72,8 +73,9 @@ def tolerance(expected: np.ndarray, rule: Rule, usually: Usual | None = None, pr
     scale = usually.scale if usually and usually.first is expected else metrics.scale_of(expected)
     growth = 1.0
     if probe and usually:
-        # An error that would pass on an ordinary input harms nobody on a quiet one.
+        # Runtimes approximate functions to an absolute error, so an output near zero has no scale of its own.
         floor = usually.scale if usually.first.shape == expected.shape else usually.scale.min()
+        floor = np.minimum(floor, _LENT * np.maximum(scale, 1))
         scale = np.maximum(scale, floor) if expected.any() else np.asarray(floor)
         growth = max(1.0, float(scale.max() / usually.scale.max()))
     step = metrics.resolution(expected)

@@ -206,6 +206,13 @@ def test_a_quiet_probe_is_judged_at_the_ordinary_scale():
     assert (result.failing, codes(result)[0]) == (2, "on-a-probe")
 
 
+@pytest.mark.parametrize("loud", [1e3, 1e5, 1e9])
+def test_a_loud_input_does_not_lend_its_tolerance_to_a_probe_of_usual_size(loud):
+    given, probe = pair(scale=loud), pair(seed=1)[0]
+    assert status_of(probed([*given, probe], [*given, probe + 5e-4])) == "pass"
+    assert status_of(probed([*given, probe], [*given, probe + 0.02])) == "mismatch"
+
+
 def test_the_users_atol_grows_with_a_loud_probe():
     loud, rule = pair(scale=100)[0], Rule(rtol=0, atol=1e-3)
     assert status_of(probed([*pair(), loud], [*pair(), loud + 0.05], rule)) == "pass"
