@@ -39,7 +39,7 @@ def hint(change, shape=(1, 3, 6, 8), seed=0):
         (lambda y: np.moveaxis(y, 1, -1), "channels last"),
         (lambda y: special.softmax(y, 1), "a softmax along axis 1 in the file"),
         (special.expit, "a sigmoid in the file"),
-        (lambda y: np.concatenate([y[:, :2] * 4, y[:, 2:]], 1), "only at 0-1 of the 3 places along axis 1, where it"),
+        (lambda y: np.concatenate([y[:, :2] * 4, y[:, 2:]], 1), "only at 2 of the 3 places along axis 1 (0-1), where"),
     ],
 )
 def test_a_true_relation_is_named(change, words):

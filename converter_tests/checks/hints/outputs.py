@@ -144,7 +144,7 @@ def _channels(name: str, wanted: np.ndarray, found: np.ndarray, tests: Tests) ->
         where = np.broadcast_to(np.isin(places, wrong), wanted.shape)
         if not 0 < len(wrong) < size or not passes_with(~where):
             continue
-        words = f"{_ranges(wrong)} of the {size} places along axis {axis - 1}"
+        words = f"{len(wrong)} of the {size} places along axis {axis - 1} ({_ranges(wrong)})"
         affine = _affine(wanted, found, tests, where)
         if affine:
             return HINT_AFFINE(name, factor=affine.factor, offset=affine.offset, places=words)
