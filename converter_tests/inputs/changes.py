@@ -15,6 +15,7 @@ _FEW = 64  # values in an input
 _CHANNELS = 4  # an axis of at most this size may hold colours or microphones
 _PADDING_IDS = (0, 1)  # as BERT and RoBERTa have them
 _FILLERS = 3  # values besides the usual ones that are tried as padding
+_STANDARD = 10  # the factor within which values count as having a size and a spread of 1
 _SEED = 6000
 
 
@@ -98,6 +99,24 @@ def _float_changes(tensor: torch.Tensor) -> list[Variants]:
         *_ending_in_zeros(tensor),
         *_repeating(tensor),
         *others,
+        *_standard(tensor),
+    ]
+
+
+def _standard(tensor: torch.Tensor) -> list[Variants]:
+    """Values that are huge or nearly all alike saturate a softmax or leave it flat, and may at every scale."""
+    is_free = tensor.abs() < generate.MARK
+    values = torch.where(is_free, tensor, 0) + torch.zeros(1)  # in float32 at least
+    spreads = [float(values.std(axis).mean()) for axis, size in enumerate(values.shape) if size > 1]
+    if values.abs().mean() <= _STANDARD and min(spreads, default=1) >= 1 / _STANDARD:
+        return []
+    drawn = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(_SEED))
+    forms = (("standard", "has", drawn), ("standard-positive", "has positive", drawn.abs()))
+    return [
+        [
+            Variant(name, f"{words} random values of about 1 in size", torch.where(is_free, new, tensor))
+            for name, words, new in forms
+        ]
     ]
 
 

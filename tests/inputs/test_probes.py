@@ -168,6 +168,25 @@ def test_a_branch_that_neither_scaling_nor_chance_would_take(cli, example, condi
     assert cli("run", "a.py", "--target", QUICK).result["failing_input"]["id"] == f"x/{probe}"
 
 
+@pytest.mark.parametrize(("size", "offset"), [(1, 1e4), (1e7, 0), (1e-5, 0)])
+def test_inputs_that_saturate_or_flatten_a_softmax_do_not_hide_its_scale(cli, size, offset):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            scale = 0.25
+            def forward(self, x): return (x @ x.transpose(1, 2) * self.scale).softmax(-1) @ x
+        """,
+    )
+    namespace = {}
+    exec(Path("a.py").read_text(), namespace)
+    model = namespace["Net"]()
+    np.save("x.npy", np.random.default_rng(0).normal(offset, size, (1, 8, 16)).astype(np.float32))
+    for model.scale, status in ((0.25, "pass"), (0.3, "mismatch")):
+        torch.onnx.export(model, (torch.ones(1, 8, 16),), "file.onnx", dynamo=False)
+        assert cli("verify", "a.py:Net", "file.onnx", "--input", "x.npy").result["status"] == status
+
+
 def test_a_long_probe_passes_the_usual_limit_of_a_text(cli):
     write(
         "a.py",
