@@ -22,7 +22,7 @@ _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
 # The codes of notes that ask nothing of the reader of a pass. The reports have them, and the terminal leaves them out.
-_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float"}
+_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float", "invalid-probes"}
 
 
 def tally(results: Iterable[Result]) -> str:

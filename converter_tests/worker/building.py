@@ -45,6 +45,9 @@ SLOW_STATE = FindingKind(
 NO_VALID_PROBE = FindingKind(
     "no-valid-probe", Severity.UNCHECKED, "probes, since PyTorch itself gives no result on any of them"
 )
+INVALID_PROBES = FindingKind(
+    "invalid-probes", Severity.NOTE, "PyTorch itself gives no result {inputs:;}, so the file was not compared there"
+)
 PROBES_PAST_LIMIT = FindingKind(
     "probes-past-limit", Severity.UNCHECKED, "{count} probes, which are past the limit of {limit} or of 1 GiB"
 )
@@ -196,9 +199,7 @@ def _with_probes(subject: Subject, case: Case, origin: Origin, is_plain: bool) -
         raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")
     findings = []
     if probing.invalid:
-        print(f"not probed, since PyTorch itself gives no result there: {'; '.join(probing.invalid)}")
-    if probing.invalid and not probing.samples:
-        findings.append(NO_VALID_PROBE())
+        findings.append(INVALID_PROBES(inputs=probing.invalid) if probing.samples else NO_VALID_PROBE())
     if probing.left_out:
         findings.append(PROBES_PAST_LIMIT(count=probing.left_out, limit=MAX_PROBES))
     return _adding(replace(subject, samples=[*subject.samples, *probing.samples]), findings)

@@ -206,6 +206,21 @@ def test_a_variation_keeps_each_column_in_its_own_units(seed, afresh):
     assert ((ratio > 0.1) & (ratio < 10) & (ratio != 1)).all()
 
 
+def test_the_report_names_the_probes_that_pytorch_does_not_take(cli):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            def example_inputs(self): return (torch.rand(2, 40) + 1,)
+            def forward(self, x): return x.sqrt()
+        """,
+    )
+    run = cli("run", "a.py", "--target", QUICK)
+    assert (run.status, finding(run.result, "invalid-probes")["inputs"]) == (0, ["when `x` is negated"])
+    assert "when `x` is negated, so the file was not compared" in Path("out/report.html").read_text()
+    assert "negated" not in run.text
+
+
 def test_a_large_integer_is_never_allocated_or_looped_over(cli):
     write(
         "a.py",

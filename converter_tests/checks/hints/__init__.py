@@ -28,7 +28,7 @@ HINT_ORDER = FindingKind("hint-output-order", Severity.CAUSE, "the outputs would
 NOT_QUANTIZED = FindingKind(
     "not-quantized",
     Severity.NOTE,
-    "the file is float, so it got the strict rule. If it was meant to be quantized, it is not",
+    "the error is as small and as widespread as quantizing gives, but the file is float, so it got the strict rule",
 )
 
 

@@ -41,9 +41,7 @@ UNCALIBRATED = FindingKind(
     "either the file computes something else there, or its calibration data had no such input",
 )
 PROBES_LOOSELY = FindingKind(
-    "probes-loosely",
-    Severity.UNCHECKED,
-    "small faults on the probes, and probes outside the ranges of your inputs, since the file is quantized",
+    "probes-loosely", Severity.UNCHECKED, "small faults on the probes{others}, since the file is quantized"
 )
 
 
@@ -56,7 +54,8 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     judgement = with_error(evidence.subject, evidence.file, _judge(evidence.subject, evidence.file))
     evidence.figures.probes = judgement.probes
     yield from with_context(evidence, judgement)
-    yield PROBES_LOOSELY()
+    has_ranges = evidence.file.tools.has_ranges
+    yield PROBES_LOOSELY(others=", and probes outside the ranges of your inputs" if has_ranges else "")
 
 
 def _judge(subject: Subject, file: FileRun) -> Judgement:

@@ -19,7 +19,7 @@ ROUNDING_UNKNOWN = FindingKind(
 NEAR_MISS = FindingKind(
     "near-miss",
     Severity.CAUSE,
-    "the difference is small, so rounding may be the cause, though PyTorch's own does not go that far",
+    "the difference is small: it is a slight fault, or rounding that goes further than PyTorch's own",
 )
 ROWS_IN_ORDER = FindingKind(
     "rows-in-order",
