@@ -10,7 +10,7 @@ from typing import Protocol
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage
-from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, layouts
+from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, layers, layouts
 from .evidence import Evidence
 from .reduced import (
     budget,
@@ -45,8 +45,12 @@ CHECKS: tuple[Check, ...] = (
     outputs,  # its outputs are PyTorch's on every input and probe, up to rounding
     cpu_answer,  # where they are not on a GPU, whether they are on the CPU
     lacking_inputs,  # it lacks only inputs that PyTorch does not read
+    cost,  # in reduced precision: size, latency, saturated tensors and operators left in float
+    # A trained model's job, in reduced precision or with labels. It only adds to what the file must meet.
+    losses,  # it loses little of each output's metric, and no class
+    recognition,  # it makes no more errors on labelled images than it may
+    real_inputs,  # the inputs were not made up
     # Reduced precision, in the file or in the arithmetic.
-    cost,  # size, latency, saturated tensors and operators left in float
     budget,  # each output's noise is within its budget, and is only noise
     on_cpu,  # the same on the CPU in float32, where it ran elsewhere
     probes,  # without a float file, it follows the probes that it can take
@@ -57,10 +61,6 @@ CHECKS: tuple[Check, ...] = (
     layer_noise,  # each layer computes what its float twin does
     float16,  # no layer overflows or underflows, and float16 was really used
     saturation,  # what it would lose on a processor whose int8 products saturate
-    # A trained model's job, in reduced precision or with labels.
-    losses,  # it loses little of each output's metric
-    recognition,  # it makes no more errors on labelled images than it may
-    real_inputs,  # the inputs were not made up
     ranges,  # whether a failure comes from ranges that were not calibrated for such inputs
     # Any precision.
     gpu,  # how much of it the GPU ran
@@ -72,6 +72,7 @@ CHECKS: tuple[Check, ...] = (
     conditioned_copy,  # weights that may hide a fault are tested again, conditioned
     blind_outputs,  # the outputs tell the inputs apart
     hidden_layers,  # a fault would show in most layers
+    layers,  # without a float file, each layer computes what PyTorch's does
 )
 
 CHECK_FAILED = FindingKind(

@@ -20,6 +20,7 @@ from ..model.subject import Subject
 from ..targets.protocols import FileGraph
 from ..targets.wiring import Runner
 from .file_run import FileRun
+from .reduced.padding import Compared, Padding
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Evidence:
     on_progress: Callable[[int, int], None] = lambda done, total: None  # told of each input of a long pass
     findings: list[Finding] = field(default_factory=list)  # those of the checks so far
     figures: Figures = field(default_factory=Figures)
+    further: Compared = field(default_factory=Compared)  # from the inputs past the samples, once the task has run them
 
     @property
     def has_fault(self) -> bool:
@@ -85,6 +87,10 @@ class Evidence:
         """What the file holds. Only the formats that can have reduced precision are read."""
         tools = self.file.tools
         return tools.inspector.read_graph(self.file.artifact.path, tools.options.get("signature", ""))
+
+    @functools.cached_property
+    def padding(self) -> Padding:
+        return Padding(self.subject)
 
     def watch(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Watch:
         """Return the request to look inside the file on these samples."""

@@ -1,17 +1,16 @@
 """Outputs that look like class scores, and whether a file picks PyTorch's class."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
+from ..core.task import TaskKind
 from . import metrics
+from .output_names import tasks_named, words_of
 
-_SAYS_CLASSES = re.compile(r"logit|class|score|prob", re.IGNORECASE)
-_SAYS_OTHERWISE = re.compile(r"embed|feat|hidden|pool|state|latent|box|coord|point|offset", re.IGNORECASE)
 _SURE = 0.75  # of the way from a guess to certainty
 _FLIP_MARGIN = 3.0  # in units of the noise that the budget allows
 _TIED_APART = 0.5  # in units of the scores' spread: classes so far apart in PyTorch do not tie by rounding
@@ -37,7 +36,7 @@ def are_probabilities(rows: np.ndarray) -> bool:
 def are_named_or_normalised(name: str, rows: np.ndarray) -> bool:
     """Whether rows are class scores for certain: probabilities, their logarithms, or named so."""
     are_normalised = rows.shape[1] > 1 and (are_probabilities(rows) or are_probabilities(np.exp(rows.clip(max=1))))
-    return are_normalised or bool(_SAYS_CLASSES.search(name))
+    return are_normalised or TaskKind.CLASSES in tasks_named(name)
 
 
 def is_width_of_features(width: int) -> bool:
@@ -54,7 +53,8 @@ def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
         return True
     lengths = np.linalg.norm(rows, axis=1)
     normalised = len(rows) > 1 and np.ptp(lengths) < 0.01 * lengths.max()
-    return not (_SAYS_OTHERWISE.search(name) or normalised or is_width_of_features(rows.shape[1]))
+    is_named_otherwise = bool(tasks_named(name) or {"state", "states"} & set(words_of(name)))
+    return not (is_named_otherwise or normalised or is_width_of_features(rows.shape[1]))
 
 
 def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> Ranking:

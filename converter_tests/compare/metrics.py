@@ -10,6 +10,8 @@ from ..core.result import INFINITE
 MAX_DB = 200.0
 _MASK = 1e4
 _MASK_GAP = 100.0
+_MASK_LEVELS = 4  # where masks are added to one another
+_LIMITS = (65504.0, 2.0**15, 2.0**31, 2.0**32)  # of number types, which serve as masks too
 _PIXELS = 10.0
 
 
@@ -40,8 +42,8 @@ def finite(value: float) -> float:
     return min(float(value), INFINITE) if not math.isnan(value) else INFINITE
 
 
-def countable(size: np.ndarray) -> np.ndarray:
-    """Where magnitudes are finite, and not a mask such as -1e9 that stands far above all the rest."""
+def _ordinary(size: np.ndarray) -> np.ndarray:
+    """Where magnitudes are finite, and do not stand far above all the rest."""
     usable = np.isfinite(size)
     large = np.unique(size[usable & (size >= _MASK * 0.99)])
     if not large.size:
@@ -49,9 +51,30 @@ def countable(size: np.ndarray) -> np.ndarray:
     below = size[usable & (size < _MASK * 0.99)]
     ladder = np.concatenate([[below.max()], large]) if below.size else large
     gaps = np.flatnonzero(ladder[1:] / _MASK_GAP >= ladder[:-1])
-    # Beside nothing but zeros, large values are a mask only if they are all the same.
+    # Beside nothing but zeros, large values stand out only if they are all the same.
     gaps = gaps[(ladder[gaps] > 0) | (len(large) == 1)]
     return usable & (size <= ladder[gaps[0]]) if gaps.size else usable
+
+
+def countable(size: np.ndarray) -> np.ndarray:
+    """Where magnitudes are finite, and not a mask such as -1e9.
+
+    A mask stands far above the rest, as a price or a count may too. But it is a constant, to which at most an ordinary
+    value was added. So it has very few levels, each of which is round or fills several places.
+    """
+    finite, ordinary = np.isfinite(size), _ordinary(size)
+    large = np.sort(size[finite & ~ordinary].astype(np.float64))
+    reach = 4 * float(size[ordinary].max(initial=0)) if large.size else 0.0
+    for _ in range(_MASK_LEVELS):
+        if large.size:
+            level = float(large[0])
+            tolerance = reach + 1e-6 * level
+            count = np.searchsorted(large, level + tolerance, side="right")
+            is_round = abs(level - float(f"{level:.0e}")) <= tolerance or level in _LIMITS or level > 1e30
+            if count == 1 and not is_round:
+                return finite
+            large = large[count:]
+    return finite if large.size else ordinary
 
 
 def still_masked(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -66,7 +89,7 @@ def scale_of(expected: np.ndarray) -> np.ndarray:
     ones such as scores, the small slices get a scale of their own. An output of zeros has scale 1.
     """
     size = np.abs(wide(expected))
-    usable = countable(size)
+    usable = _ordinary(size)
     size = np.where(usable, size, 0.0)
     peak = size.max(initial=0.0)
     if peak == 0:
@@ -97,6 +120,12 @@ def errors(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
         same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
         error = np.where(odd, np.where(same, 0.0, np.inf), error)
     return error
+
+
+def errors_past_masks(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """The same, with 0 where a mask has only become another. A mask that is lost is an error like any other."""
+    error = errors(expected, actual)
+    return error if kind(expected) == "complex" else np.where(still_masked(expected, actual), 0.0, error)
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -135,7 +164,7 @@ def power(arrays: Iterable[np.ndarray]) -> float:
 
 def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
     """Noise against the part of the output that depends on the input, so that a constant scores about 0 dB."""
-    noise = power(errors(e, a) for e, a in zip(expected, actual, strict=True))
+    noise = power(errors_past_masks(e, a) for e, a in zip(expected, actual, strict=True))
     return decibels(power(centred([unmasked(e) for e in expected])), noise)
 
 

@@ -25,6 +25,11 @@ def without_masks(values: np.ndarray) -> np.ndarray:
     return np.where(metrics.countable(np.abs(values)), values, 0)
 
 
+def is_broken(values: np.ndarray) -> np.ndarray:
+    """Return where there is a NaN or an overflow. Minus infinity may be a mask."""
+    return np.asarray(~(values < np.inf))
+
+
 def snr(expected: np.ndarray, actual: np.ndarray, grid: Grid | None = None) -> float:
     expected, error = _errors(expected, actual, grid)
     return metrics.decibels(signal_power(expected), float(np.square(error, dtype=float).mean()))

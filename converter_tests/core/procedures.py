@@ -16,7 +16,7 @@ class Procedure:
 
 RUN = Procedure("worker.pipeline:test_conversion")
 VERIFY = Procedure("worker.pipeline:test_handed_file", converts=False, keeps_weights=True)
-EXPLAIN_FILE = Procedure("explain.layers.answer:explain_file", converts=False, keeps_weights=True)
+EXPLAIN_FILE = Procedure("explain.handed:explain_file", converts=False, keeps_weights=True)
 STORED_DATA = Procedure("worker.stored:test_stored_data")
 RANDOM_GRAPH = Procedure("hunting.single:test_graph", is_hunt=True)
 OPERATOR_SAMPLE = Procedure("hunting.single:test_sample", keeps_weights=True, is_hunt=True)

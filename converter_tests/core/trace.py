@@ -56,6 +56,7 @@ class Trace:
     constants: Set[Hashable]
     grids: Mapping[Hashable, Grid] = field(default_factory=dict)
     outputs: Set[Hashable] = frozenset()  # what the file returns
+    reduced: Set[Hashable] = frozenset()  # the tensors that it holds in less than float32, and constants made of such
 
     @functools.cached_property
     def read(self) -> set[Hashable]:

@@ -12,7 +12,7 @@ from ..core.task import Chosen, TaskKind
 from ..sources.built import Call
 
 Decode = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-ENOUGH = 30  # inputs. Fewer could hide a loss of 10%, so the budget of noise stays in force beside the task
+ENOUGH = 30  # inputs. Fewer could hide a loss of 10%
 
 
 class Half(IntEnum):
@@ -70,28 +70,10 @@ class Exam:
 
     @property
     def has_enough(self) -> bool:
-        return (self.held + len(self.further)) * self.rows >= ENOUGH
+        return self.inputs * self.rows >= ENOUGH
 
     @property
     def unordered(self) -> set[int]:
         """The places of the model's own outputs that hold chosen boxes, of which a file may have more or fewer."""
         final = (task for task in self.tasks if task.box_form and task.box_form.is_final and not self.decode)
         return {place for task in final for place in task.places}
-
-    def vouches(self, task: Task) -> bool:
-        """Whether the task's metric says more than the noise does."""
-        is_measured = task.kind is not TaskKind.VALUES or task.labels is not None
-        is_unordered = task.places[0] in self.unordered  # so the noise says nothing
-        return self.decides and is_measured and (self.has_enough or is_unordered)
-
-    @property
-    def vouches_for_all(self) -> bool:
-        return all(map(self.vouches, self.tasks))
-
-    def vouched_for(self, outputs: int) -> set[int]:
-        """Return the places of the model's own outputs whose task says more than their noise does."""
-        if self.vouches_for_all:  # a cache has no task, but the other outputs are computed from it
-            return set(range(outputs))
-        if self.decode:
-            return set()
-        return {place for task in self.tasks if self.vouches(task) for place in task.places}

@@ -78,7 +78,7 @@ def _faults(flat: Any, inputs: Any, draw: random.Random) -> Iterator[tuple[str, 
 
 
 def try_model(job: Job) -> list[Trial]:
-    from converter_tests.explain.layers.answer import check_and_compare_layers
+    from converter_tests.explain.handed import check_and_blame
     from converter_tests.inputs.calibration import generate_calibration
     from converter_tests.inputs.preparing import prepare
     from converter_tests.targets.interface import Workspace
@@ -114,7 +114,7 @@ def try_model(job: Job) -> list[Trial]:
         own = Job(handed, path.parent)
         return Stages(handed).run(
             lambda stages: examine(
-                own, origin, subject, origin.supply(subject, stages), stages, compare=check_and_compare_layers
+                own, origin, subject, origin.supply(subject, stages), stages, compare=check_and_blame
             )
         )
 

@@ -109,6 +109,13 @@ def test_a_sound_file_has_no_culprit(cli, net, quantized):
     assert {"stem.0", "left", "right", "head"} <= {layer["name"] for layer in run.result["layers"]}
 
 
+@pytest.mark.parametrize(("site", "weights"), [("stem.0", (3, 0, 0, 0)), ("left", (3, 0, 0, 0)), ("right", ...)])
+def test_a_nan_in_the_weights_is_put_down_to_their_layer(cli, net, site, weights):
+    net.get_submodule(site).weight.data[weights] = np.nan
+    culprit = explain(cli, export(net)).result["culprit"]
+    assert (culprit["module"], culprit["departure"]["is_exact"], "NaN" in culprit["cause"]) == (site, True, True)
+
+
 OTHERS = """
 class Seeded(nn.Module):
     custom_input_shape = (1, 3, 16, 20)

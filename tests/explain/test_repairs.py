@@ -88,6 +88,13 @@ def test_calibration_data_that_is_unlike_the_inputs_is_replaced(cli):
     assert_the_command_makes_the_file_again(cli, culprit)
 
 
+def test_a_repair_is_not_confirmed_on_a_few_inputs(cli):
+    for number in range(30, 64):
+        Path(f"inputs/{number}.npy").unlink()
+    culprit = explain(cli, "Plain", f"{QUICK},precision=int8", "--calibration", "faint").result["culprit"]
+    assert (culprit["fixed_file"], culprit["repair"]["is_in_doubt"]) == (None, True)
+
+
 def test_a_file_whose_divisor_rounds_to_zero_is_repaired_too(cli):
     result = explain(cli, "Divides", "litert:precision=int8", "--calibration", "loud").result
     assert (result["status"], result["culprit"]["repair"]["passes"]) == ("error", True)

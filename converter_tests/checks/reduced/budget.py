@@ -1,15 +1,14 @@
-"""Each output's noise is within its budget, and is only noise."""
+"""Each output's noise is within its budget, and is only noise. That holds whatever its task measures."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ...compare.budget import default_budget
 from ...core.finding import Finding, FindingKind, Severity
-from ..differences import OUTPUT_DTYPE, OUTPUT_SHAPE, Judgement
+from ..differences import OUTPUT_DTYPE, Judgement
 from ..evidence import Evidence
 from ..file_run import FileRun
-from .budget_rule import NOT_FINITE, TOP_CLASS_CLIPPED, TOP_CLASS_LOST, judge_quantized
-from .padding import without_padding
+from .budget_rule import NOT_FINITE, judge_quantized
 
 PADDING_LEFT_OUT = FindingKind(
     "padding-left-out", Severity.UNCHECKED, "the budget leaves out the padded positions of {outputs}"
@@ -17,11 +16,6 @@ PADDING_LEFT_OUT = FindingKind(
 AVERAGED_RANGES = FindingKind(
     "averaged-ranges", Severity.CAUSE, "ranges were calibrated by their average, which clips; try calibrator=minmax"
 )
-LEFT_TO_TASK = FindingKind("left-to-task", Severity.UNCHECKED, "what its task's metric does not feel: {noise}")
-SYSTEMATIC_ERROR = FindingKind(
-    "systematic-error", Severity.BLIND, "{noise}. Its task's metric cannot see that, but an app's thresholds would"
-)
-_NO_NOISE = {kind.code for kind in (OUTPUT_SHAPE, OUTPUT_DTYPE, NOT_FINITE, TOP_CLASS_LOST, TOP_CLASS_CLIPPED)}
 
 
 def applies(evidence: Evidence) -> bool:
@@ -42,41 +36,40 @@ def judge_by_budget(evidence: Evidence, file: FileRun) -> Judgement:
     given = dict(criteria.min_snr)
     default = given.get("", default_budget(file.artifact.precision, file.tools.arithmetic))
     budgets = {name: given.get(name, default) for name in subject.names}
-    unpadded = without_padding(subject, subject.ordinary, file.ran)
+    compared = evidence.padding.left_out(subject.ordinary, file.ran)
+    if file is evidence.file:
+        compared += evidence.further
+    has_task = subject.exam is not None and subject.exam.decides
     judgement = judge_quantized(
         subject.names,
-        unpadded.expected,
-        unpadded.actual,
+        compared.expected,
+        compared.actual,
         budgets,
         subject.rule,
-        max_flips=criteria.max_flips if subject.exam and subject.exam.decides else criteria.max_flips or 0,
-        words=[sample.words for sample in subject.ordinary],
+        max_flips=criteria.max_flips if has_task else criteria.max_flips or 0,
+        words=compared.words,
+        max_loss=criteria.allowed_loss,
     )
-    judgement = _left_to_tasks(evidence, judgement)
-    if not unpadded.outputs:
-        return judgement
-    return replace(judgement, findings=[*judgement.findings, PADDING_LEFT_OUT(outputs=unpadded.outputs)])
+    judgement = _without_chosen_boxes(evidence, judgement)
+    # Later checks look inside the file on an output's worst sample, and only the subject's own are still at hand.
+    outputs = tuple(one if one.sample < len(subject.ordinary) else replace(one, sample=0) for one in judgement.outputs)
+    padded = [PADDING_LEFT_OUT(outputs=sorted(compared.padded))] if compared.padded else []
+    return replace(judgement, findings=[*judgement.findings, *padded], outputs=outputs)
 
 
-def _left_to_tasks(evidence: Evidence, judgement: Judgement) -> Judgement:
-    """Noise fails no output whose task is measured well, unless the user has set its budget."""
+def _without_chosen_boxes(evidence: Evidence, judgement: Judgement) -> Judgement:
+    """A file may choose other boxes in another order, so their noise means nothing. Their task pairs them."""
     subject = evidence.subject
-    if subject.exam is None:
-        return judgement
-    vouched = {subject.names[place] for place in subject.exam.vouched_for(len(subject.names))}
-    vouched = {name for name in vouched if not evidence.case.criteria.has_own_budget(name)}
-    unordered = {subject.names[place] for place in subject.exam.unordered}
-    findings = []
-    for finding in judgement.findings:
-        is_noise = finding.code not in _NO_NOISE or (finding.code == OUTPUT_SHAPE.code and finding.subject in unordered)
-        if not (finding.subject in vouched and finding.severity is Severity.FAULT and is_noise):
-            findings.append(finding)
-        elif finding.subject not in unordered:
-            kind = SYSTEMATIC_ERROR if finding.data.get("is_the_noise") else LEFT_TO_TASK
-            findings.append(kind(finding.subject, noise=finding.message))
-    failing = {finding.subject for finding in findings if finding.severity is Severity.FAULT}
+    places = subject.exam.unordered if subject.exam and subject.exam.decides else ()
+    names = {subject.names[one] for one in places if not evidence.case.criteria.has_own_budget(subject.names[one])}
+    findings = [
+        one
+        for one in judgement.findings
+        if one.subject not in names or one.code in (OUTPUT_DTYPE.code, NOT_FINITE.code)
+    ]
+    excused = names - {one.subject for one in findings}
     outputs = tuple(
-        replace(one, problem="", scatter=(), error_map=(), min_snr_db=None) if one.name in vouched - failing else one
+        replace(one, problem="", scatter=(), error_map=(), min_snr_db=None) if one.name in excused else one
         for one in judgement.outputs
     )
     return replace(judgement, findings=findings, outputs=outputs)

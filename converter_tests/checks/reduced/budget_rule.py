@@ -49,10 +49,12 @@ def judge_quantized(
     rule: Rule | None = None,
     max_flips: int | None = 0,
     words: Sequence[str] = (),
+    max_loss: float = 0.0,
 ) -> Judgement:
     """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched.
 
     `words` says where each input came from. With `max_flips` None, a top class may change.
+    `max_loss` is the share of the inputs that may be far noisier than the rest.
     """
     count = wrong_count(names, actual)
     if count:
@@ -66,7 +68,7 @@ def judge_quantized(
         wanted = [one[index] for one in expected]
         found = [one[index] for one in actual]
         output = _Output(name, wanted, found, budgets[name], words)
-        findings += output.judge(max_flips)
+        findings += output.judge(max_flips, max_loss)
         outputs.append(output.figures)
     return Judgement(findings, tuple(outputs))
 
@@ -88,7 +90,7 @@ class _Output:
     def _record(self, **fields: Any) -> None:
         self.figures = replace(self.figures, **fields)
 
-    def judge(self, max_flips: int | None) -> list[Finding]:
+    def judge(self, max_flips: int | None, max_loss: float) -> list[Finding]:
         """Return its findings, and leave its numbers in `figures`."""
         candidates = []
         for sample, pair in enumerate(zip(self.expected, self.actual, strict=True)):
@@ -105,7 +107,7 @@ class _Output:
         if not any(one.size for one in self.expected):
             return []
         is_float = metrics.is_float(self.expected[0])
-        findings = list(self._floats(max_flips) if is_float else self._integers())
+        findings = list(self._floats(max_flips, max_loss) if is_float else self._integers())
         faults = [finding.message for finding in findings if finding.severity is Severity.FAULT]
         self._record(problem="; ".join(faults))
         if faults and is_float:
@@ -119,7 +121,7 @@ class _Output:
         if fault:
             yield fault
 
-    def _floats(self, max_flips: int | None) -> Iterator[Finding]:
+    def _floats(self, max_flips: int | None, max_loss: float) -> Iterator[Finding]:
         expected = list(map(_real, self.expected))
         actual = list(map(_real, self.actual))
         actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
@@ -130,14 +132,9 @@ class _Output:
         snr = round(metrics.decibels(signal, metrics.power(noise.errors)), 2)
         cosine = round(min(map(metrics.cosine, expected, actual)), 6) if expected[0].size > 1 else None
         self._record(snr_db=snr, cosine=cosine)
-        odd = [sample for sample, error in enumerate(noise.errors) if np.isinf(error).any()]
-        if odd:
-            at = np.unravel_index(np.argmax(noise.errors[odd[0]]), expected[odd[0]].shape)
-            found = str(actual[odd[0]][at])
-            wanted = str(expected[odd[0]][at])
-            yield NOT_FINITE(
-                self.name, found=found, wanted=wanted, count=len(odd), total=len(actual), inputs=noise.on(odd)
-            )
+        lost = not_finite(self.name, expected, actual, self.words, noise.errors)
+        if lost:
+            yield lost
             return
         meets_budget = snr >= self.budget
         if not meets_budget:
@@ -149,7 +146,7 @@ class _Output:
         # The first that applies says most about the cause.
         fault = (
             next((part.lost for part in parts if part.snr < self.budget or part.is_coarse), None)
-            or (noise.wrong_inputs(self.budget) if meets_budget else None)
+            or (noise.wrong_inputs(self.budget, max_loss) if meets_budget else None)
             or noise.gain_or_offset(meets_budget)
             or (noise.wrong_channels(self.budget) if meets_budget else None)
         )
@@ -187,6 +184,19 @@ class _Output:
         allowed = level * 10 ** (-self.budget / 20) * scale / scale.max()
         badness = np.minimum(metrics.errors(expected, actual), 1e30) / np.maximum(allowed, 1e-30)
         self.figures = with_plots(self.figures, expected, actual, badness)
+
+
+def not_finite(
+    name: str, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], words: Sequence[str], errors: Outputs
+) -> Finding | None:
+    """An error is infinite where only one side has a number."""
+    odd = [sample for sample, error in enumerate(errors) if np.isinf(error).any()]
+    if not odd:
+        return None
+    at = np.unravel_index(np.argmax(errors[odd[0]]), expected[odd[0]].shape)
+    found, wanted = str(actual[odd[0]][at]), str(expected[odd[0]][at])
+    inputs = [words[sample] for sample in odd]
+    return NOT_FINITE(name, found=found, wanted=wanted, count=len(odd), total=len(actual), inputs=inputs)
 
 
 def _real(array: np.ndarray) -> np.ndarray:

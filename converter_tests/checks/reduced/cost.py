@@ -17,7 +17,7 @@ NOT_INTEGER_ONLY = FindingKind(
 NO_FLOAT_FILE = FindingKind(
     "no-float-file",
     Severity.UNCHECKED,
-    "biases, activation functions and other operators, beyond what the budget shows: {remedy}",
+    "biases, activation functions and other operators, beyond what the budget shows: verify the float file too",
 )
 
 
@@ -53,9 +53,8 @@ def run(evidence: Evidence) -> Iterator[Finding]:
         yield LEFT_IN_FLOAT(operators=list(figures.float_ops))
     if file.tools.options.get("keep_float") and file.artifact.precision is Precision.INT8:
         yield NOT_INTEGER_ONLY()
-    if strict is None:
-        shows_layers = file.tools.flow.runtime.shows_layers
-        yield NO_FLOAT_FILE(remedy="`explain` compares each layer" if shows_layers else "verify the float file too")
+    if strict is None and not file.tools.flow.runtime.shows_layers:
+        yield NO_FLOAT_FILE()
 
 
 def _saturated(evidence: Evidence) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """For a file that was run in float16: no layer overflows or underflows, and float16 was really used.
 
 An overflow that ruins one layer of many can leave the outputs within their budget, so it is a fault by itself.
-Only a task that was measured on enough real inputs can show that it does no harm.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,6 @@ from ...compare.float16 import Loss
 from ...core.arithmetic import Arithmetic
 from ...core.finding import Finding, FindingKind, Severity
 from ..evidence import Evidence
-from .budget import LEFT_TO_TASK
 
 _INPUTS = 64  # on which the file's tensors are looked at
 _HEADROOM = 4  # times
@@ -72,7 +70,7 @@ NO_FLOAT16 = FindingKind(
 
 def applies(evidence: Evidence) -> bool:
     # A fault that lies in the file itself, and not with an output's budget, would show in float32 too.
-    of_outputs = {output.name for output in evidence.figures.outputs}
+    of_outputs = {*evidence.subject.names, *(task.output for task in evidence.figures.tasks)}
     faults = [finding for finding in evidence.findings if finding.severity is Severity.FAULT]
     is_sound = all(fault.subject in of_outputs for fault in faults)
     return evidence.judges_reduced and evidence.file.tools.arithmetic is not Arithmetic.FLOAT32 and is_sound
@@ -82,13 +80,11 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     at_risk, largest = _survey(evidence)
     loss = _first_loss(evidence, at_risk)
-    if loss and subject.exam and subject.exam.vouches_for_all and not evidence.has_fault:
-        yield LEFT_TO_TASK(loss.subject, noise=loss.message)
-    elif loss:
+    if loss:
         evidence.figures.update_quantization(out_of_range=True)
         yield from (loss, RIGHT_IN_FLOAT32())
         return
-    elif largest.value * _HEADROOM > float16.LARGEST:
+    if largest.value * _HEADROOM > float16.LARGEST:
         risk = "another device" if largest.value > float16.LARGEST else "a louder input"
         yield NEAR_OVERFLOW(largest.layer, value=largest.value, risk=risk)
     if len(subject.ordinary) > _INPUTS:

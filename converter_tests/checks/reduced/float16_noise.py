@@ -17,7 +17,6 @@ from ...core.artifact import Precision
 from ...core.finding import Finding, FindingKind, Severity
 from ..differences import OUTPUT_COUNT
 from ..evidence import Evidence
-from .padding import without_padding
 
 _INPUTS = 8
 _MARGIN = 4.0  # times. A file's operators are not PyTorch's, so it rounds other values
@@ -37,20 +36,21 @@ def applies(evidence: Evidence) -> bool:
     if not evidence.judges_quantized or artifact.precision is not Precision.FP16 or artifact.unquantized:
         return False
     computes_in_float32 = bool(evidence.graph.float_ops() or evidence.graph.roundings())
-    return computes_in_float32 and not evidence.case.criteria.min_snr and not evidence.has(OUTPUT_COUNT)
+    return computes_in_float32 and not evidence.has(OUTPUT_COUNT)
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     samples = subject.ordinary[:_INPUTS]
     narrow = subject.model.get().evaluate_each([sample.inputs for sample in samples], _InFloat16)
-    unpadded = without_padding(subject, samples, (evidence.on_cpu or evidence.file).ran)
+    unpadded = evidence.padding.left_out(samples, (evidence.on_cpu or evidence.file).ran)
     compared = defaultdict(list)
     for wanted, of_file, of_float16 in zip(unpadded.expected, unpadded.actual, narrow, strict=True):
         of_file = rows.align(subject.names, wanted, of_file, subject.rule)
         of_float16 = rows.align(subject.names, wanted, of_float16, subject.rule)
         for name, *arrays in zip(subject.names, wanted, of_file, of_float16, strict=False):
-            if metrics.kind(arrays[0]) == "float" and len({array.shape for array in arrays}) == 1:
+            is_comparable = metrics.kind(arrays[0]) == "float" and len({array.shape for array in arrays}) == 1
+            if is_comparable and not evidence.case.criteria.has_own_budget(name):
                 compared[name].append(np.stack([metrics.wide(array).ravel() for array in arrays]))
     for name, pieces in compared.items():
         times = _excess(*np.concatenate(pieces, axis=1))

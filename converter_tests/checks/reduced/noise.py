@@ -112,7 +112,7 @@ class Noise:
                 sharing = {"narrow": self._peak(part), "step": step, "beside": str(beside), "wide": self._peak(beside)}
             own = np.unique(np.concatenate([one.ravel() for one in part.of(self.expected)]))
             is_coarse = bool(left <= _LEVELS < len(own) / 4 and 0 <= own[0] < 0.5 < own[-1] <= 1)
-            lost = PART_LOST(self._name, part=str(part), snr=snr, left=left, sharing=sharing, is_the_noise=is_coarse)
+            lost = PART_LOST(self._name, part=str(part), snr=snr, left=left, sharing=sharing)
             yield NarrowPart(snr, lost, is_coarse)
 
     def _peak(self, part: parts.Slices) -> float:
@@ -139,14 +139,12 @@ class Noise:
         if metrics.power(self._varying) < 1e-9 * self._level * self._count:
             return IGNORES_INPUT(self._name)
         if beyond_chance and (clean or (meets_budget and not _GAINS[0] < gain < _GAINS[1])):
-            return WRONG_GAIN(self._name, gain=gain, is_the_noise=bool(clean))
+            return WRONG_GAIN(self._name, gain=gain)
         offset = sum(float((a - e).sum()) for e, a in zip(self.expected, self.actual, strict=True)) / self._count
         size = self._count / len(self.expected)
         large = abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level)
         if large and (meets_budget or offset**2 > noise / 2):
-            return WRONG_OFFSET(
-                self._name, offset=offset, level=math.sqrt(self._level), is_the_noise=bool(offset**2 > 0.9 * noise)
-            )
+            return WRONG_OFFSET(self._name, offset=offset, level=math.sqrt(self._level))
         return None
 
     def _residual(self, gain: float) -> float:
@@ -160,7 +158,7 @@ class Noise:
             for signal, error, size in zip(self.signal, self.errors, self._sizes, strict=True)
         ]
 
-    def wrong_inputs(self, budget: float) -> Finding | None:
+    def wrong_inputs(self, budget: float, max_loss: float) -> Finding | None:
         ratios = self.by_input()
         count = len(self.expected)
         flat = [
@@ -173,7 +171,7 @@ class Noise:
             return INPUTS_FLAT(self._name, value=float(value), count=len(flat), total=count, inputs=self.on(flat))
         limits = [budget - (_slack(one.size, count) if one.size < _LARGE else _INPUT_SLACK) for one in self.expected]
         low = sorted((sample for sample in range(count) if ratios[sample] < limits[sample]), key=ratios.__getitem__)
-        if low:
+        if len(low) > max_loss * count:
             snr = ratios[low[0]]
             return INPUTS_NOISY(self._name, snr=snr, count=len(low), total=count, budget=budget, inputs=self.on(low))
         return None

@@ -1,7 +1,7 @@
 """A quantized file from elsewhere has no float file to take the probes, so it gets those that it can take itself.
 
-A probe is too unusual to be held to the budget. It fails if its shape is wrong, or if the file misses much of what the
-probe changes in PyTorch and errs far more than on any ordinary input, and than rounded weights would explain.
+A probe is too unusual to be held to the budget. It fails if it gives a wrong shape or a NaN, or if the file misses
+much of what the probe changes in PyTorch, and errs far more than ordinary inputs or rounded weights would explain.
 """
 
 import math
@@ -22,7 +22,8 @@ from ..evidence import Evidence
 from ..file_run import FileRun
 from ..strict.outputs import with_context, with_error
 from ..strict.rule import ON_A_PROBE
-from .padding import without_padding
+from .budget_rule import not_finite
+from .padding import Compared, Padding
 from .weight_layers import jittered
 
 _NOISIER = 30  # times the power of the noise on the worst ordinary input
@@ -51,15 +52,15 @@ def applies(evidence: Evidence) -> bool:
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
-    judgement = with_error(evidence.subject, evidence.file, _judge(evidence.subject, evidence.file))
+    judgement = with_error(evidence.subject, evidence.file, _judge(evidence.subject, evidence.file, evidence.padding))
     evidence.figures.probes = judgement.probes
     yield from with_context(evidence, judgement)
     has_ranges = evidence.file.tools.has_ranges
     yield PROBES_LOOSELY(others=", and probes outside the ranges of your inputs" if has_ranges else "")
 
 
-def _judge(subject: Subject, file: FileRun) -> Judgement:
-    usual = without_padding(subject, subject.ordinary, file.ran)
+def _judge(subject: Subject, file: FileRun, padding: Padding) -> Judgement:
+    usual = padding.left_out(subject.ordinary, file.ran)
     usual_errors = [_errors(subject, *pair) for pair in zip(usual.expected, usual.actual, strict=True)]
     worst = np.max(usual_errors, axis=0)
     compared = []
@@ -67,7 +68,8 @@ def _judge(subject: Subject, file: FileRun) -> Judgement:
         if not sample.is_probe or outputs is None:
             continue
         compared.append(sample.words)
-        faults = list(_faults(subject, sample, outputs, worst, sample.in_range or not file.tools.has_ranges))
+        judges_values = sample.in_range or not file.tools.has_ranges
+        faults = list(_faults(subject, sample, padding.left_out([sample], [outputs]), worst, judges_values))
         if faults:
             faults += [UNCALIBRATED()] if file.artifact.precision is Precision.INT8 else []
             return Judgement([ON_A_PROBE(input=sample.words), *faults], failing=place, probes=tuple(compared))
@@ -75,19 +77,23 @@ def _judge(subject: Subject, file: FileRun) -> Judgement:
 
 
 def _faults(
-    subject: Subject, probe: Sample, outputs: list[np.ndarray], worst: Sequence[float], judges_values: bool
+    subject: Subject, probe: Sample, unpadded: Compared, worst: Sequence[float], judges_values: bool
 ) -> Iterator[Finding]:
-    unpadded = without_padding(subject, [probe], [outputs])
     errors = _errors(subject, unpadded.expected[0], unpadded.actual[0])
     for index, name in enumerate(subject.names):
-        expected = unpadded.expected[0][index]
-        difference = compare_output(name, expected, outputs[index], Rule())
+        expected, actual = unpadded.expected[0][index], unpadded.actual[0][index]
+        difference = compare_output(name, expected, actual, Rule())
         others = [sample.expected[index] for sample in subject.ordinary]
         # A shape that follows the values, as a detector's does, may change with the noise.
         is_steady = not subject.rule.unordered and len({other.shape for other in others}) == 1
         if difference.defect in (Defect.SHAPE, Defect.DTYPE) and is_steady:
             yield from filter(None, [finding_of(difference)])
-        elif judges_values and math.isfinite(errors[index]):
+        elif not (judges_values and expected.shape == actual.shape and metrics.is_float(expected)):
+            continue
+        elif math.isinf(errors[index]):
+            error = np.where(np.isfinite(expected), metrics.errors_past_masks(expected, actual), 0)
+            yield from filter(None, [not_finite(name, [expected], [actual], [probe.words], [error])])
+        else:
             effect = _effect(expected, others)
             is_far = effect and errors[index] > max(_NOISIER * worst[index], _MISSED * effect)
             if is_far and errors[index] > _NOISIER * worst[index] * _amplification(subject, probe, index):
@@ -104,8 +110,8 @@ def _errors(subject: Subject, expected: Outputs, actual: Outputs) -> list[float]
 def _mean_square(expected: np.ndarray, other: np.ndarray) -> float:
     if expected.shape != other.shape or not metrics.is_float(expected):
         return math.inf
-    usable = metrics.countable(np.abs(metrics.wide(expected)))
-    return metrics.power([metrics.errors(expected[usable], other[usable])]) / max(int(usable.sum()), 1)
+    usable = np.isfinite(expected)
+    return metrics.power([metrics.errors_past_masks(expected, other)[usable]]) / max(int(usable.sum()), 1)
 
 
 def _effect(expected: np.ndarray, others: Sequence[np.ndarray]) -> float:

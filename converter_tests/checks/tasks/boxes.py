@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from ...compare.average_precision import HIT, Boxes, Ranking
+from ...compare.average_precision import HIT, Boxes, Ranking, match
 from ...compare.box_forms import CONFIDENT
 from ...compare.intervals import interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...model.exam import Task
 from .judging import WITH_LABELS, Answer, Lines, Measure
 from .pictures import Canvas
 
 # For an exact detector, agreement is about the true loss. For a rough one it is harsher: a box that moves by a
 # twentieth of its size misses the strictest overlap with PyTorch's, though it may have moved closer to the label.
-_AGREEMENT = Lines(passes=4, fails=7)
+_AGREEMENT = Lines(fails=7)
 _LEAST_SCORE = 0.01
 _SAME_OBJECT = 0.5  # IoU, for the suppression
 _CANDIDATES = 1000
@@ -29,6 +30,7 @@ class Detections:
         self._form = task.box_form
         self._has_labels = task.labels is not None
         self._sides = Ranking(), Ranking()
+        self.kept = KeptClasses()
 
     def _found(self, answer: Answer, outputs: Sequence[np.ndarray], least: float) -> Boxes:
         boxes = self._form.read(outputs, answer.size, least)
@@ -42,7 +44,10 @@ class Detections:
         # Without labels, a ranking alone would not show that every score has sunk under an app's threshold.
         least = _LEAST_SCORE if self._has_labels else CONFIDENT / 2
         own, found = (self._found(answer, outputs, least) for outputs in (answer.expected, answer.actual))
-        true = answer.truth if self._has_labels else own.only(own.scores >= CONFIDENT)
+        sure = own.only(own.scores >= CONFIDENT)
+        is_lost = match(sure, found.only(found.scores >= CONFIDENT / 2))[:, 0] != HIT
+        self.kept.add(sure.classes, is_lost, sure.scores[is_lost] - CONFIDENT)
+        true = answer.truth if self._has_labels else sure
         worth = []
         for ranking, boxes in zip(self._sides, (own, found), strict=True):
             hits = (ranking.add_boxes(boxes, true) == HIT).mean(axis=1)

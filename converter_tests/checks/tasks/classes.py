@@ -9,12 +9,13 @@ from ...compare import metrics
 from ...compare.average_precision import Ranking
 from ...compare.class_scores import are_probabilities, as_logits, sharpening
 from ...compare.intervals import Tally, interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...core.result import Recognition
 from ...model.exam import Task
 from .judging import WITH_LABELS, Answer, Lines, Measure, kept_share
 from .pictures import Canvas
 
-_AGREEMENT = Lines(passes=2, fails=2)  # weighted, it is about the true loss; an overconfident model makes it harsher
+_AGREEMENT = Lines(fails=2)  # weighted, it is about the true loss; an overconfident model makes it harsher
 _PRESENT = 0.5  # the probability from which one of several classes counts as present
 _NEAR_CHANCE = 1.2  # times what a guess scores
 
@@ -37,6 +38,7 @@ class _Scores:
         self._has_labels = task.labels is not None
         self._are_logits = are_logits
         self._names = names
+        self.kept = KeptClasses()
 
     def _name(self, index: int) -> str:
         return self._names[index] if index < len(self._names) else f"class {index}"
@@ -63,6 +65,7 @@ class OneClass(_Scores):
         # If PyTorch's probabilities are right, each is the chance that the class is the true one.
         worth = (own in answer.truth, chosen in answer.truth) if self._has_labels else (likely[own], likely[chosen])
         self._tally.add(worth)
+        self.kept.add(np.array([own]), np.array([own != chosen]), likely[own] - likely[chosen])
         drop = self._likely(answer.expected)[own] - self._likely(answer.actual)[own]
         return float(worth[0]) - float(worth[1]) + 1e-3 * float(drop)
 
@@ -95,6 +98,9 @@ class SeveralClasses(_Scores):
     def add(self, answer: Answer) -> float:
         sides = self._likely(answer.expected), self._likely(answer.actual)
         present = answer.truth.astype(bool) if self._has_labels else sides[0] >= _PRESENT
+        given = np.flatnonzero(sides[0] >= _PRESENT)
+        is_lost = sides[1][given] < _PRESENT
+        self.kept.add(given, is_lost, 2 * (sides[0][given[is_lost]] - _PRESENT))
         for ranking, likely in zip(self._sides, sides, strict=True):
             # A ranking alone would not show that every score has sunk under an app's threshold.
             kept = np.flatnonzero(likely >= (0 if self._has_labels else _PRESENT / 2))

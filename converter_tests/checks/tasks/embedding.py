@@ -6,13 +6,14 @@ import numpy as np
 
 from ...compare import metrics
 from ...compare.intervals import Tally
+from ...compare.kept_classes import KeptClasses
 from ...model.exam import Task
 from ..reduced.padding import padded_positions
 from .judging import WITH_LABELS, Answer, Lines, Measure, kept_share
 from .pictures import Canvas
 
 FEWEST = 8  # inputs. Among fewer, a neighbour means nothing
-_AGREEMENT = Lines(passes=1.5, fails=3)
+_AGREEMENT = Lines(fails=3)
 _BLOCK = 128  # inputs whose neighbours are found at a time
 
 
@@ -23,6 +24,7 @@ class Embeddings:
         self._input_names = input_names
         self._sides: tuple[list[np.ndarray], list[np.ndarray]] = [], []
         self._identities: list[Hashable] = []
+        self.kept = KeptClasses()
 
     def _vector(self, answer: Answer, outputs: Sequence[np.ndarray]) -> np.ndarray:
         """A sequence stands for the mean of its positions, as in a sentence encoder."""

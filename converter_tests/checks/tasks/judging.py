@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...compare.intervals import Interval, Tally, interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...core.task import DEFAULT_MAX_LOSS
 from ...inputs.images import Size
 from .pictures import Canvas
@@ -48,20 +49,17 @@ class Answer:
 class Lines:
     """Where a verdict changes, in multiples of `--max-loss`. Between the two, nothing vouches for the file."""
 
-    passes: float  # the measured loss may be this large
     fails: float | None  # a loss that is surely larger than this is a mismatch
+    passes: float = 1.0  # the measured loss may be this large, and never larger than `--max-loss` itself
 
     def in_shares(self, max_loss: float) -> tuple[float, float | None]:
-        return _line(self.passes, max_loss), None if self.fails is None else _line(self.fails, max_loss)
+        """The allowance for a harsh measure does not grow with a generous `--max-loss`."""
+        if self.fails is None:
+            return self.passes * max_loss, None
+        return self.passes * max_loss, min(self.fails * max_loss, max_loss + (self.fails - 1) * DEFAULT_MAX_LOSS)
 
 
-def _line(multiple: float, max_loss: float) -> float:
-    """The allowance for a harsh or a noisy measure does not grow with a generous `--max-loss`."""
-    return min(multiple * max_loss, max_loss + max(multiple - 1, 0) * DEFAULT_MAX_LOSS)
-
-
-# A true metric on a sample: a loss of up to 5% is put down to chance, unless the sample is large enough to prove it.
-WITH_LABELS = Lines(passes=2.5, fails=1)
+WITH_LABELS = Lines(fails=1)
 
 
 @dataclass(frozen=True)
@@ -77,6 +75,8 @@ class Measure:
 
 class Judge(Protocol):
     """Measures one task. It is made from the `Task` and PyTorch's first answers, and keeps little of each input."""
+
+    kept: KeptClasses  # it stays empty for a task without classes
 
     def add(self, answer: Answer) -> float:
         """Take one more input, and return how much worse the file did on it. Only the order of those matters."""

@@ -45,6 +45,12 @@ def _unseen(subject: str, most: float, inputs: int, labelled: bool, **more: Any)
 
 TASK_LOST = FindingKind("task-lost", Severity.FAULT, _lost)
 TASK_IN_DOUBT = FindingKind("task-in-doubt", Severity.BLIND, _in_doubt)
+CLASS_LOST = FindingKind(
+    "class-lost",
+    Severity.FAULT,
+    "output '{subject}' has lost {name}: PyTorch gives it on {given} inputs, and the file on {kept} of those"
+    "{others}. Calibrate on data that has every class",
+)
 LOSS_UNSEEN = FindingKind("loss-unseen", Severity.UNCHECKED, _unseen)
 NOTHING_TO_MEASURE = FindingKind(
     "nothing-to-measure",
@@ -79,6 +85,6 @@ def finding_of(result: TaskResult, measure: Measure, max_loss: float) -> Finding
     if fails is not None and measure.loss.low > fails:
         worst = [one.input for one in result.worst]
         return TASK_LOST(result.output, line=fails, max_loss=max_loss, worst=worst, **data)
-    if measure.loss.value > passes:
+    if result.loss > passes:
         return TASK_IN_DOUBT(result.output, **data)
     return LOSS_UNSEEN(result.output, most=result.most_loss, **data)

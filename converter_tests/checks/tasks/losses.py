@@ -4,28 +4,38 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from ...compare import metrics
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.model_settings import Criteria
 from ...core.task import Side, TaskKind, TaskResult, WorstInput
-from ...model.exam import Exam, Task
+from ...model.exam import ENOUGH, Exam, Task
 from ...model.subject import Subject
-from ..differences import OUTPUT_COUNT, OUTPUT_DTYPE, OUTPUT_SHAPE
 from ..evidence import Evidence
-from ..reduced.budget_rule import NOT_FINITE
 from . import classes, values
 from .answers import FileFails, answer_of, first_answers, measurable, paired
 from .boxes import Detections
 from .embedding import Embeddings
 from .judging import Answer, Judge, Measure
-from .lines import finding_of
+from .lines import CLASS_LOST, finding_of
 from .masks import Masks
 from .pictures import Canvas
 from .tokens import Tokens
 
 _WORST = 3  # inputs that are shown, for each task
 _PICTURED = 4  # tasks
+# Of the further inputs, so many are kept for the budget of noise, with at most so many values between them.
+_KEPT_INPUTS = 1000
+_KEPT_VALUES = 2**21
 
 FAILS_ON_INPUT = FindingKind("fails-on-input", Severity.FAULT, "{error}")
+TOO_FEW_TO_CONFIRM = FindingKind(
+    "too-few-to-confirm",
+    Severity.BLIND,
+    "only {inputs} inputs were left that the search had not used, which could hide a large loss. "
+    "Give {needed} or more with --input",
+)
 
 
 @dataclass
@@ -73,22 +83,45 @@ class Sittings:
 
 
 def applies(evidence: Evidence) -> bool:
-    is_malformed = any(map(evidence.has, (OUTPUT_COUNT, OUTPUT_SHAPE, OUTPUT_DTYPE, NOT_FINITE)))
-    return evidence.subject.exam is not None and not is_malformed
+    """The rule for the outputs reports a file whose outputs are malformed on the first inputs."""
+    subject = evidence.subject
+    if subject.exam is None:
+        return False
+    try:
+        for sample, actual in zip(subject.ordinary, evidence.file.ran, strict=False):
+            if list(map(metrics.kind, sample.expected)) != list(map(metrics.kind, actual)):
+                return False
+            measurable(subject, subject.exam, sample, actual)
+    except FileFails:
+        return False
+    return True
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
     exam = evidence.subject.exam
     assert exam is not None
     sittings = Sittings(evidence.subject, exam)
+    kept = _kept_for_the_budget(evidence.subject, exam)
     try:
         for number, sample, actual in paired(evidence, exam):
             sittings.add(number, answer_of(exam, sample, measurable(evidence.subject, exam, sample, actual)))
+            if number in kept:
+                evidence.further += evidence.padding.left_out([sample], [actual])
     except FileFails as error:
         yield FAILS_ON_INPUT(error=str(error))
         return
     for place, sitting in enumerate(sittings.all):
         yield from _concluded(evidence, exam, sitting, worst=tuple(sitting.shown()) if place < _PICTURED else ())
+    if exam.half is not None and not exam.has_enough:
+        yield TOO_FEW_TO_CONFIRM(inputs=exam.inputs, needed=2 * math.ceil(ENOUGH / exam.rows))
+
+
+def _kept_for_the_budget(subject: Subject, exam: Exam) -> set[int]:
+    """Return the numbers of further inputs, evenly spread. The first inputs alone may all be of one class."""
+    further = [number for number in exam.numbers if number >= exam.held]
+    values = sum(output.size for output in subject.samples[0].expected)
+    count = min(len(further), _KEPT_INPUTS, _KEPT_VALUES // max(values, 1))
+    return {further[-1 - place] for place in np.linspace(0, len(further), count, endpoint=False, dtype=int)}
 
 
 def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[WorstInput, ...]) -> Iterator[Finding]:
@@ -105,6 +138,15 @@ def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[W
         findings.append(finding_of(result, measure, max_loss))
     if exam.decides and sitting.decides(criteria):
         yield min(findings, key=lambda finding: list(Severity).index(finding.severity))  # the gravest
+    lost = sitting.judge.kept.lost()
+    if exam.decides and lost:
+        kind = min(lost, key=lambda one: lost[one].chance)
+        name = exam.class_names[kind] if 0 <= kind < len(exam.class_names) else f"class {kind}"
+        others = f", and it has lost {len(lost) - 1} more" if len(lost) > 1 else ""
+        given = lost[kind].given
+        yield CLASS_LOST(
+            task.name, name=name, given=given, kept=given - lost[kind].lost, others=others, classes=[*lost]
+        )
 
 
 def _judge(task: Task, first: Sequence[Answer], input_names: Sequence[str], class_names: Sequence[str]) -> Judge:

@@ -9,11 +9,12 @@ from scipy import special
 from ...compare import masks, metrics
 from ...compare.class_scores import sharpening
 from ...compare.intervals import Tally, interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...model.exam import Task
 from .judging import WITH_LABELS, Answer, Lines, Measure
 from .pictures import Canvas
 
-_AGREEMENT = Lines(passes=2, fails=3)
+_AGREEMENT = Lines(fails=3)
 _STRAY = 1e-3  # of all pixels. PyTorch's own use of a class that is rarer is mostly its mistakes
 _CLASS_NUMBERS = 1024  # that an output of integers may hold
 _SAMPLED = 250  # pixels of each of the first inputs, which tell how sure the model is
@@ -32,6 +33,7 @@ class Masks:
         self._are_logits = not all(metrics.are_shares(answer.expected[self._place]) for answer in first)
         self._classes = masks.class_count(first[0].expected[self._place]) or _CLASS_NUMBERS
         self._tally = Tally()
+        self.kept = KeptClasses()
         pixels = np.hstack([_some_pixels(answer.expected[self._place]) for answer in first])
         self._factor = sharpening(masks.logits_of(pixels, self._are_logits)) if metrics.is_float(pixels) else 1.0
 
@@ -41,12 +43,14 @@ class Masks:
     def add(self, answer: Answer) -> float:
         own = self._mask(answer.expected)
         found = self._mask(answer.actual)
+        sureness = self._sureness(answer, own, found)
+        self.kept.add(own.ravel(), np.ravel(own != found), sureness)
         if self._has_labels:
             true = masks.nearest(answer.truth, own.shape).clip(max=self._classes - 1)
             counted = true != masks.IGNORED
             sides = [self._overlap(true[counted], one[counted], 1.0) for one in (own, found)]
         else:
-            sides = [self._overlap(own, own, 1.0), self._overlap(own, found, self._sureness(answer, own, found))]
+            sides = [self._overlap(own, own, 1.0), self._overlap(own, found, sureness)]
         self._tally.add(sides)
         pytorch, converted = self._mean_iou(np.array(sides))
         return float(np.nan_to_num(pytorch - converted))

@@ -1,7 +1,6 @@
 """Tells an output's task from its name, its shape and PyTorch's values. Boxes are in `compare.box_forms`."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,13 +8,11 @@ import numpy as np
 from scipy import special
 
 from ...compare import class_scores, masks, metrics
+from ...compare.output_names import tasks_named
 from ...core.task import TaskKind
 from .judging import Answer
 from .values import are_points
 
-_SAYS_MASKS = re.compile(r"mask|seg", re.IGNORECASE)
-_SAYS_EMBEDDING = re.compile(r"embed|feat|hidden|pool|latent|descriptor", re.IGNORECASE)
-_SAYS_VALUES = re.compile(r"depth|disp|point|landmark|coord|audio|wave|flow", re.IGNORECASE)
 _LARGEST_LOGIT = 200.0
 _SURE = 0.85  # the mean probability of a pixel's class, in a trained mask
 _COHERENT = 0.85  # the share of a mask's pixels that have their neighbour's class
@@ -62,12 +59,14 @@ class Output:
 
     def plain_task(self) -> TaskKind | None:
         """Return the task of which its name or its values leave no doubt."""
-        if _SAYS_VALUES.search(self.name):
+        named = tasks_named(self.name)
+        last = named[-1] if named else None
+        if last is TaskKind.VALUES or (TaskKind.VALUES in named and not (self._is_row or self._is_sequence)):
             return TaskKind.VALUES
-        if _SAYS_MASKS.search(self.name) and self._is_map:
-            return TaskKind.MASKS
-        if _SAYS_EMBEDDING.search(self.name) and self.can_be(TaskKind.EMBEDDING):
+        if last is TaskKind.EMBEDDING and self.can_be(TaskKind.EMBEDDING):
             return TaskKind.EMBEDDING
+        if TaskKind.MASKS in named and self._is_map:
+            return TaskKind.MASKS
         if not (self._is_row or self._is_sequence) or (self._is_sequence and self._is_like_the_image()):
             return None
         rows = self._rows()

@@ -8,6 +8,7 @@ import torch
 
 from ...compare import metrics
 from ...compare.intervals import Tally, interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...core.errors import UsageError
 from ...model.exam import Task
 from ..reduced.padding import padded_positions
@@ -16,8 +17,8 @@ from .pictures import Canvas
 
 # If PyTorch's probabilities are right, the perplexity grows by the exponential of the KL divergence. Noise that blurs
 # an overconfident model costs less than that, and can even help it.
-_DIVERGENCE = Lines(passes=2.5, fails=6)
-_AGREEMENT = Lines(passes=2.5, fails=6)
+_DIVERGENCE = Lines(fails=6)
+_AGREEMENT = Lines(fails=6)
 _LEAST = -80.0  # a logarithm of a probability, so that no single token makes a mean infinite
 
 
@@ -30,6 +31,7 @@ class Tokens:
         self._vocabulary = first[0].expected[self._place].shape[-1]
         self._nats = Tally()  # the positions, and each side's cross-entropy there
         self._top = Tally()
+        self.kept = KeptClasses()
 
     def _logarithms(self, outputs: Sequence[np.ndarray], counted: np.ndarray) -> torch.Tensor:
         scores = torch.from_numpy(outputs[self._place].reshape(-1, self._vocabulary)[counted]).float()
@@ -65,6 +67,9 @@ class Tokens:
             likely = own.exp()
             nats = [0.0, float((likely * (own - found)).sum())]
             self._top.add([float(likely.gather(1, side.argmax(1, keepdim=True)).sum()) for side in (own, found)])
+        best, chosen = own.argmax(1, keepdim=True), found.argmax(1, keepdim=True)
+        leads = (own.gather(1, best).exp() - own.gather(1, chosen).exp())[best != chosen]
+        self.kept.add(best.numpy().ravel(), (best != chosen).numpy().ravel(), leads.numpy())
         self._nats.add([len(own), *nats])
         return (nats[1] - nats[0]) / max(len(own), 1)
 

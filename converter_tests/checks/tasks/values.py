@@ -7,6 +7,7 @@ import numpy as np
 
 from ...compare import metrics, parts
 from ...compare.intervals import Interval, Tally, interval, ratio
+from ...compare.kept_classes import KeptClasses
 from ...core.task import Chosen
 from ...model.exam import Task
 from .judging import WITH_LABELS, Answer, Lines, Measure
@@ -29,6 +30,7 @@ class _Values:
     def __init__(self, task: Task, first: Sequence[Answer]) -> None:
         self._place = task.places[0]
         self._tally = Tally()
+        self.kept = KeptClasses()
         self._usual = [metrics.unmasked(metrics.wide(answer.expected[self._place])) for answer in first]
         self._is_normalised = all(
             np.abs(one[..., :2]).max(initial=0) <= _LARGEST_SHARE for one in self._usual if one.ndim
@@ -73,10 +75,10 @@ class Errors(_Values):
 
     def add(self, answer: Answer) -> float:
         expected = metrics.wide(answer.expected[self._place])
-        errors = np.abs(expected - metrics.wide(answer.actual[self._place]))
+        errors = metrics.errors_past_masks(expected, answer.actual[self._place])
         if self._is_relative:
             errors = errors / np.abs(expected).clip(1e-30)
-        sums = self._sums(np.where(metrics.countable(np.abs(expected)), errors, 0))
+        sums = self._sums(np.where(np.isfinite(expected), errors, 0))
         self._tally.add(sums)
         return self._loss(sums)
 

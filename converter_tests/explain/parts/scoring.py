@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...checks.evidence import Evidence
-from ...checks.reduced.budget import SYSTEMATIC_ERROR
+from ...checks.reduced.noise import PART_LOST, WRONG_GAIN, WRONG_OFFSET
 from ...checks.tasks.answers import FileFails, answer_of, measurable, paired
 from ...checks.tasks.losses import Sittings
 from ...compare import metrics
@@ -25,6 +25,7 @@ from ...targets.wiring import connect
 _MOST = 64  # inputs
 _MARGIN = 0.75  # of what a file may lose, so that it still passes on other inputs
 _WITHOUT_A_GAIN = 15.0  # dB. An output with so little noise has no gain or offset to speak of
+_SYSTEMATIC = (PART_LOST.code, WRONG_GAIN.code, WRONG_OFFSET.code)
 _TIE = 0.05  # of a loss for each unit of noise. It ranks the layers that change no answer
 
 
@@ -57,14 +58,10 @@ class Scorer:
         self._max_loss = criteria.allowed_loss
         given = dict(criteria.min_snr)
         usual = given.get("", default_budget(tools.precision, tools.arithmetic))
-        vouched = subject.exam.vouched_for(len(subject.names))
-        self._budgets = [
-            -math.inf if place in vouched and not criteria.has_own_budget(name) else given.get(name, usual)
-            for place, name in enumerate(subject.names)
-        ]
+        self._budgets = [given.get(name, usual) for name in subject.names]
         for place, name in enumerate(subject.names):
-            if any((one.code, one.subject) == (SYSTEMATIC_ERROR.code, name) for one in failure.findings):
-                self._budgets[place] = _WITHOUT_A_GAIN
+            if any(one.code in _SYSTEMATIC and one.subject == name for one in failure.findings):
+                self._budgets[place] = max(self._budgets[place], _WITHOUT_A_GAIN)
         self._criteria = criteria
 
     @property
@@ -92,9 +89,10 @@ class Scorer:
         excesses = [0.0]
         losses = [0.0]
         for sitting in sittings.all:
+            excesses.append(1.0 + len(sitting.judge.kept.lost()) if sitting.judge.kept.lost() else 0.0)
             for measure in sitting.judge.measures():
                 losses.append(np.nan_to_num(measure.loss.value))
-                goal = _MARGIN * min(measure.lines.in_shares(self._max_loss)[0], self._max_loss)
+                goal = _MARGIN * measure.lines.in_shares(self._max_loss)[0]
                 excesses.append(losses[-1] / max(goal, 1e-9) if sitting.decides(self._criteria) else 0.0)
         noises = self._noises(outputs)
         excesses += [noise * 10 ** (budget / 20) / _MARGIN for noise, budget in zip(noises, self._budgets, strict=True)]

@@ -179,6 +179,17 @@ class Graph:
             if TensorProto.DataType.Name(tensor.data_type) not in _NOT_REDUCED and self.readers(name)
         ]
 
+    def reduced_tensors(self) -> set[str]:
+        """Those of less precision than float32, and the constants that are computed from them."""
+        names = (*self.stored, *self.makers, *(value.name for value in self.model.graph.input))
+        reduced = {
+            name for name in names if TensorProto.DataType.Name(self.type_of(name)) not in ("UNDEFINED", *_NOT_REDUCED)
+        }
+        for node in self.nodes:
+            if "Quantize" in node.op_type or (self.constants.issuperset(node.output) and reduced & {*node.input}):
+                reduced.update(node.output)
+        return reduced
+
     def roundings(self) -> Roundings | None:
         """Return None if the file stores quantized weights or computes in reduced precision."""
         if any(node.op_type in _QUANTIZED or node.op_type.startswith("QLinear") for node in self.nodes):

@@ -57,6 +57,7 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
     grids |= {after: grids[before] for after, before in same.items()}
     operators = [_describe(graph, node, same) for node in nodes if node.output[0] not in same]
     outputs = {same.get(one.name, one.name) for one in graph.model.graph.output}
+    reduced = graph.reduced_tensors()
     for feed in watch.feeds:
         given = {
             name: one.astype(np.float32) if widened and one.dtype == np.float16 else one for name, one in feed.items()
@@ -67,7 +68,7 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
             steps = values[name].astype(np.float32) - np.iinfo(values[name].dtype).min
             values[name] = integers[name].low + integers[name].step * steps
         values.update({before: values[after] for after, before in same.items() if after in values})
-        yield Trace(operators, values, graph.constants, grids, outputs)
+        yield Trace(operators, values, graph.constants, grids, outputs, reduced)
 
 
 def _describe(graph: Graph, node: Any, same: Mapping[str, str]) -> Operator:

@@ -124,6 +124,15 @@ class Graph:
     def _is_reduced(self, tensor: Any) -> bool:
         return self._is_integer(tensor) or self.type_name(tensor).startswith(("FLOAT16", "BFLOAT16", "FLOAT8"))
 
+    def reduced_tensors(self) -> set[int]:
+        """Those of less precision than float32, and the constants that are computed from them."""
+        reduced = {index for index, tensor in enumerate(self.main.tensors) if self._is_reduced(tensor)}
+        constants = self.constants()
+        for op in self.main.operators or ():
+            if not reduced.isdisjoint(op.inputs):
+                reduced |= constants.intersection(op.outputs)
+        return reduced
+
     def reduced_constants(self) -> list[ReducedConstant]:
         found = []
         for part in self.parts():

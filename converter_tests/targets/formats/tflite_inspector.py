@@ -45,10 +45,11 @@ def traces(graph: Graph, artifact: Artifact, options: Options, watch: Watch) -> 
     shown = [
         index for index in shown if graph.type_name(tensors[index]) in _TYPES and np.prod(tensors[index].shape or 1)
     ]
+    reduced = graph.reduced_tensors()
     for feed in watch.feeds:
         file.opened().run(feed)
         values = {index: _real(file.interpreter, graph, index) for index in shown}
-        yield Trace(operators, values, constants, grids, set(graph.main.outputs))
+        yield Trace(operators, values, constants, grids, set(graph.main.outputs), reduced)
 
 
 def _real(interpreter: Any, graph: Graph, index: int) -> np.ndarray:

@@ -9,11 +9,11 @@ import torch
 from scipy import ndimage
 from torch.nn import functional
 
-from ...checks.hints.inputs import preprocessings
 from ...compare import metrics, nearness
 from ...compare.arrangements import arrangements
 from ...core.errors import some
 from ...core.trace import StoredWeights
+from ..hints.inputs import preprocessings
 from .search import Place
 from .steps import Role
 from .twins import Matcher
@@ -53,6 +53,9 @@ class Causes:
         self._values = matcher.capture(place.known, [self._number, *self._last.parents])
         self._expected = nearness.without_masks(self._values[self._number]).astype(np.float32)
         self._actual = nearness.without_masks(matcher.values(place.twin)).astype(np.float32)
+        self._nans = int(
+            (nearness.is_broken(matcher.values(place.twin)) & np.isfinite(self._values[self._number])).sum()
+        )
         self._grid = matcher.tensors.grids.get(place.twin.key)
         # Where neither side is cut off, as a fused ReLU or a quantized range cuts.
         self._is_live = np.logical_and(*((x > x.min()) & (x < x.max()) for x in (self._expected, self._actual)))
@@ -61,6 +64,8 @@ class Causes:
 
     def of_last_step(self) -> str:
         """Return what is wrong, if it is the place's last step, such as a fused activation, that is to blame."""
+        if self._nans:
+            return ""
         if not self._place.operators:
             return "the file leaves it out"
         unmasked = metrics.countable(np.abs(self._values[self._number]))
@@ -76,6 +81,8 @@ class Causes:
 
     def of_layer(self) -> str:
         """Return what is wrong with the place as a whole, or nothing if no known kind of fault fits."""
+        if self._nans:
+            return f"{self._nans} of its {self._actual.size} values are NaN or infinite, where PyTorch has numbers"
         added = self._activation_of(self._expected)
         if added:
             return f"the file applies {added} to it"

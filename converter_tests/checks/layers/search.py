@@ -15,6 +15,7 @@ import numpy as np
 from ...compare import metrics, nearness
 from ...core.trace import Operator
 from .steps import Role
+from .tensors import FLOAT_FLOOR
 from .twins import Matcher, Pairs, Twin
 
 _PLACES = 5  # that are looked for
@@ -24,6 +25,7 @@ _REACH = 16  # operators past the last twins, within which a suspect may lie
 _HORIZON = 60  # steps after a suspect, within which the agreement must return
 _BY_CHANCE = 0.3  # a correlation under this says nothing
 _BETTER = 3.0  # dB
+_UNDONE = 1.0  # dB
 _AS_ROUNDING = 6.0  # dB, within which an error is what rounding predicts
 _OVER_ROUNDING = 10.0  # dB, past which it is suspect
 
@@ -62,6 +64,61 @@ def slight_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
         if sound_db is not None and -math.inf < twin.snr_db < sound_db - _OVER_ROUNDING:
             others = Pairs({other: one for other, one in pairs.twins.items() if other != number})
             yield replace(_place(matcher, others, twin), floor_db=sound_db)
+
+
+def float_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
+    """Yield the layers that a quantized file leaves in float32, and that agree only as well as a quantized one must.
+
+    A converter may have moved a factor from one layer to the next. Then the next would not agree so well.
+    """
+    for number, twin in sorted(pairs.twins.items()):
+        if -math.inf < twin.snr_db < FLOAT_FLOOR:
+            others = Pairs({other: one for other, one in pairs.twins.items() if other != number})
+            steps = (matcher.replay.steps[one] for one in matcher.replay.between(others.twins, number))
+            is_float = matcher.tensors.is_in_float32(twin.key, others.keys) and not any(one.is_narrow for one in steps)
+            if is_float and not _is_undone(matcher, pairs, number):
+                yield replace(_place(matcher, others, twin), floor_db=FLOAT_FLOOR)
+
+
+def _is_undone(matcher: Matcher, pairs: Pairs, number: int) -> bool:
+    """Whether the layers that follow a twin agree better from PyTorch's own value there than from the file's."""
+    later = matcher.replay.descendants(number) & pairs.twins.keys()
+    following = [one for one in later if number in matcher.replay.ancestors([one], pairs.twins)]
+    if not following:
+        return False
+    others = {other: one for other, one in pairs.twins.items() if other != number}
+    from_file, from_own = (matcher.capture(known, following) for known in (pairs.twins, others))
+    return any(
+        nearness.snr(from_own[one], actual) > nearness.snr(from_file[one], actual) + _UNDONE
+        for one in from_file.keys() & from_own.keys()
+        for actual in [matcher.values(pairs.twins[one])]
+    )
+
+
+def first_not_finite(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
+    """Yield the place at which the file first has a NaN or overflows, unless PyTorch does so too.
+
+    The usual test cannot confirm it: given a NaN, the layers that follow agree on nothing.
+    """
+    tensors = matcher.tensors
+    broken = [key for key, values in tensors.values.items() if nearness.is_broken(values).any()]
+    if not broken or broken[0] not in tensors.makers or matcher.replay.is_broken:
+        return
+    key = broken[0]
+    known = Pairs({number: twin for number, twin in pairs.twins.items() if twin.key not in broken})
+    sources = tensors.ancestors([key], known.keys) & known.keys
+    steps = matcher.replay.steps
+    options = []
+    for number in pairs.samples.keys() - matcher.replay.ancestors(known.twins):
+        between = matcher.replay.between(known.twins, number)
+        given = {known.twins[one].key for step in between for one in steps[step].parents if one in known.twins}
+        if given == sources and matcher.may_pair(number, key):
+            for strength, how in matcher.likeness(number, key, pairs.samples[number]):
+                # With nothing but NaN, no step is more alike than another, and the nearest is the place.
+                options.append(((round(strength, 1) * (strength > _BY_CHANCE), -len(between), -number), number, how))
+    if options:
+        _, number, how = max(options, key=lambda option: option[0])
+        yield replace(_place(matcher, known, Twin(number, key, how)), is_confirmed=False)
 
 
 def only_rounds(matcher: Matcher, place: Place) -> bool:

@@ -1,31 +1,21 @@
-"""The worker's entry: verifies a file, compares it layer by layer, and puts the culprit into words."""
+"""Compares a file with PyTorch layer by layer on one input, and puts the culprit into words."""
 
 import functools
 import itertools
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...checks import run_checks
-from ...checks.evidence import Evidence
-from ...checks.hidden_layers import HIDDEN_FROM_BUDGET
-from ...checks.hints import NOT_QUANTIZED
-from ...checks.reduced.cost import NO_FLOAT_FILE
 from ...compare import nearness
 from ...core.agreement import Departure, LayerAgreement
 from ...core.artifact import Precision
-from ...core.errors import describe
-from ...core.finding import FindingKind, Severity
-from ...core.job import Job
 from ...core.result import Culprit, Status
 from ...core.trace import Operator
 from ...core.verdict import verdict
-from ...worker.pipeline import Answer, test_handed_file
-from ..parts.blame import blame
+from ..evidence import Evidence
 from .causes import Causes
-from .search import Place, find_places, only_rounds, open_steps, slight_places
+from .search import Place, find_places, first_not_finite, float_places, only_rounds, open_steps, slight_places
 from .steps import Replay, Role, Step
 from .tensors import FileTensors
 from .twins import Matcher, Pairs, Twin
@@ -34,86 +24,59 @@ _SLIGHT = 30.0  # dB. A place that is this much nearer than the worst one is not
 _LOSSY = 10.0  # dB. A quantized layer that keeps less of its result is to blame for a failure
 _SPAN = 12  # layers that are listed
 
-LAYER_DEPARTS = FindingKind("layer-departs", Severity.FAULT, "the file departs from PyTorch at {subject}")
-NO_DEPARTURE = FindingKind(
-    "no-departure", Severity.NOTE, "no layer departs from PyTorch; {count} values on the way were compared"
-)
-LAYERS_UNSEEN = FindingKind("layers-unseen", Severity.UNCHECKED, "its layers, which could not be compared: {error}")
-LAYERS_UNPAIRED = FindingKind(
-    "layers-unpaired", Severity.UNCHECKED, "the values of {layers:4}, which were not found in the file"
-)
 
+class Comparison:
+    def __init__(self, evidence: Evidence, place: int) -> None:
+        """`place` is that of the sample. The evidence has had the other checks."""
+        self._weights = functools.partial(evidence.file.tools.inspector.stored_weights, evidence.graph)
+        self._fails = evidence.has_fault
+        is_float = evidence.graph.precision is Precision.FP32
+        subject = evidence.subject
+        *_, trace = evidence.traces(range(place + 1) if subject.state else [place])
+        calls = [sample.inputs for sample in subject.samples]
+        tensors = FileTensors(trace, evidence.graph.precision, () if is_float else self._weights())
+        self._matcher = matcher = Matcher(Replay(subject.model.get(), calls[place], calls[:place]), tensors)
+        self.pairs = matcher.settle({})
+        places = list(first_not_finite(matcher, self.pairs)) if self._fails else []
+        # Under the strict rule a pass is the finer test. Under a budget, a wrong layer may pass.
+        if not places and (not is_float or verdict(evidence.findings) is not Status.PASS):
+            places, self.pairs = find_places(
+                matcher, self.pairs, lambda one: self._fails and bool(self._causes(one).of_layer())
+            )
+        if not is_float:
+            places += (one for one in slight_places(matcher, self.pairs) if self._causes(one).of_weighted_layer())
+            places += float_places(matcher, self.pairs)
+        places = [one for one in places if one.twin.snr_db < one.floor_db]
+        self._noisy = [one for one in places if only_rounds(matcher, one)]
+        self.wrong = [one for one in places if one not in self._noisy]
+        self.unpaired = open_steps(matcher, self.pairs)
 
-def explain_file(job: Job) -> Answer:
-    return test_handed_file(job, check_and_compare_layers)
+    def _causes(self, place: Place) -> Causes:
+        return Causes(self._matcher, place, self._weights)
 
+    @functools.cached_property
+    def agreements(self) -> dict[int, LayerAgreement]:
+        return _agreements(self._matcher, self.pairs.twins, {one.twin.step for one in self.wrong})
 
-def check_and_compare_layers(evidence: Evidence) -> None:
-    run_checks(evidence)
-    try:
-        compare_layers(evidence)
-    except Exception as error:  # the verdict stands without it
-        traceback.print_exc()
-        evidence.findings.append(LAYERS_UNSEEN(error=describe(error)))
+    @property
+    def unpaired_layers(self) -> list[str]:
+        return _names(_layers(self._matcher, self.unpaired))
 
-
-def compare_layers(evidence: Evidence) -> None:
-    """Add each layer's agreement to evidence that has been checked, and the culprit if there is one."""
-    weights = functools.partial(evidence.file.tools.inspector.stored_weights, evidence.graph)
-    is_float = evidence.graph.precision is Precision.FP32
-    fails = evidence.has_fault
-    subject = evidence.subject
-    place = _worst_input(evidence)
-    *_, trace = evidence.traces(range(place + 1) if subject.state else [place])
-    calls = [sample.inputs for sample in subject.samples]
-    tensors = FileTensors(trace, evidence.graph.precision, () if is_float else weights())
-    matcher = Matcher(Replay(subject.model.get(), calls[place], calls[:place]), tensors)
-    pairs = matcher.settle({})
-    places: list[Place] = []
-    # Under the strict rule a pass is the finer test. Under a budget, a wrong layer may pass.
-    if not is_float or verdict(evidence.findings) is not Status.PASS:
-        places, pairs = find_places(
-            matcher, pairs, lambda one: fails and bool(Causes(matcher, one, weights).of_layer())
+    def culprit(self) -> Culprit | None:
+        """Return the first layer that is wrong. If none is and the file fails, return the likeliest reason."""
+        matcher = self._matcher
+        if self.wrong:
+            worst = min(one.twin.snr_db for one in self.wrong)
+            first = next(one for one in self.wrong if one.twin.snr_db < max(worst, 0) + _SLIGHT)
+            culprit = _culprit(matcher, first, self._causes(first))
+            return _with_others(matcher, culprit, (one for one in self.wrong if one is not first))
+        if not self._fails:
+            return None
+        return (
+            _noisiest(matcher, self._noisy)
+            or _lossiest(matcher, self.pairs, self.agreements)
+            or _span(matcher, self.pairs, self.unpaired)
         )
-    if not is_float:
-        places += (one for one in slight_places(matcher, pairs) if Causes(matcher, one, weights).of_weighted_layer())
-    places = [one for one in places if one.twin.snr_db < one.floor_db]
-    noisy = [one for one in places if only_rounds(matcher, one)]
-    wrong = [one for one in places if one not in noisy]
-    layers = _agreements(matcher, pairs.twins, {one.twin.step for one in wrong})
-    evidence.figures.layers = tuple(layers.values())
-    unpaired = open_steps(matcher, pairs)
-    if wrong:
-        worst = min(one.twin.snr_db for one in wrong)
-        first = next(one for one in wrong if one.twin.snr_db < max(worst, 0) + _SLIGHT)
-        culprit = _culprit(matcher, first, Causes(matcher, first, weights))
-        evidence.figures.culprit = _with_others(matcher, culprit, (one for one in wrong if one is not first))
-        evidence.findings.append(LAYER_DEPARTS(_words(culprit)))
-    elif fails:
-        evidence.figures.culprit = (
-            _noisiest(matcher, noisy)
-            or _lossiest(matcher, pairs, layers)
-            or _span(matcher, pairs, unpaired)
-            or _runtime(evidence)
-        )
-    answered = {NO_FLOAT_FILE.code, *([NOT_QUANTIZED.code] if wrong else [])}
-    if evidence.has(HIDDEN_FROM_BUDGET) and not unpaired:  # they are not hidden from this comparison
-        answered.add(HIDDEN_FROM_BUDGET.code)
-        evidence.figures.visibility = None
-    evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
-    if evidence.figures.culprit:
-        return
-    if unpaired:
-        evidence.findings.append(LAYERS_UNPAIRED(layers=_names(_layers(matcher, unpaired))[:50]))
-    else:
-        evidence.findings.append(NO_DEPARTURE(count=len(layers)))
-
-
-def _worst_input(evidence: Evidence) -> int:
-    failing = evidence.figures.failing_input
-    wrong = [output.sample for output in evidence.figures.outputs if output.problem]
-    place = failing.sample if failing else next(iter(wrong), 0)
-    return place if evidence.file.outputs[place] is not None else 0
 
 
 def _agreements(matcher: Matcher, twins: Mapping[int, Twin], wrong: set[int]) -> dict[int, LayerAgreement]:
@@ -191,7 +154,7 @@ def _shortened(items: Sequence[str]) -> tuple[str, ...]:
     return *items[: _SPAN - 2], f"{len(items) - _SPAN + 1} more", items[-1]
 
 
-def _words(culprit: Culprit) -> str:
+def in_words(culprit: Culprit) -> str:
     assert culprit.departure
     layers = culprit.departure.layers
     if culprit.departure.is_exact:
@@ -243,11 +206,3 @@ def _span(matcher: Matcher, pairs: Pairs, unpaired: Sequence[int]) -> Culprit | 
     operators = list(dict.fromkeys(one for key, one in matcher.tensors.makers.items() if key not in settled))
     culprit = _at(_layers(matcher, unpaired), operators, "", is_confirmed=False)
     return replace(culprit, error="no value from there on is found in the file")
-
-
-def _runtime(evidence: Evidence) -> Culprit | None:
-    """Every layer is right as it was traced, which is without the runtime's optimisations."""
-    found = blame(evidence.file.tools, evidence.subject, evidence.file.artifact) if evidence.strict else None
-    if found is None or found.blame != "runtime":
-        return None
-    return replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))

@@ -11,7 +11,8 @@ from ...core.artifact import Precision
 from ...core.trace import Operator, StoredWeights, Trace
 
 # In dB, for one layer that gets the same input on both sides. The rounding and clipping of its result do not count.
-_FLOORS = {Precision.FP32: 75.0, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
+FLOAT_FLOOR = 75.0
+_FLOORS = {Precision.FP32: FLOAT_FLOOR, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
 _IN_PIECES = 10.0  # for a layer without weights that takes several int8 operators, each of which rounds
 _UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded weights, as where its products cancel
 _BODIES = ("If", "Loop")  # they read tensors that are not among their inputs
@@ -37,6 +38,7 @@ class FileTensors:
         self.is_exact = precision is Precision.FP32
         self._rounded = {one.operator.outputs[0]: _Rounding.of(one) for one in weights}
         self.grids = trace.grids
+        self._reduced = trace.reduced
         fixed = set(trace.constants)  # with what is computed from shapes alone
         for one in trace.operators:
             if one.op.upper() == "SHAPE" or (one.inputs and fixed.issuperset(one.inputs) and one.op not in _BODIES):
@@ -80,6 +82,15 @@ class FileTensors:
 
     def is_in_pieces(self, operators: Iterable[Operator]) -> bool:
         return sum(not one.only_moves and one.outputs[0] in self.grids for one in operators) > 1
+
+    def is_in_float32(self, key: Hashable, known: Collection[Hashable]) -> bool:
+        """Whether operators lead from the known tensors to this one, and none of them loses any precision."""
+        operators = self.operators_to(key, known)
+        made = {name for one in operators for name in one.outputs}
+        # A float operator may read a rounded tensor, since PyTorch is given the same values.
+        used = made | {name for one in operators for name in one.inputs if name not in known}
+        has_bodies = any(one.op.title() in (*_BODIES, "While", "Scan") for one in operators)
+        return bool(made) and not has_bodies and self._reduced.isdisjoint(used) and used.isdisjoint(self.grids)
 
     def floor(self, key: Hashable, known: Collection[Hashable], has_weights: bool) -> float:
         """Return the lowest SNR that this tensor may have against PyTorch's, given the same known tensors."""

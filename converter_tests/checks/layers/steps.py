@@ -50,6 +50,7 @@ class Step:
     source: str = ""
     weights: torch.Tensor | None = field(default=None, compare=False)  # with a row for each output channel
     bias: torch.Tensor | None = field(default=None, compare=False)
+    is_narrow: bool = False  # PyTorch itself computes it in less than float32
 
     def __str__(self) -> str:
         return f"{self.module or 'forward'} ({self.op})"
@@ -66,7 +67,9 @@ class Replay:
         self._inputs = inputs
         self._after = after
         self.steps: list[Step] = []
-        self._call(_Recorder(flat, self.steps))
+        recorder = _Recorder(flat, self.steps)
+        self._call(recorder)
+        self.is_broken = recorder.is_broken  # some step gives a NaN or overflows
         # How far each step leads. A layer that loops, such as a GRU, may be one operator in the file.
         self.strides: list[int] = []
         for _, steps in itertools.groupby(self.steps, lambda step: (step.module, step.source)):
@@ -167,6 +170,7 @@ class _Recorder(_Steps):
         self._model = flat.model
         self._steps = steps
         self._modules = [""]
+        self.is_broken = False
         self._owners = {
             id(one.untyped_storage()): name.rpartition(".")[0] for name, one in flat.model.named_parameters()
         }
@@ -195,6 +199,7 @@ class _Recorder(_Steps):
             weights = (weights.transpose(0, 1) if arguments[6] else weights).flatten(1)
         elif op != "embedding":
             weights = (weights[0] if op == "bmm" else weights).T
+        self.is_broken |= result.is_floating_point() and not (result < math.inf).all()
         role = Role.MOVES if op in _MOVING else Role.WEIGHTED if weights is not None else Role.OTHER
         # Attention and saved programs use the parameters of modules that they do not call.
         owners = (self._owners.get(id(tensor.untyped_storage()), "") for tensor in dense_tensors(arguments))
@@ -211,6 +216,7 @@ class _Recorder(_Steps):
                 "" if end else calling_line(Flat.nested),
                 weights,
                 bias,
+                result.is_floating_point() and result.element_size() < 4,
             )
         )
 

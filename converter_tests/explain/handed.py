@@ -1,0 +1,27 @@
+"""The worker's entry for `explain MODEL FILE`. `checks.layers` finds the layer, and this may blame the runtime."""
+
+from dataclasses import replace
+
+from ..checks import run_checks
+from ..checks.evidence import Evidence
+from ..checks.layers import LAYERS_UNPAIRED, NO_DEPARTURE
+from ..core.agreement import Departure
+from ..core.job import Job
+from ..worker.pipeline import Answer, test_handed_file
+from .parts.blame import blame
+
+
+def explain_file(job: Job) -> Answer:
+    return test_handed_file(job, check_and_blame)
+
+
+def check_and_blame(evidence: Evidence) -> None:
+    """The layers are traced without the runtime's optimisations, so a file can fail although each of them is right."""
+    run_checks(evidence)
+    if evidence.strict is None or evidence.figures.culprit or not evidence.has_fault:
+        return
+    found = blame(evidence.file.tools, evidence.subject, evidence.file.artifact)
+    if found and found.blame == "runtime":
+        evidence.figures.culprit = replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))
+        answered = (NO_DEPARTURE.code, LAYERS_UNPAIRED.code)
+        evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
