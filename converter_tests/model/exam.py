@@ -77,3 +77,12 @@ class Exam:
         """The places of the model's own outputs that hold chosen boxes, of which a file may have more or fewer."""
         final = (task for task in self.tasks if task.box_form and task.box_form.is_final and not self.decode)
         return {place for task in final for place in task.places}
+
+    def measured(self, outputs: int) -> set[int]:
+        """Return the places of the model's own outputs that have a metric, on enough inputs to go by."""
+        tasks = [task for task in self.tasks if task.kind is not TaskKind.VALUES or task.labels]
+        if not (self.decides and self.has_enough):
+            return set()
+        if self.decode:
+            return set(range(outputs)) if len(tasks) == len(self.tasks) else set()
+        return {place for task in tasks for place in task.places}

@@ -13,7 +13,7 @@ from .searcher import Searcher
 
 # These show that the quantizer is wrong, and not merely coarse. The search for the smallest failing part takes them.
 _WRONG_CONVERSION = ("layer-arithmetic", "weights-not-rounded", "output-count", "output-shape", "output-dtype")
-_OF_THE_TASK = ("task-lost", "task-in-doubt")
+_OF_THE_TASK = ("task-lost", "task-in-doubt", "noise-in-doubt")
 
 
 def is_repairable(case: Case, whole: Result) -> bool:

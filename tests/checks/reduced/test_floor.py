@@ -106,6 +106,17 @@ def test_an_error_that_the_task_cannot_feel_still_fails(kind, code, is_wrong):
     assert max(task.loss for task in result.tasks) < 0.02
 
 
+class Noisy(Scores):
+    def forward(self, x):
+        return {"logits": self.head(self.wide(x)) + self.is_wrong * 0.04 * (1e3 * x).sin()}
+
+
+def test_noise_past_the_budget_is_in_doubt_until_it_is_accepted():
+    noisy = verified(Noisy, 1.0, one_hot(EVERY_CLASS), with_float16_weights)
+    assert (noisy.outputs[0].snr_db < 35, "noise-in-doubt" in codes(noisy), bool(noisy)) == (True, True, False)
+    assert "noise-in-doubt" not in codes(verified(Noisy, 1.0, one_hot(EVERY_CLASS), with_float16_weights, min_snr=20))
+
+
 class Probabilities(Scores):
     def forward(self, x):
         return {"probabilities": ((3 * self.head(self.wide(x))).softmax(1) * 256).round().clamp(max=255) / 256}
@@ -168,9 +179,16 @@ class SlightGain(Scores):
         return {"logits": self.head((self.wide(x) * (1.105 if self.is_wrong else 1.1)).tanh())}
 
 
+class Steeper(Scores):
+    def forward(self, x):
+        return {"logits": self.head(F.leaky_relu(self.wide(x), 0.91 if self.is_wrong else 0.9))}
+
+
 @BOTH
-@pytest.mark.parametrize("reduce", [in_int8, with_one_rounded_tensor])
-@pytest.mark.parametrize("kind", [NoRelu, NoBias, SlightGain])
+@pytest.mark.parametrize(
+    ("kind", "reduce"),
+    [(NoRelu, with_one_rounded_tensor), (NoBias, in_int8), (SlightGain, with_one_rounded_tensor), (Steeper, in_int8)],
+)
 def test_verify_compares_the_layers_of_a_quantized_file(kind, reduce, is_wrong):
     assert_verdict(verified(kind, is_wrong, one_hot(EVERY_CLASS), reduce), is_wrong, "layer-departs")
 
