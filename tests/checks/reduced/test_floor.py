@@ -108,7 +108,7 @@ def test_an_error_that_the_task_cannot_feel_still_fails(kind, code, is_wrong):
 
 class Noisy(Scores):
     def forward(self, x):
-        return {"logits": self.head(self.wide(x)) + self.is_wrong * 0.04 * (1e3 * x).sin()}
+        return {"logits": self.head(self.wide(x)) + self.is_wrong * 0.1 * (1e3 * x).sin()}
 
 
 def test_noise_past_the_budget_is_in_doubt_until_it_is_accepted():
