@@ -31,6 +31,10 @@ class Hints:
     # For a model with a processor of its own: from text, image and WAV files to calls, each with its file and words.
     process: Callable[[Sequence[Path]], list[tuple[Path, str, Call]]] | None = None
     keeps_proportions: bool = False  # that processor gives images of other proportions other sizes
+    # The pixels that it makes of an image, given the size of the first one.
+    process_image: Callable[[tuple[int, int], Any], torch.Tensor] | None = None
+    reduces_labels: bool = False  # it takes 0 in a mask for no class, and 1 for the first
+    cut_inputs: Callable[[], list[Finding]] = list  # on what it has cut off the files that it has read so far
     are_generated: bool = False  # the usual calls hold made-up pictures or sounds
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False  # its outputs are rows in no fixed order

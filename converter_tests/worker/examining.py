@@ -1,28 +1,34 @@
 """The part of the build stage that sets a trained model's exam: its outputs' tasks, and their labels."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..checks.tasks.answers import first_answers
+from ..checks.tasks.answers import answer_of, first_answers
 from ..checks.tasks.choosing import Chooser, as_values
 from ..checks.tasks.embedding import FEWEST
 from ..checks.tasks.judging import Answer
 from ..compare.box_forms import CONFIDENT
 from ..core.case import Case
-from ..core.errors import UsageError, some
+from ..core.errors import CaseError, UsageError, describe, some
 from ..core.files import shown
 from ..core.finding import FindingKind, Severity
 from ..core.model_settings import Resize
-from ..core.sample import SampleKind
+from ..core.sample import Sample, SampleKind
 from ..core.task import Chosen, TaskKind
 from ..inputs.feed import Feed
-from ..inputs.images import has_own_preprocessing
+from ..inputs.images import Size, has_own_preprocessing
 from ..inputs.labels import Format, format_of
 from ..inputs.labels.classes import class_names
+from ..inputs.labels.geometry import Placement
 from ..inputs.labels.request import Request
 from ..model.decoding import Decoder
 from ..model.exam import Exam, Task
 from ..model.subject import Subject
+from ..sources.media import image_size
+
+_TELLING_BOXES = 8  # inputs with a box, from which a detector's form is told
 
 ONLY_BY_TASK = FindingKind(
     "only-by-task",
@@ -42,15 +48,22 @@ def with_exam(subject: Subject, case: Case, feed: Feed, decides: bool) -> Subjec
     names = decoder.names if decoder else subject.names
     carried = {*(subject.steps.sources.values() if subject.steps else ())}
     carried |= {place for place, name in enumerate(names) if name in feed.flat.in_objects}
-    labels = format_of(recipe.labels) if recipe.labels else None
-    chooser = Chooser(names, first, left_out=() if decoder or len(carried) == len(names) else carried)
-    tasks = chooser.choose(recipe.task, labels.tasks if labels else ())
+    labels = format_of(recipe.labels, feed.files) if recipe.labels else None
+    answer = functools.partial(_pytorchs_answer, subject, exam)
+
+    def choose(answers: Sequence[Answer]) -> list[Task]:
+        chooser = Chooser(names, answers, left_out=() if decoder or len(carried) == len(names) else carried)
+        return chooser.choose(recipe.task, labels.tasks if labels else ())
+
+    tasks = choose(first)
+    if later := _later_boxes(tasks, first, exam, answer):
+        tasks = choose([*first, *later])
     scored = next((first[0].expected[task.places[0]].size for task in tasks if task.kind is TaskKind.CLASSES), None)
     exam = replace(exam, class_names=class_names(recipe.classes, scored))
     findings = [ONLY_BY_TASK(count=len(exam.further), total=exam.inputs)] if exam.further else []
     if labels:
         task = _labelled(tasks, labels, first[0], case)
-        found, more = labels.read(_request(case, feed, task, first, exam.class_names))
+        found, more = labels.read(_request(case, feed, task, first[0], exam.class_names, answer))
         tasks[tasks.index(task)] = replace(task, labels=found, chosen=_chosen_with_labels(task))
         findings += more
     if exam.inputs * exam.rows < FEWEST:
@@ -58,6 +71,37 @@ def with_exam(subject: Subject, case: Case, feed: Feed, decides: bool) -> Subjec
     if not decides:
         tasks = [task for task in tasks if task.labels]
     return replace(subject, exam=replace(exam, tasks=tasks), findings=(*subject.findings, *findings))
+
+
+def _pytorchs_answer(subject: Subject, exam: Exam, number: int) -> Answer:
+    if number < exam.held:
+        sample = subject.samples[number]
+    else:
+        further = exam.further[number - exam.held]
+        model = subject.model.get()
+        sample = Sample("further", SampleKind.GIVEN, further.words, model.flatten(further.load()))
+        subject.require_fitting(sample)
+        try:
+            sample = replace(sample, expected=model.evaluate(sample.inputs))
+        except CaseError:
+            raise
+        except Exception as error:
+            raise UsageError(f"PyTorch cannot run the model {further.words}: {describe(error)}") from error
+    return answer_of(exam, sample, sample.expected)
+
+
+def _later_boxes(
+    tasks: Sequence[Task], first: Sequence[Answer], exam: Exam, answer: Callable[[int], Answer]
+) -> list[Answer]:
+    """Only boxes show how a detector writes them. If the first inputs have too few, return later ones with boxes."""
+    forms = [task.box_form for task in tasks if task.box_form]
+
+    def has_boxes(one: Answer) -> bool:
+        return any(len(form.read(one.expected, one.size, CONFIDENT).scores) for form in forms)
+
+    lacking = max(_TELLING_BOXES - sum(map(has_boxes, first)), 0) if forms else 0
+    later = (row for number in exam.numbers[exam.held :] for row in answer(number).rows(exam.rows))
+    return list(itertools.islice(filter(has_boxes, later), lacking))
 
 
 def _batch(subject: Subject) -> int:
@@ -83,17 +127,29 @@ def _labelled(tasks: Sequence[Task], labels: Format, first: Answer, case: Case) 
     return min(fitting, key=lambda task: (task.chosen is not Chosen.GIVEN, task.box_form is None))
 
 
-def _request(case: Case, feed: Feed, task: Task, first: Sequence[Answer], names: Sequence[str]) -> Request:
+def _request(
+    case: Case, feed: Feed, task: Task, first: Answer, names: Sequence[str], answer: Callable[[int], Answer]
+) -> Request:
     recipe = case.recipe
-    boxes = [task.box_form.read(one.expected, one.size, CONFIDENT) for one in first] if task.box_form else []
+    has_own = has_own_preprocessing(recipe, feed.reader.hints)
     return Request(
         recipe.labels,
         feed.files,
         task,
-        first[0].expected[task.places[0]],
+        first.expected[task.places[0]],
         class_names=names,
-        size=None if first[0].image is None else first[0].size,
-        # A dense model's own preprocessing keeps the whole image.
-        resize=Resize.STRETCH if has_own_preprocessing(recipe, feed.reader.hints) else recipe.resize or Resize.CROP,
-        found_classes=frozenset(kind for one in boxes for kind in one.classes.tolist()),
+        size=None if first.image is None else first.size,
+        resize=recipe.resize or Resize.CROP,
+        own_placement=functools.cache(functools.partial(_own_placement, feed)) if has_own else None,
+        predict=lambda number: answer(number).expected,
+        roots=recipe.input,
+        reduces_labels=feed.reader.hints.reduces_labels,
     )
+
+
+def _own_placement(feed: Feed, source: Size) -> Placement:
+    hints = feed.reader.hints
+    if hints.process_image:
+        return Placement.measured(source, functools.partial(hints.process_image, image_size(feed.files[0])))
+    assert hints.preprocess is not None
+    return Placement.measured(source, hints.preprocess)

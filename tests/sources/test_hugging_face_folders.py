@@ -1,15 +1,19 @@
 """Folders that `save_pretrained` wrote: ordinary ones load, and none leads to code or to another place."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from conftest import QUICK
+from scipy.io import wavfile
 
 from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import UsageError
+from converter_tests.inputs.labels.geometry import Placement
 from converter_tests.sources import HUGGING_FACE, hugging_face
 from converter_tests.sources.hugging_face import families
 
@@ -149,6 +153,53 @@ def test_a_long_line_is_cut_to_the_positions_that_the_model_has(name):
     _, _, (_, arguments) = built.hints.process([Path("long.txt")])[0]
     built.module(**arguments)
     assert arguments["input_ids"].shape == (1, tokens)
+    assert [one.data["tokens"] for one in built.hints.cut_inputs()] == ([] if name == "XLNetModel" else [tokens])
+
+
+def cut_inputs(built, *files):
+    built.hints.process(list(map(Path, files)))
+    return [(one.code, one.data["inputs"]) for one in built.hints.cut_inputs()]
+
+
+@pytest.mark.parametrize(
+    ("limit", "arguments", "is_cut"),
+    [(8, "", False), (7, "", True), (99, "(length=8)", False), (99, "(length=7)", True)],
+)
+def test_a_text_that_is_cut_is_named(limit, arguments, is_cut):
+    save(families.build("bert", {}).module, tokenizer(model_max_length=limit))
+    Path("lines.txt").write_text("the cat\nthe cat the cat the cat")
+    assert cut_inputs(load(arguments), "lines.txt") == [("text-cut", ["line 2 of lines.txt"])] * is_cut
+
+
+def test_a_prompt_that_is_cut_is_named():
+    save_llava()
+    Path("lines.txt").write_text("the cat\nthe cat the cat the cat")
+    assert cut_inputs(load("(length=9)"), "lines.txt") == [("text-cut", ["line 2 of lines.txt"])]
+
+
+def test_a_sound_that_is_cut_is_named():
+    config = transformers.ASTConfig(**SMALL, max_length=100)
+    save(transformers.ASTModel(config), transformers.ASTFeatureExtractor(max_length=100))
+    for name, samples in (("short.wav", 15_000), ("long.wav", 20_000)):
+        wavfile.write(name, 16_000, np.sin(np.arange(samples, dtype=np.float32)))
+    assert cut_inputs(load(), "short.wav", "long.wav") == [("sound-cut", ["long.wav"])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "first", "corners"),
+    [
+        ("ViT", {"size": SIZE}, (64, 32), ((0, 0), (16, 16))),
+        ("CLIP", {"size": {"shortest_edge": 16}, "crop_size": SIZE}, (64, 32), ((-8, 0), (24, 16))),
+        ("Detr", {"size": {"max_height": 16, "max_width": 16}, "pad_size": SIZE}, (32, 32), ((0, 0), (16, 8))),
+        ("Detr", {"size": {"shortest_edge": 16, "longest_edge": 64}}, (64, 32), ((0, 0), (32, 16))),
+        ("Detr", {"size": {"shortest_edge": 16, "longest_edge": 64}}, (32, 32), ((-8, 0), (24, 16))),
+        ("Owlv2", {"size": SIZE}, (64, 32), ((0, 0), (16, 8))),
+    ],
+)
+def test_labels_follow_the_processor(kind, how, first, corners):
+    save(transformers.ViTModel(transformers.ViTConfig(**VISION)), getattr(transformers, f"{kind}ImageProcessor")(**how))
+    placement = Placement.measured((64, 32), partial(load().hints.process_image, first))
+    assert (placement.start, placement.end) == corners
 
 
 @pytest.mark.parametrize(("channels", "how"), [(1, {}), (1, {"image_mean": [0.1], "image_std": [0.3]}), (4, {})])

@@ -1,6 +1,6 @@
 """Reads the right answers for the user's inputs, from the formats in which people have them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +29,13 @@ _FILES = {".yaml": YOLO, ".yml": YOLO, ".json": COCO, ".npy": ARRAYS, ".npz": AR
 _IN_FOLDERS = {".png": MASKS, ".npy": ARRAYS, ".txt": YOLO}
 
 
-def format_of(source: str | Path) -> Format:
+def format_of(source: str | Path, inputs: Collection[Path] = ()) -> Format:
     if isinstance(source, str):
         return NEXT if source == "next" else CLASSES
     if not source.is_dir():
         return _FILES.get(source.suffix.lower(), CLASSES)
-    suffixes = [Path(file).suffix.lower() for file in walk(str(source))]
+    files = set(map(Path, walk(str(source))))
+    suffixes = [file.suffix.lower() for file in files.difference(inputs) or files]  # labels may lie beside the inputs
     commonest = max(_IN_FOLDERS, key=suffixes.count)
     if commonest not in suffixes:
         raise UsageError(

@@ -10,10 +10,12 @@ from ...compare.masks import IGNORED, class_count
 from ...core.arrays import read_npy, read_npz
 from ...core.environment import stamp
 from ...core.errors import UsageError
-from ...core.files import shown, walk
+from ...core.files import shown
 from ...core.finding import Finding
 from ...core.task import TaskKind
 from ...model.exam import Labels
+from .geometry import cropped
+from .masks import VOID, meaning_of_255
 from .request import Read, Request
 
 Rows = Callable[[int], tuple[np.ndarray, str]]  # by an input's number, its array and where that is from
@@ -26,24 +28,32 @@ def read_next(request: Request) -> Read:
 
 def read(request: Request) -> Read:
     rows, findings = _rows(request)
+    are_masks = request.task.kind is TaskKind.MASKS
+    every = (array for array, _ in map(rows, range(len(request.files))) if array.dtype.kind in "iuf")
+    white = meaning_of_255(every, class_count(request.output)) if are_masks else VOID
+    placements = list(map(request.placement, request.files)) if are_masks and request.size else []
 
     def truth(number: int) -> Any:
         array, place = rows(number)
         try:
             if array.dtype.kind not in "biuf":
                 raise ValueError(f"it has dtype {array.dtype}, which is not numeric")
-            return _fitted(array, request.task.kind, request.output)
+            label = _fitted(array, request.task.kind, request.output, white)
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
+        # A mask of its image's size follows the image. Any other is taken to cover the model's input.
+        return (
+            placements[number].mask(label) if placements and label.shape[::-1] == placements[number].source else label
+        )
 
     truth(0)  # the commonest faults are every label's, and should not wait for the conversion
-    return Labels(truth, stamp([request.path])), findings
+    return Labels(truth, stamp([request.path])), [*findings, *cropped(placements)]
 
 
 def _rows(request: Request) -> tuple[Rows, list[Finding]]:
     path = request.path
     if path.is_dir():
-        files, findings = request.pair(file for file in walk(str(path)) if file.lower().endswith(".npy"))
+        files, findings = request.pair_files(".npy")
         return lambda number: (read_npy(Path(str(files[number]))), shown(str(files[number]))), findings
     arrays = read_npz(path) if path.suffix.lower() == ".npz" else {"": read_npy(path)}
     if len(arrays) > 1:
@@ -57,7 +67,7 @@ def _rows(request: Request) -> tuple[Rows, list[Finding]]:
     return lambda number: (np.asarray(table[number]), f"{shown(path)}, row {number + 1}"), []
 
 
-def _fitted(array: np.ndarray, kind: TaskKind, output: np.ndarray) -> Any:
+def _fitted(array: np.ndarray, kind: TaskKind, output: np.ndarray, white: int) -> Any:
     """Return the label in the form that its task takes."""
     misfit = ValueError(f"a label of shape {array.shape} does not fit the task {kind} of an output of {output.shape}")
     if kind is TaskKind.VALUES:
@@ -79,7 +89,7 @@ def _fitted(array: np.ndarray, kind: TaskKind, output: np.ndarray) -> Any:
         if array.squeeze().ndim != 2:
             raise misfit
         classes = class_count(output) or np.inf
-        array = np.where((array < 0) | ((array == 255) & (classes <= 255)), IGNORED, array).squeeze()
+        array = np.where(array == VOID, white, array.clip(IGNORED)).squeeze()
     else:
         if array.size != np.prod(output.shape[:-1]):
             raise misfit

@@ -39,12 +39,15 @@ class Classes:
     """Class indices by number or by name. Case, and spaces against underscores, do not matter."""
 
     def __init__(self, count: int, names: Sequence[str]) -> None:
-        self._count = count
+        self.count = count
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(names):
             # ImageNet's own list reads "n02124075 Egyptian cat" and "tabby, tabby cat".
             for synonym in (name, *re.sub(r"^(n\d{8}) ", r"\1,", name).split(",")):
                 self._indices[plain(synonym)].add(index)
+
+    def is_name(self, label: str) -> bool:
+        return plain(label) in self._indices
 
     def find(self, label: str) -> set[int]:
         """ImageNet has two classes called maillot, so a name can stand for several."""
@@ -52,14 +55,14 @@ class Classes:
         if named:
             return named
         number = re.fullmatch(r"([0-9]{1,9})(\.0*)?", label.strip())
-        return {int(number[1])} if number and int(number[1]) < self._count else set()
+        return {int(number[1])} if number and int(number[1]) < self.count else set()
 
     def require(self, label: str, place: str) -> set[int]:
         found = self.find(label)
         if found:
             return found
         hint = suggest(plain(label), self._indices) if self._indices else _NO_NAMES
-        raise UsageError(f"{place}: {label!r} is neither a class name nor an index below {self._count}.{hint}")
+        raise UsageError(f"{place}: {label!r} is neither a class name nor an index below {self.count}.{hint}")
 
 
 class Identities(Classes):

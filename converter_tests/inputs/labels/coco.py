@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,9 +16,9 @@ from ...core.errors import UsageError
 from ...core.files import MIB, digest, read_text, shown
 from ...core.task import TaskKind
 from ...model.exam import Labels
-from ..images import Frame
-from .categories import model_classes
-from .request import Read, Request, cropped, placed
+from .categories import with_model_classes
+from .geometry import Placement, cropped
+from .request import Read, Request
 
 MAX_SIZE = 512 * MIB
 _Entry = TypeVar("_Entry")
@@ -106,42 +106,45 @@ def read(request: Request) -> Read:
         by_image[annotation.image_id].append((raw, annotation))
     names, findings = request.pair(images)
     paired = [images[str(name)] for name in names]
-    frames = [_frame(request, path, file, *entry) for path, entry in zip(request.files, paired, strict=True)]
-    each = [(by_image[image.id], frame) for (_, image), frame in zip(paired, frames, strict=True)]
+    placements = [_placement(request, path, file, *entry) for path, entry in zip(request.files, paired, strict=True)]
+    each = [(by_image[image.id], placement) for (_, image), placement in zip(paired, placements, strict=True)]
     truths: list[Any]
     if request.task.kind is TaskKind.BOXES:
-        categories = [file.decode(raw, _Category) for raw in file.lists.categories]
-        classes = model_classes(request, {one.id: one.name for one in categories})
-        truths = [placed(_boxes(file, annotations, classes), frame) for annotations, frame in each]
+        listed = (file.decode(raw, _Category) for raw in file.lists.categories)
+        categories = {one.id: one.name for one in listed}
+        annotated = {one.category_id for annotations in by_image.values() for _, one in annotations}
+        boxes = [placement.boxes(_boxes(file, annotations, categories)) for annotations, placement in each]
+        truths, on_classes = with_model_classes(request, boxes, categories, annotated & categories.keys())
+        findings += on_classes
     else:
-        truths = [_points(file, annotations, frame, request.output) for annotations, frame in each]
-    stamp = digest([[one for _, one in annotations] for annotations, _ in each], frames)
+        truths = [_points(file, annotations, placement, request.output) for annotations, placement in each]
+    stamp = digest([[one for _, one in annotations] for annotations, _ in each], placements)
     labels = Labels(truths.__getitem__, stamp, are_points=request.task.kind is TaskKind.VALUES)
-    return labels, [*findings, *cropped(frames)]
+    return labels, [*findings, *cropped(placements)]
 
 
-def _frame(request: Request, path: Path, file: _File, raw: msgspec.Raw, image: _Image) -> Frame:
+def _placement(request: Request, path: Path, file: _File, raw: msgspec.Raw, image: _Image) -> Placement:
     stated = (round(image.width), round(image.height)) if image.width > 0 and image.height > 0 else None
-    frame = request.frame(path, stated)
-    if stated and stated != frame.source:
-        sizes = "{}x{}, and not {}x{}".format(*frame.source, *stated)
+    placement = request.placement(path, stated)
+    if stated and stated != placement.source:
+        sizes = "{}x{}, and not {}x{}".format(*placement.source, *stated)
         raise file.error(raw, f"{shown(path)} is {sizes}, so its labels would lie elsewhere")
-    return frame
+    return placement
 
 
-def _boxes(file: _File, annotations: Annotations, classes: dict[int, int]) -> Boxes:
+def _boxes(file: _File, annotations: Annotations, categories: Collection[int]) -> Boxes:
     for raw, one in annotations:
         if len(one.bbox) != 4 or min(one.bbox[2:]) < 0:
             raise file.error(raw, "its bbox must be a left, a top, a width and a height")
-        if one.category_id not in classes:
+        if one.category_id not in categories:
             raise file.error(raw, f"no category has the id {one.category_id}")
     table = np.array([one.bbox for _, one in annotations], float).reshape(-1, 4)
     corners = np.hstack([table[:, :2], table[:, :2] + table[:, 2:]])
-    boxes = Boxes.of(corners, np.array([classes[one.category_id] for _, one in annotations]))
+    boxes = Boxes.of(corners, np.array([one.category_id for _, one in annotations]))
     return replace(boxes, crowds=np.array([bool(one.iscrowd) for _, one in annotations], bool))
 
 
-def _points(file: _File, annotations: Annotations, frame: Frame, output: np.ndarray) -> np.ndarray | None:
+def _points(file: _File, annotations: Annotations, placement: Placement, output: np.ndarray) -> np.ndarray | None:
     """Return x and y of each point, with NaN for one that is not labelled or not in the input."""
     if annotations and not any(one.keypoints for _, one in annotations):
         raise file.error(
@@ -162,6 +165,6 @@ def _points(file: _File, annotations: Annotations, frame: Frame, output: np.ndar
             f"shape {output.shape}. If that holds heat maps, turn them into points with --decode",
         )
     table = np.reshape(annotation.keypoints, (count, 3))
-    points = frame.place(table[:, :2])
-    is_seen = (table[:, 2] > 0) & ((points >= 0) & (points <= frame.size)).all(axis=1)
+    points = placement.points(table[:, :2])
+    is_seen = (table[:, 2] > 0) & ((points >= 0) & (points <= placement.size)).all(axis=1)
     return np.where(is_seen[:, None], points, np.nan)

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import UsageError, some
 from ...core.files import digest, shown
+from ...core.finding import Finding
 from ...core.task import TaskKind
 from ...model.exam import Labels
 from .classes import Classes, Identities
-from .request import LABELS_UNUSED, Read, Request
+from .folders import identities, read_folders
+from .request import Read, Request
 from .table import read_table
 
 
@@ -19,21 +20,19 @@ def read(request: Request) -> Read:
     files = request.files
     is_embedding = request.task.kind is TaskKind.EMBEDDING
     classes = Identities() if is_embedding else Classes(max(request.output.size, 2), request.class_names)
-    findings = []
-    if request.source == "folder":
-        found = [classes.require(file.parent.name, shown(file)) for file in files]
+    findings: list[Finding] = []
+    if request.source == "folder" and is_embedding:
+        found = list(map(classes.find, identities(request)))
+    elif request.source == "folder":
+        found, findings = read_folders(request, classes)
     elif request.source == "filename" and is_embedding:  # alice_02.png
         found = [classes.require(re.sub(r"[\s_.(-]+[0-9]*\)?$", "", file.stem), shown(file)) for file in files]
     elif request.source == "filename":
         found = [_from_name(file, classes) for file in files]
     else:
         table = read_table(request.path, classes, files)
-        absent = [shown(file) for file in files if file not in table.labels]
-        if absent:
-            raise UsageError(f"{shown(request.path)} has no label for {some(absent)}")
         found = [table.labels[file] for file in files]
-        if table.unused:
-            findings.append(LABELS_UNUSED(shown(request.path), count=len(table.unused), rows=table.unused[:50]))
+        findings = request.unused(table.unused)
     if request.output.size == 1:  # one score, for the second of two classes
         return Labels(lambda number: np.array([1 in found[number]]), digest(found)), findings
     return Labels(found.__getitem__, digest(found)), findings

@@ -1,31 +1,26 @@
 """What every reader of labels gets, and the steps that several share."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from ...compare.average_precision import Boxes
+from ...compare.box_forms import Outputs
 from ...core.errors import UsageError, some
-from ...core.files import shown
+from ...core.files import shown, walk
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.model_settings import Resize
 from ...model.exam import Labels, Task
 from ...sources.media import image_size
-from ..images import Frame, Size
-from .classes import name_key
+from ..images import Size
+from .geometry import Placement
+from .pairing import Pairing
 
 Read = tuple[Labels, list[Finding]]
 
 LABELS_UNUSED = FindingKind(
     "labels-unused", Severity.UNCHECKED, "{count} of the labels in {subject}, which name no input: {rows:5}"
-)
-LABELS_CROPPED = FindingKind(
-    "labels-cropped",
-    Severity.UNCHECKED,
-    "what the crop cuts off {count} of the images; --resize letterbox and stretch keep all of an image",
 )
 
 
@@ -38,63 +33,45 @@ class Request:
     class_names: Sequence[str] = ()  # the model's
     size: Size | None = None  # of the model's input, if that is an image
     resize: Resize = Resize.CROP
-    found_classes: frozenset[int] = frozenset()  # those of the boxes that PyTorch finds in the first inputs
+    own_placement: Callable[[Size], Placement] | None = None  # by an image's size, if the model has a preprocessing
+    predict: Callable[[int], Outputs] | None = None  # PyTorch's outputs, by an input's number
+    roots: Sequence[Path] = ()  # as --input gives them
+    reduces_labels: bool = False  # the model's processor takes 0 in a mask for no class, and 1 for the first
 
     @property
     def path(self) -> Path:
         return Path(self.source)
 
-    def frame(self, file: Path, stated: Size | None = None) -> Frame:
+    def placement(self, file: Path, stated: Size | None = None) -> Placement:
         """An array is taken to be its whole image, at the size that the labels state."""
         if self.size is None:
             raise UsageError(f"{shown(self.source)} labels places in images, but the model takes no image")
         if file.suffix.lower() in (".npy", ".npz"):
-            return Frame(stated or self.size, self.size, Resize.STRETCH)
-        return Frame(image_size(file), self.size, self.resize)
+            return Placement.fitted(stated or self.size, self.size, Resize.STRETCH)
+        source = image_size(file)
+        return self.own_placement(source) if self.own_placement else Placement.fitted(source, self.size, self.resize)
 
     def pair(self, names: Iterable[str], complete: bool = True) -> tuple[list[str | None], list[Finding]]:
-        """Return the name that is most like each input's path, whatever their suffixes, and report the others."""
+        """Return the name that stands for each input, whatever their suffixes, and report the others."""
         names = list(names)
-        by_stem = defaultdict(list)
-        for name in names:
-            by_stem[_parts(name)[0]].append(name)
-        paired = [self._closest(file, by_stem[_parts(str(file))[0]]) for file in self.files]
-        owners: dict[str, Path] = {}
-        for file, found in zip(self.files, paired, strict=True):
-            if found is not None and owners.setdefault(found, file) != file:
-                raise UsageError(
-                    f"{shown(self.source)}: {found} could belong to {shown(owners[found])} or to {shown(file)}"
-                )
-        absent = [shown(file) for file, found in zip(self.files, paired, strict=True) if found is None]
-        if absent and (complete or not owners):
-            raise UsageError(f"{shown(self.source)} has no label for {some(absent)}")
-        unused = [name for name in names if name not in owners]
-        return paired, [LABELS_UNUSED(shown(self.source), count=len(unused), rows=unused[:50])] if unused else []
+        pairing = Pairing(self.path, names)
+        paired = pairing.pair(self.files)
+        absent = [file for file, fitting in paired.items() if not fitting]
+        if absent and (complete or len(absent) == len(paired)):
+            raise pairing.refusal(absent)
+        for file, fitting in paired.items():
+            if len(fitting) > 1:
+                raise UsageError(f"{shown(self.source)}: the label of {shown(file)} could be any of {some(fitting)}")
+        found = [next(iter(paired[file]), None) for file in self.files]
+        used = set(found)
+        return found, self.unused([name for name in names if name not in used])
 
-    def _closest(self, file: Path, names: Sequence[str]) -> str | None:
-        own = _parts(str(file))
-        likeness = [sum(a == b for a, b in zip(own, _parts(name), strict=False)) for name in names]
-        best = [name for name, like in zip(names, likeness, strict=True) if like == max(likeness)]
-        if len(best) > 1:
-            raise UsageError(f"{shown(self.source)}: the label of {shown(file)} could be any of {some(best)}")
-        return best[0] if best else None
+    def pair_files(self, suffix: str, complete: bool = True) -> tuple[list[Path | None], list[Finding]]:
+        """Return each input's file in the folder of labels, and report the others."""
+        files = (Path(file).relative_to(self.path) for file in walk(str(self.path)) if file.lower().endswith(suffix))
+        # Labelling tools leave their list of classes among the labels.
+        names, findings = self.pair((str(file) for file in files if file.name != "classes.txt"), complete)
+        return [self.path / name if name else None for name in names], findings
 
-
-def _parts(name: str) -> tuple[str, ...]:
-    """Return a path's stem, and then its folders from the innermost."""
-    path = PurePosixPath(name_key(name))
-    return path.stem, *path.parent.parts[::-1]
-
-
-def cropped(frames: Iterable[Frame]) -> list[Finding]:
-    count = sum(frame.loses_edges for frame in frames)
-    return [LABELS_CROPPED(count=count)] if count else []
-
-
-def placed(boxes: Boxes, frame: Frame) -> Boxes:
-    """Return an image's boxes as they lie in the model's input. Those that a crop cuts away are left out."""
-    corners = frame.place(boxes.corners.reshape(-1, 2, 2))
-    if frame.loses_edges:
-        corners = corners.clip(0, frame.size)
-    is_left = np.logical_or((corners[:, 1] > corners[:, 0]).all(axis=1), not frame.loses_edges)
-    return replace(boxes, corners=corners.reshape(-1, 4)).only(is_left)
+    def unused(self, rows: Sequence[str]) -> list[Finding]:
+        return [LABELS_UNUSED(shown(self.source), count=len(rows), rows=list(rows[:50]))] if rows else []

@@ -2,14 +2,14 @@
 
 import csv
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import UsageError, some
 from ...core.files import INPUT_SUFFIXES, MIB, read_text, shown
 from .classes import Classes, name_key, plain
+from .pairing import Pairing
 
 _MAX_LINE = 10_000
 _LABEL_TITLES = (
@@ -23,6 +23,8 @@ _LABEL_TITLES = (
 _INDEX_TITLES = ("", "index", "unnamed: 0")  # as pandas writes its row numbers
 _NUMBER = re.compile(r"[-\d.]+")
 _SUFFIX = "|".join(map(re.escape, INPUT_SUFFIXES))
+_QUOTED = re.compile(r'(?<![^\n,;\t|]) *+"((?:[^"]++|"")*+)"(?![^\n,;\t| ])')  # a whole cell
+_RECORD = re.compile(rf"(?:{_QUOTED.pattern}|[^\n])*+\n")  # a line, and the next ones while a quoted cell goes on
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,18 @@ class Table:
     unused: list[str]  # the rows that name none of the inputs, in words
 
 
+def _records(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each row's text, with the number of its first line."""
+    number = 1
+    for match in _RECORD.finditer(read_text(path, 16 * MIB) + "\n"):
+        yield number, match[0].removesuffix("\n")
+        number += match[0].count("\n")
+
+
 def _rows(path: Path) -> Iterator[_Row]:
-    for number, line in enumerate(read_text(path, 16 * MIB).split("\n"), 1):
+    for number, record in _records(path):
         place = f"{shown(path)}, line {number}"
-        line = line.replace("\u00a0", " ").strip(" ")
+        line = record.replace("\u00a0", " ").replace("\n", " ").strip(" ")
         if len(line) > _MAX_LINE:
             raise UsageError(f"{place}: longer than the limit of {_MAX_LINE} characters")
         is_comment = line.lstrip().startswith("#")
@@ -51,12 +61,15 @@ def _rows(path: Path) -> Iterator[_Row]:
         if not line.strip():
             continue
         # The separator is whatever follows the file's name, so that a label may hold commas or spaces.
-        after_name = re.search(rf"""(?:{_SUFFIX})["']? *([,;\t|])(?!$(?<=\t))""", line, re.IGNORECASE)
-        spaced = not after_name and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE)
+        bare = _QUOTED.sub(lambda cell: '".png"' if cell[1].lower().endswith(INPUT_SUFFIXES) else '""', line)
+        after_name = re.search(rf"""(?:{_SUFFIX})["']? *([,;\t|])(?!$(?<=\t))""", bare, re.IGNORECASE)
+        spaced = (
+            not after_name and bare == line and re.fullmatch(rf"(.+?(?:{_SUFFIX})) +(.+)", line.strip(), re.IGNORECASE)
+        )
         if spaced:
             yield _Row(number, place, list(spaced.groups()), " ", is_comment)
             continue
-        marks = (mark for text in (line.strip(), line) for mark in "\t;,|" if mark in text)
+        marks = (mark for text in (bare.strip(), bare) for mark in "\t;,|" if mark in text)
         separator = after_name[1] if after_name else next(marks, " ")
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         yield _Row(number, place, [cell.strip() for cell in cells], separator, is_comment)
@@ -90,49 +103,49 @@ def _titles(header: _Row | None, row: _Row) -> list[str]:
 
 
 def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
-    by_name: dict[str, list[Path]] = defaultdict(list)
-    for file in files:
-        for start in range(len(file.parts)):
-            name = name_key("/".join(file.parts[start:]).replace("//", "/"))
-            for key in {name, name.removesuffix(file.suffix.casefold())}:
-                by_name[key].append(file)
+    known = {name_key(name) for file in files for name in (file.name, file.stem)}
     rows = [row for row in _rows(path) if any(row.cells)]
     filled = {column for row in rows for column, cell in enumerate(row.cells) if cell and not row.is_comment}
-    table: dict[Path, set[int]] = {}
-    unused: list[str] = []
+    naming: list[tuple[_Row, int, list[str]]] = []  # rows with an input's name, each with its column and the titles
+    unused: dict[int, str] = {}
     header: _Row | None = None
     for row in rows:
         titles = _titles(header, row)
-        at = None if row.is_comment else _name_column(row, titles, by_name)
-        if at is None:
-            if not table and _is_header(row, header, classes):
-                header = row
-            is_titles = header is not None and row.cells == header.cells and not _has_one_label(row, classes)
-            if not is_titles and not row.is_comment:
-                name = next((cell for cell in row.cells if name_key(cell).endswith(INPUT_SUFFIXES)), row.cells[0])
-                unused.append(f"line {row.number} ({name})")
+        at = None if row.is_comment else _name_column(row, titles, known)
+        if at is not None:
+            naming.append((row, at, titles))
             continue
-        matching = by_name[name_key(row.cells[at])]
-        if len(matching) > 1:
-            raise UsageError(
-                f"{row.place}: {row.cells[at]} could be any of {some(map(shown, matching))}; add its folder"
-            )
+        if not naming and _is_header(row, header, classes):
+            header = row
+        is_titles = header is not None and row.cells == header.cells and not _has_one_label(row, classes)
+        if not is_titles and not row.is_comment:
+            unused[row.number] = next((one for one in row.cells if one.lower().endswith(INPUT_SUFFIXES)), row.cells[0])
+    pairing = Pairing(path, (row.cells[at] for row, at, _ in naming), any_suffix=False)
+    owners = {name: file for file, names in pairing.pair(files).items() for name in names}
+    table: dict[Path, set[int]] = {}
+    for row, at, titles in naming:
+        name = row.cells[at]
+        if name not in owners:
+            unused[row.number] = name
+            continue
         if at < len(titles) and sum(map(bool, titles)) > 1:
             label = _under_titles(row, at, titles, classes)
         else:
             label = _beside_name(row, at, filled, classes)
-        if table.setdefault(matching[0], label) != label:
-            raise UsageError(f"{row.place}: {row.cells[at]} already has another label")
-    return Table(table, unused)
+        if table.setdefault(owners[name], label) != label:
+            raise UsageError(f"{row.place}: {name} gives {shown(owners[name])} another label than an earlier row does")
+    if absent := [file for file in files if file not in table]:
+        raise pairing.refusal(absent)
+    return Table(table, [f"line {number} ({name})" for number, name in sorted(unused.items())])
 
 
-def _name_column(row: _Row, titles: Sequence[str], by_name: dict[str, list[Path]]) -> int | None:
-    keys = list(map(name_key, row.cells))
+def _name_column(row: _Row, titles: Sequence[str], known: Collection[str]) -> int | None:
+    keys = [name_key(cell).rpartition("/")[2] for cell in row.cells]
     columns = [column for column, key in enumerate(keys) if key.endswith(INPUT_SUFFIXES)]
     if not columns:  # a name without its suffix may look just like a label or a row's number
         taken = {column for column, title in enumerate(titles) if plain(title) in (*_LABEL_TITLES, *_INDEX_TITLES)}
         columns = [column for column in range(len(keys)) if column not in taken or len(taken) == len(titles)]
-    return next((column for column in columns if keys[column] in by_name), None)
+    return next((column for column in columns if keys[column] in known), None)
 
 
 def _require(row: _Row, at: int, column: int | None, classes: Classes) -> set[int]:

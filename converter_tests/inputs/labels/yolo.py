@@ -1,22 +1,27 @@
-"""YOLO's labels: a text file for each image, and a ``data.yaml`` that names the classes."""
+"""YOLO's labels: a text file for each image, and a ``data.yaml`` that describes the set."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import yaml
 
 from ...compare.average_precision import Boxes
+from ...compare.box_forms import Outputs
 from ...core.errors import UsageError
-from ...core.files import digest, read_text, shown, walk
-from ...core.finding import FindingKind, Severity
+from ...core.files import digest, read_text, shown
+from ...core.finding import Finding, FindingKind, Severity
 from ...core.yaml_files import read_nodes
 from ...model.exam import Labels
-from .categories import model_classes
-from .request import Read, Request, cropped, placed
+from .categories import with_model_classes
+from .geometry import Placement, cropped
+from .readings import SAME_OBJECT, choose, detections
+from .request import Read, Request
 
 _NESTING = 8
+_MOST_CLASSES = 100_000
 _SLACK = 0.05  # by which rounding and sloppy tools take a coordinate out of [0, 1]
 
 NO_LABEL_FILE = FindingKind(
@@ -24,48 +29,75 @@ NO_LABEL_FILE = FindingKind(
 )
 
 
+@dataclass(frozen=True)
+class _Row:
+    """A class, and then a box, an outline, or a box with its keypoints."""
+
+    place: str
+    kind: int
+    numbers: tuple[float, ...]
+
+
 def read(request: Request) -> Read:
+    names: dict[int, str] = {}
+    pose_length = None
     if request.path.is_dir():
-        names = None
-        texts = [file for file in walk(str(request.path)) if file.lower().endswith(".txt")]
-        paired, findings = request.pair((one for one in texts if Path(one).name != "classes.txt"), complete=False)
-        files = [Path(one) if one else None for one in paired]
+        files, findings = request.pair_files(".txt", complete=False)
     else:
-        names = _names(request.path)
-        files = list(map(_file_of, request.files))
-        findings = []
+        names, pose_length = _described(request.path)
+        files, findings = list(map(_file_of, request.files)), []
         if not any(files):
             raise UsageError(
                 f"{shown(request.path)}: no input has a label file. That of images/a.jpg is labels/a.txt or "
                 "images/a.txt. If they lie elsewhere, give their folder to --labels"
             )
-    truths = [_boxes(file, len(names) if names else None) for file in files]
-    if names is None:
-        names = dict.fromkeys(range(1 + max(int(one.classes.max(initial=0)) for one in truths)), "")
-    classes = model_classes(request, names)
-    frames = list(map(request.frame, request.files))
-    for number, (boxes, frame) in enumerate(zip(truths, frames, strict=True)):
-        own = np.array([classes[one] for one in boxes.classes], int)
-        truths[number] = placed(replace(boxes, corners=boxes.corners * np.tile(frame.source, 2), classes=own), frame)
+    rows = [_rows(file, len(names), pose_length) if file else [] for file in files]
+    placements = list(map(request.placement, request.files))
+    are_poses, on_poses = (True, []) if pose_length else _are_poses(request, rows, placements)
+    truths = [_boxes(own, are_poses, placement) for own, placement in zip(rows, placements, strict=True)]
+    names = names or dict.fromkeys(range(1 + max((row.kind for own in rows for row in own), default=0)), "")
+    truths, on_classes = with_model_classes(request, truths, names, names.keys())
     empty = [shown(image) for image, file in zip(request.files, files, strict=True) if file is None]
     findings += [NO_LABEL_FILE(count=len(empty), files=empty[:50])] if empty else []
     stamp = digest([(one.corners.tobytes(), one.classes.tobytes()) for one in truths])
-    return Labels(truths.__getitem__, stamp), [*findings, *cropped(frames)]
+    return Labels(truths.__getitem__, stamp), [*findings, *on_poses, *on_classes, *cropped(placements)]
 
 
-def _names(path: Path) -> dict[int, str]:
-    """Nothing else in the file is read, least of all the script under `download`."""
+def _described(path: Path) -> tuple[dict[int, str], int | None]:
+    """Return the classes, and how many numbers a pose has. Nothing else is read, least of all the `download` script."""
     root = read_nodes(path, _NESTING)
     entries = {str(key.value): value for key, value in root.value} if isinstance(root, yaml.MappingNode) else {}
-    names = entries.get("names")
-    if isinstance(names, yaml.SequenceNode) and names.value:
-        return dict(enumerate(str(node.value) for node in names.value))
-    if isinstance(names, yaml.MappingNode) and names.value:
-        by_number = {str(key.value): str(node.value) for key, node in names.value}
-        if by_number.keys() == set(map(str, range(len(names.value)))):
-            return {int(number): name for number, name in by_number.items()}
-    line = (names.start_mark.line if names else 0) + 1
-    raise UsageError(f"{shown(path)}, line {line}: expected `names`, with a list of classes or their numbers from 0")
+
+    def expected(key: str, words: str) -> UsageError:
+        line = entries[key].start_mark.line + 1 if key in entries else 1
+        return UsageError(f"{shown(path)}, line {line}: expected `{key}`, with {words}")
+
+    count = _count(entries.get("nc"))
+    names = _names(entries["names"]) if "names" in entries else dict.fromkeys(range(count), "")
+    if "nc" in entries and (not count or (names and count != len(names))):
+        raise expected("nc", f"the number of classes, which is {len(names)} in `names`" if names else "a number")
+    if not names:
+        raise expected("names", "a list of classes or their numbers from 0; or `nc`, with how many there are")
+    if "kpt_shape" not in entries:
+        return names, None
+    shape = list(map(_count, entries["kpt_shape"].value)) if isinstance(entries["kpt_shape"], yaml.SequenceNode) else []
+    if shape[1:] not in ([2], [3]) or not shape[0]:
+        raise expected("kpt_shape", "the number of keypoints and 2 or 3 values for each, such as [17, 3]")
+    return names, 4 + math.prod(shape)
+
+
+def _count(node: yaml.Node | None) -> int:
+    """Return 0 for anything that is not a count."""
+    text = node.value if isinstance(node, yaml.ScalarNode) else ""
+    return int(text) if text.isdecimal() and float(text) <= _MOST_CLASSES else 0
+
+
+def _names(node: yaml.Node) -> dict[int, str]:
+    if isinstance(node, yaml.SequenceNode):
+        return dict(enumerate(str(item.value) for item in node.value))
+    by_number = {str(key.value): str(name.value) for key, name in node.value} if node.id == "mapping" else {}
+    is_whole = by_number.keys() == set(map(str, range(len(by_number))))
+    return {number: by_number[str(number)] for number in range(len(by_number))} if is_whole else {}
 
 
 def _file_of(image: Path) -> Path | None:
@@ -76,32 +108,67 @@ def _file_of(image: Path) -> Path | None:
     return next((one for one in candidates if one.is_file()), None)
 
 
-def _boxes(file: Path | None, classes: int | None) -> Boxes:
-    """Return the boxes in shares of the image."""
-    lines = read_text(file).split("\n") if file else []
-    rows = [
-        _row(line.split(), classes, f"{shown(str(file))}, line {number}")
-        for number, line in enumerate(lines, 1)
-        if line.strip() and not line.lstrip().startswith("#")
-    ]
-    table = np.array(rows, float).reshape(-1, 5)
-    return Boxes.of(table[:, 1:], table[:, 0])
+def _rows(file: Path, classes: int, pose_length: int | None) -> list[_Row]:
+    rows = []
+    for number, words in enumerate(map(str.split, read_text(file).split("\n")), 1):
+        if not words or words[0].startswith("#"):
+            continue
+        place = f"{shown(file)}, line {number}"
+        try:
+            kind, *numbers = map(float, words)
+        except ValueError:
+            line = " ".join(words)[:80]
+            raise UsageError(f"{place}: expected numbers with spaces between them, not {line!r}") from None
+        if pose_length not in (None, len(numbers)):
+            raise UsageError(f"{place}: `kpt_shape` asks for a class and {pose_length} numbers, not {len(numbers)}")
+        if not (kind.is_integer() and 0 <= kind < (classes or _MOST_CLASSES)):
+            raise UsageError(f"{place}: {words[0]} is not a class's number" + (f" below {classes}" if classes else ""))
+        rows.append(_Row(place, int(kind), tuple(numbers)))
+    return rows
 
 
-def _row(words: list[str], classes: int | None, place: str) -> list[float]:
-    try:
-        kind, *numbers = map(float, words)
-    except ValueError:
-        raise UsageError(f"{place}: expected numbers with spaces between them, not {' '.join(words)[:80]!r}") from None
+def _are_poses(
+    request: Request, rows: Sequence[Sequence[_Row]], placements: Sequence[Placement]
+) -> tuple[bool, list[Finding]]:
+    """Without a `kpt_shape`, long rows may be poses or outlines. The poses of a set all have one length."""
+    every = [row.numbers for own in rows for row in own]
+    length = len(every[0]) if len(set(map(len, every))) == 1 else 0
+    if length <= 5:
+        return False, []
+    has_visibility = length % 3 == 1 and all(set(numbers[6::3]) <= {0, 1, 2} for numbers in every)
+    if length % 2:
+        return length % 3 == 1, []
+    if has_visibility and any(2 in numbers[6::3] for numbers in every):
+        return True, []
+    if any(min(numbers) < -_SLACK for numbers in every):  # as a keypoint that is not labelled is marked
+        return True, []
+
+    def fit(number: int, outputs: Outputs, are_poses: bool) -> np.ndarray:
+        truths = (_boxes(rows[number], one, placements[number]) for one in (are_poses, not are_poses))
+        own, other = (detections(request, outputs, true)[1].max(axis=1, initial=0) for true in truths)
+        return np.asarray((own >= other)[np.maximum(own, other) >= SAME_OBJECT])
+
+    advice = "For poses, give a data.yaml that has their `kpt_shape`"
+    return choose(request, {"as outlines": False, "as boxes with keypoints": True}, fit, advice)
+
+
+def _boxes(rows: Sequence[_Row], are_poses: bool, placement: Placement) -> Boxes:
+    """A row that is there twice counts once, as in Ultralytics."""
+    table = np.array(list(dict.fromkeys((row.kind, *_corners(row, are_poses)) for row in rows)), float).reshape(-1, 5)
+    return placement.boxes(Boxes.of(table[:, 1:] * np.tile(placement.source, 2), table[:, 0]))
+
+
+def _corners(row: _Row, is_pose: bool) -> tuple[float, float, float, float]:
+    numbers = row.numbers[:4] if is_pose else row.numbers
     if len(numbers) < 4 or len(numbers) % 2:
-        raise UsageError(f"{place}: expected a class with a centre, a width and a height, not {len(words)} numbers")
-    if not (math.isfinite(kind) and kind.is_integer() and 0 <= kind < (classes or 100_000)):
-        raise UsageError(f"{place}: {words[0]} is not a class's number" + (f" below {classes}" if classes else ""))
+        raise UsageError(
+            f"{row.place}: expected a class with a centre, a width and a height, not {len(numbers) + 1} numbers"
+        )
     if not all(-_SLACK <= number <= 1 + _SLACK for number in numbers):
-        raise UsageError(f"{place}: coordinates must be shares of the image, from 0 to 1, and not pixels")
+        raise UsageError(f"{row.place}: coordinates must be shares of the image, from 0 to 1, and not pixels")
     if len(numbers) > 4:  # an outline
-        return [kind, min(numbers[::2]), min(numbers[1::2]), max(numbers[::2]), max(numbers[1::2])]
+        return min(numbers[::2]), min(numbers[1::2]), max(numbers[::2]), max(numbers[1::2])
     x, y, width, height = numbers
     if min(width, height) < 0:
-        raise UsageError(f"{place}: the box has a negative width or height")
-    return [kind, x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        raise UsageError(f"{row.place}: the box has a negative width or height")
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2

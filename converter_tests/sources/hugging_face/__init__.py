@@ -68,6 +68,9 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
         usual_words=[words for words, _ in usual],
         process=processor.read,
         keeps_proportions=processor.keeps_proportions(),
+        process_image=processor.pixels,
+        reduces_labels=processor.reduces_labels,
+        cut_inputs=processor.cut_inputs,
         are_generated=processor.takes_media,
     )
     return Built(module, hints, findings=findings)

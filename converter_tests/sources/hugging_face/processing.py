@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from ...core.errors import UsageError, describe, suggest
 from ...core.files import shown
+from ...core.finding import Finding, FindingKind, Severity
 from ..built import Call
 from ..media import read_image, read_sentences, read_sound
 from . import samples
@@ -28,7 +29,15 @@ _LOADERS = {_TEXT: "AutoTokenizer", _IMAGE: "AutoImageProcessor", _SOUND: "AutoF
 _MEDIA = {_IMAGE: "images", _SOUND: "audio"}  # as a processor names its arguments
 _UNLIMITED = 10**9  # a tokenizer that has no limit states a larger one
 _DECODED = 4  # tokens that a decoder is given
+_SOUND_END = 0.1  # seconds, which is more than an extractor's last window may drop
 NamedTensors = dict[str, torch.Tensor]
+
+TEXT_CUT = FindingKind(
+    "text-cut", Severity.UNCHECKED, "the end of {count} of the texts, cut to {tokens} tokens: {inputs:3}"
+)
+SOUND_CUT = FindingKind(
+    "sound-cut", Severity.UNCHECKED, "the end of {count} of the sounds, cut by the model's processor: {inputs:3}"
+)
 
 
 class Processor:
@@ -40,6 +49,8 @@ class Processor:
         """`without` names arguments that the model is not to get, though its processor makes them."""
         self._module = module
         self._length = length
+        self._shapes: dict[tuple[int, int], torch.Size] = {}  # of the pixels, by an image's size
+        self._cut: dict[str, dict[str, None]] = {_TEXT: {}, _SOUND: {}}  # the user's inputs, in words
         self._arguments = list(inspect.signature(module.forward).parameters)
         unknown = set(without) - set(self._arguments)
         if unknown:
@@ -70,14 +81,27 @@ class Processor:
     def takes_media(self) -> bool:
         return bool(self._tools.keys() & _MEDIA.keys())
 
+    @property
+    def reduces_labels(self) -> bool:
+        return bool(getattr(self._tools.get(_IMAGE), "do_reduce_labels", False))
+
     def keeps_proportions(self) -> bool:
-        if _IMAGE not in self._tools:
-            return False
-        images = [Image.new(image_mode(self._module), size) for size in ((96, 64), (64, 96))]
-        return len({one["pixel_values"].shape for one in self._pixels(images)}) > 1
+        return _IMAGE in self._tools and self._shape((96, 64)) != self._shape((64, 96))
+
+    def pixels(self, first: tuple[int, int], image: Image.Image) -> torch.Tensor:
+        """Return what the model gets of an image, among inputs whose first image has the size `first`."""
+        (tensors,) = self._pixels([self._like_first(first, image)])
+        return tensors["pixel_values"]
+
+    def cut_inputs(self) -> list[Finding]:
+        texts, sounds = list(self._cut[_TEXT]), list(self._cut[_SOUND])
+        findings = [SOUND_CUT(count=len(sounds), inputs=sounds[:50])] if sounds else []
+        if texts:
+            findings.append(TEXT_CUT(count=len(texts), tokens=self._length or self._most_tokens(), inputs=texts[:50]))
+        return findings
 
     def built_in(self) -> list[tuple[str, Call]]:
-        calls = self._calls({})
+        calls, _ = self._calls({})
         return [(f"on built-in input {number}", call) for number, call in enumerate(calls, 1)]
 
     def read(self, files: Sequence[Path]) -> list[tuple[Path, str, Call]]:
@@ -95,31 +119,34 @@ class Processor:
                 item = read_image(file) if kind == _IMAGE else read_sound(file, self._tools[kind].sampling_rate)
                 found = {shown(file): item}
             items.setdefault(kind, []).extend(found.values())
-            origins.setdefault(kind, []).extend((file, f"on {words}") for words in found)
+            origins.setdefault(kind, []).extend((file, words) for words in found)
             if len(items[kind]) > MAX_EXAMPLES:
                 raise UsageError(f"{shown(file)} takes the inputs past the limit of {MAX_EXAMPLES} examples")
+        calls, cut = self._calls(items)
+        for kind, is_cut in ((_TEXT, cut.__contains__), (_SOUND, self._loses_end)):
+            read = zip(origins.get(kind, ()), items.get(kind, ()), strict=True)
+            self._cut[kind] |= dict.fromkeys(words for (_, words), item in read if is_cut(item))
         longest = max(origins.values(), key=len)
-        pairs = zip(longest, self._calls(items), strict=False)
-        return [(file, words, call) for (file, words), call in pairs]
+        return [(file, f"on {words}", call) for (file, words), call in zip(longest, calls, strict=False)]
 
-    def _calls(self, given: dict[str, list[Any]]) -> list[Call]:
+    def _calls(self, given: dict[str, list[Any]]) -> tuple[list[Call], set[str]]:
+        """Return the calls, and the sentences that were cut."""
         items = {kind: given.get(kind) or self._samples(kind) for kind in self._tools}
         if _IMAGE in items:
-            items[_IMAGE] = self._alike(items[_IMAGE])
-        columns = []
-        if self._in_text:
-            columns.append(self._prompts(items.pop(_TEXT), {kind: items.pop(kind) for kind in self._in_text}))
-        steps: dict[str, Callable[[list[Any]], Iterable[NamedTensors]]] = {
-            _TEXT: self._tokens,
-            _IMAGE: self._pixels,
-            _SOUND: self._features,
-        }
+            items[_IMAGE] = [self._like_first(items[_IMAGE][0].size, image) for image in items[_IMAGE]]
+        columns: list[list[NamedTensors]] = []
+        cut: list[str] = []
+        if _TEXT in items:
+            sentences, media = items.pop(_TEXT), {kind: items.pop(kind) for kind in self._in_text}
+            texts, cut = self._prompts(sentences, media) if media else self._tokens(sentences)
+            columns.append(texts)
+        steps: dict[str, Callable[[list[Any]], Iterable[NamedTensors]]] = {_IMAGE: self._pixels, _SOUND: self._features}
         columns += [list(steps[kind](items[kind])) for kind in items]
         merged = [
             {key: value for part in (*row, self._decoder_ids()) for key, value in part.items()}
             for row in _side_by_side(columns)
         ]
-        return [((), {name: one[name] for name in self._arguments if name in one}) for one in merged]
+        return [((), {name: one[name] for name in self._arguments if name in one}) for one in merged], set(cut)
 
     def _samples(self, kind: str) -> list[Any]:
         if kind == _SOUND:
@@ -131,28 +158,31 @@ class Processor:
         limits = (most_tokens(self._module), stated if 0 < stated < _UNLIMITED else None)
         return min((int(limit) for limit in limits if limit), default=None)
 
-    def _tokens(self, sentences: list[str]) -> Iterable[NamedTensors]:
+    def _tokens(self, sentences: list[str]) -> tuple[list[NamedTensors], list[str]]:
         length = self._length or self._most_tokens()
         padding = "max_length" if self._length else "longest"
         tokenizer = self._tools[_TEXT]
-        return _rows(
-            tokenizer(sentences, padding=padding, truncation=bool(length), max_length=length, return_tensors="pt")
-        )
+        whole = tokenizer(sentences, truncation=False, verbose=False)["input_ids"]
+        cut = [sentence for sentence, ids in zip(sentences, whole, strict=True) if length and len(ids) > length]
+        batch = tokenizer(sentences, padding=padding, truncation=bool(length), max_length=length, return_tensors="pt")
+        return _rows(batch), cut
 
-    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> list[NamedTensors]:
+    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> tuple[list[NamedTensors], list[str]]:
         rows = _side_by_side([sentences, *media.values()])
         arguments = [_MEDIA[kind] for kind in media]
         items = [dict(zip(arguments, row[1:], strict=True)) for row in rows]
         return self._prompter.tensors([row[0] for row in rows], items, self._length, self._most_tokens())
 
-    def _alike(self, images: list[Image.Image]) -> list[Image.Image]:
-        """Return the images with the model's channels, and at one size if its processor keeps their proportions."""
-        mode = image_mode(self._module)
-        images = [image.convert(mode) for image in images]
-        by_size = {image.size: image for image in images}
-        if len({one["pixel_values"].shape for one in self._pixels(list(by_size.values()))}) == 1:
-            return images
-        return [ImageOps.fit(image, images[0].size) for image in images]
+    def _like_first(self, first: tuple[int, int], image: Image.Image) -> Image.Image:
+        """Return the image with the model's channels, and at the first one's size if it would get another shape."""
+        image = image.convert(image_mode(self._module))
+        return image if self._shape(image.size) == self._shape(first) else ImageOps.fit(image, first)
+
+    def _shape(self, size: tuple[int, int]) -> torch.Size:
+        if size not in self._shapes:
+            (tensors,) = self._pixels([Image.new(image_mode(self._module), size)])
+            self._shapes[size] = tensors["pixel_values"].shape
+        return self._shapes[size]
 
     def _pixels(self, images: list[Image.Image]) -> Iterable[NamedTensors]:
         processor = self._tools[_IMAGE]
@@ -173,6 +203,14 @@ class Processor:
         if len({tuple(tensor.shape for tensor in one.values()) for one in alone}) == 1:
             return alone
         return _rows(extractor(sounds, sampling_rate=extractor.sampling_rate, padding=True, return_tensors="pt"))
+
+    def _loses_end(self, sound: np.ndarray) -> bool:
+        """Extractors state their limits in many ways, so see whether another ending changes anything."""
+        other = sound.copy()
+        end = other[-int(_SOUND_END * self._tools[_SOUND].sampling_rate) :]
+        end += np.random.default_rng(0).uniform(-0.5, 0.5, end.shape)
+        own, changed = self._features([sound, other])
+        return all(torch.equal(own[name], changed[name]) for name in own)
 
     def _decoder_ids(self) -> NamedTensors:
         if "decoder_input_ids" not in self._arguments:

@@ -29,21 +29,24 @@ class Prompter:
 
     def tensors(
         self, sentences: Sequence[str], media: Sequence[Mapping[str, Any]], length: int | None, most: int | None
-    ) -> list[dict[str, torch.Tensor]]:
-        """Return one example for each sentence, of `length` tokens, or else as long as the longest but `most`."""
+    ) -> tuple[list[dict[str, torch.Tensor]], list[str]]:
+        """Return an example for each sentence, and the sentences that were cut.
+
+        All have `length` tokens, or else as many as the longest but `most`.
+        """
         marks = [self._mark(argument, item) for argument, item in media[0].items()]
         texts = ["".join(mark for mark in marks if mark not in sentence) + sentence for sentence in sentences]
         pairs = list(zip(texts, media, strict=True))
         try:
-            if length is None:
-                longest = max(self._process(text, items)["input_ids"].shape[1] for text, items in pairs)
-                length = min(longest, most or longest)
-            return [
+            lengths = [self._process(text, items, truncation=False)["input_ids"].shape[1] for text, items in pairs]
+            length = length or min(max(lengths), most or max(lengths))
+            examples = [
                 self._process(text, items, padding="max_length", truncation=True, max_length=length)
                 for text, items in pairs
             ]
         except ValueError as error:
             raise UsageError(f"the model's processor cannot fit the text to its media: {describe(error)}") from None
+        return examples, [sentence for sentence, own in zip(sentences, lengths, strict=True) if own > length]
 
     def _process(self, text: str, items: Mapping[str, Any], **how: Any) -> dict[str, torch.Tensor]:
         media = {argument: [item] for argument, item in items.items()}
