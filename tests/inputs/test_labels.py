@@ -231,6 +231,13 @@ def test_pytorchs_answers_say_how_numbered_folders_are_meant():
     assert class_folders(folders, [2, 3, 10, 11], 12, names=names) == [4, 5, 2, 3]
 
 
+def test_named_folders_in_another_order_than_the_models_are_refused():
+    folders = ["val/ant", "val/bee", "val/cat"]
+    with pytest.raises(UsageError, match="--classes"):
+        class_folders(folders, [0, 2, 1], 3)
+    assert class_folders(folders, [0, 2, 1], 3, names=["ant", "cat", "bee"]) == [0, 2, 1]
+
+
 def test_a_split_that_lacks_a_class_takes_the_order_of_one_that_has_all():
     with pytest.raises(UsageError, match="neither a class name"):
         class_folders(["val/ant", "val/cat"], [0, 2], 3)
@@ -416,6 +423,7 @@ def test_a_table_may_have_another_machines_paths(folder):
         ([("/x/val/a.png", 1), ("/x/train/b.png", 1)], r"no label for val/b\.png.*/x/train/b\.png"),
         ([("/x/train/a.png", 1), ("/x/train/b.png", 1)], r"no label for val/a\.png"),
         ([("/x/a.png", 1), ("/y/a.png", 2), ("/x/b.png", 1)], "line 2"),
+        ([("a.png", 1), ("val/a.png", 2), ("b.png", 1)], "line 2"),
     ],
 )
 def test_paths_in_doubt_are_refused(rows, words):

@@ -26,6 +26,7 @@ def read_folders(request: Request, classes: Classes) -> tuple[list[set[int]], li
     levels = _levels(request)
     named = [level for level in levels if any(classes.is_name(folder.name) for folder in level)]
     readings: dict[str, list[set[int]]] = {}
+    is_stated = False
     for level in named or levels:
         like = f"from folders such as {shown(level[-1])}"
         for words, order in () if named else _orders(level, classes.count, request.roots):
@@ -34,6 +35,7 @@ def read_folders(request: Request, classes: Classes) -> tuple[list[set[int]], li
                 readings.setdefault(f"{like}, {words}", [{indices[folder.name]} for folder in level])
         stated = [classes.find(folder.name) for folder in level]
         if all(stated):
+            is_stated = True
             readings[f"{like}, by their {'names' if named else 'numbers'}"] = stated
     if not readings:
         for folder in (named or levels)[-1]:
@@ -43,7 +45,8 @@ def read_folders(request: Request, classes: Classes) -> tuple[list[set[int]], li
         scores = outputs[request.task.places[0]]
         return [int(scores.argmax() if scores.size > 1 else scores.item() > 0.5) in reading[number]]
 
-    return choose(request, readings, fit, "List the folders' names in the model's order, and give that to --classes")
+    advice = "List the folders' names in the model's order, and give that to --classes"
+    return choose(request, readings, fit, advice, is_guess=not is_stated)
 
 
 def _levels(request: Request) -> list[Level]:

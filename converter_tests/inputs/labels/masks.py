@@ -64,7 +64,7 @@ def meaning_of_255(masks: Iterable[np.ndarray], classes: int | None) -> int:
 def _pixels(path: Path) -> np.ndarray:
     """Return rows, columns and channels, without transparency. A palette's colours are only for the eye."""
     with open_image(path) as image:
-        pixels = np.atleast_3d(ImageOps.exif_transpose(image))
+        pixels = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
         is_void_coloured = image.mode == "P" and len(set((image.getpalette() or [])[3 * VOID :])) > 1
     if is_void_coloured:  # as in Pascal VOC, so it is not the white of a black and white mask
         pixels = np.where(pixels == VOID, IGNORED, pixels.astype(np.int32))

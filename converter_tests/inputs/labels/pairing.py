@@ -24,7 +24,7 @@ def _path(name: str) -> PurePosixPath:
 
 
 def _parts(name: str | Path) -> Parts:
-    return _path(name_key(str(name))).parts[::-1] or ("",)
+    return tuple(part for part in name_key(str(name)).split("/") if part not in ("", "."))[::-1] or ("",)
 
 
 class Pairing:
@@ -37,7 +37,7 @@ class Pairing:
         self._folders = {folder for parts in self._parts.values() for folder in parts[1:]}
         self._by_ending: dict[Parts, list[str]] = defaultdict(list)
         for name, (last, *folders) in self._parts.items():
-            for key in {last, _path(last).stem if any_suffix else last}:
+            for key in {last, os.path.splitext(last)[0] if any_suffix else last}:
                 for depth in range(len(folders) + 1):
                     self._by_ending[key, *folders[:depth]].append(name)
 
@@ -54,6 +54,16 @@ class Pairing:
                     )
         return paired
 
+    def owners(self, files: Sequence[Path]) -> dict[str, Path]:
+        """Return the input of each name that has one. A spare `a.png` beside `val/a.png` is a second name for it."""
+        endings: dict[Parts, set[Path]] = defaultdict(set)
+        for file in files:
+            own = _parts(file)
+            for length in range(1, len(own) + 1):
+                endings[own[:length]].add(file)
+        spare = {name: min(endings[parts]) for name, parts in self._parts.items() if len(endings[parts]) == 1}
+        return spare | {name: file for file, names in self.pair(files).items() for name in names}
+
     def refusal(self, absent: Sequence[Path]) -> UsageError:
         """Return the error for files that need a label and have none."""
         namesakes = self._ending_like(absent[0], 0)
@@ -63,16 +73,19 @@ class Pairing:
     def _ending_like(self, file: Path, depth: int) -> list[str]:
         """Return the names that share the file's name and so many of its folders."""
         last, *folders = _parts(file)
-        keys = ((key, *folders[:depth]) for key in (last, _path(last).stem))
+        keys = ((key, *folders[:depth]) for key in (last, os.path.splitext(last)[0]))
         return list(dict.fromkeys(name for key in keys for name in self._by_ending.get(key, ())))
 
     def _closest(self, file: Path) -> list[str]:
         for depth in reversed(range(len(_parts(file)))):
             names = self._ending_like(file, depth)
-            likeness = {name: self._likeness(name, file) for name in names if not self._is_other(name, file, depth)}
-            if likeness:
+            names = [name for name in names if not self._is_other(name, file, depth)]
+            if len(names) > 1:
+                likeness = {name: self._likeness(name, file) for name in names}
                 best = max(likeness.values())
-                return [name for name in likeness if likeness[name] == best]
+                names = [name for name in names if likeness[name] == best]
+            if names:
+                return names
         return []
 
     def _likeness(self, name: str, file: Path) -> tuple[int, bool, bool]:

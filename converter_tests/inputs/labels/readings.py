@@ -16,7 +16,7 @@ from .request import Request
 
 SAME_OBJECT = 0.5  # IoU
 _SURE_LEAD = 30  # answers that only one reading fits, after which no more inputs are run
-_LEAST_FIT = 1 / 3  # of the answers. A wrong numbering fits a few classes too, by chance
+_LEAST_FIT = 0.4  # of the answers. A wrong numbering fits a few classes too, by chance
 _Reading = TypeVar("_Reading")
 
 LABELS_READ_AS = FindingKind(
@@ -31,15 +31,16 @@ def choose(
     readings: Mapping[str, _Reading],
     fit: Callable[[int, Outputs, _Reading], Sequence[bool] | np.ndarray],
     advice: str,
+    is_guess: bool = False,
 ) -> tuple[_Reading, list[Finding]]:
     """Return the reading that PyTorch clearly bears out, or refuse. Where it has no answer, the first one stands.
 
     The keys complete "the labels are read ...". `fit` gets an input's number, PyTorch's outputs and a reading, and
-    says for each of PyTorch's answers whether that reading agrees.
+    says for each of PyTorch's answers whether that reading agrees. A lone reading is tried only if it `is_guess`.
     """
     values = list(readings.values())
     distinct = {words: one for place, (words, one) in enumerate(readings.items()) if one not in values[:place]}
-    if len(distinct) == 1 or request.predict is None:
+    if (len(distinct) == 1 and not is_guess) or request.predict is None:
         return values[0], []
     answers = 0
     shared = np.zeros((len(distinct), len(distinct)), int)  # answers that fit both of two readings
@@ -51,7 +52,7 @@ def choose(
         fitting = shared.diagonal()
         best = int(fitting.argmax())
         lead, against = np.delete([fitting[best] - shared[best], fitting - shared[best]], best, axis=1)
-        if (lead >= 2 * against + _SURE_LEAD).all() and fitting[best] >= _LEAST_FIT * answers:
+        if (lead >= 2 * against + _SURE_LEAD).all() and fitting[best] >= max(_LEAST_FIT * answers, _SURE_LEAD):
             break
     if fitting[best] < _LEAST_FIT * answers or ((against > 0) & (lead <= 2 * against)).any():
         ways = ", or ".join(f"{words} (fits {count})" for words, count in zip(distinct, fitting, strict=True))

@@ -121,7 +121,7 @@ def read_table(path: Path, classes: Classes, files: Sequence[Path]) -> Table:
         if not is_titles and not row.is_comment:
             unused[row.number] = next((one for one in row.cells if one.lower().endswith(INPUT_SUFFIXES)), row.cells[0])
     pairing = Pairing(path, (row.cells[at] for row, at, _ in naming), any_suffix=False)
-    owners = {name: file for file, names in pairing.pair(files).items() for name in names}
+    owners = pairing.owners(files)
     table: dict[Path, set[int]] = {}
     for row, at, titles in naming:
         name = row.cells[at]

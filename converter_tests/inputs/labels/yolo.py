@@ -95,7 +95,8 @@ def _count(node: yaml.Node | None) -> int:
 def _names(node: yaml.Node) -> dict[int, str]:
     if isinstance(node, yaml.SequenceNode):
         return dict(enumerate(str(item.value) for item in node.value))
-    by_number = {str(key.value): str(name.value) for key, name in node.value} if node.id == "mapping" else {}
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    by_number = {str(key.value): str(name.value) for key, name in pairs}
     is_whole = by_number.keys() == set(map(str, range(len(by_number))))
     return {number: by_number[str(number)] for number in range(len(by_number))} if is_whole else {}
 
