@@ -35,10 +35,6 @@ class Frame:
         corner = (self.size - self._scaled) / 2
         return corner if self.resize is Resize.CROP else np.floor(corner)
 
-    @property
-    def loses_edges(self) -> bool:
-        return bool((self._corner <= -1).any())
-
     def place(self, points: np.ndarray) -> np.ndarray:
         """Map x and y, along the last axis, from the image's pixels to the input's."""
         return np.asarray(points * self._scaled / self.source + self._corner)

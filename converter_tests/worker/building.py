@@ -86,7 +86,8 @@ def build(case: Case, origin: Origin, pytorch_side: Path | None = None) -> Subje
         subject = _with_calibration(subject, case, prepared)
     if task_decides or case.recipe.labels:
         subject = with_exam(subject, case, prepared.feed, task_decides)
-    return _adding(subject, [*prepared.feed.reader.findings, *_limits(subject, case, origin, prepared)])
+    reader = prepared.feed.reader
+    return _adding(subject, [*reader.findings, *reader.hints.cut_inputs(), *_limits(subject, case, origin, prepared)])
 
 
 def _adding(subject: Subject, findings: Iterable[Finding]) -> Subject:

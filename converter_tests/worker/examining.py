@@ -33,7 +33,7 @@ _TELLING_BOXES = 8  # inputs with a box, from which a detector's form is told
 ONLY_BY_TASK = FindingKind(
     "only-by-task",
     Severity.UNCHECKED,
-    "the noise and the float file on the last {count} of {total} inputs, where only the task was measured",
+    "the float file and the layers on the last {count} of {total} inputs, where only the outputs were compared",
 )
 
 
