@@ -4,7 +4,7 @@ from conftest import codes, finding, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.checks.reduced.budget_rule import judge_quantized
+from converter_tests.checks.reduced.budget_rule import Standard, judge_quantized
 from converter_tests.compare import metrics
 
 seeds = st.integers(0, 10_000)
@@ -16,7 +16,7 @@ def logits(seed=0):
 
 
 def quantized(expected, actual, budget=10.0, name="y"):
-    return judge_quantized([name], [[e] for e in expected], [[a] for a in actual], {name: budget})
+    return judge_quantized({name: Standard(budget)}, [[e] for e in expected], [[a] for a in actual])
 
 
 @given(seeds, st.floats(-100, 100))

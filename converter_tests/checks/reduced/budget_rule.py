@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ...core.finding import Finding, FindingKind, Severity
 from ...core.result import OutputResult
 from ..differences import Judgement, figures_of, finding_of, wrong_count
 from .integers import integer_fault
-from .noise import Noise
+from .noise import CHANNELS_NOISY, INPUTS_NOISY, Noise
 
 SNR_UNDER_BUDGET = FindingKind(
     "snr-under-budget",
@@ -41,21 +41,36 @@ TOP_CLASS_CLIPPED = FindingKind(
 )
 
 
+NOISE_IN_DOUBT = FindingKind(
+    "noise-in-doubt",
+    Severity.BLIND,
+    "{noise}. Its task's metric may not feel that, but an app that reads the values would. "
+    "If yours does not, accept the noise with --min-snr",
+)
+_ONLY_NOISE = (SNR_UNDER_BUDGET.code, CHANNELS_NOISY.code, INPUTS_NOISY.code)
+_RUINED = 3.0  # dB. With under twice as much signal as noise, no metric can speak for an output
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What one output must meet in reduced precision. It is chosen once, from the settings and the output's task."""
+
+    min_snr: float  # in dB
+    max_flips: int | None = 0  # clear top classes that may change. With None, the task counts them
+    max_noisy: float = 0.0  # the share of the inputs that may be far noisier than the rest
+    has_metric: bool = False  # then plain noise past the budget does not pass, but is not surely a fault
+    is_unordered: bool = False  # it holds chosen boxes, which their task pairs. Its noise means nothing
+
+
 def judge_quantized(
-    names: Sequence[str],
+    standards: Mapping[str, Standard],
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
-    budgets: Mapping[str, float],
     rule: Rule | None = None,
-    max_flips: int | None = 0,
     words: Sequence[str] = (),
-    max_loss: float = 0.0,
 ) -> Judgement:
-    """`budgets` holds the lowest acceptable SNR of every output, in dB. `rule` says only how rows are matched.
-
-    `words` says where each input came from. With `max_flips` None, a top class may change.
-    `max_loss` is the share of the inputs that may be far noisier than the rest.
-    """
+    """`standards` has every output, in order. `rule` says only how rows are matched, and `words` names each input."""
+    names = list(standards)
     count = wrong_count(names, actual)
     if count:
         return Judgement([count])
@@ -67,8 +82,8 @@ def judge_quantized(
     for index, name in enumerate(names):
         wanted = [one[index] for one in expected]
         found = [one[index] for one in actual]
-        output = _Output(name, wanted, found, budgets[name], words)
-        findings += output.judge(max_flips, max_loss)
+        output = _Output(name, wanted, found, standards[name], words)
+        findings += output.judge()
         outputs.append(output.figures)
     return Judgement(findings, tuple(outputs))
 
@@ -77,12 +92,13 @@ class _Output:
     """One output on all the inputs."""
 
     def __init__(
-        self, name: str, expected: list[np.ndarray], actual: list[np.ndarray], budget: float, words: Sequence[str]
+        self, name: str, expected: list[np.ndarray], actual: list[np.ndarray], standard: Standard, words: Sequence[str]
     ) -> None:
         self.name = name
         self.expected = expected
         self.actual = actual
-        self.budget = budget
+        self.standard = standard
+        self.budget = standard.min_snr
         self.words = words
         self.constant = is_blind(expected, Rule())  # no part of it depends on the input
         self.figures = OutputResult(name)
@@ -90,11 +106,14 @@ class _Output:
     def _record(self, **fields: Any) -> None:
         self.figures = replace(self.figures, **fields)
 
-    def judge(self, max_flips: int | None, max_loss: float) -> list[Finding]:
+    def judge(self) -> list[Finding]:
         """Return its findings, and leave its numbers in `figures`."""
         candidates = []
         for sample, pair in enumerate(zip(self.expected, self.actual, strict=True)):
             difference = compare_output(self.name, *pair, Rule())
+            if difference.defect is Defect.SHAPE and self.standard.is_unordered:
+                self.figures = figures_of(difference, None)
+                return []
             if difference.defect in (Defect.SHAPE, Defect.DTYPE):
                 malformed = finding_of(difference)
                 self.figures = figures_of(difference, malformed)
@@ -107,11 +126,18 @@ class _Output:
         if not any(one.size for one in self.expected):
             return []
         is_float = metrics.is_float(self.expected[0])
-        findings = list(self._floats(max_flips, max_loss) if is_float else self._integers())
+        findings = list(self._floats() if is_float else self._integers())
+        if self.standard.is_unordered:
+            findings = [one for one in findings if one.code == NOT_FINITE.code]
+            self._record(min_snr_db=None)
         faults = [finding.message for finding in findings if finding.severity is Severity.FAULT]
         self._record(problem="; ".join(faults))
         if faults and is_float:
             self._plot()
+        if self.standard.has_metric and (self.figures.snr_db or 0) >= _RUINED:
+            return [
+                NOISE_IN_DOUBT(self.name, noise=one.message) if one.code in _ONLY_NOISE else one for one in findings
+            ]
         return findings
 
     def _integers(self) -> Iterator[Finding]:
@@ -121,7 +147,7 @@ class _Output:
         if fault:
             yield fault
 
-    def _floats(self, max_flips: int | None, max_loss: float) -> Iterator[Finding]:
+    def _floats(self) -> Iterator[Finding]:
         expected = list(map(_real, self.expected))
         actual = list(map(_real, self.actual))
         actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
@@ -146,7 +172,7 @@ class _Output:
         # The first that applies says most about the cause.
         fault = (
             next((part.lost for part in parts if part.snr < self.budget or part.is_coarse), None)
-            or (noise.wrong_inputs(self.budget, max_loss) if meets_budget else None)
+            or (noise.wrong_inputs(self.budget, self.standard.max_noisy) if meets_budget else None)
             or noise.gain_or_offset(meets_budget)
             or (noise.wrong_channels(self.budget) if meets_budget else None)
         )
@@ -155,8 +181,8 @@ class _Output:
             ranking = class_scores.rank(expected, actual, self.budget)
             changed = tuple(dict.fromkeys(noise.on(ranking.changed)))
             self._record(top1_agreement=ranking.top1, top5_agreement=ranking.top5, top1_changed=changed)
-            if meets_budget and max_flips is not None:
-                faults += self._flips(ranking, max_flips, noise)
+            if meets_budget and self.standard.max_flips is not None:
+                faults += self._flips(ranking, self.standard.max_flips, noise)
         yield from faults
         coarse = noise.under_a_step() if meets_budget and not faults else None
         if coarse:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...checks.evidence import Evidence
+from ...checks.reduced.budget import standards_for
 from ...checks.reduced.noise import PART_LOST, WRONG_GAIN, WRONG_OFFSET
 from ...checks.tasks.answers import FileFails, answer_of, measurable, paired
 from ...checks.tasks.losses import Sittings
 from ...compare import metrics
-from ...compare.budget import default_budget
 from ...core.artifact import Artifact
 from ...core.errors import UsageError
 from ...core.result import Result
@@ -56,9 +56,7 @@ class Scorer:
         ]
         criteria = evidence.case.criteria
         self._max_loss = criteria.allowed_loss
-        given = dict(criteria.min_snr)
-        usual = given.get("", default_budget(tools.precision, tools.arithmetic))
-        self._budgets = [given.get(name, usual) for name in subject.names]
+        self._budgets = [standard.min_snr for standard in standards_for(subject, criteria, tools).values()]
         for place, name in enumerate(subject.names):
             if any(one.code in _SYSTEMATIC and one.subject == name for one in failure.findings):
                 self._budgets[place] = max(self._budgets[place], _WITHOUT_A_GAIN)

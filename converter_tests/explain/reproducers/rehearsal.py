@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...checks.file_run import FileRun
-from ...checks.reduced.budget_rule import judge_quantized
+from ...checks.reduced.budget_rule import Standard, judge_quantized
 from ...checks.strict.outputs import judge_file
 from ...compare.metrics import MAX_DB
 from ...core import store
@@ -80,8 +80,8 @@ def _differs_alike(failure: Result, subject: Subject, tools: Toolchain, actual: 
         return False
     expected = [list(sample.expected) for sample in subject.ordinary]
     if failure.quantization and not failure.quantization.float_failed:
-        budgets = dict.fromkeys(subject.names, MAX_DB)
-        judgement = judge_quantized(subject.names, expected, list(actual.values()), budgets, subject.rule)
+        standards = dict.fromkeys(subject.names, Standard(MAX_DB))
+        judgement = judge_quantized(standards, expected, list(actual.values()), subject.rule)
     else:
         # Ordinary inputs that the script does not hold count as right.
         known = {**dict(enumerate(expected)), **actual}
