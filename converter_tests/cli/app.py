@@ -51,10 +51,10 @@ def _flag(name: str) -> inspect.Parameter:
     )
 
 
-def _record_refusal(out_flag: str | None, reason: str) -> None:
+def _record_refusal(out_flag: str | None, reason: str, always: bool = False) -> None:
     from ..run.session import record_refusal
 
-    record_refusal(output_folder(out_flag), reason)
+    record_refusal(output_folder(out_flag), reason, always)
 
 
 class _ReplacesResults(TyperCommand):
@@ -87,10 +87,8 @@ def command(name: str, replaces_results: bool = False) -> Callable[[Command], Co
                 settings = load_settings(typed)
             except UsageError as error:
                 if replaces_results:
-                    _record_refusal(typed["out"], str(error))
+                    _record_refusal(typed["out"], str(error), always=True)  # a CI job looks for its reports
                 raise
-            for line in settings.warnings:
-                typer.echo(f"warning: {line}", err=True)
             raise typer.Exit(function(settings, **given))
 
         own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]

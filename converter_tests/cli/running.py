@@ -112,8 +112,9 @@ def run(settings: Settings, models: Models = None) -> int:
 
 def _one_model(settings: Settings, text: str) -> ModelRef:
     from ..run.catalogue import Catalogue
+    from ..run.selection import select_models
 
-    models = Catalogue(settings).resolve(text)
+    models = select_models(settings, Catalogue(settings), [text])
     if len(models) > 1:
         raise UsageError(f"{text} names {len(models)} models; choose one: {some(model.name for model in models)}")
     return models[0]
@@ -188,13 +189,13 @@ def _explain_models(settings: Settings, models: list[str]) -> int:
     from ..reports.messages import failure_text
     from ..reports.progress import say
     from ..run.catalogue import Catalogue
-    from ..run.selection import make_job, resolve_targets
+    from ..run.selection import make_job, resolve_targets, select_models
 
     specs = resolve_targets(settings.target)
     results = []
     with _session(settings, adding=True) as session:
         catalogue = Catalogue(settings)
-        first, *others = catalogue.select(models)
+        first, *others = select_models(settings, catalogue, models)
         jobs = [make_job(settings, first, spec) for spec in specs]
         if others or jobs[0].case.procedure.has_samples:
             results = _explain_selection(session, catalogue, models)

@@ -19,8 +19,8 @@ from ..core.case import ModelRef
 from ..core.errors import UsageError, suggest
 from ..core.files import read_text, shown
 from ..core.model_settings import Criteria, Recipe
-from ..core.options import LINES, SWITCH, WORDS, WORDS_OR_COMMAS, Form, options_of, setting
-from ..core.syntax import split, unquote
+from ..core.options import LINES, SWITCH, WORDS_OR_COMMAS, Form, options_of, setting
+from ..core.syntax import split, unquote, with_their_options
 
 PREFIX = "CONVERTER_TESTS_"
 SECTION = "converter_tests"
@@ -47,7 +47,8 @@ class Settings:
         options.text("T"),
         "NAME[:option=value,...] or file.py:Class. Repeatable. Default: tflite.",
         (*_RUNNING, "list"),
-        separators=WORDS,
+        separators=WORDS_OR_COMMAS,
+        has_options=True,
     )
     jobs: int | None = setting(
         None, options.count(least=1), "Cases at once. Default: as many as cores and memory allow.", _RUNNING
@@ -99,7 +100,6 @@ class Settings:
         3, options.number("DB", least=0), "Drop in SNR that counts as a regression. Default: 3.", ("diff",)
     )
     ci: bool = False
-    warnings: tuple[str, ...] = ()
     general: Mapping[str, Any] = field(default_factory=dict)
     sections: Sequence[tuple[str, Mapping[str, Any]]] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -140,19 +140,36 @@ def _taken_by(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     """`flags` holds text as typed: a list for a repeatable flag, and None for one not given."""
-    general, sections, warnings = _read_config(_CONFIG)
+    general, sections = _read_config(_CONFIG)
     overrides = {}
     for key, value in os.environ.items():
-        if key.startswith(PREFIX) and value.strip():
+        if not value.strip():
+            continue
+        if key.startswith(PREFIX):
             name = key.removeprefix(PREFIX).lower()
             overrides[name] = _parse(name, value, key)
+        elif _resembles_ours(key):
+            _refuse_variable(key)
     for name, value in (flags or {}).items():
         if value is not None and value != []:
             overrides[name] = _parse(name, value, "--" + name.replace("_", "-"))
     chosen = _taken_by(Settings, {**general, **overrides})
-    return Settings(
-        **chosen, ci=is_ci(), warnings=tuple(warnings), general=general, sections=sections, overrides=overrides
-    )
+    return Settings(**chosen, ci=is_ci(), general=general, sections=sections, overrides=overrides)
+
+
+def _resembles_ours(title: str) -> bool:
+    """Whether our name stands anywhere in it, with a slip or two, and whatever its case and punctuation."""
+    letters = re.sub("[^a-z]", "", title.lower())
+    ours = SECTION.replace("_", "")
+    pieces = [letters[start : start + len(ours)] for start in range(len(letters))]
+    return bool(difflib.get_close_matches(ours, pieces, cutoff=0.8))
+
+
+def _refuse_variable(key: str) -> None:
+    """It is meant for us if it also ends in one of our settings."""
+    names = [name for name in OPTIONS if key.lower().replace("-", "_").endswith(f"_{name}")]
+    if names:
+        raise UsageError(f"the variable {key} is not a setting. Did you mean {PREFIX}{max(names, key=len).upper()}?")
 
 
 def _parse(name: str, value: Any, origin: str) -> Any:
@@ -163,6 +180,8 @@ def _parse(name: str, value: Any, origin: str) -> Any:
         if not option.repeatable:
             return option.form.parse(unquote(str(value).strip()))
         words = value if isinstance(value, list) else [unquote(word) for word in split(value, option.separators)]
+        if option.has_options and not isinstance(value, list):
+            words = with_their_options(words)
         if option.commas_in_flag:
             words = [word.strip() for one in words for word in one.split(",")]
         return tuple(option.form.parse(word) for word in words)
@@ -192,18 +211,18 @@ def _parsed(path: Path) -> configparser.ConfigParser:
     return parser
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]], list[str]]:
-    """The general settings, the models' sections, and warnings."""
-    warnings: list[str] = []
+def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
+    """The general settings, and the models' sections."""
     general: dict[str, Any] = {}
     sections: list[tuple[str, dict[str, Any]]] = []
     parser = _parsed(path)
     for title in parser.sections():
         head, _, pattern = (part.strip() for part in title.partition(":"))
         if head.lower().replace("-", "_") != SECTION:
-            words = [*re.split(r"[:.]", title.lower()), *title.lower().split()]
-            if any(difflib.get_close_matches(word, [SECTION], cutoff=0.8) for word in words):
-                warnings.append(f"{path}: [{title}] is ignored. Did you mean [{SECTION}], or [{SECTION}:MODEL]?")
+            # Its keys tell it from another tool's section that has our name in it, such as [mypy-converter_tests.*].
+            keys = (key.replace("-", "_") for key in parser.options(title))
+            if _resembles_ours(title) and any(difflib.get_close_matches(key, OPTIONS, cutoff=0.8) for key in keys):
+                raise UsageError(f"{path}: [{title}] is not ours. Did you mean [{SECTION}] or [{SECTION}:MODEL]?")
             continue
         values = {}
         for key, value in parser.items(title):
@@ -217,4 +236,4 @@ def _read_config(path: Path) -> tuple[dict[str, Any], list[tuple[str, dict[str, 
             raise UsageError(f"{path}, [{title}]: {min(stray)} applies to a whole run; move it to [{SECTION}]")
         else:
             sections.append((pattern, values))
-    return general, sections, warnings
+    return general, sections

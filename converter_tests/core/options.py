@@ -15,8 +15,7 @@ from .syntax import parse_bool, parse_sizes, split
 
 # What stands between the values of a repeatable setting, in a variable or in setup.cfg.
 LINES = "\n"
-WORDS = " \t\n"
-WORDS_OR_COMMAS = WORDS + ","
+WORDS_OR_COMMAS = " \t\n,"
 
 
 class Requires(Enum):
@@ -51,6 +50,7 @@ class Option:
     commands: tuple[str, ...]  # those that have a flag for it
     separators: str = ""  # a repeatable setting has some
     commas_in_flag: bool = False  # one flag may hold several values too
+    has_options: bool = False  # a value may end in ``:a=1,b=2``, whose commas separate no values
     requires: tuple[Requires, ...] = ()
     names_data: bool = (
         False  # it speaks of one model's weights, inputs or outputs, so `check` takes it only as a keyword

@@ -57,6 +57,17 @@ def split(text: str, separators: str) -> list[str]:
     return [part.strip() for part in [*parts, text[start:]] if part.strip()]
 
 
+def with_their_options(words: list[str]) -> list[str]:
+    """Join each ``option=value`` to the word before it, where a list was split at commas."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.match(r"\w+=", word):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 

@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,6 +59,13 @@ class Catalogue:
                 problem = f"two models are named {model.name}, in {places[0]} and {places[1]}: rename one"
                 unique[model.name] = replace(other, problem=problem)  # it fails, and no other model has to
         return list(unique.values())
+
+    def defined_beside(self, models: Iterable[ModelRef]) -> Iterator[ModelRef]:
+        """All that the files and modules of these models define. Any of it may be a model."""
+        for model in {one.location: one for one in models if one.source.kind is SourceKind.CODE}.values():
+            listing = self._listed.get((model.source, model.location), Listing())
+            place = model.name.removesuffix(f":{model.short_name}")
+            yield from (replace(model, name=f"{place}:{name}", attribute=name, arguments="") for name in listing.names)
 
     def resolve(self, text: str) -> list[ModelRef]:
         """One MODEL. It is an error if it names nothing."""

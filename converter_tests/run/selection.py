@@ -12,6 +12,7 @@ from ..core.files import folder_name
 from ..core.job import Job
 from ..core.model_settings import Criteria, Recipe
 from .catalogue import Catalogue, is_pattern
+from .sections import refuse_misspelt_sections
 
 
 def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> list[TargetSpec]:
@@ -70,6 +71,12 @@ def is_one_skipped_model(jobs: Sequence[Job]) -> bool:
     return len({job.case.model.name for job in jobs}) == 1 and all(job.skip for job in jobs)
 
 
+def select_models(settings: Settings, catalogue: Catalogue, texts: Sequence[str]) -> list[ModelRef]:
+    models = catalogue.select(texts)
+    refuse_misspelt_sections(settings, catalogue, models)
+    return models
+
+
 def select(
     settings: Settings,
     catalogue: Catalogue,
@@ -82,7 +89,7 @@ def select(
     resolved = [catalogue.resolve(text) for text in texts if spare_named and not is_pattern(text)]
     named = {models[0].name for models in resolved if len(models) == 1}
     jobs = []
-    for model in catalogue.select(texts):
+    for model in select_models(settings, catalogue, texts):
         for spec in specs:
             entry = find(blacklist, model, spec)
             job = make_job(settings, model, spec, entry)

@@ -24,9 +24,7 @@ def test_a_section_means_the_file_or_model_that_it_names(cli, pattern):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ("[converter_test]\nrtol = 1", "[converter_test] is ignored. Did you mean [converter_tests]"),
-        ("[tool:converter_tests]\nrtol = 1", "[tool:converter_tests] is ignored"),
-        ("[converter_tests:net.py:Nett]\nrtol = 1", "applies to no selected model. Did you mean net.py:Net"),
+        ("[converter_tests:resnet18]\nrtol = 1", "[converter_tests:resnet18] applies to no selected model"),
         ("[converter_tests]\nmin_snr = 30", "--min-snr applies to no selected case: it needs a quantized target"),
         ("[converter_tests]\nmean = 0.5", "--mean applies to no selected case: it needs images"),
     ],
@@ -47,6 +45,6 @@ def test_a_setting_that_is_written_as_a_suites_attribute_gets_a_warning():
 
 @pytest.mark.parametrize("runner", ["unittest converter_tests", "pytest -p no:cacheprovider --pyargs converter_tests"])
 def test_the_warnings_reach_the_test_runners_too(runner):
-    Path("setup.cfg").write_text("[converter_tests]\nmodels = net.py\ntarget = bad.py:Bad\n[converter_tests:nett.py]")
+    Path("setup.cfg").write_text("[converter_tests]\nmodels = net.py\ntarget = bad.py:Bad\n[converter_tests:vgg*]")
     done = python("-m", *runner.split())
-    assert (done.status, "[converter_tests:nett.py] applies to no selected model" in done.text) == (0, True)
+    assert (done.status, "[converter_tests:vgg*] applies to no selected model" in done.text) == (0, True)
