@@ -22,7 +22,7 @@ from .core.files import folder_name, shown
 from .core.job import Job
 from .core.model_settings import Recipe, Weights
 from .core.result import Result
-from .reports.messages import failure_text, unchecked_summary
+from .reports.messages import failure_text, pass_summary
 from .run.selection import make_job, resolve_targets
 from .run.session import Session
 from .run.verifying import describe_file, verifying_job
@@ -74,7 +74,7 @@ def assert_converts(
     result = check(model, inputs, target=target, rtol=rtol, atol=atol, **settings)
     if result.failed:
         raise AssertionError(failure_text(result))
-    for line in unchecked_summary([result]):
+    for line in pass_summary([result]):
         print(line, file=sys.stderr)
     if result.artifact:
         print(f"file: {shown(result.artifact)}", file=sys.stderr)
@@ -143,8 +143,7 @@ def _run(model: Any, inputs: Any, keywords: Mapping[str, Any], job_for: Callable
         if "weights" not in flags and job.case.recipe.weights is not Weights.UNTOUCHED:
             unset["weights"] = Weights.AUTO
         job = replace(job, case=replace(job.case, recipe=replace(job.case.recipe, **unset)))
-        idle = idle_settings(Settings(), [job.case], only=flags)
-        for line in (*settings.warnings, *idle):
+        for line in idle_settings(Settings(), [job.case], only=flags):
             warnings.warn(line, stacklevel=3)
         with Session(settings) as session:
             (result,) = session.run([job])

@@ -72,7 +72,12 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: families
-          path: out/new
+          # Not the whole folder: report.html, report-pictures/, kept/ and the cases' files hold inputs and weights.
+          # `converter-tests report` makes the page again from results.json.
+          path: |
+            out/new/results.json
+            out/new/junit.xml
+            out/new/**/log.txt
 
   shard:
     if: github.event_name == 'schedule'

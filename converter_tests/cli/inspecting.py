@@ -7,7 +7,8 @@ import typer
 
 from ..config.settings import Settings
 from ..core import store
-from ..core.files import shown, write_text
+from ..core.files import shown
+from ..core.options import existing_path
 from ..core.syntax import format_value
 from .app import command
 from .running import Models
@@ -67,14 +68,15 @@ def report(
     from ..reports.summary import print_summary
     from ..run import ledger
 
-    merged, gaps = merge([store.load(path) for path in results])
+    for path in results:
+        existing_path(str(path))
     own = results[0] if results[0].is_dir() else results[0].parent
     folder = out or (own if len(results) == 1 else settings.out / "merged")
-    folder.mkdir(parents=True, exist_ok=True)
-    if len(results) > 1 or folder.resolve() != own.resolve():
-        ledger.keep_previous(folder)
-        write_text(folder / store.NAME, store.dumps(merged))
-    write_reports(merged, folder)
+    with ledger.claim(folder):
+        merged, gaps = merge([store.load(path) for path in results])
+        if len(results) > 1 or folder.resolve() != own.resolve():
+            ledger.replace_results(merged, folder)
+        write_reports(merged, folder)
     print_summary(merged, settings.ci)
     print("\n".join([*gaps, f"report: {shown(folder / 'report.html')}"]))
     return int(bool(gaps) or any(result.failed for result in merged.results))

@@ -8,7 +8,7 @@ import contextlib
 import json
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -73,7 +73,7 @@ def make_room(folder: Path, out: Path) -> None:
     clear(folder)
 
 
-def record_case(folder: Path) -> None:
+def record_case(folder: Path, but: Container[Path] = ()) -> None:
     """Note that all the files in a case's folder are ours. It must have been emptied before the case ran."""
     with contextlib.suppress(UsageError):  # without the list, the next run only sets more files aside
-        record_as_ours(folder, [*case_files(folder), folder / LOG])
+        record_as_ours(folder, [file for file in (*case_files(folder), folder / LOG) if file not in but])

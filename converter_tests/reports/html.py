@@ -10,7 +10,7 @@ import jinja2
 
 from ..core.result import Result, Status
 from ..core.store import Report
-from . import messages, plots, repairs, support
+from . import messages, pictures, plots, repairs, support
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _LEADING = 3
@@ -70,6 +70,7 @@ def render(report: Report, folder: Path = Path()) -> str:
         leading=_leading(causes),
         links=lambda result: _links(result, folder),
         plots=plots,
+        picture_of=pictures.picture_of,
         cost_words=repairs.cost_words,
     )
     return messages.printable(page)

@@ -22,7 +22,7 @@ _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
 # The codes of notes that ask nothing of the reader of a pass. The reports have them, and the terminal leaves them out.
-_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float", "invalid-probes"}
+_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float"}
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -266,6 +266,13 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         lines += [f"input: {tensor_line(tensor)}" for tensor in result.file_inputs]
         lines += [f"output: {tensor_line(tensor)}" for tensor in result.file_outputs]
     return lines
+
+
+def pass_summary(results: Sequence[Result]) -> list[str]:
+    """What must be said of passes whose details are not shown: how images were prepared, and what was not checked."""
+    findings = (finding for result in results if result.status is Status.PASS for finding in result.findings)
+    prepared = dict.fromkeys(finding.message for finding in findings if finding.code == "images-prepared")
+    return [*(printable(f"note: {line}") for line in prepared), *unchecked_summary(results)]
 
 
 def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:

@@ -5,7 +5,7 @@ import sys
 from ..core.result import Status
 from ..core.store import Report
 from . import support
-from .messages import details, indented, named_figure, outcome, tally, unchecked_summary
+from .messages import details, indented, named_figure, outcome, pass_summary, tally
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
 _FULL_DETAILS = 50
@@ -32,7 +32,7 @@ def print_summary(report: Report, plain: bool = False) -> None:
             )
     if len(failures) > _FULL_DETAILS:
         print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
-    lines = unchecked_summary(results)
+    lines = pass_summary(results)
     if lines and not few:
         print("\n" + "\n".join(lines))
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)

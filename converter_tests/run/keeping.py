@@ -7,15 +7,17 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from ..core.atomic import copy_whole, written_whole
 from ..core.case import Case
-from ..core.errors import UsageError
-from ..core.files import contents_digest, folder_name, shown
+from ..core.files import contents_digest, folder_name
 from ..core.job import Job
 from ..core.model_settings import Weights
 from ..core.ownership import case_files
 from ..core.result import Result, Status
 from ..sources import LIVE
 from .shipping import files_of
+
+KEPT = "kept"  # the folder, in the output folder, that no command removes anything from
 
 
 def named_files(cases: Iterable[Case]) -> set[Path]:
@@ -49,26 +51,51 @@ def _numbered(folder: Path) -> Iterable[Path]:
 
 def with_lasting_file(job: Job, result: Result, out: Path) -> Result:
     """Put what --keep or --save-data asks for where no later run touches it, and point the result there."""
-    is_wanted = job.save_data or (job.keep and result.status is Status.PASS)
+    has_data = any(finding.code == "data-saved" for finding in result.findings)  # so the file and its data are whole
+    is_wanted = has_data or (job.keeps_files and result.status is Status.PASS)
     artifact = Path(result.artifact or "")
     # A live module's folder is never used twice.
     if not (is_wanted and artifact.is_relative_to(job.folder)) or job.case.model.source == LIVE:
         return result
+    folder = keep(job.folder, _name(job, result), out)
+    return replace(result, artifact=str(folder / artifact.relative_to(job.folder)))
+
+
+def with_lasting_answer(job: Job, result: Result, out: Path) -> Result:
+    """Move the reproducer or the repaired file that `explain` has made likewise."""
+
+    def moved(folder: Path, label: str) -> Path:
+        kept = keep(folder, f"{_name(job, result)}-{label}", out)
+        shutil.rmtree(folder)
+        return kept
+
+    culprit = result.culprit
+    if culprit and culprit.reproducer:
+        culprit = replace(culprit, reproducer=str(moved(Path(culprit.reproducer), "reproducer")))
+    if culprit and culprit.repair:
+        file, recipe = Path(culprit.repair.file), Path(culprit.repair.recipe)
+        folder = moved(file.parent, "fixed" if culprit.fixed_file else "best")
+        repair = replace(culprit.repair, file=str(folder / file.name), recipe=str(folder / recipe.name))
+        culprit = replace(culprit, repair=repair, fixed_file=culprit.fixed_file and repair.file)
+    return replace(result, culprit=culprit)
+
+
+def keep(source: Path, name: str, out: Path) -> Path:
+    """Copy a folder into `kept/`, whole or not at all, and return the copy."""
     # It is named after all its files, since an ONNX file's weights may lie beside it.
-    contents = _contents(job.folder)
-    kind = "conditioned-" if result.weights == Weights.CONDITIONED else ""
-    usual = out / "kept" / f"{folder_name(job.case.model.short_name.lower())}-{kind}{contents}"
+    contents = _contents(source)
+    usual = out / KEPT / f"{name}-{contents}"
     # The user may have changed an earlier copy.
     folder = next(one for one in _numbered(usual) if not one.exists() or _contents(one) == contents)
-    try:
-        if not folder.exists():
-            for file in case_files(job.folder):
-                copy = folder / file.relative_to(job.folder)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
-    except OSError as error:
-        raise UsageError(f"cannot copy {shown(artifact)} to {shown(folder)}: {error}") from None
-    return replace(result, artifact=str(folder / artifact.relative_to(job.folder)))
+    if not folder.exists():
+        with written_whole(folder) as draft:
+            for file in case_files(source):
+                copy_whole(file, draft / file.relative_to(source))
+    return folder
+
+
+def _name(job: Job, result: Result) -> str:
+    return folder_name(job.case.model.short_name.lower()) + "-conditioned" * (result.weights == Weights.CONDITIONED)
 
 
 def is_intact(artifact: Path) -> bool:

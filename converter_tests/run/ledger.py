@@ -2,19 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from ..core import ownership, store
 from ..core.errors import UsageError
-from ..core.files import write_bytes, write_text
+from ..core.files import shown, write_bytes, write_text
 from ..core.finding import FindingKind, Severity
 from ..core.result import Key, Result
 from ..core.verdict import with_findings
 from ..reports import FILES, set_aside_others, write_reports
+from ..reports.pictures import without_pictures
 
 PREVIOUS = "results.previous.json"
 _EARLIER = "an earlier run"
@@ -22,6 +25,25 @@ _EARLIER = "an earlier run"
 PASSED_ELSEWHERE = FindingKind(
     "passed-elsewhere", Severity.NOTE, "another run of this case did not fail, which does not undo this failure"
 )
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold an output folder against other commands. The lock goes with its process, so it is never stale."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"another run is using {shown(folder)}; wait for it, or choose another with --out") from None
+    except OSError as error:
+        raise UsageError(
+            f"cannot use {shown(folder)} for output: {error.strerror}; choose another with --out"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _read(place: Path) -> store.Report | None:
@@ -35,7 +57,19 @@ def keep_previous(folder: Path) -> None:
     ownership.set_aside(_foreign_results(folder), folder)
     earlier = _read(folder)
     if earlier is not None and not all(result.wrong_call for result in earlier.results):
-        write_bytes(folder / PREVIOUS, (folder / store.NAME).read_bytes())
+        (folder / store.NAME).replace(folder / PREVIOUS)  # this needs no room, so a full disk leaves no old pass
+        if (cleaned := _without_pictures(earlier, folder)) != earlier:
+            write_text(folder / PREVIOUS, store.dumps(cleaned))
+
+
+def replace_results(report: store.Report, folder: Path) -> None:
+    """Write results that come from elsewhere."""
+    keep_previous(folder)
+    write_text(folder / store.NAME, store.dumps(_without_pictures(report, folder)))
+
+
+def _without_pictures(report: store.Report, folder: Path) -> store.Report:
+    return replace(report, results=tuple(without_pictures(result, folder) for result in report.results))
 
 
 def _foreign_results(folder: Path) -> list[Path]:
@@ -107,6 +141,7 @@ class Ledger:
         return result
 
     def _file(self, result: Result, owner: str) -> None:
+        result = without_pictures(result, self._folder)
         results = self._by_owner.setdefault(result.key, {})
         results.pop(owner, None)
         results[owner] = result

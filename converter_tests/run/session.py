@@ -12,25 +12,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from .. import targets
 from ..config.settings import Settings
 from ..core import store
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
-from ..core.files import digest, folder_name, shown
+from ..core.files import digest, folder_name
 from ..core.finding import FindingKind, Severity
 from ..core.job import Job, Running
 from ..core.result import Result, Stage, Status
 from ..core.verdict import with_findings
 from ..reports import FILES
+from ..reports.pictures import with_pictures, without_pictures
 from ..sources import CATALOGUES
 from ..targets import onnx2tf_program
 from . import order
 from .cache import Cache, read_record, write_record
 from .keeping import folder_clear_of, named_files, with_lasting_file
-from .ledger import Ledger
+from .ledger import Ledger, claim
 from .local import Finished, run_locally
 from .next_step import with_next_step
 
@@ -38,25 +37,6 @@ from .next_step import with_next_step
 PACKAGES = (*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES)
 
 BLACKLISTED = FindingKind("blacklisted", Severity.NOTE, "it ran because it was named, though it is {reason}")
-
-
-@contextlib.contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold an output folder against other runs. The lock goes with its process, so it is never stale."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UsageError(f"another run is using {shown(folder)}; wait for it, or choose another with --out") from None
-    except OSError as error:
-        raise UsageError(
-            f"cannot use {shown(folder)} for output: {error.strerror}; choose another with --out"
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def machine() -> dict[str, Any]:
@@ -74,9 +54,12 @@ def _with_blacklist_note(job: Job, result: Result) -> Result:
     return with_findings(result, [BLACKLISTED(reason=job.run_despite)]) if job.run_despite else result
 
 
-def record_refusal(out: Path, reason: str) -> None:
-    """Keep the last run's reports from standing for a run that was refused before it had a session."""
-    if any((out / name).exists() for name in (store.NAME, *FILES)):
+def record_refusal(out: Path, reason: str, always: bool = False) -> None:
+    """Keep the last run's reports from standing for a run that was refused before it had a session.
+
+    With `always`, reports are written even where there were none.
+    """
+    if always or any((out / name).exists() for name in (store.NAME, *FILES)):
         # The folder may be in use or unwritable. The refusal itself is what the user must hear.
         with contextlib.suppress(UsageError), Session(Settings(out=out)) as session:
             session.ledger.refuse(reason)
@@ -155,7 +138,8 @@ class Session:
             if passed is not None and not passed.fingerprint:
                 settled.append(self.ledger.add(_with_blacklist_note(job, passed), owner))
                 continue
-            job = replace(job, earlier_pass=passed)  # only a worker can tell whether such a model has changed
+            if passed is not None:  # only a worker can tell whether such a model has changed, in an emptied folder
+                job = replace(job, earlier_pass=with_pictures(passed))
             if not (self.settings.force or self.settings.ci or self.settings.ray):
                 job = replace(job, pytorch_side=cache.pytorch_side(job.case, self.settings.out))
             keys[job.folder] = "" if self.settings.ray else cache.key(job.case)  # it describes this machine
@@ -170,6 +154,7 @@ class Session:
         with contextlib.closing(self._execute([job for _, job in waiting], on_tick)) as finished:
             for done in finished:
                 result = with_lasting_file(done.job, done.result, self.settings.out)
+                result = without_pictures(result, done.job.folder)
                 result = with_next_step(done.job.case, result, self.settings.out)
                 shown_result = self.ledger.add(_with_blacklist_note(done.job, result), owner)
                 self.ledger.save()

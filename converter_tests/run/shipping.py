@@ -9,7 +9,7 @@ from typing import Any
 from .. import targets
 from ..core.case import Case
 from ..core.errors import UsageError
-from ..core.files import GIB, walk
+from ..core.files import GIB, walk, write_bytes
 from ..core.job import Job
 from ..sources import EXPORTED, FILE, TORCHSCRIPT
 
@@ -37,7 +37,7 @@ def unpack(parcel: Parcel, root: Path) -> None:
     for name, data in parcel.items():
         path = _under(root, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        write_bytes(path, data)
 
 
 def _under(root: Path, path: Path | str) -> Path:

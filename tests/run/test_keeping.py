@@ -1,9 +1,15 @@
 """Only our own files are deleted or overwritten, and none that the user has asked to keep."""
 
+import errno
+import shutil
 from pathlib import Path
 
 import pytest
 from conftest import MISBEHAVING, NET, QUICK, write
+
+from converter_tests.core.errors import UsageError
+from converter_tests.run.keeping import keep
+from converter_tests.run.ledger import claim
 
 PASSING = ("run", "net.py", "--target", "bad.py:Bad")
 FAILING = ("run", "net.py", "--target", "bad.py:Bad:how=zeros")
@@ -91,3 +97,41 @@ def test_a_kept_file_that_the_user_has_changed_is_not_overwritten(cli):
     first.write_text("with my metadata")
     second = Path(cli(*command).result["artifact"])
     assert (first.read_text(), second.read_bytes()) == ("with my metadata", original)
+
+
+def test_a_reproducer_outlasts_later_commands(cli):
+    folder = Path(cli("explain", *FAILING[1:], "--repeats", "1").result["culprit"]["reproducer"])
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    cli(*FAILING)
+    assert {path: path.read_bytes() for path in files} == files
+    assert (folder / "reproduce.py" in files, Path("out/set-aside").exists()) == (True, False)
+
+
+def test_a_full_disk_leaves_nothing_in_kept(monkeypatch):
+    Path("case").mkdir()
+    for name in ("model.onnx", "model.onnx.data"):
+        Path("case", name).write_text(name)
+
+    def fill_up(source, destination):
+        Path(destination).write_text("half")
+        if source.suffix == ".data":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", fill_up)
+        with pytest.raises(UsageError):
+            keep(Path("case"), "net", Path("out"))
+    assert not list(Path("out/kept").iterdir())
+    kept = keep(Path("case"), "net", Path("out"))
+    assert sorted(path.read_text() for path in kept.iterdir()) == ["model.onnx", "model.onnx.data"]
+
+
+@pytest.mark.parametrize("arguments", [["green", "--out", "out"], ["out"], ["green", "out", "--out", "out"]])
+def test_report_does_not_write_to_a_folder_that_is_in_use(cli, arguments):
+    cli(*PASSING)
+    shutil.copytree("out", "green")
+    before = {path: path.stat().st_mtime_ns for path in Path("out").glob("[!.]*")}
+    with claim(Path("out")):
+        assert cli("report", *arguments).status == 2
+    assert {path: path.stat().st_mtime_ns for path in Path("out").glob("[!.]*")} == before
+    assert cli("report", *arguments).status == 0

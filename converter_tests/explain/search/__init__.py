@@ -16,8 +16,9 @@ from ...core.ownership import make_room, record_case
 from ...core.result import Result, Stage, Status
 from ...core.verdict import with_findings
 from ...reports.messages import outcome
+from ...reports.pictures import without_pictures
 from ...run.cache import write_record
-from ...run.keeping import folder_clear_of, named_files
+from ...run.keeping import folder_clear_of, named_files, with_lasting_answer
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
 from ...run.pool import Outcome, Pool, Task
@@ -74,9 +75,11 @@ def explain_case(
         with Pool(preload, settings.workers, settings.memory, _is_sound, _Ticker(say_when)) as pool:
             searcher = Searcher(own, pool, settings.timeout, say_when)
             result = _explain(searcher, settings, began + settings.budget, known)
+        result = without_pictures(with_lasting_answer(job, result, settings.out), own.folder)
     finally:
         shutil.rmtree(own.folder / "search", ignore_errors=True)
-        record_case(own.folder)
+        # What a stopped search has found stays the user's, so the next run sets it aside.
+        record_case(own.folder, but=[*own.folder.glob("best-so-far.*"), *(own.folder / "fixed").glob("*")])
     result = replace(result, seconds=round(time.monotonic() - began, 2))
     if result.failed and not result.wrong_call:
         write_record(job, result, key="")  # so that no earlier pass is resumed
