@@ -1,8 +1,6 @@
-"""Gives a test class its methods, and keeps the test runners from calling a run that checked nothing a success."""
+"""Gives a test class one method for each of its cases."""
 
-import sys
 import unittest
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +8,9 @@ from ..core.errors import UsageError
 from ..core.result import Status
 from ..core.store import ALL_SKIPPED
 from ..reports.messages import failure_text
+from . import guards
 from .planning import plan
-from .running import SUITES, Suite
+from .running import Suite
 
 Test = Callable[[unittest.TestCase], None]
 
@@ -38,32 +37,10 @@ class TestModelMeta(type):
             setattr(cls, test, function)
         cls._generated = tuple(tests)
         cls._suite = suite
-        if "pytest" in sys.modules:
-            cls._selection = _pytest_fixture(suite)
+        guards.guard_class(cls)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        test = super().__call__(*args, **kwargs)
-        suite = cls._suite
-        name = test._testMethodName
-        suite.loaded[name] = test
-        suite.was_loaded = True
-        suite.upcoming &= not getattr(cls, "__unittest_skip__", False)
-        plain_run = type(test).run
-        reference = weakref.ref(test)  # a strong one would keep a discarded test in `loaded`
-
-        def run(result: Any = None) -> Any:
-            suite.fail_fast |= bool(getattr(result, "failfast", False))
-            if name == "runTest" and name in cls._generated and not suite.problem:
-                return _unless_others_run(cls(name), plain_run, result)
-            result = plain_run(reference(), result)
-            # After Ctrl-C under -c, unittest would call the tests that it came to a success.
-            if getattr(result, "shouldStop", False) and result.wasSuccessful() and not suite.is_green:
-                stopped = _refusing(suite, "the run was stopped before all selected cases had passed")
-                type("Run", (unittest.TestCase,), {"test_stopped": stopped})("test_stopped").run(result)
-            return result
-
-        test.run = run
-        return test
+        return guards.guard_test(super().__call__(*args, **kwargs))
 
 
 def _tests_of(suite: Suite) -> dict[str, Test]:
@@ -98,34 +75,3 @@ def _refusing(suite: Suite, message: str) -> Test:
         self.fail(message)
 
     return test
-
-
-def _unless_others_run(test: unittest.TestCase, run: Callable[..., Any], result: Any) -> None:
-    """unittest would call a run of no tests a success. Whether it is one is only known at its end."""
-    stop = result.stopTestRun
-
-    def stop_test_run() -> None:
-        if not result.testsRun:
-            run(test, result)
-        stop()
-
-    result.stopTestRun = stop_test_run
-
-
-def _pytest_fixture(suite: Suite) -> Any:
-    """Return a fixture that tells the suites what pytest has selected. It makes instances of the other tests too."""
-    import pytest
-
-    def selection(self: unittest.TestCase, request: Any) -> None:
-        for one in SUITES:
-            if one.collected is None:
-                items = request.session.items
-                own = [item for item in items if getattr(getattr(item, "cls", None), "_suite", None) is one]
-                marks = {mark.name for item in own for mark in item.iter_markers()}
-                one.collected = [item.name for item in own]
-                one.upcoming &= marks.isdisjoint(("skip", "skipif"))
-        suite.fail_fast = bool(request.config.getoption("maxfail"))
-        if not request.config.pluginmanager.is_registered(suite):
-            request.config.pluginmanager.register(suite)
-
-    return pytest.fixture(autouse=True)(selection)

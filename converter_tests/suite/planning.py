@@ -7,10 +7,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..config.blacklist import load_blacklist
-from ..config.settings import OPTIONS, Settings, load_settings, output_folder
+from ..config.settings import OPTIONS, Settings, load_settings
 from ..core import store
 from ..core.case import Case
 from ..core.errors import UsageError
@@ -21,30 +20,25 @@ from ..run.selection import resolve_targets, select
 from ..run.session import Session
 from ..sources import OPS
 from ..targets import DEFAULT
-from .running import Suite, has_session, xdist_worker
+from .running import Suite, has_session, usual_folder
 
 
 def plan(cls: type) -> Suite:
     """Return the class's suite. One with a wrong setting has no cases, and says why."""
     name = f"{cls.__module__}.{cls.__qualname__}"
     try:
-        settings = load_settings()
-        settings = replace(settings, out=_own_folder(settings.out))
+        settings = replace(load_settings(), out=usual_folder())
         jobs = _named(_select(cls, settings))
         clash = jobs.keys() & vars(cls).keys()
         if any(vars(cls)[test] is not None for test in clash):
             raise UsageError(f"{cls.__name__} defines {min(clash)}, which is also the name of a generated test")
     except UsageError as error:
-        return Suite(name, Settings(out=_own_folder(output_folder(None))), problem=str(error))
+        return Suite(name, Settings(out=usual_folder()), problem=str(error))
     everything = list(jobs.values())
     if settings.shard and not all(job.skip for job in everything):
         mine = {job.folder for job in shard(everything, *settings.shard)}
         jobs = {test: job for test, job in jobs.items() if job.folder in mine}
     return Suite(name, settings, jobs, everything, list(_idle_attributes(cls)))
-
-
-def _own_folder(out: Path) -> Path:
-    return out / xdist_worker()
 
 
 def _select(cls: type, settings: Settings) -> list[Job]:

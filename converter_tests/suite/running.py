@@ -6,22 +6,22 @@ import unittest
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..config.idle import idle_settings
-from ..config.settings import Settings
+from ..config.settings import Settings, output_folder
 from ..core.errors import UsageError, some
 from ..core.job import Job
 from ..core.model_settings import Weights
 from ..core.result import Key, Result
 from ..core.text import printable
-from ..reports.messages import unchecked_summary
+from ..reports.messages import pass_summary
 from ..reports.progress import Lines, header, say
 from ..run.selection import despite_blacklist, is_one_skipped_model
 from ..run.session import Session, record_refusal
 
 # There is one session for each output folder, so that results.json covers every suite of this process.
 _sessions: dict[Path, Session] = {}
+_under_way: set[Path] = set()  # the folders in which a suite has started its cases
 SUITES: "weakref.WeakSet[Suite]" = weakref.WeakSet()
 
 
@@ -32,6 +32,21 @@ def has_session(out: Path) -> bool:
 def xdist_worker() -> str:
     """Return the name of this worker of pytest-xdist, or nothing outside one."""
     return os.environ.get("PYTEST_XDIST_WORKER", "")
+
+
+def usual_folder() -> Path:
+    """Return this process's output folder, even if its other settings are wrong."""
+    return output_folder(None) / xdist_worker()
+
+
+def refuse(out: Path, culprit: str, reason: str) -> None:
+    """Keep the reports from being green, since some of the run's tests cannot start."""
+    if out not in _sessions:
+        record_refusal(out, reason)
+        return
+    with contextlib.suppress(UsageError), _sessions[out] as session:
+        session.ledger.expect([(culprit, "")], culprit)
+        session.ledger.refuse(reason)
 
 
 class Suite:
@@ -63,6 +78,14 @@ class Suite:
         self._ready: dict[Key, Result] = {}
         self._unreported: list[Result] = []
         SUITES.add(self)
+
+    def announce(self) -> None:
+        """Replace the last run's reports as soon as one of its tests is selected, since others may run before it."""
+        out = self.settings.out
+        if out not in _sessions and self.upcoming and ((self.problem and self.was_loaded) or self._selected()):
+            _sessions[out] = Session(self.settings)
+            with contextlib.suppress(UsageError), _sessions[out]:  # its first test meets that error too, and reports it
+                pass
 
     def result(self, test: unittest.TestCase, name: str) -> Result:
         """Wait for one test's result. The first call starts all the selected cases."""
@@ -100,7 +123,7 @@ class Suite:
         others = [job for suite in self._neighbours if suite is not self for job in suite._selected().values()]
         everything = [*selected.values(), *others]
         # Tests that have run are no longer loaded, and those of other shards never were.
-        is_whole_run = not self.settings.shard and (xdist_worker() or not has_session(self.settings.out))
+        is_whole_run = not self.settings.shard and (xdist_worker() or self.settings.out not in _under_way)
         if is_whole_run and is_one_skipped_model(everything):
             selected = {test_name: despite_blacklist(job) for test_name, job in selected.items()}
         session = self._enter_session()
@@ -121,8 +144,10 @@ class Suite:
     def _enter_session(self) -> Session:
         if self.settings.out not in _sessions:
             _sessions[self.settings.out] = Session(self.settings)
+        if self.settings.out not in _under_way:
+            _under_way.add(self.settings.out)
             cases = [job.case for suite in self._neighbours for job in suite._unsharded]
-            self._warnings += [*self.settings.warnings, *idle_settings(self.settings, cases)]
+            self._warnings += idle_settings(self.settings, cases)
         session = _sessions[self.settings.out]
         session.settings = self.settings
         session.share(self._unsharded)
@@ -132,14 +157,25 @@ class Suite:
         """The reports must not be green between two suites."""
         for suite in self._neighbours:
             if suite.problem and suite.was_loaded and suite.upcoming:
-                session.ledger.expect([(f"the suite {suite.name}", "")], suite.name)
+                session.ledger.expect([(suite.label, "")], suite.label)
             elif suite.upcoming and not xdist_worker():
                 session.ledger.expect((job.case.key for job in suite._selected().values()), suite.name)
 
+    @property
+    def label(self) -> str:
+        return f"the suite {self.name}"
+
     def refuse(self, reason: str) -> None:
-        """Keep the last run's reports from standing for this one, which cannot start."""
-        if self.settings.out not in _sessions:
-            record_refusal(self.settings.out, reason)
+        refuse(self.settings.out, self.label, reason)
+
+    def end_idle_worker(self) -> None:
+        """A worker of pytest-xdist that was handed none of the cases has done its part."""
+        out = self.settings.out
+        if xdist_worker() and out in _sessions and out not in _under_way:
+            with contextlib.suppress(UsageError), _sessions[out] as session:
+                session.ledger.environment["xdist_worker"] = xdist_worker()
+                session.ledger.expect(())
+                session.ledger.save()
 
     def unlisted(self, besides: Sequence[Job] = ()) -> list[str]:
         """A module that cannot be imported has no tests named after its models, so -k may miss what it meant."""
@@ -162,10 +198,10 @@ class Suite:
         self._ready = {}
         self._open.close()
         if self.collected is None:  # pytest would capture this, so it gets a section in its own summary
-            for line in self._closing_lines():
+            for line in self.closing_lines():
                 say(line)
 
-    def _closing_lines(self) -> list[str]:
+    def closing_lines(self) -> list[str]:
         """Return what the results since the last call say beyond pass or fail."""
         own_models = {job.case.model.name for job in self.jobs.values() if not job.case.model.in_catalogue}
         conditioned = [
@@ -173,7 +209,7 @@ class Suite:
             for result in self._unreported
             if result.model in own_models and (result.weights == Weights.CONDITIONED or result.conditioned_copy)
         ]
-        lines = unchecked_summary(self._unreported)
+        lines = pass_summary(self._unreported)
         if conditioned:
             lines.insert(0, printable(f"compared with conditioned weights: {some(dict.fromkeys(conditioned))}"))
         resumed = sum(result.cached for result in self._unreported)
@@ -183,7 +219,3 @@ class Suite:
         self._unreported = []
         self._warnings = []
         return ["", *lines] if lines else []
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for line in self._closing_lines():
-            terminalreporter.write_line(line)

@@ -48,6 +48,11 @@ class First(unittest.TestCase):
     def test(self):
         signal.raise_signal(signal.SIGKILL)
 """
+SUITE = """
+import unittest
+from converter_tests import TestModelMeta
+class TestMine(unittest.TestCase, metaclass=TestModelMeta): pass
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -119,12 +124,55 @@ def test_a_run_that_is_stopped_while_it_lists_its_models(cli, front_end, stop):
     assert_not_green(cli)
 
 
-def test_a_run_that_is_killed_before_its_first_generated_test_leaves_the_last_runs_reports():
-    write("first.py", KILLED_IN_A_TEST)
+RUNNERS = {
+    "unittest": ["-m", "unittest", "first", "mine"],
+    "pytest": ["-m", "pytest", "-p", "no:cacheprovider", "first.py", "mine.py"],
+    "script": [
+        "-c",
+        "import unittest as u; u.TextTestRunner().run(u.TestLoader().loadTestsFromNames(['first', 'mine']))",
+    ],
+}
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_run_that_is_killed_before_its_first_generated_test(cli, runner):
+    Path("first.py").write_text(KILLED_IN_A_TEST)
+    Path("mine.py").write_text(SUITE)
+    assert python(*RUNNERS[runner], **SETTINGS).status == -signal.SIGKILL
+    assert_not_green(cli)
+    assert json.loads(Path("out/results.previous.json").read_text())["results"] == stored("before")
+
+
+def test_a_run_that_is_killed_while_it_loads_further_tests(cli):
+    Path("mine.py").write_text(SUITE)
+    Path("later.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")
+    assert python("-m", "unittest", "mine", "later", **SETTINGS).status == -signal.SIGKILL
+    assert_not_green(cli)
+
+
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_a_run_that_selects_no_generated_test_leaves_the_last_runs_reports(runner):
+    Path("first.py").write_text(KILLED_IN_A_TEST)
+    Path("mine.py").write_text(SUITE)
     before = files()
-    assert python("-m", "unittest", "first", "converter_tests", **SETTINGS).status == -signal.SIGKILL
-    assert marks() == ["listing"]
+    assert python(*RUNNERS[runner], "-k", "First", **SETTINGS).status == -signal.SIGKILL
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("runner", "source"),
+    [
+        ("unittest", SUITE.replace("class", "import no_such_package\nclass", 1)),
+        ("unittest", f"{SUITE}\nraise ValueError"),
+        ("pytest", f"import no_such_package\n{SUITE}"),
+    ],
+    ids=["import-error", "other-error", "pytest"],
+)
+def test_a_test_module_that_fails_to_import(cli, runner, source):
+    Path("first.py").touch()
+    Path("mine.py").write_text(source)
+    assert python(*RUNNERS[runner], **SETTINGS).status != 0
+    assert_not_green(cli)
 
 
 def test_unittest_does_not_call_a_run_that_it_ended_early_a_success(cli):
@@ -136,7 +184,15 @@ def test_unittest_does_not_call_a_run_that_it_ended_early_a_success(cli):
     assert_not_green(cli)
 
 
-def test_collecting_tests_leaves_the_last_runs_reports():
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-c", "import unittest; assert unittest.TestLoader().loadTestsFromName('converter_tests').countTestCases()"],
+        ["-m", *FRONT_ENDS["pytest"], "--collect-only"],
+    ],
+    ids=["unittest", "pytest"],
+)
+def test_collecting_tests_leaves_the_last_runs_reports(arguments):
     before = files()
-    assert python("-c", "from converter_tests import TestModel", **SETTINGS).status == 0
+    assert python(*arguments, **SETTINGS).status == 0
     assert files() == before
