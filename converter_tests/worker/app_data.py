@@ -2,59 +2,63 @@
 
 import json
 import shlex
-import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..checks.evidence import Evidence
-from ..compare import metrics, rows
-from ..compare.tolerance import ATOL, RTOL
+from ..compare import metrics
+from ..compare.tolerance import Rule
 from ..core.artifact import NHWC, TensorInfo
+from ..core.atomic import copy_whole, written_whole
 from ..core.files import write_text
-from ..core.finding import FindingKind, Severity
 from ..core.result import Status
 from ..core.text import render
 from ..targets.formats.tflite import read_graph
 from ..targets.wiring import as_in_file
+from .saving import HEADROOM, Expectation, in_order_of_file, met_by, met_by_float_file, strict
 
 _SAMPLES = 8
-_HEADROOM = 2.0  # times the largest error of a reduced file here, since other kernels round in other ways
-
-DATA_SAVED = FindingKind(
-    "data-saved", Severity.NOTE, "its inputs and expected outputs are in test_data beside the file; see README.md there"
-)
+_WIDEST = 1 / 8  # of what an output varies by. With the headroom, a file that ignores its input still fails
+_MOST_MISMATCHED = 1 / 4  # of an output's values
 
 
 def save_for_app(evidence: Evidence, status: Status) -> Path:
     """Write the folder `test_data`, and return the file that lies beside it."""
-    subject = evidence.subject
     file = evidence.file.artifact.path
     if file.parent != evidence.folder:
-        file = Path(shutil.copyfile(file, evidence.folder / "model.tflite"))
+        copy_whole(file, evidence.folder / "model.tflite")
+        file = evidence.folder / "model.tflite"
+    with written_whole(evidence.folder / "test_data") as folder:
+        _write(folder, file, evidence, status)
+    return file
+
+
+def _write(folder: Path, file: Path, evidence: Evidence, status: Status) -> None:
+    subject = evidence.subject
     graph = read_graph(file, evidence.file.tools.options.get("signature", ""))
     samples = subject.ordinary[:_SAMPLES]
-    folder = evidence.folder / "test_data"
+    expectations = _expectations(evidence, status)
+    calls = evidence.at_ends("inputs")[:_SAMPLES]
+    held = {
+        "inputs": {one: [as_in_file(call[one.name], one) for call in calls] for one in evidence.runner.inputs},
+        "outputs": {tensor: expectation.values for tensor, expectation in expectations.items()},
+    }
     described: dict[str, list[dict[str, Any]]] = {"inputs": [], "outputs": []}
     shapes: list[dict[str, Any]] = [{} for _ in samples]
     for side, word in (("inputs", "input"), ("outputs", "expected")):
-        calls = evidence.at_ends(side)[:_SAMPLES]
-        for tensor in getattr(evidence.runner, side):
-            if tensor.name not in calls[0]:
-                continue
+        for tensor, arrays in held[side].items():
             index = graph.place_of(side, tensor.name)
             name = f"{word}_{index}.bin"
-            for place, call in enumerate(calls):
-                held = as_in_file(call[tensor.name], tensor)
+            for place, array in enumerate(arrays):
                 (folder / str(place)).mkdir(parents=True, exist_ok=True)
-                (folder / str(place) / name).write_bytes(held.tobytes())
-                shapes[place][name] = held.shape
+                (folder / str(place) / name).write_bytes(array.tobytes())
+                shapes[place][name] = array.shape
             facts = _facts(tensor, index, name, graph.main.tensors[getattr(graph.main, side)[index]].name or b"")
-            if side == "outputs":
-                facts |= _tolerance(evidence, subject.names.index(tensor.model_name), tensor, status)
-            described[side].append(facts)
+            described[side].append(facts | (_tolerance(expectations[tensor]) if side == "outputs" else {}))
         described[side].sort(key=lambda facts: facts["index"])
     description = {
         "file": file.name,
@@ -75,7 +79,6 @@ def save_for_app(evidence: Evidence, status: Status) -> Path:
     write_text(
         folder / "README.md", render(Path(__file__).with_name("app_data.md.jinja"), command=command, **description)
     )
-    return file
 
 
 def _facts(tensor: TensorInfo, index: int, file: str, name: bytes) -> dict[str, Any]:
@@ -93,32 +96,50 @@ def _facts(tensor: TensorInfo, index: int, file: str, name: bytes) -> dict[str, 
     }
 
 
-def _tolerance(evidence: Evidence, output: int, tensor: TensorInfo, status: Status) -> dict[str, float | None]:
-    """Return the error that each value may have, in the units of the saved bytes."""
+def _expectations(evidence: Evidence, status: Status) -> dict[TensorInfo, Expectation]:
+    """Return what each of the file's outputs must be, in the layout and the units of the saved bytes."""
     subject = evidence.subject
-    samples = subject.ordinary[:_SAMPLES]
-    expected = [sample.expected[output] for sample in samples]
-    if not metrics.is_float(expected[0]):
-        return {"atol": 0, "rtol": 0}
-    atol = subject.rule.atol
-    if atol is None:
-        atol = ATOL * max(float(metrics.scale_of(array).max()) for array in expected)
-    rtol = RTOL if subject.rule.rtol is None else subject.rule.rtol
     is_reduced = evidence.file.tools.is_reduced
-    if status not in (Status.PASS, Status.BLIND):  # its errors must not become the measure
-        return {"atol": None, "rtol": None} if is_reduced else {"atol": atol, "rtol": rtol}
-    ran = zip(samples, evidence.file.ran, strict=False)
-    actual = [rows.align(subject.names, one.expected, outputs, subject.rule)[output] for one, outputs in ran]
-    worst = _largest_excess(expected, actual, 0.0 if is_reduced else rtol)
-    if is_reduced:
-        return {"atol": _HEADROOM * worst / (tensor.scale or 1) + (tensor.scale is not None), "rtol": 0}
-    return {"atol": max(atol, _HEADROOM * worst), "rtol": rtol}
+    is_accepted = status in (Status.PASS, Status.BLIND)  # otherwise its errors must not become the measure
+    ran = evidence.file.ran if is_accepted else [sample.expected for sample in subject.ordinary]
+    outputs = dict(zip(subject.names, in_order_of_file(subject, ran[:_SAMPLES]), strict=True))
+    expectations = {}
+    for tensor in evidence.runner.outputs:
+        if tensor.model_name not in outputs:
+            continue
+        expected, actual = ([as_in_file(array, tensor) for array in side] for side in outputs[tensor.model_name])
+        if not (is_reduced and metrics.is_float(outputs[tensor.model_name][0][0])):
+            exact = strict(expected, subject.rule)
+            expectations[tensor] = met_by_float_file(expected, actual, subject.rule) if is_accepted else exact
+        elif is_accepted:
+            expectations[tensor] = met_by_reduced_file(expected, actual, step=int(tensor.scale is not None))
+        else:
+            expectations[tensor] = Expectation(expected, None, None)
+    return expectations
 
 
-def _largest_excess(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], rtol: float) -> float:
-    pairs = [(wanted, found) for wanted, found in zip(expected, actual, strict=True) if wanted.shape == found.shape]
-    excesses = [np.abs(found - wanted) - rtol * np.abs(wanted) for wanted, found in pairs]
-    return max((float(one[np.isfinite(one)].max(initial=0)) for one in excesses), default=0.0)
+def met_by_reduced_file(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], step: int) -> Expectation:
+    """`step` is 1 for real numbers that are stored as integers, which other kernels may round the other way."""
+    met = met_by(actual, strict(expected, Rule(rtol=0)), _WIDEST * _variation(expected))
+    return replace(met, atol=(met.atol or 0) + step)
+
+
+def _variation(arrays: Sequence[np.ndarray]) -> float:
+    """Return the most that a value differs between calls, or else within them. Masks and NaN do not count."""
+    values = [np.where(metrics.countable(np.abs(one)), one, 0) for one in map(metrics.wide, arrays)]
+    between = [np.abs(one - values[0]).max(initial=0) for one in values if one.shape == values[0].shape]
+    return float(max(between) or max((np.ptp(one.real) for one in values if one.size), default=0))
+
+
+def _tolerance(expectation: Expectation) -> dict[str, float | None]:
+    size = max(array.size for array in expectation.values)
+    return {
+        "atol": expectation.atol,
+        "rtol": expectation.rtol,
+        "from_file": expectation.from_file,
+        # Values that were in doubt here may fall otherwise on other kernels.
+        "max_mismatched": int(min(HEADROOM * expectation.from_file, _MOST_MISMATCHED * size)),
+    }
 
 
 def _benchmark_command(file: str, inputs: Sequence[dict[str, Any]], shapes: dict[str, Any]) -> str:

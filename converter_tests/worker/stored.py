@@ -12,7 +12,6 @@ import numpy as np
 from ..checks.differences import Judgement, figures_of, finding_of
 from ..compare import rows
 from ..compare.output import compare_output
-from ..compare.tolerance import Rule
 from ..core.artifact import Artifact
 from ..core.errors import CaseError, UsageError
 from ..core.files import sha256
@@ -54,7 +53,7 @@ def test_stored_data(job: Job) -> Answer:
             with stages(Stage.RUN):
                 outputs = [file.run(data.inputs) for data in test.sets]
         with stages(Stage.COMPARE):
-            judgement = _judge(test.sets, outputs, test.rule)
+            judgement = _judge(test, outputs)
             stages.record(outputs=judgement.outputs)
             stages.conclude(judgement.findings)
 
@@ -75,7 +74,7 @@ def _read(job: Job) -> StoredTest:
         atol=test.rule.atol if given.atol is None else given.atol,
         unordered=test.rule.unordered if given.compare is Matching.AUTO else given.compare is Matching.ROWS,
     )
-    return replace(test, rule=rule)
+    return replace(test, rule=rule, atols=test.atols if given.atol is None else {})
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray | str]]:
@@ -102,7 +101,9 @@ def _form(leaf: np.ndarray | str) -> str:
     return leaf if isinstance(leaf, str) else "a tensor"
 
 
-def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[tuple[OutputResult, Finding | None]]:
+def _compare_set(
+    data: DataSet, outputs: Mapping[str, Any], test: StoredTest
+) -> list[tuple[OutputResult, Finding | None]]:
     names = []
     expected = []
     actual = []
@@ -115,17 +116,18 @@ def _compare_set(data: DataSet, outputs: Mapping[str, Any], rule: Rule) -> list[
                 names.append(name)
                 expected.append(wanted)
                 actual.append(found)
-    aligned = rows.align(names, expected, actual, rule)
-    differences = [compare_output(*output, rule) for output in zip(names, expected, aligned, strict=True)]
+    aligned = rows.align(names, expected, actual, test.rule)
+    rules = [replace(test.rule, atol=test.atols.get(name, test.rule.atol)) for name in names]
+    differences = [compare_output(*output) for output in zip(names, expected, aligned, rules, strict=True)]
     faults = [finding_of(difference, data.name) for difference in differences]
     return list(zip(map(figures_of, differences, faults), faults, strict=True))
 
 
-def _judge(sets: Sequence[DataSet], actual: Sequence[Mapping[str, Any]], rule: Rule) -> Judgement:
+def _judge(test: StoredTest, actual: Sequence[Mapping[str, Any]]) -> Judgement:
     """Each output is described on the set where it did worst."""
     by_name: dict[str, list[tuple[OutputResult, Finding | None]]] = defaultdict(list)
-    for number, (data, outputs) in enumerate(zip(sets, actual, strict=True)):
-        for figures, fault in _compare_set(data, outputs, rule):
+    for number, (data, outputs) in enumerate(zip(test.sets, actual, strict=True)):
+        for figures, fault in _compare_set(data, outputs, test):
             by_name[figures.name].append((replace(figures, sample=number), fault))
     worst = [max(pairs, key=lambda pair: (pair[1] is not None, pair[0].max_error or 0.0)) for pairs in by_name.values()]
     return Judgement([fault for _, fault in worst if fault], tuple(figures for figures, _ in worst))

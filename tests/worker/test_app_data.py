@@ -4,10 +4,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from conftest import FIXED, write
+from conftest import FIXED, QUICK, write
 from PIL import Image
+
+from converter_tests.compare.tolerance import Rule
+from converter_tests.worker.app_data import met_by_reduced_file
+from converter_tests.worker.saving import met_by_float_file
 
 TWO_WAYS = """
 class TwoWays(nn.Module):
@@ -74,3 +79,72 @@ def test_a_quantized_file_from_elsewhere_with_its_preprocessing(cli, converted, 
         assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
     else:
         assert (description["outputs"][0]["atol"], "did not pass" in (folder / "README.md").read_text()) == (None, True)
+
+
+def test_a_quantized_file_with_labels_meets_its_own_data(cli):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            custom_input_shape = (1, 3, 32, 32)
+            def __init__(self):
+                super().__init__()
+                self.a = nn.Conv2d(3, 5, 3, padding=1)
+            def forward(self, x):
+                return self.a(x).argmax(1)
+        """,
+    )
+    run = cli("run", "a.py", "--no-probes", "--save-data", "--target", "litert:precision=int8,runtime=litert")
+    folder, description = described(run.result)
+    assert 0 < description["outputs"][0]["from_file"] < description["outputs"][0]["max_mismatched"] < 100
+    assert all(is_right(folder, description, sample) for sample in description["samples"])
+    assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
+
+
+def meets(expectation, outputs):
+    pairs = zip(outputs, expectation.values, strict=True)
+    return all(
+        actual.shape == expected.shape and np.allclose(actual, expected, expectation.rtol, expectation.atol, True)
+        for actual, expected in pairs
+    )
+
+
+ACCEPTED = {
+    "nothing": lambda array: array,
+    "a jump": lambda array: np.concatenate([array[:1] + 50, array[1:]]),
+    "a nan": lambda array: np.concatenate([array[:1] * np.nan, array[1:]]),
+    "a row less": lambda array: array[1:],
+}
+
+
+@pytest.mark.parametrize("accepted", ACCEPTED)
+@pytest.mark.parametrize("noise", [0, 3e-4, 0.05])
+def test_what_the_checks_accepted_is_met_and_lets_no_wrong_file_pass(accepted, noise):
+    rng = np.random.default_rng(0)
+    expected = list(rng.normal(size=(4, 100)).astype(np.float32))
+    actual = [ACCEPTED[accepted](one + rng.normal(0, noise, 100).astype(np.float32)) for one in expected]
+    met = met_by_reduced_file(expected, actual, 0) if noise > 0.01 else met_by_float_file(expected, actual, Rule())
+    assert meets(met, actual)
+    assert not meets(met, [actual[0]] * 4)
+    assert not meets(met, [one + 10 * noise + 0.001 for one in actual])
+    assert (met.from_file == 0) == (accepted == "nothing") == all(map(np.array_equal, met.values, expected))
+
+
+def test_a_file_that_breaks_ties_otherwise_passes_its_onnx_data_and_a_wrong_one_fails(cli):
+    write(
+        "a.py",
+        """
+        class Net(nn.Module):
+            custom_input_shape = (4, 64)
+            def forward(self, x):
+                return (x > 0).float().topk(8).indices, x * 1e4, x.tanh() / 100
+        """,
+    )
+    run = cli("run", "a.py", "--target", QUICK, "--save-data", "--no-probes")
+    saved = Path(run.result["artifact"]).parent
+    assert (run.status, cli("onnx-data", saved).status) == (0, 0)
+    assert len(json.loads((saved / "data.json").read_text())["from_file"]) == 1
+    file = saved / "test_data_set_0/output_2.pb"
+    tensor = onnx.load_tensor(file)
+    onnx.save_tensor(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name), file)
+    assert cli("onnx-data", saved).status == 1
