@@ -46,7 +46,7 @@ def refuse(out: Path, culprit: str, reason: str) -> None:
         return
     with contextlib.suppress(UsageError), _sessions[out] as session:
         session.ledger.expect([(culprit, "")], culprit)
-        session.ledger.refuse(reason)
+        session.ledger.refuse(f"{culprit}: {reason}")
 
 
 class Suite:

@@ -43,7 +43,7 @@ def _write(folder: Path, file: Path, evidence: Evidence, status: Status) -> None
     samples = subject.ordinary[:_SAMPLES]
     expectations = _expectations(evidence, status)
     calls = evidence.at_ends("inputs")[:_SAMPLES]
-    held = {
+    held: dict[str, dict[TensorInfo, Sequence[np.ndarray]]] = {
         "inputs": {one: [as_in_file(call[one.name], one) for call in calls] for one in evidence.runner.inputs},
         "outputs": {tensor: expectation.values for tensor, expectation in expectations.items()},
     }

@@ -168,4 +168,4 @@ def test_every_flag_setting_and_option_is_in_the_reference(cli):
 
 def test_the_version_is_the_changelogs_newest(cli):
     run = cli("--version")
-    assert (run.status, run.text.strip()) == (0, re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1])
+    assert (run.status, run.text.strip()) == (0, re.search(r"(?m)^## (\d.*)", (ROOT / "CHANGELOG.md").read_text())[1])

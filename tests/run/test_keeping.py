@@ -7,9 +7,14 @@ from pathlib import Path
 import pytest
 from conftest import MISBEHAVING, NET, QUICK, write
 
+from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
-from converter_tests.run.keeping import keep
+from converter_tests.core.job import Job
+from converter_tests.core.repair import Repair
+from converter_tests.core.result import Culprit, Result, Status
+from converter_tests.run.keeping import keep, with_lasting_answer
 from converter_tests.run.ledger import claim
+from converter_tests.sources import FILE
 
 PASSING = ("run", "net.py", "--target", "bad.py:Bad")
 FAILING = ("run", "net.py", "--target", "bad.py:Bad:how=zeros")
@@ -105,6 +110,19 @@ def test_a_reproducer_outlasts_later_commands(cli):
     cli(*FAILING)
     assert {path: path.read_bytes() for path in files} == files
     assert (folder / "reproduce.py" in files, Path("out/set-aside").exists()) == (True, False)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_repaired_file_is_kept_with_its_recipe(passes):
+    file, recipe = (str(write(f"case/fixed/{name}")) for name in ("model.onnx", "recipe.json"))
+    repair = Repair({}, passes, "", file, recipe, "", 2, (), (), is_complete=True)
+    result = Result(
+        "a", "onnx", Status.MISMATCH, culprit=Culprit("", fixed_file=file if passes else None, repair=repair)
+    )
+    job = Job(Case(ModelRef("a", FILE), TargetSpec("onnx")), Path("case"))
+    culprit = with_lasting_answer(job, result, Path("out")).culprit
+    assert sorted(map(str, Path("out/kept").glob("*/*"))) == [culprit.repair.file, culprit.repair.recipe]
+    assert culprit.fixed_file == (culprit.repair.file if passes else None)
 
 
 def test_a_full_disk_leaves_nothing_in_kept(monkeypatch):
