@@ -10,7 +10,18 @@ from typing import Protocol
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage
-from . import blind_outputs, bounded_sizes, conditioned_copy, feedback, gpu, hidden_layers, hints, layers, layouts
+from . import (
+    blind_outputs,
+    bounded_sizes,
+    conditioned_copy,
+    feedback,
+    gpu,
+    hidden_layers,
+    hints,
+    layers,
+    layouts,
+    unheld_probes,
+)
 from .evidence import Evidence
 from .reduced import (
     budget,
@@ -67,6 +78,7 @@ CHECKS: tuple[Check, ...] = (
     feedback,  # on its own state, it does not drift away
     layouts,  # which tensors an app must lay out in an unusual way
     bounded_sizes,  # which dynamic inputs had only their largest size
+    unheld_probes,  # which probes its input types cannot hold
     hints,  # what would explain a mismatch
     # Whether a pass means anything.
     conditioned_copy,  # weights that may hide a fault are tested again, conditioned

@@ -9,6 +9,7 @@ from typing import IO
 
 import numpy as np
 
+from .atomic import written_whole
 from .errors import UsageError
 from .files import GIB, refuse_lfs_pointer, shown
 
@@ -63,7 +64,8 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an array called `file` for its own argument
+    # np.savez would take an array called `file` for its own argument.
+    with written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

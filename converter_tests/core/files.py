@@ -10,6 +10,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
+from .atomic import written_whole
 from .errors import UsageError
 
 MIB = 1 << 20
@@ -45,15 +46,8 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file in one step. On failure, a full disk included, the old one stays."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+    with written_whole(path) as draft:
+        draft.write_bytes(data)
 
 
 def walk(folder: str, hidden: bool = False, above: tuple[str, ...] = ()) -> Iterator[str]:

@@ -29,7 +29,8 @@ class Side:
     """What PyTorch or the file made of one input."""
 
     words: str = ""
-    picture: str = ""  # a JPEG file in base64
+    picture: str = ""  # a JPEG file in base64, on its way from a worker. It is never written to results.json
+    picture_file: str = ""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ NO_VALID_PROBE = FindingKind(
     "no-valid-probe", Severity.UNCHECKED, "probes, since PyTorch itself gives no result on any of them"
 )
 INVALID_PROBES = FindingKind(
-    "invalid-probes", Severity.NOTE, "PyTorch itself gives no result {inputs:;}, so the file was not compared there"
+    "invalid-probes", Severity.UNCHECKED, "the probes on which PyTorch itself gives no result: {inputs:;}"
 )
 PROBES_PAST_LIMIT = FindingKind(
     "probes-past-limit", Severity.UNCHECKED, "{count} probes, which are past the limit of {limit} or of 1 GiB"

@@ -18,7 +18,7 @@ from ..targets.interface import Model, OpenFile, Workspace
 from ..targets.toolchain import Toolchain
 from .heap import fill_heap_gaps, return_free_memory
 from .origin import named_layouts
-from .saving import save_data
+from .saving import DATA_SAVED, save_data
 from .sharing import convert_once
 from .stages import Stages
 
@@ -70,6 +70,7 @@ class Converted:
         del model, export
         if self.job.save_data and artifact.suffix == ".onnx":
             save_data(artifact.path, subject)
+            stages.add([DATA_SAVED("test_data_set_*")])
         self._free(subject)
         return artifact
 

@@ -26,11 +26,12 @@ from ..model.subject import Subject
 from ..sources import user_code
 from ..targets.wiring import Runner, connect
 from . import process
-from .app_data import DATA_SAVED, save_for_app
+from .app_data import save_for_app
 from .building import build
 from .converted import Converted
 from .handed import Handed
 from .origin import Origin
+from .saving import DATA_SAVED, save_data
 from .stages import Stages
 from .toolchain import toolchain_for
 
@@ -121,7 +122,9 @@ def examine(
             stages.conclude(evidence.findings)
             if job.save_data and artifact.suffix == ".tflite":
                 stages.record(artifact=str(save_for_app(evidence, stages.result.status)))
-                stages.add([DATA_SAVED()])
+                stages.add([DATA_SAVED("test_data, which has a README.md")])
+            elif job.save_data and stages.result.status is Status.PASS:
+                save_data(artifact.path, subject, evidence.file.ran)
 
 
 def gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:

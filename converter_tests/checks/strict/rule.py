@@ -34,7 +34,7 @@ EXCUSED = FindingKind(
 )
 _UNSTABLE = "PyTorch's own result is unstable {inputs:3}, so that shows nothing"
 UNSTABLE_INPUTS = FindingKind("unstable-inputs", Severity.UNCHECKED, _UNSTABLE)
-UNSTABLE_PROBES = FindingKind("unstable-probes", Severity.NOTE, _UNSTABLE)
+UNSTABLE_PROBES = FindingKind("unstable-probes", Severity.UNCHECKED, _UNSTABLE)
 UNDEFINED_ROWS = FindingKind(
     "undefined-rows", Severity.UNCHECKED, "positions with nothing to attend to, whose values are undefined, {inputs:;}"
 )

@@ -89,5 +89,7 @@ class Tokens:
         ]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
-        chosen = outputs[self._place].argmax(-1).ravel()[self._counted(answer)]
-        return "top tokens " + " ".join(map(str, chosen[:16])) + " ..." * (len(chosen) > 16)
+        # The tokens themselves would spell out the user's text in results.json.
+        same = outputs[self._place].argmax(-1) == answer.expected[self._place].argmax(-1)
+        counted = same.ravel()[self._counted(answer)]
+        return f"{counted.sum()} of {counted.size} top tokens are PyTorch's"

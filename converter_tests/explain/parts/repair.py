@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from ...checks.evidence import Evidence
 from ...checks.file_run import run_file
 from ...core.arrays import write_npz
 from ...core.artifact import Artifact, Precision
+from ...core.atomic import copy_whole, written_whole
 from ...core.errors import UsageError
 from ...core.files import clear
 from ...core.repair import FileFigures, LayerCost, Repair
@@ -109,7 +109,7 @@ class _Search:
         print(f"{remedy if is_candidate else 'one layer alone'}: {self.scores[remedy]}", flush=True)
         if is_candidate and (self.best is None or self._rank(remedy) < self._rank(self.best)):
             self.best = remedy
-            shutil.copyfile(artifact.path, self._best_so_far)
+            copy_whole(artifact.path, self._best_so_far)
         return self.scores[remedy]
 
     def run(self) -> bool:
@@ -216,9 +216,11 @@ def _saved(samples: Sequence[Sample], subject: Subject, folder: Path) -> str:
     """Write the inputs in a form that `--calibration` reads, to a folder that is named after them."""
     each = [dict(zip(subject.input_names, map(to_numpy, sample.inputs), strict=True)) for sample in samples]
     folder /= f"calibration-{digest_of(array for one in each for array in one.values())[:12]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, arrays in enumerate(each):
-        write_npz(folder / f"{number}.npz", arrays)
+    if not folder.exists():
+        with written_whole(folder) as draft:
+            draft.mkdir(parents=True)
+            for number, arrays in enumerate(each):
+                write_npz(draft / f"{number}.npz", arrays)
     return str(folder)
 
 

@@ -42,6 +42,7 @@ class StoredTest:
     model: Path
     sets: list[DataSet]
     rule: Rule
+    atols: dict[str, float]  # by output, where they are narrower than the rule's
 
 
 def read_folder(folder: Path) -> StoredTest:
@@ -62,22 +63,23 @@ def read_folder(folder: Path) -> StoredTest:
         raise CaseError(
             f"{shown(folder)} has no test_data_set_* folder or test_data_*.npz file, so nothing can be compared"
         )
-    return StoredTest(models[0], sets, _rule(folder / "data.json"))
+    return StoredTest(models[0], sets, *_rules(folder / "data.json"))
 
 
-def _rule(path: Path) -> Rule:
+def _rules(path: Path) -> tuple[Rule, dict[str, float]]:
     data = read_json(path, MIB) if path.is_file() else {}
     try:
         rtol = float(data.get("rtol", RTOL))
         atol = float(data.get("atol", ATOL))
-        if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        atols = {name: float(value) for name, value in data.get("atol_by_output", {}).items()}
+        if not all(0 <= number < math.inf for number in (rtol, atol, *atols.values())):
             raise ValueError
     except (AttributeError, TypeError, ValueError):
         raise CaseError(f"{shown(path)} must be an object whose rtol and atol are numbers of at least 0") from None
     axes = data.get("row_axis", {})
     if not (isinstance(axes, dict) and all(type(axis) is int for axis in axes.values())):
         raise CaseError(f"row_axis in {shown(path)} must be an object that gives an axis for each output's name")
-    return Rule(rtol, atol, data.get("unordered") is True, needs_variation=False, row_axes=tuple(axes.items()))
+    return Rule(rtol, atol, data.get("unordered") is True, needs_variation=False, row_axes=tuple(axes.items())), atols
 
 
 def _read_set(folder: Path, graph: Any) -> DataSet:
