@@ -24,7 +24,6 @@ class Job:
     resumable: bool = True
     earlier_pass: Result | None = None  # it still holds if the worker arrives at the same fingerprint
     shared_export: Path | None = None  # where this model's other targets leave and find their common export
-    pytorch_side: Path | None = None  # the stem of the files in which any case of this model keeps PyTorch's side
     measured_memory: int = 0  # its worker's peak when it last ran to the end
 
     @property

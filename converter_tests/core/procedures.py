@@ -14,8 +14,8 @@ class Procedure:
     has_samples: bool = False  # it stands for several samples of an operator, rather than for one model
 
 
-RUN = Procedure("worker.pipeline:test_conversion")
-VERIFY = Procedure("worker.pipeline:test_handed_file", converts=False, keeps_weights=True)
+RUN = Procedure("worker.pipeline:test_case")
+VERIFY = Procedure("worker.pipeline:test_case", converts=False, keeps_weights=True)
 EXPLAIN_FILE = Procedure("explain.handed:explain_file", converts=False, keeps_weights=True)
 STORED_DATA = Procedure("worker.stored:test_stored_data")
 RANDOM_GRAPH = Procedure("hunting.single:test_graph", is_hunt=True)

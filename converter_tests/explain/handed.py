@@ -7,12 +7,12 @@ from ..checks.evidence import Evidence
 from ..checks.layers import LAYERS_UNPAIRED, NO_DEPARTURE
 from ..core.agreement import Departure
 from ..core.job import Job
-from ..worker.pipeline import Answer, test_handed_file
+from ..worker.pipeline import Answer, measured, run_case
 from .parts.blame import blame
 
 
 def explain_file(job: Job) -> Answer:
-    return test_handed_file(job, check_and_blame)
+    return measured(lambda: run_case(job, compare=check_and_blame))
 
 
 def check_and_blame(evidence: Evidence) -> None:

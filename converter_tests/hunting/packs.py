@@ -13,14 +13,14 @@ from ..checks.evidence import Evidence
 from ..compare.strict import compare_strictly
 from ..compare.tolerance import SAMPLE_FLOOR, Rule
 from ..core.job import Job
-from ..core.result import Result, Stage
+from ..core.result import Result
 from ..core.sample import Sample, SampleKind
 from ..model.flat import Flat
 from ..model.subject import Subject
 from ..sources.ops import sampling
 from ..sources.ops.calls import Call, OneCall
 from ..worker.converted import Converted
-from ..worker.pipeline import examine
+from ..worker.pipeline import run_case
 from ..worker.stages import Stages
 from ..worker.toolchain import toolchain_for
 
@@ -70,19 +70,17 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
         if len(calls) == 1:
             run_checks(evidence)
 
-    def steps(stages: Stages) -> None:
-        with stages(Stage.BUILD):
-            origin = Converted(job, toolchain_for(job.case))
-            flat = model()
-            samples = [
-                Sample("own", SampleKind.GIVEN, "on the sample's own values", own_values, flat.evaluate(own_values)),
-                Sample("other", SampleKind.GENERATED, "on other values", other_values, flat.evaluate(other_values)),
-            ]
-            # An operator such as zeros_like rightly ignores its input, so no sample counts as blind.
-            rule = Rule(job.case.criteria.rtol, job.case.criteria.atol, needs_variation=False, floor=SAMPLE_FLOOR)
-            subject = Subject.of(flat, model, samples, rule)
-        examine(job, origin, subject, origin.supply(subject, stages), stages, compare=compare)
+    def build(job: Job, stages: Stages) -> tuple[Converted, Subject]:
+        origin = Converted(job, toolchain_for(job.case))
+        flat = model()
+        samples = [
+            Sample("own", SampleKind.GIVEN, "on the sample's own values", own_values, flat.evaluate(own_values)),
+            Sample("other", SampleKind.GENERATED, "on other values", other_values, flat.evaluate(other_values)),
+        ]
+        # An operator such as zeros_like rightly ignores its input, so no sample counts as blind.
+        rule = Rule(job.case.criteria.rtol, job.case.criteria.atol, needs_variation=False, floor=SAMPLE_FLOOR)
+        return origin, Subject.of(flat, model, samples, rule)
 
-    result = Stages(job.case).run(steps)
+    result = run_case(job, build, compare)
     # If the file is malformed, any of the samples may be why.
     return result, [] if result.failed else right

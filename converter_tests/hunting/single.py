@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from ..core.job import Job
-from ..core.result import Stage, Status, Support, Trial
+from ..core.result import Stage, Status, Support, Trial, not_compared
 from ..model.loading import load_model
-from ..worker.pipeline import Answer, answer, convert_and_compare
-from ..worker.stages import Stages
+from ..worker.pipeline import Answer, measured, run_case
 from .support import trial_of, unsupported
 
 
@@ -19,11 +18,8 @@ def test_sample(job: Job) -> Answer:
 
 
 def _as_one_trial(job: Job, call: str) -> Answer:
-    def steps(stages: Stages) -> None:
-        stages.record(trials=(Trial(0, call, Support.BROKEN),))  # for a crash, which leaves only what was reported
-        convert_and_compare(job, stages)
-
-    result, code_files = answer(job, steps)
+    known = replace(not_compared(*job.case.key), trials=(Trial(0, call, Support.BROKEN),))
+    result, code_files = measured(lambda: run_case(job, known=known))
     if result.wrong_call or result.stage is Stage.BUILD:
         return replace(result, trials=()), code_files
     if result.status is Status.BLIND:

@@ -17,8 +17,6 @@ from ..core.job import Job
 from ..core.result import Result, Status
 from .keeping import is_intact
 
-PYTORCH_SIDE = ".pytorch-side"  # a folder in the output folder
-
 
 @dataclass(frozen=True)
 class Record:
@@ -60,14 +58,6 @@ class Cache:
             (case.model.name, case.model.location, case.model.problem),
             (case.target.label, case.recipe, case.criteria, case.existing),
         )
-
-    def pytorch_side(self, case: Case, out: Path) -> Path | None:
-        """Return where PyTorch's side of a zoo model is kept. No converter has a part in the name."""
-        is_zoo = case.self_contained and case.model.source.takes_images and case.procedure.converts
-        if not is_zoo or case.recipe.paths() or targets.is_reduced(case.target):
-            return None
-        packages = [self._package(name) for name in ("torch", "torchvision", "numpy", *case.model.source.packages)]
-        return out / PYTORCH_SIDE / digest(self._everywhere, packages, case.model.name, case.recipe, case.criteria)
 
     def earlier_pass(self, job: Job, record: Record | None) -> Result | None:
         """The recorded pass, if nothing that can be seen without building the model has changed since."""

@@ -140,8 +140,6 @@ class Session:
                 continue
             if passed is not None:  # only a worker can tell whether such a model has changed, in an emptied folder
                 job = replace(job, earlier_pass=with_pictures(passed))
-            if not (self.settings.force or self.settings.ci or self.settings.ray):
-                job = replace(job, pytorch_side=cache.pytorch_side(job.case, self.settings.out))
             keys[job.folder] = "" if self.settings.ray else cache.key(job.case)  # it describes this machine
             if record and record.result.stage is Stage.COMPARE:  # a case that stopped sooner never reached its peak
                 job = replace(job, measured_memory=record.result.peak_memory or 0)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..checks.strict.rule import judge
 from ..compare.budget import default_budget
@@ -29,7 +28,6 @@ from ..model.subject import Subject, WeightsInUse
 from . import process
 from .examining import with_exam
 from .origin import Origin
-from .remembering import studied_once
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 
@@ -67,21 +65,16 @@ TOLERANCES_IDLE = FindingKind(
 )
 
 
-def build(case: Case, origin: Origin, pytorch_side: Path | None = None) -> Subject:
-    """`pytorch_side` is where the costly part may be found and kept."""
+def build(case: Case, origin: Origin) -> Subject:
     prepared = prepare(case, functools.partial(_reserve, case))
     task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
     if not task_decides:  # every input gets every check
         prepared.feed.read_all()
-
-    def study(subject: Subject) -> Subject:
-        if case.recipe.probes and subject.rule.needs_variation:
-            subject = _with_probes(subject, case, origin, prepared.is_plain)
-        if not (case.only_probe or case.procedure.is_hunt):
-            subject = _with_visibility(subject, case, origin, prepared)
-        return subject
-
-    subject = studied_once(_ordinary_subject(case, origin, prepared), pytorch_side, study)
+    subject = _ordinary_subject(case, origin, prepared)
+    if case.recipe.probes and subject.rule.needs_variation:
+        subject = _with_probes(subject, case, origin, prepared.is_plain)
+    if not (case.only_probe or case.procedure.is_hunt):
+        subject = _with_visibility(subject, case, origin, prepared)
     if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
         subject = _with_calibration(subject, case, prepared)
     if task_decides or case.recipe.labels:

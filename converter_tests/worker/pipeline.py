@@ -1,6 +1,7 @@
 """One case, from model to result: build, convert, quantize, check, load, run, compare. It runs in a worker.
 
-`run` and `verify` differ only in their `Origin`. What is compared, and how, is the list in `checks`.
+Every case goes through `run_case`, and `run` and `verify` differ only in their `Origin`.
+What is compared, and how, is the list in `checks`.
 """
 
 import contextlib
@@ -20,7 +21,8 @@ from ..core.files import contents_digest, digest, sha256, write_text
 from ..core.job import Job
 from ..core.model_settings import Weights
 from ..core.ownership import case_files
-from ..core.result import Result, Stage, Status
+from ..core.result import Result, Stage, Status, not_compared
+from ..core.verdict import with_findings
 from ..model.fingerprint import fingerprint
 from ..model.subject import Subject
 from ..sources import user_code
@@ -36,68 +38,62 @@ from .stages import Stages
 from .toolchain import toolchain_for
 
 Answer = tuple[Result, tuple[str, ...]]  # with the user's Python files that the result depends on
+Build = Callable[[Job, Stages], tuple[Origin, Subject]]  # the first stage: where the file comes from, and its reference
+Compare = Callable[[Evidence], None]
 
 
-def test_conversion(job: Job) -> Answer:
-    """Convert a model, and compare the file with it."""
-    return answer(job, functools.partial(convert_and_compare, job))
+def test_case(job: Job) -> Answer:
+    """The worker's entry for `run` and `verify`."""
+    return measured(lambda: run_case(job))
 
 
-def test_handed_file(job: Job, compare: Callable[[Evidence], None] = run_checks) -> Answer:
-    """Compare a file that was converted elsewhere with its model."""
-
-    def steps(stages: Stages) -> None:
-        with stages(Stage.BUILD):
-            origin = Handed.of(job.case)
-            subject = build(job.case, origin)
-            if origin.is_float_after_all(subject):
-                origin = replace(origin, tools=replace(origin.tools, precision=Precision.FP32))
-                subject = build(job.case, origin)
-        _describe(job, subject, stages)
-        examine(job, origin, subject, origin.supply(subject, stages), stages, compare=compare)
-
-    return answer(job, steps)
-
-
-def answer(job: Job, steps: Callable[[Stages], None]) -> Answer:
-    """Go through the steps until they end or a stage fails."""
+def measured(run: Callable[[], Result]) -> Answer:
+    """Add to a result what the parent needs to schedule and to resume its case."""
     resources.forget_peak()
-    result = Stages(job.case).run(steps)
+    result = run()
     if not result.cached:
         result = replace(result, peak_memory=resources.peak_memory())
     return result, user_code.loaded_files()
 
 
-def convert_and_compare(job: Job, stages: Stages) -> None:
+def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
     case = job.case
-    is_resumable = not (case.self_contained or case.target.file)  # the parent has settled the others
-    with stages(Stage.BUILD):
+    origin: Origin
+    if case.existing:
+        origin = handed = Handed.of(case)
+        subject = build(case, origin)
+        if handed.is_float_after_all(subject):
+            origin = replace(handed, tools=replace(handed.tools, precision=Precision.FP32))
+            subject = build(case, origin)
+    else:
         origin = Converted(job, toolchain_for(case))
-        subject = build(case, origin, job.pytorch_side)
-        built = fingerprint(subject) if is_resumable else ""
-    if case.model.in_catalogue and stages.resumes(job.earlier_pass, built):
-        return
+        subject = build(case, origin)
+        if not (case.self_contained or case.target.file):  # the parent has settled whether the others resume
+            stages.record(fingerprint=fingerprint(subject))
     _describe(job, subject, stages)
-    artifact = origin.supply(subject, stages)
-    if is_resumable and not case.model.in_catalogue:
-        # A user's code may read anything while it is exported, so only the file shows that nothing has changed.
-        converted = digest(built, contents_digest(case_files(job.folder)))
-        if stages.resumes(job.earlier_pass, converted):
-            return
-    can_copy = not origin.tools.is_reduced
-    examine(job, origin, subject, artifact, stages, functools.partial(_test_copy, job) if can_copy else None)
+    return origin, subject
 
 
-def examine(
-    job: Job,
-    origin: Origin,
-    subject: Subject,
-    artifact: Artifact,
-    stages: Stages,
-    test_copy: Callable[[], Result] | None = None,
-    compare: Callable[[Evidence], None] = run_checks,
+def run_case(job: Job, build: Build = build_case, compare: Compare = run_checks, known: Result | None = None) -> Result:
+    """Take a case through its stages, until they end or one fails. `known` is what even a crash should report."""
+    stages = Stages(known or not_compared(*job.case.key))
+    with stages.until_one_fails():
+        with stages(Stage.BUILD):
+            origin, subject = build(job, stages)
+        if job.case.model.in_catalogue:
+            stages.resume(job.earlier_pass)
+        artifact = origin.supply(subject, stages)
+        if stages.result.fingerprint and not job.case.model.in_catalogue:
+            # A user's code may read anything while it is exported, so only the file shows that nothing has changed.
+            stages.record(fingerprint=digest(stages.result.fingerprint, contents_digest(case_files(job.folder))))
+            stages.resume(job.earlier_pass)
+        _test_file(job, origin, subject, artifact, stages, compare)
+    return stages.result
+
+
+def _test_file(
+    job: Job, origin: Origin, subject: Subject, artifact: Artifact, stages: Stages, compare: Compare
 ) -> None:
-    """Go through the stages that start with a file."""
     tools = origin.tools
     with stages(Stage.CHECK, fatal=False):
         if job.keeps_files and artifact.path.is_file():
@@ -112,8 +108,9 @@ def examine(
             stages.record(file_inputs=runner.inputs, file_outputs=runner.outputs, gpu=file.gpu)
 
         with stages(Stage.RUN):
-            evidence = gather_evidence(job, origin, subject, artifact, runner)
-            evidence.test_copy = None if stages.has_failed else test_copy
+            evidence = _gather_evidence(job, origin, subject, artifact, runner)
+            if job.case.procedure.converts and not (tools.is_reduced or stages.has_failed):
+                evidence.test_copy = functools.partial(_test_copy, job)
             evidence.on_progress = process.count
 
         with stages(Stage.COMPARE):
@@ -127,7 +124,7 @@ def examine(
                 save_data(artifact.path, subject, evidence.file.ran)
 
 
-def gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:
+def _gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:
     """Run the file on the samples. In reduced precision, also run what it is to be set against."""
     tools = origin.tools
     figures = Figures(visibility=subject.visibility)
@@ -167,9 +164,7 @@ def _test_copy(job: Job) -> Result:
     )
     copy = Job(case, job.folder / "conditioned-copy", low_memory=job.low_memory)
     copy.folder.mkdir()
-    stages = Stages(case)
-    stages.add([COPY_COMPARED()])  # for a crash, which leaves only what has been reported
-    result = stages.run(functools.partial(convert_and_compare, copy))
+    result = run_case(copy, known=with_findings(not_compared(*case.key), [COPY_COMPARED()]))
     if result.stage is Stage.BUILD or result.status in (Status.PASS, Status.BLIND):
         shutil.rmtree(copy.folder)
     return result

@@ -4,35 +4,32 @@ import contextlib
 import errno
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..core.artifact import Artifact
-from ..core.case import Case
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import Finding
-from ..core.result import FAIL, SUCCESS, Result, Stage, Status, not_compared, with_failure
+from ..core.result import FAIL, SUCCESS, Result, Stage, Status, with_failure
 from ..core.verdict import concluded, with_findings
 from . import process
 
 
 class _Stop(Exception):
-    """A stage failed, and the later ones cannot run."""
+    """The later stages cannot run, or need not."""
 
 
 class Stages:
-    def __init__(self, case: Case) -> None:
-        self.result = not_compared(*case.key)
+    def __init__(self, result: Result) -> None:
+        self.result = result
 
     @property
     def has_failed(self) -> bool:
         return FAIL in self.result.stages.values()
 
-    def run(self, steps: Callable[["Stages"], None]) -> Result:
-        with contextlib.suppress(_Stop):
-            steps(self)
-        return self.result
+    def until_one_fails(self) -> contextlib.suppress:
+        return contextlib.suppress(_Stop)
 
     def record(self, **fields: Any) -> None:
         self.result = replace(self.result, **fields)
@@ -44,13 +41,11 @@ class Stages:
         """Add the last findings, and give the case the status that all of them call for."""
         self.result = concluded(with_findings(self.result, findings))
 
-    def resumes(self, earlier_pass: Result | None, fingerprint: str) -> bool:
-        """Record the fingerprint. If the earlier pass has the same, that is the result."""
-        self.record(fingerprint=fingerprint)
-        if earlier_pass is None or earlier_pass.fingerprint != fingerprint:
-            return False
-        self.result = earlier_pass
-        return True
+    def resume(self, earlier_pass: Result | None) -> None:
+        """End the case with the earlier pass, if that has the same fingerprint."""
+        if earlier_pass is not None and earlier_pass.fingerprint == self.result.fingerprint:
+            self.result = earlier_pass
+            raise _Stop
 
     def produced(self, artifact: Artifact) -> Artifact:
         self.record(artifact=str(artifact.path))

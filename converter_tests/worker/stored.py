@@ -18,12 +18,12 @@ from ..core.files import sha256
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.job import Job
 from ..core.model_settings import Matching
-from ..core.result import OutputResult, Stage
+from ..core.result import OutputResult, Result, Stage, not_compared
 from ..sources.onnx_data.finding import is_archive, unpack
 from ..sources.onnx_data.reading import DataSet, StoredTest, read_folder
 from ..targets.interface import Workspace
 from .converted import compiled
-from .pipeline import Answer, answer
+from .pipeline import Answer, measured
 from .stages import Stages
 from .toolchain import toolchain_for
 
@@ -34,8 +34,12 @@ OUTPUT_STRUCTURE = FindingKind(
 
 def test_stored_data(job: Job) -> Answer:
     """Go through the stages of `pipeline`, with no model. The data already has the file's own names and layouts."""
+    return measured(lambda: _run(job))
 
-    def steps(stages: Stages) -> None:
+
+def _run(job: Job) -> Result:
+    stages = Stages(not_compared(*job.case.key))
+    with stages.until_one_fails():
         with stages(Stage.BUILD):
             tools = toolchain_for(job.case)
             test = _read(job)
@@ -56,8 +60,7 @@ def test_stored_data(job: Job) -> Answer:
             judgement = _judge(test, outputs)
             stages.record(outputs=judgement.outputs)
             stages.conclude(judgement.findings)
-
-    return answer(job, steps)
+    return stages.result
 
 
 def _read(job: Job) -> StoredTest:

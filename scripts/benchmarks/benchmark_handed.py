@@ -85,8 +85,7 @@ def try_model(job: Job) -> list[Trial]:
     from converter_tests.worker.building import build
     from converter_tests.worker.converted import Converted, compiled
     from converter_tests.worker.handed import Handed
-    from converter_tests.worker.pipeline import examine
-    from converter_tests.worker.stages import Stages
+    from converter_tests.worker.pipeline import run_case
     from converter_tests.worker.toolchain import toolchain_for
 
     shapes = (_SIZE,) if job.case.model.source.name == "torchvision" else ()
@@ -111,12 +110,7 @@ def try_model(job: Job) -> list[Trial]:
         if origin.tools.precision not in subjects:
             subjects[origin.tools.precision] = build(handed, origin)
         subject = subjects[origin.tools.precision]
-        own = Job(handed, path.parent)
-        return Stages(handed).run(
-            lambda stages: examine(
-                own, origin, subject, origin.supply(subject, stages), stages, compare=check_and_blame
-            )
-        )
+        return run_case(Job(handed, path.parent), lambda job, stages: (origin, subject), check_and_blame)
 
     trials: list[Trial] = []
 

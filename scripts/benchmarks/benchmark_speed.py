@@ -115,9 +115,7 @@ def speed_row(label: str, rounds: Sequence[Round]) -> tuple[str, ...]:
 def print_modes(converter: str, models: Sequence[str]) -> None:
     start_afresh(converter, models)
     runs = {"the conventional check": measure([CONVENTIONAL, converter, *models])}
-    runs["this suite, with nothing cached"] = measure(SUITE)
-    shutil.rmtree(Path("out", converter))  # as after a change to the converter
-    runs["with PyTorch's side cached"] = measure(SUITE)
+    runs["this suite"] = measure(SUITE)
     runs["under `IS_CI`"] = measure(SUITE, ci=True)
     rows = [(name, f"{run.seconds:.0f}", f"{run.peak:.2f}") for name, run in runs.items()]
     print_table((f"{len(models)} models on `{converter}`", "seconds", "peak GB"), rows)

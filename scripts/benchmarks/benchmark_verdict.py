@@ -49,9 +49,9 @@ class Trial:
 
 
 def try_case(job: Job) -> tuple[bool, Result]:
-    from converter_tests.worker.pipeline import test_conversion
+    from converter_tests.worker.pipeline import test_case
 
-    result = test_conversion(job)[0]
+    result = test_case(job)[0]
     clear(job.folder)
     return _conventional(job), result
 

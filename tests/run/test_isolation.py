@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
-from converter_tests.core.result import Stage
+from converter_tests.core.result import Stage, not_compared
 from converter_tests.run.pool import Pool, Task
 from converter_tests.run.server import Server
 from converter_tests.worker.building import build
@@ -125,7 +125,7 @@ def test_a_measured_need_counts_for_more_than_the_workers_estimate(known, waits)
 
 def test_a_case_that_ends_before_its_comparison_is_no_pass():
     (job,) = jobs_for(["custom/CubeConv"], ["onnx"], Path("out"))
-    stage = Stages(job.case)
+    stage = Stages(not_compared(*job.case.key))
     for step in Stage:
         with stage(step):
             pass
@@ -230,5 +230,5 @@ def test_the_model_is_freed_before_the_runtime_loads(target):
     subject = build(job.case, origin)
     weights = StorageWeakRef(subject.model.get().model.head.weight.untyped_storage())
     assert not weights.expired()
-    artifact = origin.supply(subject, Stages(job.case))
+    artifact = origin.supply(subject, Stages(not_compared(*job.case.key)))
     assert (artifact.path.is_file(), weights.expired()) == (True, True)

@@ -1,4 +1,4 @@
-"""The worker's side of the search. Each public function answers the method of `Searcher` that has its name."""
+"""The worker's side of the search. `Searcher.ask` calls these functions by name."""
 
 import traceback
 from collections import Counter
@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ...core.artifact import Artifact
 from ...core.errors import CaseError
 from ...core.job import Job
 from ...core.result import Culprit, Result, Stage
 from ...model.source_lines import is_model_code, source_line
+from ...model.subject import Subject
 from ...worker import process
 from ...worker.converted import Converted
-from ...worker.pipeline import examine
+from ...worker.pipeline import run_case
 from ...worker.stages import Stages
 from ...worker.toolchain import toolchain_for
 from ..part import CallTree, Part, Request
@@ -29,6 +31,7 @@ _OPERATORS_SHOWN = 30
 
 
 def call_tree(request: Request) -> CallTree:
+    """Return the calls of modules that the whole model makes."""
     subject = whole(request.job)
     return modules.call_tree(subject.model.get(), subject.samples[0].inputs)
 
@@ -38,12 +41,14 @@ def operators(request: Request) -> tuple[str, ...]:
 
 
 def remedies(request: Request) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Return a part's operators, and the advice of each known remedy that applies to them, by name."""
     subject = subject_of(request.job, request.part, as_graph=True)
     names = [name for name in REMEDIES if remedied(subject.model.get().model, name, subject.samples[0].inputs)]
     return request.part.nodes or operators(request), {name: REMEDIES[name].text for name in names}
 
 
 def same_lines(request: Request) -> tuple[int, tuple[str, ...]]:
+    """Return how often the whole model runs a part's operators from the part's lines, and its other operators."""
     part = request.part
     own = exported(request.job, replace(part, nodes=()))
     graph = exported(request.job, Part())
@@ -71,20 +76,25 @@ def test_part(request: Request) -> Result:
         case = replace(case, target=replace(case.target, options=options))
     job = Job(replace(case, criteria=criteria), request.folder, low_memory=request.job.low_memory)
 
-    def steps(stages: Stages) -> None:
-        with stages(Stage.BUILD):
-            origin = Converted(job, toolchain_for(replace(case, target=request.part.target or case.target)))
-            subject = subject_of(request.job, request.part)
-        artifact = origin.supply(subject, stages)
-        if request.blame:
-            process.report((Stage.LOAD, stages.result))  # the plain runtime may crash too
-            stages.record(culprit=blame(origin.tools, subject, artifact))
-        examine(job, origin, subject, artifact, stages)
+    def build(job: Job, stages: Stages) -> tuple[Converted, Subject]:
+        tools = toolchain_for(replace(case, target=request.part.target or case.target))
+        return (_Blamed if request.blame else Converted)(job, tools), subject_of(request.job, request.part)
 
-    return Stages(case).run(steps)
+    return run_case(job, build)
+
+
+class _Blamed(Converted):
+    """Its file is first run in the plainest way, to tell whether the converter or the runtime is at fault."""
+
+    def supply(self, subject: Subject, stages: Stages) -> Artifact:
+        artifact = super().supply(subject, stages)
+        process.report((Stage.LOAD, stages.result))  # the plain runtime may crash too
+        stages.record(culprit=blame(self.tools, subject, artifact))
+        return artifact
 
 
 def locate(request: Request) -> Culprit:
+    """Return a part's module, operators and source line."""
     part = request.part
     caller = _caller(request.job, part)
     try:

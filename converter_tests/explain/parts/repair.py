@@ -28,7 +28,7 @@ from ...targets.wiring import connect
 from ...worker import process
 from ...worker.building import build
 from ...worker.converted import Converted
-from ...worker.pipeline import examine
+from ...worker.pipeline import run_case
 from ...worker.stages import Stages
 from ...worker.toolchain import toolchain_for
 from ..part import Request
@@ -55,6 +55,16 @@ class _Remedy:
     @property
     def options(self) -> dict[str, Any]:
         return {"calibrator": self.calibrator, "keep_float": self.kept}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Quantized(Converted):
+    """The origin of a file that the search has already made."""
+
+    artifact: Artifact
+
+    def supply(self, subject: Subject, stages: Stages) -> Artifact:
+        return stages.produced(self.artifact)
 
 
 class _Search:
@@ -184,12 +194,8 @@ def repair(request: Request) -> Repair | None:
     def examined(remedy: _Remedy, folder: Path) -> Result:
         artifact = search.quantized(remedy, Workspace(folder, tools.threads, writes_recipe=True))
         own = replace(job, folder=folder, keep=True)
-        changed = Converted(own, replace(tools, options={**tools.options, **remedy.options}))
-
-        def steps(stages: Stages) -> None:
-            examine(own, changed, held_out, stages.produced(artifact), stages)
-
-        return Stages(job.case).run(steps)
+        origin = _Quantized(own, replace(tools, options={**tools.options, **remedy.options}), artifact=artifact)
+        return run_case(own, lambda job, stages: (origin, held_out))
 
     before = examined(
         _Remedy(tools.options["calibrator"], kept=tools.options["keep_float"]), request.folder / "failing"

@@ -22,7 +22,7 @@ from ...run.keeping import folder_clear_of, named_files, with_lasting_answer
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
 from ...run.pool import Outcome, Pool, Task
-from ..part import WORKER, Part
+from ..part import WORKER, CallTree, Part
 from .description import Description
 from .narrowing import candidates, narrow
 from .repairing import is_repairable, repaired
@@ -110,7 +110,7 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
     job = searcher.job
     searcher.say(f"converting {job.case.model.name} on {job.case.target.label}")
     running = searcher.submit(task_for(job, settings.timeout))
-    tree = searcher.call_tree()
+    tree = searcher.ask("call_tree", Part()).value or CallTree(Part())
     ahead = [one.part for one in candidates(tree)[0]]
     while True:
         whole = finish(replace(job, keep=True), searcher.wait(running, meanwhile=ahead)).result
@@ -143,7 +143,7 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
     best = Part()
     complete = True
     try:
-        for best in narrow(searcher, tree, settings.repeats):
+        for best in narrow(tree, searcher.test_with(settings.repeats), searcher.operators):
             searcher.say(f"narrowed to {best}")
     except OutOfTime:
         searcher.abandon()

@@ -53,7 +53,7 @@ class Description:
         return 2 * self._repeats if self._searcher.intermittent else 1
 
     def _locate(self) -> None:
-        located = self._searcher.locate(self._part, self._failure)
+        located = self._searcher.ask("locate", self._part, failure=self._failure).value
         if located:
             self._culprit = replace(
                 self._culprit, module=located.module, ops=located.ops, source=located.source, blame=located.blame
@@ -81,7 +81,8 @@ class Description:
                 searcher.settle([part])
         if "model" not in (self._culprit.blame, self._blamed.blame):  # otherwise there is nothing to report upstream
             failure = replace(self._failure, culprit=replace(self._culprit, attempts=self._attempts))
-            folder, note = searcher.write_reproducer(part, failure)
+            written = searcher.ask("write_reproducer", part, failure=failure)
+            folder, note = written.value or (None, f"no reproducer could be written: {written.detail}")
             self._culprit = replace(self._culprit, reproducer=folder)
             self._note(note)
         searcher.settle(rests)

@@ -33,7 +33,7 @@ def passes(searcher: Searcher, part: Part, attempts: int) -> bool:
 
 
 def _candidates(searcher: Searcher, part: Part) -> Iterator[tuple[Part, Fix]]:
-    nodes, remedies = searcher.remedies(part)
+    nodes, remedies = searcher.ask("remedies", part).value or ((), {})
     # A remedy is applied to the part's exported graph, so that graph must fail without it.
     graph = replace(part, nodes=nodes)
     if remedies and searcher.first_failing([graph], 6 if searcher.intermittent else 1):
@@ -45,7 +45,7 @@ def _candidates(searcher: Searcher, part: Part) -> Iterator[tuple[Part, Fix]]:
 
 def same_line_again(searcher: Searcher, part: Part, attempts: int) -> str:
     """A note, if the model passes without the other calls of the culprit's own operators on its own lines."""
-    count, rest = searcher.same_lines(part)
+    count, rest = searcher.ask("same_lines", part).value or (0, ())
     if count > 1 and (not rest or passes(searcher, Part(nodes=rest), attempts)):
         return f"the other faults are this same line again: it runs {count} times, and the rest of the model passes"
     return ""

@@ -1,13 +1,27 @@
-"""The search: down the tree of module calls, then among the operators of the last module that fails."""
+"""The search: down the tree of module calls, then among the operators of the last module that fails.
+
+It is handed a test, and knows nothing of workers or converters.
+"""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 
 from ..part import CallTree, Part
-from .searcher import Searcher
 
 _DOMINANT = 0.6
+
+
+class Effort(Enum):
+    """How often a part is tried before it counts as sound, since some faults show only now and then."""
+
+    ONCE = auto()
+    AS_NEEDED = auto()  # repeatedly, if some part has been seen both to fail and to pass
+    REPEATEDLY = auto()
+
+
+Test = Callable[[Sequence[Part], Effort], Part | None]  # it returns the first of the parts that fails, if any does
 
 
 def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
@@ -28,25 +42,23 @@ def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
     return first, later
 
 
-def narrow(searcher: Searcher, tree: CallTree, attempts: int) -> Iterator[Part]:
+def narrow(tree: CallTree, first_failing: Test, operators_of: Callable[[Part], tuple[str, ...]]) -> Iterator[Part]:
     """Ever smaller parts that fail as the whole does."""
     while True:
         first, later = candidates(tree)
         trees = {one.part: one for one in (*first, *later)}
-        quick = searcher.first_failing([one.part for one in first], 1)
+        quick = first_failing([one.part for one in first], Effort.ONCE)
         # One by one, innermost first: whichever ended first would otherwise win.
-        quick = quick or next(filter(None, (searcher.first_failing([one.part], 1) for one in later)), None)
-        found = quick or searcher.first_failing(list(trees), attempts)
+        quick = quick or next(filter(None, (first_failing([one.part], Effort.ONCE) for one in later)), None)
+        found = quick or first_failing(list(trees), Effort.REPEATEDLY)
         if found is None:
             break
         tree = trees[found]
         yield found
-    operators = searcher.operators(tree.part)
-    if len(operators) > 1:
-        yield from _minimise(searcher, tree.part, operators, attempts)
+    yield from _minimise(tree.part, operators_of(tree.part), first_failing)
 
 
-def _minimise(searcher: Searcher, module: Part, nodes: tuple[str, ...], attempts: int) -> Iterator[Part]:
+def _minimise(module: Part, nodes: tuple[str, ...], first_failing: Test) -> Iterator[Part]:
     """Delta debugging: try pieces, then all but a piece, with ever smaller pieces.
 
     What remains fails, and fails no more without any one operator, so a fault that takes several is kept whole.
@@ -58,7 +70,7 @@ def _minimise(searcher: Searcher, module: Part, nodes: tuple[str, ...], attempts
         rests = [nodes[:start] + nodes[end:] for start, end in itertools.pairwise(bounds)]
         parts = [replace(module, nodes=subset) for subset in dict.fromkeys((*pieces, *rests))]
         finest = count >= len(nodes)
-        found = searcher.first_failing(parts, attempts if finest or searcher.intermittent else 1)
+        found = first_failing(parts, Effort.REPEATEDLY if finest else Effort.AS_NEEDED)
         if found:
             count = 2 if found.nodes in pieces else max(count - 1, 2)
             nodes = found.nodes

@@ -9,6 +9,7 @@ from ...core.case import Case
 from ...core.files import shown
 from ...core.result import Culprit, Result, Stage, Status
 from ...run.next_step import command_for
+from ..part import Part
 from .searcher import Searcher
 
 # These show that the quantizer is wrong, and not merely coarse. The search for the smallest failing part takes them.
@@ -32,7 +33,8 @@ def repaired(searcher: Searcher, whole: Result, seconds: float, out: Path) -> Cu
     """Return None for a model whose file the search cannot judge."""
     case = searcher.job.case
     searcher.say("measuring what each layer costs, and searching for the fewest to keep in float")
-    outcome = searcher.repair(whole, seconds, out / "kept")
+    searcher.use_every_core()
+    outcome = searcher.ask("repair", Part(), failure=whole, seconds=seconds, lasting=out / "kept")
     if whole.stage is Stage.RUN and not (outcome.value and outcome.value.passes):
         return None
     if outcome.failure:

@@ -5,17 +5,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ...core import resources
 from ...core.files import clear
 from ...core.job import Job
-from ...core.result import Culprit, Result, Stage
+from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
 from ...run.local import result_of, task_for
 from ...run.pool import Outcome, Pool, Task
-from ..part import WORKER, CallTree, Part, Request, fails_alike
+from ..part import WORKER, Part, Request, fails_alike
+from .narrowing import Effort, Test
 
 
 class OutOfTime(Exception):
@@ -44,38 +44,16 @@ class Searcher:
         task = task_for(self.job, self.timeout + request.seconds, function, request)
         return self.submit(replace(task, log=folder / "log.txt"))
 
-    def _ask(self, function: str, part: Part, **fields: Any) -> Outcome:
+    def ask(self, function: str, part: Part, **fields: Any) -> Outcome:
+        """Have a worker call that function of `parts.answers` on a request with these fields."""
         return self.wait(self._start(f"{WORKER}:{function}", part, **fields))
-
-    def call_tree(self) -> CallTree:
-        """Return the calls of modules that the whole model makes."""
-        return self._ask("call_tree", Part()).value or CallTree(Part())
 
     def operators(self, part: Part) -> tuple[str, ...]:
         """Return the names of a module's operators. There are none if it cannot be exported."""
-        return self._ask("operators", part).value or ()
+        return self.ask("operators", part).value or ()
 
-    def locate(self, part: Part, failure: Result) -> Culprit | None:
-        """Return a part's module, operators and source line."""
-        return self._ask("locate", part, failure=failure).value
-
-    def remedies(self, part: Part) -> tuple[tuple[str, ...], dict[str, str]]:
-        """Return a part's operators, and the advice of each known remedy that applies to them, by name."""
-        return self._ask("remedies", part).value or ((), {})
-
-    def same_lines(self, part: Part) -> tuple[int, tuple[str, ...]]:
-        """Return how often the whole model runs a part's operators from the part's lines, and its other operators."""
-        return self._ask("same_lines", part).value or (0, ())
-
-    def write_reproducer(self, part: Part, failure: Result) -> tuple[str | None, str]:
-        """Return the reproducer's folder, or else a note on why there is none."""
-        outcome = self._ask("write_reproducer", part, failure=failure)
-        return outcome.value or (None, f"no reproducer could be written: {outcome.detail}")
-
-    def repair(self, failure: Result, seconds: float, lasting: Path) -> Outcome:
-        """Return what became of the search for a quantized file that works. Its worker has all the cores."""
+    def use_every_core(self) -> None:
         self._pool.threads = resources.cores()
-        return self._ask("repair", Part(), failure=failure, seconds=seconds, lasting=lasting)
 
     def submit(self, task: Task) -> Task:
         self._tasks += 1
@@ -136,6 +114,15 @@ class Searcher:
         return any(
             self.failures(part) and not all(r.failed for r in results) for part, results in list(self.history.items())
         )
+
+    def test_with(self, repeats: int) -> Test:
+        """Return the test that the search is handed."""
+
+        def test(parts: Sequence[Part], effort: Effort) -> Part | None:
+            is_repeated = effort is Effort.REPEATEDLY or (effort is Effort.AS_NEEDED and self.intermittent)
+            return self.first_failing(parts, repeats if is_repeated else 1)
+
+        return test
 
     def first_failing(self, parts: Sequence[Part], attempts: int) -> Part | None:
         """All are tried once before any is tried again, so a fault that always shows costs no repeats."""
