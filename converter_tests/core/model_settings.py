@@ -28,6 +28,11 @@ class Resize(StrEnum):
     STRETCH = "stretch"
 
 
+class Channels(StrEnum):
+    RGB = "rgb"
+    BGR = "bgr"
+
+
 class Matching(StrEnum):
     AUTO = "auto"
     ELEMENTS = "elements"
@@ -102,6 +107,13 @@ class Recipe:
         (),
         options.numbers("R,G,B", least=1e-9),
         "Pixels are divided by it, after the mean.",
+        _WITH_A_MODEL,
+        requires=_PREPROCESSING,
+    )
+    channels: Channels = setting(
+        Channels.RGB,
+        options.choice("ORDER", Channels),
+        "The order in which the model wants an image's colours: rgb or bgr. Default: rgb.",
         _WITH_A_MODEL,
         requires=_PREPROCESSING,
     )
@@ -222,6 +234,13 @@ class Criteria:
         "Recognition errors allowed. Default for a float file: as many as PyTorch makes.",
         _WITH_A_MODEL,
         requires=(Requires.LABELS,),
+    )
+    max_input_shift: float | None = setting(
+        None,
+        options.number("X", least=0),
+        "How far images may lie from the statistics that the model's first batch norm has stored.",
+        _WITH_A_MODEL,
+        requires=(Requires.IMAGES,),
     )
 
     @property

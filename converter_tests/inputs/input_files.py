@@ -17,13 +17,14 @@ from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Recipe
 from ..model.flat import tensors_in
 from ..sources.built import Call, Hints
-from ..sources.media import read_image
-from .images import in_words, to_tensor
+from ..sources.media import image_losses, sound_losses
+from .images import read_input
 
 MAX_FILES = 100_000
 MAX_OTHER_FILES = 100_000
 MAX_BYTES = 4 * GIB
 HELD = 32  # inputs of a trained model in reduced precision that stay in memory, and get every check
+_IMAGE_SUFFIXES = set(INPUT_SUFFIXES) - {".npy", ".npz"}
 
 FILES_READ = FindingKind("files-read", Severity.NOTE, "{subject} gave {count} file{plural}")
 FILES_PASSED_OVER = FindingKind(
@@ -31,6 +32,10 @@ FILES_PASSED_OVER = FindingKind(
     Severity.UNCHECKED,
     "{count} of the files in {subject}, which are neither arrays nor images: {files:5}",
 )
+PARTLY_READ = FindingKind(
+    "partly-read", Severity.UNCHECKED, "{lost}, which the model did not get from {count} of the files: {files:3}"
+)
+IMAGES_PREPARED = FindingKind("images-prepared", Severity.NOTE, "the images of {subject} were prepared: {steps}")
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,24 @@ class Reader:
     hints: Hints
     required: Sequence[str]  # the names of the arguments that the model needs
     example: Sequence[torch.Tensor]  # the inputs that it is known to take, if any
-    findings: list[Finding] = field(default_factory=list)  # on what it has read, and what it has passed over
-    _image_steps: dict[str, None] = field(default_factory=dict)
+    _findings: list[Finding] = field(default_factory=list)
+    _image_steps: dict[tuple[str, str], None] = field(default_factory=dict)  # each flag, with the steps in words
 
     @property
     def preprocessing(self) -> str:
         """How the images that it has read were prepared, in words."""
-        return ", or ".join(self._image_steps)
+        return ", or ".join(dict.fromkeys(steps for _, steps in self._image_steps))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What it has read and how, and what it has passed over."""
+        flags: dict[str, list[str]] = {}
+        for flag, steps in self._image_steps:
+            flags.setdefault(steps, []).append(flag)
+        return [*self._findings, *(IMAGES_PREPARED(" and ".join(flags[steps]), steps=steps) for steps in flags)]
+
+    def has_images(self, flag: str) -> bool:
+        return any(one == flag for one, _ in self._image_steps)
 
     def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
         """Each call, with its file and with words that complete "it differs ..."."""
@@ -65,14 +81,16 @@ class Reader:
 
     def listed(self, paths: Sequence[Path], flag: str) -> list[Listed]:
         files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))
-        self.findings.append(FILES_READ(flag, count=len(files), plural="s" if len(files) > 1 else ""))
+        self._findings.append(FILES_READ(flag, count=len(files), plural="s" if len(files) > 1 else ""))
         named = self.recipe.paths()
         passed_over = [shown(file) for file in others if not any(self._is_label(file, one) for one in named)]
         if passed_over:
-            self.findings.append(FILES_PASSED_OVER(flag, count=len(passed_over), files=passed_over[:50]))
+            self._findings.append(FILES_PASSED_OVER(flag, count=len(passed_over), files=passed_over[:50]))
+        self._findings.extend(self._losses(files))
         suffixes = {file.suffix.lower() for file in files}
         if self.hints.process and not suffixes & {".npy", ".npz"}:
-            self._image_steps["by the model's own processor"] = None
+            if not suffixes.isdisjoint(_IMAGE_SUFFIXES):
+                self._image_steps[flag, "by the model's own processor"] = None
             if suffixes.isdisjoint(PROCESSED_SUFFIXES) and len(files) > HELD:
                 return [Listed(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files]
             return [Listed(file, words, partial(tuple, call)) for file, words, call in self.hints.process(files)]
@@ -83,8 +101,21 @@ class Reader:
                     f"the model takes {count} inputs, but {len(files)} files were given. Give one file for each, "
                     "in order, or .npz files that hold them all by name"
                 )
-            return [Listed(files[0], f"on {shown(files[0])}", partial(self._call, *files))]
-        return [Listed(file, f"on {shown(file)}", partial(self._call, file)) for file in files]
+            return [Listed(files[0], f"on {shown(files[0])}", partial(self._call, flag, *files))]
+        return [Listed(file, f"on {shown(file)}", partial(self._call, flag, file)) for file in files]
+
+    def _losses(self, files: Sequence[Path]) -> list[Finding]:
+        pictures = [tensor for tensor in self.example if tensor.ndim == 4]
+        keeps_depth = not self.hints.process and not any(tensor.dtype is torch.uint8 for tensor in pictures)
+        keeps_transparency = any(tensor.shape[1] in (2, 4) for tensor in pictures) and bool(self.hints.process)
+        losing: dict[str, list[str]] = {}
+        for file in files:
+            suffix = file.suffix.lower()
+            losses = sound_losses(file) if suffix == ".wav" else []
+            losses += image_losses(file, keeps_depth, keeps_transparency) if suffix in _IMAGE_SUFFIXES else []
+            for lost in losses:
+                losing.setdefault(lost, []).append(shown(file))
+        return [PARTLY_READ(lost=lost, count=len(names), files=names[:50]) for lost, names in losing.items()]
 
     def _is_label(self, file: Path, named: Path) -> bool:
         """YOLO's text files may lie beside their images."""
@@ -96,10 +127,10 @@ class Reader:
         assert self.hints.process is not None
         return self.hints.process([first, file] if self.hints.keeps_proportions else [file])[-1][2]
 
-    def _call(self, *files: Path) -> Call:
+    def _call(self, flag: str, *files: Path) -> Call:
         if files[0].suffix.lower() == ".npz":
             return self._archive(files[0])
-        return tuple(self._tensor(file, position) for position, file in enumerate(files)), {}
+        return tuple(self._tensor(flag, file, position) for position, file in enumerate(files)), {}
 
     def _like(self, position: int) -> torch.Tensor | None:
         return self.example[position] if position < len(self.example) else None
@@ -116,12 +147,12 @@ class Reader:
         leading = tuple(from_numpy(arrays[name], self._like(i)) for i, name in enumerate(self.required))
         return leading, {key: from_numpy(arrays[key]) for key in keys if key not in self.required}
 
-    def _tensor(self, file: Path, position: int) -> torch.Tensor:
+    def _tensor(self, flag: str, file: Path, position: int) -> torch.Tensor:
         like = self._like(position)
         if file.suffix.lower() == ".npy":
             return from_numpy(read_npy(file), like)
-        tensor = to_tensor(read_image(file), self.recipe, self.hints, like)
-        self._image_steps[in_words(self.recipe, self.hints, tensor)] = None
+        tensor, steps = read_input(file, self.recipe, self.hints, like)
+        self._image_steps[flag, steps] = None
         return tensor
 
 

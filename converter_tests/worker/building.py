@@ -21,6 +21,7 @@ from ..inputs.preparing import Prepared, prepare
 from ..inputs.probes import MAX_PROBES, make_probes
 from ..inputs.samples import choose_samples, same
 from ..inputs.sequences import find_state
+from ..inputs.training_statistics import compare_with_training
 from ..model import untrained, visibility
 from ..model.flat import Flat
 from ..model.state import Snapshot
@@ -77,6 +78,10 @@ def build(case: Case, origin: Origin) -> Subject:
         subject = _with_visibility(subject, case, origin, prepared)
     if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
         subject = _with_calibration(subject, case, prepared)
+    if prepared.weights is not Weights.CONDITIONED:
+        unlike = compare_with_training(prepared.feed, subject.calibration, case.criteria)
+        # Beside weights that look untrained, statistics count only if some preparation fits them.
+        subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
     if task_decides or case.recipe.labels:
         subject = with_exam(subject, case, prepared.feed, task_decides)
     reader = prepared.feed.reader

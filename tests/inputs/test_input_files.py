@@ -1,22 +1,25 @@
 """Inputs and labels are read rightly, or refused by name."""
 
+import struct
 import unicodedata
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import NET, QUICK, class_labels, finding, write
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 from scipy.io import wavfile
 
 from converter_tests.core.errors import UsageError
-from converter_tests.core.model_settings import Recipe
+from converter_tests.core.model_settings import Channels, Recipe, Resize
 from converter_tests.inputs import input_files
 from converter_tests.sources.built import Hints
-from converter_tests.sources.media import read_sound
+from converter_tests.sources.media import read_sound, sound_losses
 
 
 def image(name):
@@ -39,6 +42,7 @@ def test_a_run_says_which_files_it_used(cli):
     run = cli("run", "net.py", "--target", QUICK, "--input", "photos")
     assert (run.status, finding(run.result, "files-read")["count"]) == (0, 3)
     assert finding(run.result, "files-passed-over")["files"] == ["photos/d.heic"]
+    assert finding(run.result, "images-prepared")["steps"] in run.text
 
 
 def test_a_broken_link_is_refused():
@@ -60,6 +64,100 @@ def test_16_bit_pixels_keep_their_brightness(name):
     Image.fromarray(np.full((6, 8), 32768, np.uint16)).save(name)
     ((_, _, ((tensor,), _)),) = read(name)
     assert tensor.mean().item() == pytest.approx(0.5, abs=0.01)
+
+
+DEEP = np.random.default_rng(0).integers(0, 65536, (6, 8, 4), np.uint16)
+
+
+def deep_png(name, pixels):
+    """Pillow writes no colours of 16 bits."""
+    height, width, channels = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    with open(name, "wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for kind, data in ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")):
+            PngImagePlugin.putchunk(file, kind, data)
+
+
+def fed(name, like=None, hints=None, **settings):
+    """Return what the model gets, with its channels last, and what it is said not to get."""
+    example = [torch.zeros(1, 3, 6, 8) if like is None else like]
+    reader = input_files.Reader(Recipe(**settings), hints or Hints(), ["x"], example)
+    ((_, _, ((tensor,), _)),) = reader.read([Path(name)], "--input")
+    lost = [one.data["lost"] for one in reader.findings if one.code == "partly-read"]
+    return tensor[0].permute(1, 2, 0).numpy(), lost
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_16_bit_png_keeps_every_level(channels):
+    deep_png("a.png", DEEP[..., :channels])
+    values, lost = fed("a.png")
+    assert (np.rint(values * 65535) == DEEP[..., : 3 if channels > 2 else 1]).all()
+    assert len(lost) == (channels in (2, 4))  # its transparency
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("how", [{}, {"byteorder": ">"}, {"compression": "zlib"}, {"rowsperstrip": 2}])
+def test_a_16_bit_tiff_keeps_every_level(channels, how):
+    pytest.importorskip("tifffile").imwrite("a.tiff", DEEP[..., :channels].squeeze(), **how)
+    assert (np.rint(fed("a.tiff")[0] * 65535) == DEEP[..., :channels]).all()
+
+
+def test_a_16_bit_tiff_in_planes_is_refused():
+    planes = DEEP[..., :3].transpose(2, 0, 1)
+    pytest.importorskip("tifffile").imwrite("a.tiff", planes, photometric="rgb", planarconfig="separate")
+    with pytest.raises(UsageError, match="a plane of 16 bits"):
+        read("a.tiff")
+
+
+@pytest.mark.parametrize("resize", Resize)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_depth_lasts_through_resizing_and_looks_like_its_8_bit_twin(resize, channels):
+    deep_png("faint.png", DEEP[..., :3] // 256)
+    like = torch.zeros(1, channels, 9, 9)
+    assert len(np.unique(fed("faint.png", like, resize=resize)[0])) > 50
+    deep_png("deep.png", DEEP[..., :3])
+    Image.fromarray((DEEP[..., :3] // 257).astype(np.uint8)).save("twin.png")
+    deep, twin = (fed(name, like, resize=resize)[0] for name in ("deep.png", "twin.png"))
+    assert np.abs(deep - twin).max() < 3 / 255
+
+
+def test_depth_lasts_through_a_catalogue_models_own_preprocessing():
+    from torchvision.models import ResNet18_Weights
+
+    deep_png("faint.png", DEEP[..., :3] // 256)
+    hints = Hints(preprocess=ResNet18_Weights.DEFAULT.transforms())
+    assert len(np.unique(fed("faint.png", hints=hints)[0])) > 1000
+
+
+def test_depth_that_cannot_be_kept_is_reported():
+    deep_png("a.png", DEEP[..., :3])
+    values, lost = fed("a.png", torch.zeros(1, 3, 6, 8, dtype=torch.uint8))
+    assert (values == np.rint(DEEP[..., :3] / 257)).all()
+    assert len(lost) == 1
+    Path("a.ppm").write_bytes(b"P6 8 6 65535\n" + DEEP[..., :3].astype(">u2").tobytes())
+    assert fed("a.ppm")[1] == lost
+    assert fed("a.png", hints=Hints(process=lambda files: [(files[0], "", ((torch.ones(1, 3, 6, 8),), {}))]))[1] == lost
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "bmp", "gif", "tiff", "webp", "ppm", "avif"])
+def test_a_plain_image_loses_nothing(suffix):
+    assert fed(image(f"a.{suffix}"))[1] == []
+
+
+def test_further_pages_and_channels_of_sound_are_reported():
+    Image.new("L", (8, 6)).save("a.tiff", append_images=[Image.new("L", (8, 6), 9)])
+    assert len(fed("a.tiff")[1]) == 1
+    wavfile.write("stereo.wav", 8000, np.int16([[1, -1]] * 80))
+    wavfile.write("doubled.wav", 8000, np.int16([[1, 1]] * 80))
+    assert (len(sound_losses(Path("stereo.wav"))), sound_losses(Path("doubled.wav"))) == (1, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_bgr_reverses_the_colours_with_their_means(dtype):
+    how = {"like": torch.zeros(1, 3, 6, 8, dtype=dtype), "mean": (0.1, 0.2, 0.3), "std": (1, 2, 3)}
+    assert (fed(image("a.png"), channels=Channels.BGR, **how)[0] == fed("a.png", **how)[0][..., ::-1]).all()
 
 
 def test_the_limit_counts_files_that_are_named_one_by_one(monkeypatch):

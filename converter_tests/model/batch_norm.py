@@ -1,0 +1,96 @@
+"""How far some inputs lie from the statistics that a model's first batch norm stored in training.
+
+Only the first is asked. It sees the inputs almost as they are, so it tells how they were prepared, while later ones
+tell what they show. The model is stopped there, so a call costs about one convolution.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .flat import Flat, Tensors
+from .rounding.operators import arguments_of, name_of
+
+_WEIGHTED = ("convolution", "_convolution", "addmm", "mm", "bmm")
+_DEEPEST = 3  # weighted layers before a batch norm that still counts as seeing the inputs
+_FEWEST_VALUES = 64  # of a channel, for its variance to mean something
+_UNSETTLED = 0.1  # of the stored variance, that may be left of the 1 with which training began
+
+
+@dataclass(frozen=True)
+class Shift:
+    offset: float  # of the channels' means, in stored standard deviations, as a root mean square
+    spread: float  # the median channel's standard deviation, over the stored one
+
+    @property
+    def size(self) -> float:
+        """0 is the training data. 1 is a mean that is off by a standard deviation, or a spread that is off by e."""
+        return math.hypot(self.offset, math.log(self.spread))
+
+
+class _Stop(Exception):
+    pass
+
+
+class _FirstNorm(TorchDispatchMode):
+    """Operators show a batch norm in a saved program too, which has no modules to hook."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: Mapping[str, Any] = {}
+        self._layers = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self._layers += name_of(func) in _WEIGHTED
+        if self._layers > _DEEPEST:
+            raise _Stop
+        if "batch_norm" in name_of(func):
+            self.arguments = arguments_of(func, args, kwargs or {})
+            raise _Stop
+        return func(*args, **(kwargs or {}))
+
+    def reach(self, flat: Flat, call: Tensors) -> Mapping[str, Any]:
+        """Return the batch norm's arguments, or none if the call does not get there."""
+        # TorchScript gives _Stop another type, and a model may refuse values that are only being tried.
+        with contextlib.suppress(Exception):
+            flat.evaluate(call, mode=lambda: self)
+        return self.arguments
+
+
+def measure_shift(flat: Flat, calls: Iterable[Tensors]) -> Shift | None:
+    """Return None where the model has no statistics to go by, or these calls give none."""
+    means, variances, count = [], [], 0
+    for call in calls:
+        norm = _FirstNorm().reach(flat, call)
+        if not _has_learned(flat, norm):
+            return None
+        values = norm["input"].transpose(0, 1).flatten(1).float()
+        means.append(values.mean(1))
+        variances.append((values - means[-1][:, None]).square_().mean(1))
+        count += values.shape[1]
+    if count < _FEWEST_VALUES:
+        return None
+    mean = torch.stack(means).mean(0)
+    variance = torch.stack(variances).mean(0) + torch.stack(means).var(0, correction=0)
+    stored = norm["running_var"].float()
+    alive = stored > 1e-3 * stored.mean()  # weight decay leaves some channels with nothing but rounding
+    offset = ((mean - norm["running_mean"]).square() / stored)[alive].mean().sqrt()
+    spread = (variance / stored)[alive].median().sqrt().clamp(min=1e-6)
+    shift = Shift(float(offset), float(spread))
+    return shift if math.isfinite(shift.size) else None
+
+
+def _has_learned(flat: Flat, norm: Mapping[str, Any]) -> bool:
+    """Whether the batch norm uses stored statistics, and those have left their initial values behind."""
+    variance = norm.get("running_var")
+    if variance is None or norm.get("training") or not norm["running_mean"].any():
+        return False
+    module = next((one for one in flat.modules() if getattr(one, "running_var", None) is variance), None)
+    steps = int(getattr(module, "num_batches_tracked", None) or 0)  # older checkpoints did not count them
+    momentum = getattr(module, "momentum", None)
+    return not (steps and momentum) or (1 - momentum) ** steps < _UNSETTLED * float(variance.median())
