@@ -93,4 +93,6 @@ def _has_learned(flat: Flat, norm: Mapping[str, Any]) -> bool:
     module = next((one for one in flat.modules() if getattr(one, "running_var", None) is variance), None)
     steps = int(getattr(module, "num_batches_tracked", None) or 0)  # older checkpoints did not count them
     momentum = getattr(module, "momentum", None)
-    return not (steps and momentum) or (1 - momentum) ** steps < _UNSETTLED * float(variance.median())
+    left = (1 - momentum) ** steps if steps and momentum else 0.0
+    # A variance under what would be left shows that training had another momentum.
+    return not _UNSETTLED * float(variance.median()) < left <= 1.001 * float(variance.min())
