@@ -122,7 +122,8 @@ def read_input(file: Path, recipe: Recipe, hints: Hints, like: torch.Tensor | No
     bars = _GREY * white // 255
     # Pillow has more than 8 bits only for an image of one channel.
     planes = pixels.transpose(2, 0, 1).astype(np.uint8 if white == 255 else np.float32)
-    tensor = torch.from_numpy(np.stack([frame.fit(Image.fromarray(plane), bars=bars) for plane in planes]))[None]
+    fitted = [np.asarray(frame.fit(Image.fromarray(plane), bars=bars)) for plane in planes]
+    tensor = torch.from_numpy(np.stack(fitted))[None]
     steps = ["grey" if is_grey else recipe.channels.upper(), _fitting_words(frame, bars)]
     if like is not None and like.dtype is torch.uint8:
         steps.append("left as values from 0 to 255" if white == 255 else "divided by 257, and rounded to 8 bits")

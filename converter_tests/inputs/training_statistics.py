@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ def _reordered(preparation: Preparation) -> Preparation:
 def _alternatives(used: Preparation, picture: torch.Tensor, only_order: bool) -> list[Preparation]:
     usual = [] if only_order or not picture.is_floating_point() else list(_USUAL)
     if picture.shape[1] == 1:
-        return [Preparation(*((round(float(np.mean(part)), 6),) for part in (one.mean, one.std))) for one in usual]
+        return [Preparation((round(fmean(one.mean), 6),), (round(fmean(one.std), 6),), used.channels) for one in usual]
     return [*usual, *map(_reordered, [*usual, used])]
 
 

@@ -58,21 +58,22 @@ class _FirstNorm(TorchDispatchMode):
         """Return the batch norm's arguments, or none if the call does not get there."""
         # TorchScript gives _Stop another type, and a model may refuse values that are only being tried.
         with contextlib.suppress(Exception):
-            flat.evaluate(call, mode=lambda: self)
+            flat.call(call, mode=lambda: self)
         return self.arguments
 
 
 def measure_shift(flat: Flat, calls: Iterable[Tensors]) -> Shift | None:
     """Return None where the model has no statistics to go by, or these calls give none."""
     means, variances, count = [], [], 0
-    for call in calls:
-        norm = _FirstNorm().reach(flat, call)
-        if not _has_learned(flat, norm):
-            return None
-        values = norm["input"].transpose(0, 1).flatten(1).float()
-        means.append(values.mean(1))
-        variances.append((values - means[-1][:, None]).square_().mean(1))
-        count += values.shape[1]
+    with flat.called():
+        for call in calls:
+            norm = _FirstNorm().reach(flat, call)
+            if not _has_learned(flat, norm):
+                return None
+            values = norm["input"].transpose(0, 1).flatten(1).float()
+            means.append(values.mean(1))
+            variances.append((values - means[-1][:, None]).square_().mean(1))
+            count += values.shape[1]
     if count < _FEWEST_VALUES:
         return None
     mean = torch.stack(means).mean(0)

@@ -72,6 +72,16 @@ def test_an_unusual_preparation_is_noticed_and_not_guessed():
     assert (found.code, found.data["flags"]) == ("unlike-training", "")
 
 
+def test_a_model_of_grey_images_gets_one_mean():
+    pictures(20, "val")
+    grey = (pictures(64, seed=9) * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8, momentum=None))
+    model(2 * grey - 1)
+    model.custom_input_shape = (1, 1, 16, 16)
+    assert [one.data["flags"] for one in compared(model.eval())] == [Preparation((0.5,), (0.5,)).flags]
+
+
 def test_calibration_arrays_are_judged_by_themselves():
     pictures(8, "val")
     for name, preparation in {"right": IMAGENET, "wrong": Preparation(std=(1 / 255,))}.items():
