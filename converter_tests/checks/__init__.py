@@ -31,6 +31,7 @@ from .reduced import (
     float16_noise,
     layer_noise,
     on_cpu,
+    preparation,
     probes,
     ranges,
     saturation,
@@ -72,6 +73,7 @@ CHECKS: tuple[Check, ...] = (
     layer_noise,  # each layer computes what its float twin does
     float16,  # no layer overflows or underflows, and float16 was really used
     saturation,  # what it would lose on a processor whose int8 products saturate
+    preparation,  # a calibrated file had pictures like those of training
     ranges,  # whether a failure comes from ranges that were not calibrated for such inputs
     # Any precision.
     gpu,  # how much of it the GPU ran

@@ -39,7 +39,7 @@ class Hints:
     unit_range: bool = False  # it takes pixels in [0, 1], and normalises them itself
     unordered: bool = False  # its outputs are rows in no fixed order
     exact: bool = False  # it is defined only on its examples, and may rightly ignore them. It gets no other inputs
-    preprocess: Callable[[Any], torch.Tensor] | None = None  # from a PIL image
+    preprocess: Callable[[Any], torch.Tensor] | None = None  # from a PIL image, or a tensor in [0, 1]
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
 
