@@ -23,6 +23,7 @@ _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
 # The codes of notes that ask nothing of the reader of a pass. The reports have them, and the terminal leaves them out.
 _ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float"}
+_ON_IMAGES = ("images-prepared", "unlike-training", "other-colour-order")  # notes that every front end shows
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -271,7 +272,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
 def pass_summary(results: Sequence[Result]) -> list[str]:
     """What must be said of passes whose details are not shown: how images were prepared, and what was not checked."""
     findings = (finding for result in results if result.status is Status.PASS for finding in result.findings)
-    prepared = dict.fromkeys(finding.message for finding in findings if finding.code == "images-prepared")
+    prepared = dict.fromkeys(finding.message for finding in findings if finding.code in _ON_IMAGES)
     return [*(printable(f"note: {line}") for line in prepared), *unchecked_summary(results)]
 
 
