@@ -65,7 +65,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _compared(evidence: Evidence) -> Comparison:
-    """Return the comparison on the input that fails. Otherwise it is the first on which a layer departs, if any."""
+    """Return the comparison on the input that fails. Otherwise it is the first on which not every layer agrees."""
     outputs = sorted(evidence.figures.outputs, key=lambda output: not output.problem)
     failing = evidence.figures.failing_input
     places = [failing.sample] if failing and evidence.file.outputs[failing.sample] is not None else []
@@ -75,7 +75,7 @@ def _compared(evidence: Evidence) -> Comparison:
     *earlier, last = list(dict.fromkeys(places))[:count]
     for place in earlier:
         comparison = Comparison(evidence, place)
-        if comparison.wrong:
+        if comparison.wrong or comparison.unpaired:  # the search for a place is slow, so it is made once
             return comparison
         del comparison  # it holds every tensor of the file
     return Comparison(evidence, last)
