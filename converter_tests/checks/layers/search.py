@@ -7,14 +7,14 @@ PyTorch is given the file's value there. If the steps that follow then agree wit
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...compare import metrics, nearness
 from ...core.trace import Operator
-from .steps import Role, Step
+from .steps import Role
 from .tensors import FLOAT_FLOOR
 from .twins import Matcher, Pairs, Twin
 
@@ -25,8 +25,7 @@ _REACH = 16  # operators past the last twins, within which a suspect may lie
 _HORIZON = 60  # steps after a suspect, within which the agreement must return
 _BY_CHANCE = 0.3  # a correlation under this says nothing
 _BETTER = 3.0  # dB
-_AFFINE = ("mul", "div", "add", "sub", "layer_norm's weights")
-_UNDONE = 1.0  # dB
+_SAME = 1.0  # dB
 _AS_ROUNDING = 6.0  # dB, within which an error is what rounding predicts
 _OVER_ROUNDING = 10.0  # dB, past which it is suspect
 
@@ -68,28 +67,41 @@ def slight_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
 
 
 def float_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
-    """Yield the layers that a quantized file leaves in float32, and that agree only as well as a quantized one must.
-
-    A converter may have moved a factor or an offset into a neighbour, which is no fault.
-    """
+    """Yield the layers that a quantized file leaves in float32, and that agree only as well as a quantized one must."""
     for number, twin in sorted(pairs.twins.items()):
         if -math.inf < twin.snr_db < FLOAT_FLOOR:
             others = Pairs({other: one for other, one in pairs.twins.items() if other != number})
             steps = [matcher.replay.steps[one] for one in matcher.replay.between(others.twins, number)]
             is_float = matcher.tensors.is_in_float32(twin.key, others.keys) and not any(one.is_narrow for one in steps)
-            if is_float and not (_may_be_folded(steps, twin, pairs) or _is_undone(matcher, pairs, number)):
+            if is_float and not (_is_within_noise(matcher, others, twin) or _is_undone(matcher, pairs, number)):
                 yield replace(_place(matcher, others, twin), floor_db=FLOAT_FLOOR)
 
 
-def _may_be_folded(steps: Sequence[Step], twin: Twin, pairs: Pairs) -> bool:
-    """Whether a part of the first step may lie in the layer before it, whose own error would then be as large."""
-    sources = [pairs.twins[parent].snr_db for parent in steps[0].parents if parent in pairs.twins]
-    is_affine = steps[0].op in _AFFINE or "batch_norm" in steps[0].op
-    return is_affine and twin.snr_db > min(sources, default=math.inf) - _AS_ROUNDING
+def _is_within_noise(matcher: Matcher, known: Pairs, twin: Twin) -> bool:
+    """Whether the error is no larger than the noise of the quantized layers that lead to it.
+
+    Within that noise, such a layer cannot be told from itself with a small bias or a folded factor. So its twin may lie
+    one operator too early or too late.
+    """
+    steps = matcher.replay.steps
+    sources = (known.twins[one] for one in matcher.replay.ancestors([twin.step], known.twins) & known.twins.keys())
+    noisy = {
+        one.step
+        for one in sources
+        if steps[one.step].role is not Role.INPUT and (one.snr_db < FLOAT_FLOOR or one.key in matcher.tensors.grids)
+    }
+    if not noisy:
+        return False
+    exact = {number: one for number, one in known.twins.items() if number not in noisy}
+    with_noise, without = (matcher.capture(twins, [twin.step])[twin.step] for twins in (exact, known.twins))
+    return abs(nearness.snr(with_noise, matcher.values(twin)) - nearness.snr(without, matcher.values(twin))) > _SAME
 
 
 def _is_undone(matcher: Matcher, pairs: Pairs, number: int) -> bool:
-    """Whether the layers that follow a twin agree better from PyTorch's own value there than from the file's."""
+    """Whether the layers that follow a twin agree better from PyTorch's own value there than from the file's.
+
+    They do where a converter has moved a factor from one layer to the next.
+    """
     later = matcher.replay.descendants(number) & pairs.twins.keys()
     following = [one for one in later if number in matcher.replay.ancestors([one], pairs.twins)]
     if not following:
@@ -97,7 +109,7 @@ def _is_undone(matcher: Matcher, pairs: Pairs, number: int) -> bool:
     others = {other: one for other, one in pairs.twins.items() if other != number}
     from_file, from_own = (matcher.capture(known, following) for known in (pairs.twins, others))
     return any(
-        nearness.snr(from_own[one], actual) > nearness.snr(from_file[one], actual) + _UNDONE
+        nearness.snr(from_own[one], actual) > nearness.snr(from_file[one], actual) + _SAME
         for one in from_file.keys() & from_own.keys()
         for actual in [matcher.values(pairs.twins[one])]
     )

@@ -15,6 +15,7 @@ FLOAT_FLOOR = 75.0
 _FLOORS = {Precision.FP32: FLOAT_FLOOR, Precision.FP16: 45.0, Precision.INT8_DYNAMIC: 20.0, Precision.INT8: 20.0}
 _IN_PIECES = 10.0  # for a layer without weights that takes several int8 operators, each of which rounds
 _UNDER_WEIGHTS = 12.0  # how much noisier a sound layer may be than its rounded weights, as where its products cancel
+_HALF_STEP = 2.0**-11  # of float16, relative to the value
 _BODIES = ("If", "Loop")  # they read tensors that are not among their inputs
 
 
@@ -113,4 +114,6 @@ class FileTensors:
             noise += weights.noise * float(np.square(values, dtype=float).mean())
             if self._precision is Precision.INT8_DYNAMIC:  # the layer rounds its own input
                 noise += weights.power * (float(np.abs(values).max()) / 127) ** 2 / 12
+        if self._precision is Precision.FP16:  # its bias is rounded too, and may be most of its result
+            noise += _HALF_STEP**2 * float(np.square(self.values[key], dtype=float).mean())
         return noise

@@ -181,7 +181,7 @@ class SlightGain(Scores):
 
 class Steeper(Scores):
     def forward(self, x):
-        return {"logits": self.head(F.leaky_relu(self.wide(x), 0.91 if self.is_wrong else 0.9))}
+        return {"logits": self.head(F.leaky_relu(self.wide(x), 0.95 if self.is_wrong else 0.9))}
 
 
 @BOTH
