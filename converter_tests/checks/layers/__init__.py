@@ -42,7 +42,7 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     try:
         comparison = _compared(evidence)
-        culprit = comparison.culprit()
+        culprit = comparison.culprit
         if _explains(evidence):
             evidence.figures.layers = tuple(comparison.agreements.values())
             evidence.figures.culprit = culprit
@@ -72,10 +72,16 @@ def _compared(evidence: Evidence) -> Comparison:
     places += [one.sample for one in outputs[:1] if evidence.file.outputs[one.sample] is not None]
     places += [0, len(evidence.subject.ordinary) - 1]
     count = 1 if evidence.has_fault or evidence.strict else _INPUTS
-    *earlier, last = list(dict.fromkeys(places))[:count]
-    for place in earlier:
+    places = list(dict.fromkeys(places))[:count]
+    for place in places:
         comparison = Comparison(evidence, place)
-        if comparison.wrong or comparison.unpaired:  # the search for a place is slow, so it is made once
-            return comparison
-        del comparison  # it holds every tensor of the file
-    return Comparison(evidence, last)
+        if comparison.wrong or comparison.unpaired:  # the search for a place is slow, so it is not made on each
+            break
+    other = next((one for one in places if one != place), None)
+    culprit = comparison.culprit
+    # Chance can bring a noisy layer under its floor. A fault has a cause that can be named, or shows on other inputs.
+    if other is not None and culprit and not culprit.cause:
+        again = Comparison(evidence, other).culprit
+        if again is None or again.module != culprit.module:
+            comparison.leave_open()
+    return comparison

@@ -62,6 +62,13 @@ class Comparison:
     def unpaired_layers(self) -> list[str]:
         return _names(_layers(self._matcher, self.unpaired))
 
+    def leave_open(self) -> None:
+        """Count the layers that were found wrong as not compared."""
+        self.unpaired = sorted({*self.unpaired, *(step for place in self.wrong for step in place.steps)})
+        self.wrong = []
+        del self.culprit
+
+    @functools.cached_property
     def culprit(self) -> Culprit | None:
         """Return the first layer that is wrong. If none is and the file fails, return the likeliest reason."""
         matcher = self._matcher

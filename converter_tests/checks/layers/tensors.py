@@ -1,7 +1,7 @@
 """The file's side: the tensors that one call computes, and how near to PyTorch's each must come."""
 
 import itertools
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,19 +101,36 @@ class FileTensors:
         operators = self.operators_to(key, known)
         if self.is_in_pieces(operators) and not has_weights:
             floor = min(floor, _IN_PIECES)
-        rounded = (self._rounded[one.outputs[0]] for one in operators if one.outputs[0] in self._rounded)
-        return min([floor, *(metrics.decibels(one.power, one.noise) - _UNDER_WEIGHTS for one in rounded)])
+        rounded = [self._rounded[one.outputs[0]] for one in operators if one.outputs[0] in self._rounded]
+        ratios = [metrics.decibels(one.power, one.noise) for one in rounded]
+        if rounded and self._precision is Precision.INT8_DYNAMIC:  # an outlier in its input makes that coarse
+            given = self._given(operators, known)
+            ratios += [metrics.decibels(_mean_square(values), _dynamic_noise(values)) for values in given[:1]]
+        return min([floor, *(ratio - _UNDER_WEIGHTS for ratio in ratios)])
+
+    def _given(self, operators: Sequence[Operator], known: Collection[Hashable]) -> list[np.ndarray]:
+        made = {one.outputs[0] for one in operators}
+        return [self.values[name] for one in operators for name in one.inputs if name in known and name not in made]
 
     def rounding_noise(self, key: Hashable, known: Collection[Hashable]) -> float:
         """Return the power of the error that rounding adds on the way to this tensor, in one layer with weights."""
         operators = self.operators_to(key, known)
         made = [one.outputs[0] for one in operators]
-        given = [self.values[name] for one in operators for name in one.inputs if name in known and name not in made]
+        given = self._given(operators, known)
         noise = sum(self.grids[name].step ** 2 / 12 for name in made if name in self.grids)
         for weights, values in itertools.product(filter(None, map(self._rounded.get, made)), given[:1]):
-            noise += weights.noise * float(np.square(values, dtype=float).mean())
+            noise += weights.noise * _mean_square(values)
             if self._precision is Precision.INT8_DYNAMIC:  # the layer rounds its own input
-                noise += weights.power * (float(np.abs(values).max()) / 127) ** 2 / 12
+                noise += weights.power * _dynamic_noise(values)
         if self._precision is Precision.FP16:  # its bias is rounded too, and may be most of its result
-            noise += _HALF_STEP**2 * float(np.square(self.values[key], dtype=float).mean())
+            noise += _HALF_STEP**2 * _mean_square(self.values[key])
         return noise
+
+
+def _mean_square(values: np.ndarray) -> float:
+    return float(np.square(values, dtype=float).mean())
+
+
+def _dynamic_noise(values: np.ndarray) -> float:
+    """Return the power of the error in values that are rounded to 8 bits over their own range."""
+    return (float(np.abs(values).max()) / 127) ** 2 / 12

@@ -80,7 +80,10 @@ class Matcher:
             pairs.samples[number] = nearness.without_masks(pick(value, _places(value.size))).astype(float)
             if number in proposed:
                 twin = self.measured(proposed[number], value)
-                if twin.snr_db < self.floor(twin, pairs):
+                if number in pairs.twins:
+                    earlier = self.measured(pairs.twins[number], value)
+                    pairs.twins[number] = max(earlier, twin, key=lambda one: one.snr_db)
+                elif twin.snr_db < self.floor(twin, pairs):
                     pairs.near[number] = twin
                 else:
                     pairs.twins[number] = twin
@@ -88,11 +91,17 @@ class Matcher:
 
         for _ in range(_PASSES):
             pairs.near = {}
-            count = len(pairs.twins)
+            tried = proposed
+            before = dict(pairs.twins)
             self.replay.run(visit, until)
-            open_ones = (one for one in self._proposals(pairs.samples) if one.step not in pairs.twins)
-            proposed = {one.step: one for one in open_ones if among is None or one.step in among}
-            if not proposed or (proposed == pairs.near and count == len(pairs.twins)):
+            # An early pair was made through the noise of all the layers before it. Without that, another may be nearer.
+            new = (
+                one
+                for one in self._proposals(pairs.samples)
+                if one.step not in known and one != pairs.twins.get(one.step)
+            )
+            proposed = {one.step: one for one in new if among is None or one.step in among}
+            if not proposed or (proposed == tried and before == pairs.twins):
                 break
         return pairs
 
