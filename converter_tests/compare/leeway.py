@@ -95,11 +95,11 @@ class Leeway:
         if not orders.size or not (seen | (actual == self.expected))[varies].all():
             return seen
         nearest = metrics.errors(orders, np.broadcast_to(actual[varies], orders.shape)).argmin(axis=0)
-        own = np.sort(orders[nearest, np.arange(len(nearest))])  # the file's values, without its rounding
+        of_file = np.sort(orders[nearest, np.arange(len(nearest))])  # the file's values, without its rounding
         orders = np.sort(orders, axis=1)
-        has_other_values = (orders == orders[0]).all() and not np.array_equal(own, orders[0])
+        has_other_values = (orders == orders[0]).all() and not np.array_equal(of_file, orders[0])
         counts = {len(np.unique(order)) for order in orders}
-        has_repeats = len(counts) == 1 and len(np.unique(own)) < min(counts)
+        has_repeats = len(counts) == 1 and len(np.unique(of_file)) < min(counts)
         return np.zeros_like(seen) if has_other_values or has_repeats else seen
 
     def spread(self, actual: np.ndarray) -> np.ndarray:

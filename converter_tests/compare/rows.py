@@ -23,7 +23,7 @@ Declared = Sequence[tuple[str, int]]
 
 
 @dataclass(frozen=True)
-class _Table:
+class _RowGroup:
     """Outputs whose rows move together, so that a box cannot take another's score."""
 
     axes: Mapping[int, int]  # the axis of the rows, by output
@@ -37,27 +37,27 @@ def align(
     aligned = list(actual)
     if not rule.unordered or len(expected) != len(actual):
         return aligned
-    for table in _tables(names, expected, rule.row_axes)[0]:
-        if any(expected[index].shape != actual[index].shape for index in table.axes):
+    for group in _row_groups(names, expected, rule.row_axes)[0]:
+        if any(expected[index].shape != actual[index].shape for index in group.axes):
             continue
-        wanted, found = (
-            [_by_row(side[i], axis, table.batched) for i, axis in table.axes.items()] for side in (expected, actual)
+        expected_rows, actual_rows = (
+            [_by_row(side[i], axis, group.batched) for i, axis in group.axes.items()] for side in (expected, actual)
         )
-        if not 1 < wanted[0].shape[1] <= MAX_ROWS:
+        if not 1 < expected_rows[0].shape[1] <= MAX_ROWS:
             continue
-        found = [array.copy() for array in found]
-        for item in range(len(wanted[0])):
-            order = _match([array[item] for array in wanted], [array[item] for array in found], rule)
-            for array in found:
+        actual_rows = [array.copy() for array in actual_rows]
+        for item in range(len(expected_rows[0])):
+            order = _match([array[item] for array in expected_rows], [array[item] for array in actual_rows], rule)
+            for array in actual_rows:
                 array[item] = array[item][order]
-        for array, (index, axis) in zip(found, table.axes.items(), strict=True):
-            aligned[index] = np.moveaxis(array, 1, axis) if table.batched else np.moveaxis(array[0], 0, axis)
+        for array, (index, axis) in zip(actual_rows, group.axes.items(), strict=True):
+            aligned[index] = np.moveaxis(array, 1, axis) if group.batched else np.moveaxis(array[0], 0, axis)
     return aligned
 
 
 def in_doubt(names: Sequence[str], expected: Sequence[np.ndarray], rule: Rule) -> list[str]:
     """The outputs that stay in order because their rows could lie along more than one axis."""
-    return [names[index] for index in _tables(names, expected, rule.row_axes)[1]] if rule.unordered else []
+    return [names[index] for index in _row_groups(names, expected, rule.row_axes)[1]] if rule.unordered else []
 
 
 def _by_row(array: np.ndarray, axis: int, batched: bool) -> np.ndarray:
@@ -65,14 +65,16 @@ def _by_row(array: np.ndarray, axis: int, batched: bool) -> np.ndarray:
     return np.moveaxis(array, axis, 1) if batched else np.moveaxis(array, axis, 0)[None]
 
 
-def _tables(names: Sequence[str], arrays: Sequence[np.ndarray], declared: Declared) -> tuple[list[_Table], list[int]]:
-    """The tables, and the outputs in doubt. Only the members of one dict or tuple can share a table."""
+def _row_groups(
+    names: Sequence[str], arrays: Sequence[np.ndarray], declared: Declared
+) -> tuple[list[_RowGroup], list[int]]:
+    """The groups, and the outputs in doubt. Only the members of one dict or tuple can share a group."""
     families: dict[tuple[str, int], dict[int, np.ndarray]] = defaultdict(dict)
     stated = {i: _declared_axis(name, arrays[i], dict(declared)) for i, name in enumerate(names)}
     for index, name in enumerate(names):
         if arrays[index].ndim and (stated[index] is not None or not declared):
             families[name.rpartition(".")[0], 0 if declared else len(arrays[index])][index] = arrays[index]
-    tables: list[_Table] = []
+    groups: list[_RowGroup] = []
     doubtful: list[int] = []
     for family in families.values():
         axes = {index: stated[index] or 0 for index in family} if declared else _infer(family)
@@ -82,8 +84,8 @@ def _tables(names: Sequence[str], arrays: Sequence[np.ndarray], declared: Declar
         for count in {family[index].shape[axis] for index, axis in axes.items()}:
             members = {index: axis for index, axis in axes.items() if family[index].shape[axis] == count}
             one_batch = all(members.values()) and len({len(family[index]) for index in members}) == 1
-            tables.append(_Table(members, one_batch and any(array.ndim > 2 for array in family.values())))
-    return tables, doubtful
+            groups.append(_RowGroup(members, one_batch and any(array.ndim > 2 for array in family.values())))
+    return groups, doubtful
 
 
 def _declared_axis(name: str, array: np.ndarray, declared: Mapping[str, int]) -> int | None:
@@ -159,11 +161,11 @@ def _match(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], rule: R
         for side, array in zip(columns, pair, strict=True):
             values = np.ascontiguousarray(metrics.wide(array) / unit).view(np.float64).reshape(count, -1)
             side.append(np.nan_to_num(values, nan=2e30, posinf=1e30, neginf=-1e30))
-    wanted, found = (np.hstack(side) for side in columns)  # in tolerances, roughly
-    if not wanted.size or np.abs(wanted - found).max() <= 0.1:
+    expected_keys, actual_keys = (np.hstack(side) for side in columns)  # in tolerances, roughly
+    if not expected_keys.size or np.abs(expected_keys - actual_keys).max() <= 0.1:
         return np.arange(count)
     # Convex within the tolerance, so that near twins both find a partner. Concave far beyond it, so that one wrong
     # row does not drag the right ones out of their places.
-    cost = cdist(wanted, found, "chebyshev")
+    cost = cdist(expected_keys, actual_keys, "chebyshev")
     np.log1p(np.square(np.minimum(cost, 1e30, out=cost) / 10, out=cost), out=cost)
     return np.asarray(linear_sum_assignment(cost)[1])

@@ -1,15 +1,15 @@
-"""The strict rule on all the inputs: which one fails, once rounding is allowed for."""
+"""The strict rule on all the inputs: which one fails, once rounding is allowed for, and whether any could have."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..core.errors import CaseError
 from ..core.result import OutputResult
 from ..core.sample import Sample, SampleKind, by_output, ordinary
-from . import rows
-from .blindness import is_blind
+from . import metrics, rows
 from .leeway import Leeway, Rerun, RerunKind
 from .output import Defect, Difference, compare_output
 from .tolerance import Rule, usual
@@ -21,7 +21,7 @@ _GROSS = 30  # tolerances, past which more reruns of the same kind are not worth
 
 
 @dataclass(frozen=True)
-class Comparison:
+class StrictComparison:
     """Samples are given by their places."""
 
     outputs: Sequence[Difference]  # on the failing sample, or else each on the ordinary one where it did worst
@@ -42,12 +42,12 @@ def compare_strictly(
     actual: Sequence[Outputs | None],
     rule: Rule,
     rerun: Rerunner = no_reruns,
-) -> Comparison:
+) -> StrictComparison:
     """`actual` holds the file's outputs for each sample, or None for a probe that it was not run on.
 
     `rerun` is slow, so it is asked only about a sample that fails, and only for as long as that still fails.
     """
-    reference = _Reference(names, samples, rule)
+    reference = _Comparator(names, samples, rule)
     ran = {place: outputs for place, outputs in enumerate(actual) if outputs is not None}
     differences = {place: reference.compare(place, outputs) for place, outputs in ran.items()}
     failing = None
@@ -62,19 +62,20 @@ def compare_strictly(
     blind = [rule.needs_variation and reference.is_blind(index, row) for index, row in enumerate(by_name)]
     outputs = [output.with_figures(blind=flag) for output, flag in zip(outputs, blind, strict=True)]
     if failing is not None:
-        return Comparison(outputs, failing, doubt)
+        return StrictComparison(outputs, failing, doubt)
 
     def is_unstable(row: Sequence[Difference]) -> bool:
-        return any(one.figures.unstable and not flag for one, flag in zip(row, blind, strict=True))
+        return any(difference.figures.unstable and not flag for difference, flag in zip(row, blind, strict=True))
 
     def has_spread(place: int) -> bool:
         pairs = zip(reference.leeways[place], differences[place], strict=True)
         return any(
-            one.actual.shape == leeway.expected.shape and leeway.spread(one.actual).any() for leeway, one in pairs
+            difference.actual.shape == leeway.expected.shape and leeway.spread(difference.actual).any()
+            for leeway, difference in pairs
         )
 
     undefined = [place for place, row in reference.leeways.items() if any(leeway.undefined.any() for leeway in row)]
-    return Comparison(
+    return StrictComparison(
         outputs,
         unstable=[place for place, row in differences.items() if is_unstable(row)],
         undefined=undefined,
@@ -87,7 +88,27 @@ def agree(names: Sequence[str], expected: Outputs, again: Outputs, rule: Rule) -
     if len(expected) != len(again):
         return False
     sample = Sample("", SampleKind.GIVEN, "", expected=expected)
-    return not _fails(_Reference(names, [sample], rule).compare(0, again))
+    return not _fails(_Comparator(names, [sample], rule).compare(0, again))
+
+
+def is_blind(values: Sequence[np.ndarray], rule: Rule, leeways: Sequence[Leeway | None] = ()) -> bool:
+    """Whether one output's values for different inputs would pass as each other, or zeros for them all."""
+    if all(not value.size or (metrics.is_float(value) and np.isnan(value).all()) for value in values):
+        return True
+    usually = usual(values)
+
+    def passes(expected: np.ndarray, constant: np.ndarray, leeway: Leeway | None) -> bool:
+        constant = rows.align([""], [expected], [constant], replace(rule, row_axes=()))[0]
+        return compare_output("", expected, constant, rule, usually, leeway=leeway).defect is None
+
+    pairs = list(itertools.zip_longest(values, leeways))
+    if all(passes(expected, np.zeros_like(expected), leeway) for expected, leeway in pairs):
+        return True
+    # Some file returns a constant and passes as soon as one input's values pass for all the others.
+    return len(values) > 1 and any(
+        all(passes(expected, constant, leeway) for expected, leeway in pairs if expected is not constant)
+        for constant in values[:3]
+    )
 
 
 def _fails(differences: Iterable[Difference]) -> bool:
@@ -105,7 +126,7 @@ def _closeness(difference: Difference) -> tuple[bool, float]:
     return figures.widened, figures.relative_error or figures.max_error or 0.0
 
 
-class _Reference:
+class _Comparator:
     """PyTorch's side of the comparison, and the questions that are asked of one sample at a time."""
 
     def __init__(self, names: Sequence[str], samples: Sequence[Sample], rule: Rule) -> None:

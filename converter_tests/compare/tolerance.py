@@ -54,18 +54,18 @@ def usual(ordinary: Sequence[np.ndarray], probed: Sequence[np.ndarray] = ()) -> 
     first = ordinary[0]
     if not metrics.is_float(first):
         return None
-    varying = max((_distance(first, other) for other in ordinary[1:8]), default=0.0)
+    varying = max((_distance(first, later) for later in ordinary[1:8]), default=0.0)
     if probed:  # The ordinary inputs may be much alike, as the frames of a video are.
-        varying = max(varying, float(np.median([_distance(first, other) for other in probed[:8]])))
+        varying = max(varying, float(np.median([_distance(first, later) for later in probed[:8]])))
     return Usual(first, metrics.scale_of(first), varying / math.sqrt(2))
 
 
-def _distance(one: np.ndarray, other: np.ndarray) -> float:
+def _distance(first: np.ndarray, later: np.ndarray) -> float:
     """The RMS of a difference, from an even sample of the values."""
-    if one.shape != other.shape or not one.size:
+    if first.shape != later.shape or not first.size:
         return 0.0
-    step = one.size // 50_000 + 1
-    apart = metrics.errors(one.ravel()[::step], other.ravel()[::step])
+    step = first.size // 50_000 + 1
+    apart = metrics.errors(first.ravel()[::step], later.ravel()[::step])
     return float(np.sqrt(np.mean(np.square(np.where(apart < 1e100, apart, 0.0)))))
 
 

@@ -2,19 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from ..core.errors import some
 from . import generate
-from .boundaries import Boundaries
-from .special_values import Special, Why
+from .edges import EdgeInputs
+from .sensitivity import Sensitivity, Special
 
 _FEW = 64  # values in an input
 _CHANNELS = 4  # an axis of at most this size may hold colours or microphones
 _PADDING_IDS = (0, 1)  # as BERT and RoBERTa have them
-_FILLERS = 3  # values besides the usual ones that are tried as padding
 _STANDARD = 10  # the factor within which values count as having a size and a spread of 1
 _SEED = 6000
 
@@ -32,20 +31,6 @@ class Variant:
 Variants = list[Variant]  # ever milder forms of one change, of which the first that PyTorch takes is used
 
 
-@dataclass(frozen=True)
-class Sensitivity:
-    """The values of one input at which the model does something else."""
-
-    special: Special = field(default_factory=dict)
-    boundaries: Boundaries = field(default_factory=Boundaries)
-    is_plain: bool = False  # it is known to do nothing else at any, so that only louder input reaches new ground
-
-    def fillers(self, usual: Sequence[int]) -> list[float]:
-        """Return the values from which the model may work out a mask: the `usual` ones, and some that it looks for."""
-        looked_for = [value for value, why in self.special.items() if why is Why.LOOKED_FOR]
-        return list(dict.fromkeys((*usual, *looked_for, *self.boundaries.values)))[: len(usual) + _FILLERS]
-
-
 def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity: Sensitivity) -> list[Variants]:
     """`base` is the example, or a variation that stands in for it if it is only a placeholder."""
     if not example.numel():
@@ -59,14 +44,14 @@ def changes_of(name: str, example: torch.Tensor, base: torch.Tensor, sensitivity
     if is_mask and masks:
         return masks
     if generate.is_float(example):
-        changes = [*_float_changes(base), *_holding(base, sensitivity.special), *_on_edges(sensitivity.boundaries)]
+        changes = [*_float_changes(base), *_holding(base, sensitivity.special), *_on_edges(sensitivity.edges)]
         # Zeros in the rows of a sequence mean padding to many models. In an image they do only if the model looks.
-        is_sensitive = bool(sensitivity.special or sensitivity.boundaries.values)
+        is_sensitive = bool(sensitivity.special or sensitivity.edges.values)
         padded = _padded(base, sensitivity.fillers([0]), is_sensitive) if is_sensitive or base.ndim == 3 else []
         return [*masks, *changes, *padded]
     padded = [] if masks else _padded(example.long(), sensitivity.fillers(_PADDING_IDS), is_sensitive=True)
     changes = [*_holding(example, sensitivity.special), *_integer_changes(example)]
-    return [*masks, *changes, *padded, *_on_edges(sensitivity.boundaries)]
+    return [*masks, *changes, *padded, *_on_edges(sensitivity.edges)]
 
 
 def _times(factor: float, tensor: torch.Tensor) -> torch.Tensor:
@@ -83,13 +68,13 @@ def _float_changes(tensor: torch.Tensor) -> list[Variants]:
     def smaller(factor: int) -> Variant:
         return Variant(f"over-{factor}", f"is {factor} times smaller", _times(1 / factor, tensor))
 
-    def other(factor: int) -> Variant:
+    def redrawn(factor: int) -> Variant:
         (values,) = generate.vary((tensor,), _SEED + factor)
         larger = torch.where(tensor.abs() < generate.MARK, values * factor, tensor)
         return Variant(f"other-times-{factor}", f"has other values, {factor} times larger", larger)
 
     # One draw of a few values may well miss what most would show.
-    others = [[other(factor)] for factor in (10, 20, 50)] if tensor.numel() <= _FEW else []
+    others = [[redrawn(factor)] for factor in (10, 20, 50)] if tensor.numel() <= _FEW else []
     return [
         _louder(tensor, 3, 1.5),
         [Variant("negated", "is negated", _times(-1, tensor))],
@@ -154,14 +139,14 @@ def _holding(tensor: torch.Tensor, special: Special) -> list[Variants]:
     ]
 
 
-def _on_edges(boundaries: Boundaries) -> list[Variants]:
+def _on_edges(edges: EdgeInputs) -> list[Variants]:
     def variant(name: str, tensor: torch.Tensor) -> Variant:
-        held = [f"{value:.8g}" for value in boundaries.values if (tensor == value).any()]
+        held = [f"{value:.8g}" for value in edges.values if (tensor == value).any()]
         where = f", at {some(held, 4)}" if held else ""
         return Variant(name, f"lands exactly on a rounding's or a comparison's edge{where}", tensor)
 
-    bold = [[variant(f"edges-{number}", tensor)] for number, tensor in enumerate(boundaries.inputs)]
-    for number, (forms, tensor) in enumerate(zip(bold, boundaries.cautious_inputs, strict=False)):
+    bold = [[variant(f"edges-{number}", tensor)] for number, tensor in enumerate(edges.inputs)]
+    for number, (forms, tensor) in enumerate(zip(bold, edges.cautious_inputs, strict=False)):
         forms.append(variant(f"edges-{number}-in-range", tensor))
     return bold
 

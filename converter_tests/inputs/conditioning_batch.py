@@ -35,8 +35,8 @@ def materialise(feed: Feed) -> None:
 
 def condition_on_generated(feed: Feed, modules: Sequence[nn.Module] | None = None) -> None:
     """Condition `modules`, or the whole model, on a batch of inputs that no verdict uses."""
-    one = feed.draw(CONDITIONING)
-    draws = min(math.ceil(_BATCH_VALUES / max(sum(tensor.numel() for tensor in one), 1)), _MOST_DRAWS)
+    inputs = feed.draw(CONDITIONING)
+    draws = min(math.ceil(_BATCH_VALUES / max(sum(tensor.numel() for tensor in inputs), 1)), _MOST_DRAWS)
     usual = _condition_on(feed, draws, modules)
     seeds = (CANDIDATES,) if feed.given else (0, CANDIDATES)  # those of the inputs to compare on
     # The statistics of a few inputs suit most models. In some, each batch norm magnifies what it has not seen.
@@ -51,11 +51,11 @@ def condition_on_generated(feed: Feed, modules: Sequence[nn.Module] | None = Non
 
 def _same_labels(feed: Feed, outputs: Sequence[int]) -> bool:
     try:
-        one = feed.outputs(0)
-        other = feed.outputs(CANDIDATES)
+        first = feed.outputs(0)
+        second = feed.outputs(CANDIDATES)
     except Exception:
         return False
-    return any(np.array_equal(one[index], other[index]) for index in outputs)
+    return any(np.array_equal(first[index], second[index]) for index in outputs)
 
 
 def condition_if_sound(feed: Feed, modules: Sequence[nn.Module] | None) -> bool:

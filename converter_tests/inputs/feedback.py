@@ -25,12 +25,12 @@ def plan_steps(flat: Flat, samples: Sequence[Sample], settings: Sequence[str]) -
     sources = _sources(flat, settings)
     calls = [sample.inputs for sample in samples]
     calls += [_varied(flat, samples[step % len(samples)].inputs, _SEED + step) for step in range(len(samples), STEPS)]
-    inputs, expected, stopped = _roll(flat, calls, sources, noise=0)
+    inputs, expected, stopped = _run_steps(flat, calls, sources, noise=0)
     if len(inputs) < 2:
         raise UsageError(f"PyTorch cannot run the model on the outputs that --feedback names: {stopped}")
-    _, again, _ = _roll(flat, calls[: len(inputs)], sources, noise=_ROUNDING)
-    own = np.maximum.accumulate([drift_of(*pair) for pair in zip(expected, again, strict=False)]).tolist()
-    return Steps(sources, inputs, expected, own + [np.inf] * (len(inputs) - len(own)), stopped)
+    _, again, _ = _run_steps(flat, calls[: len(inputs)], sources, noise=_ROUNDING)
+    drift = np.maximum.accumulate([drift_of(*pair) for pair in zip(expected, again, strict=False)]).tolist()
+    return Steps(sources, inputs, expected, drift + [np.inf] * (len(inputs) - len(drift)), stopped)
 
 
 def single_steps(steps: Steps) -> list[Sample]:
@@ -68,7 +68,7 @@ def _varied(flat: Flat, sample: Tensors, seed: int) -> Tensors:
     return tuple(old if generate.is_named_mask(name) else new for name, old, new in triples)
 
 
-def _roll(
+def _run_steps(
     flat: Flat, calls: Sequence[Tensors], sources: Mapping[int, int], noise: float
 ) -> tuple[list[Tensors], list[list[np.ndarray]], str]:
     """Each step's inputs and outputs, and the error that ended them early, as a full cache does."""
@@ -88,7 +88,7 @@ def _roll(
 def drift_of(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
     """Return the largest error of any output, in units of its scale."""
     worst = 0.0
-    for one, other in zip(expected, actual, strict=True):
-        difference = compare_output("", one, other, Rule())
+    for expected_output, actual_output in zip(expected, actual, strict=True):
+        difference = compare_output("", expected_output, actual_output, Rule())
         worst = max(worst, difference.figures.relative_error or (1.0 if difference.defect else 0.0))
     return worst

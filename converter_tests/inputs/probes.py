@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from ..core.errors import describe, some
 from ..core.files import GIB
@@ -18,11 +17,9 @@ from ..core.sample import Sample, SampleKind
 from ..model.flat import Flat, Tensors
 from ..model.subject import Axes, Bounds
 from . import generate
-from .boundaries import Boundaries, find_boundaries
-from .changes import Sensitivity, Variant, changes_of
+from .changes import Variant, changes_of
 from .samples import same
-from .special_values import SpecialValues
-from .tape import Tape
+from .sensitivity import Sensitivity, find_sensitivities
 from .validity import evaluate_if_valid
 
 MAX_PROBES = 96
@@ -30,7 +27,6 @@ _MAX_BYTES = GIB  # of all the probes' outputs
 _LONG = (600, 300)  # a much longer axis has at least one of these sizes. The first is past most limits on a text
 _LONG_VALUES = 4_000_000  # and grows more than fourfold only while inputs and outputs stay within this many values
 _LARGE = 10_000  # an integer past this must not be taken for a size
-_TAPED_INPUTS = 8  # each slows every operator of one call
 _SEED = 6000
 
 Places = Sequence[tuple[int, int]]  # of axes: each one's input and number
@@ -42,7 +38,7 @@ class Probe:
     not_sizes: frozenset[int] = frozenset()  # values that must not be allocated or looped over
 
 
-Ladder = Sequence[Probe]  # ever milder forms of one probe, of which the first valid one is taken
+Forms = Sequence[Probe]  # ever milder forms of one probe, of which the first valid one is taken
 
 
 @dataclass
@@ -65,12 +61,12 @@ def make_probes(
     """Return the `wanted` probes that PyTorch takes, each with its outputs. A plain model gets only louder input."""
     probing = Probing()
 
-    def add(ladder: Ladder) -> str:
+    def add(forms: Forms) -> str:
         """Return the last error, if no form of the probe is valid."""
         failure = ""
-        for probe in ladder:
+        for probe in forms:
             inputs = probe.sample.inputs
-            if any(same(inputs, other.inputs) for other in (*ordinary[:2], *probing.samples)):
+            if any(same(inputs, sample.inputs) for sample in (*ordinary[:2], *probing.samples)):
                 return ""
             before = [sample.inputs for sample in (*ordinary, *probing.samples)]
             try:
@@ -82,26 +78,28 @@ def make_probes(
                 return ""
         return failure
 
-    def is_wanted(ladder: Ladder) -> bool:
-        return any(wanted(probe.sample) for probe in ladder)
+    def is_wanted(forms: Forms) -> bool:
+        return any(wanted(probe.sample) for probe in forms)
 
-    for label, places, ladders in _size_probes(flat.input_names, ordinary[0], axes, bounds or {}):
-        failures = [add(ladder) for ladder in ladders if is_wanted(ladder)]
+    for label, places, probes in _size_probes(flat.input_names, ordinary[0], axes, bounds or {}):
+        failures = [add(forms) for forms in probes if is_wanted(forms)]
         position, axis = places[0]
         sizes = {sample.inputs[position].shape[axis] for sample in (*ordinary, *probing.samples)}
         if any(failures) and len(sizes) == 1:
             probing.fixed_axes.append((label, max(failures, key=bool)))
     inputs = [sample.inputs for sample in ordinary]
-    sensitivities = [Sensitivity(is_plain=True)] * len(inputs[0]) if is_plain else _sensitivities(flat, _base(inputs))
-    by_input = [value_probes(flat.input_names, inputs, place, one) for place, one in enumerate(sensitivities)]
+    sensitivities = (
+        [Sensitivity(is_plain=True)] * len(inputs[0]) if is_plain else find_sensitivities(flat, _base(inputs))
+    )
+    by_input = [value_probes(flat.input_names, inputs, *pair) for pair in enumerate(sensitivities)]
     # In rounds, so that with very many inputs each gets its first probe before any gets its second.
     rounds = itertools.chain(*itertools.zip_longest(*by_input, fillvalue=()))
-    for ladder in filter(is_wanted, rounds):
+    for forms in filter(is_wanted, rounds):
         size = sum(output.nbytes for sample in probing.samples for output in sample.expected)
         if len(probing.samples) >= MAX_PROBES or size > _MAX_BYTES:
             probing.left_out += 1
-        elif add(ladder):
-            probing.invalid.append(ladder[-1].sample.words)
+        elif add(forms):
+            probing.invalid.append(forms[-1].sample.words)
     return probing
 
 
@@ -114,27 +112,9 @@ def _base(ordinary: Sequence[Tensors]) -> Tensors:
     )
 
 
-def _sensitivities(flat: Flat, inputs: Tensors) -> list[Sensitivity]:
-    """Watch one call, for the values of each input at which the model does something else."""
-    special = SpecialValues(inputs)
-    copies = tuple(tensor.clone() for tensor in inputs)
-    tapes = [Tape(tensor) for tensor in copies[:_TAPED_INPUTS]]
-    try:
-        with flat.called(), torch.no_grad(), special, contextlib.ExitStack() as modes:
-            for tape in tapes:
-                modes.enter_context(tape)
-            flat.nested(*copies)
-    except Exception as error:  # such a model still gets the other probes
-        print(f"no probes of special values or edges, since the model cannot be watched: {describe(error)}")
-        tapes = []
-    boundaries = [find_boundaries(tape, tensor) for tape, tensor in zip(tapes, inputs, strict=False)]
-    boundaries += [Boundaries()] * (len(inputs) - len(boundaries))
-    return list(map(Sensitivity, special.found, boundaries))
-
-
 def value_probes(
     names: Sequence[str], ordinary: Sequence[Tensors], position: int, sensitivity: Sensitivity
-) -> list[Ladder]:
+) -> list[Forms]:
     """Return the probes that change the values of one input."""
     name = names[position]
     example = ordinary[0][position]
@@ -153,7 +133,7 @@ def value_probes(
 
 def _size_probes(
     names: Sequence[str], first: Sample, axes: Axes, bounds: Bounds
-) -> Iterator[tuple[str, Places, list[Ladder]]]:
+) -> Iterator[tuple[str, Places, list[Forms]]]:
     """For each dynamic axis: a little longer, one, and much longer. Axes of one name vary together."""
     base = first.inputs
     values = sum(tensor.numel() for tensor in base) + sum(output.size for output in first.expected)
@@ -170,11 +150,11 @@ def _size_probes(
         label = f"axis {first_axis} of {some((f'`{names[position]}`' for position, _ in places), 3)}"
         lengths = _LONG if first_axis else _LONG[1:]  # the first axis is mostly a batch, which has no such limit
         long = [size * min(max(math.ceil(length / size), 8), most) for length in lengths]
-        ladders: list[Ladder] = []
+        probes: list[Forms] = []
         for sizes in ((size + 1, 2 * size, max(size // 2, 1)), (1,), (*long, 4 * size)):
-            ladder = []
+            forms = []
             for new, group in itertools.product(
-                dict.fromkeys(min(one, bounds.get(places[0], one)) for one in sizes), groups
+                dict.fromkeys(min(length, bounds.get(places[0], length)) for length in sizes), groups
             ):
                 name = f"{names[first_input]}/axis-{first_axis}-size-{new}"
                 words = f"when {label} has size {new}"
@@ -182,9 +162,9 @@ def _size_probes(
                 in_range = first_axis == 0 or new == size + 1
                 if new != size:
                     inputs = _resized(base, group, new)
-                    ladder.append(Probe(Sample(name, SampleKind.PROBE, words, inputs, in_range=in_range)))
-            ladders.append(ladder)
-        yield label, places, ladders
+                    forms.append(Probe(Sample(name, SampleKind.PROBE, words, inputs, in_range=in_range)))
+            probes.append(forms)
+        yield label, places, probes
 
 
 def _resized(sample: Tensors, places: Places, size: int) -> Tensors:
@@ -198,7 +178,7 @@ def _resized(sample: Tensors, places: Places, size: int) -> Tensors:
 
 def changing_probe(flat: Flat, ordinary: Sequence[Tensors], position: int) -> Sample | None:
     """Return a change of one input that changes PyTorch's outputs, if one is found."""
-    sensitivity = _sensitivities(flat, _base(ordinary))[position]
+    sensitivity = find_sensitivities(flat, _base(ordinary))[position]
     for probe in itertools.chain(*value_probes(flat.input_names, ordinary, position, sensitivity)):
         inputs = probe.sample.inputs
         unchanged = (*inputs[:position], ordinary[0][position], *inputs[position + 1 :])

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..compare import metrics
-from ..compare.blindness import is_blind
-from ..compare.strict import agree
+from ..compare.strict import agree, is_blind
 from ..compare.tolerance import Rule
 from ..core.errors import CaseError, UsageError, describe
 from ..core.sample import Sample, SampleKind
@@ -22,8 +21,8 @@ from .validity import evaluate_if_valid
 CONDITIONING = 1000
 CALIBRATION = 2000
 _NUDGE = 3000
-_TELLING = 4000
-_TELLING_DRAWS = 12
+_DISTINGUISHING = 4000
+_DISTINGUISHING_DRAWS = 12
 
 
 @contextlib.contextmanager
@@ -39,8 +38,8 @@ def calling(feed: Feed, sample: Tensors) -> Iterator[None]:
         raise kind(f"PyTorch cannot run the model on {shapes} (from {feed.origin}): {describe(error)}") from error
 
 
-def same(one: Tensors, other: Tensors) -> bool:
-    pairs = zip(one, other, strict=True)
+def same(first: Tensors, second: Tensors) -> bool:
+    pairs = zip(first, second, strict=True)
     return all(a is b or np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True) for a, b in pairs)
 
 
@@ -70,14 +69,14 @@ def choose_samples(feed: Feed, rule: Rule, count: int, keep_repeats: bool) -> li
     for number, (inputs, words) in enumerate(zip(feed.given, feed.given_words, strict=True)):
         with calling(feed, inputs):
             samples.append(Sample(f"given-{number}", SampleKind.GIVEN, words, inputs, feed.flat.evaluate(inputs)))
-    varied = any(not same(feed.given[0], other) for other in feed.given[1:])
+    varied = any(not same(feed.given[0], inputs) for inputs in feed.given[1:])
     if not varied and not keep_repeats:
         del samples[1:]
     for number in () if varied else range(bool(feed.given), count):
         drawn = _draw(feed, rule, number, samples[0].expected if samples else ())
-        if drawn and not any(same(drawn[0], other.inputs) for other in samples):
+        if drawn and not any(same(drawn[0], sample.inputs) for sample in samples):
             samples.append(_generated(feed, number, f"generated-{number}", *drawn))
-    return [*samples, *_telling_inputs(samples, feed, rule)]
+    return [*samples, *_distinguishing_inputs(samples, feed, rule)]
 
 
 def _generated(feed: Feed, number: int, name: str, inputs: Tensors, outputs: list[np.ndarray]) -> Sample:
@@ -87,57 +86,57 @@ def _generated(feed: Feed, number: int, name: str, inputs: Tensors, outputs: lis
 
 def _draw(feed: Feed, rule: Rule, number: int, usual: Sequence[np.ndarray]) -> tuple[Tensors, list[np.ndarray]] | None:
     """A valid input, and for rows one on which no threshold is a near-tie, if a few draws find one."""
-    found = None
+    valid = None
     seeds = range(number * CANDIDATES, (number + 1) * CANDIDATES)
     for style, seed in itertools.product(feed.styles, seeds):
-        if found and seed == seeds[0]:
+        if valid and seed == seeds[0]:
             break
         sample = style(seed)
         try:
             known = feed.known.get(seed) if style is feed.styles[0] else None
             clean = known and all(metrics.is_float(output) and np.isfinite(output).all() for output in known)
-            found = sample, known if known and clean else evaluate_if_valid(feed.flat, sample, usual)
+            valid = sample, known if known and clean else evaluate_if_valid(feed.flat, sample, usual)
             if not rule.unordered:
                 break
             nudged = feed.flat.evaluate(generate.nudge(sample, _NUDGE))
         except Exception:
             continue
-        if agree(feed.flat.output_names, found[1], nudged, Rule(rtol=1e-2, unordered=True, row_axes=rule.row_axes)):
+        if agree(feed.flat.output_names, valid[1], nudged, Rule(rtol=1e-2, unordered=True, row_axes=rule.row_axes)):
             break
-    if found or usual:
-        return found
+    if valid or usual:
+        return valid
     # No input is valid. Either the model's error or its NaN says more than giving up would.
     sample = feed.draw(seeds[0])
     with calling(feed, sample):
         return sample, feed.flat.evaluate(sample)
 
 
-def _telling_inputs(samples: Sequence[Sample], feed: Feed, rule: Rule) -> list[Sample]:
+def _distinguishing_inputs(samples: Sequence[Sample], feed: Feed, rule: Rule) -> list[Sample]:
     """Two inputs may well get the same label. Look among very different ones for some that do not."""
 
     def blind(expected: Sequence[Sequence[np.ndarray]]) -> list[bool]:
         return [is_blind(values[:8], rule) for values in zip(*expected, strict=True)]
 
     first = samples[0].expected
-    wanted = blind([sample.expected for sample in samples])
-    if not all(wanted):
-        wanted = [flag and not metrics.is_float(output) for flag, output in zip(wanted, first, strict=True)]
-    found: list[Sample] = []
+    still_blind = blind([sample.expected for sample in samples])
+    if not all(still_blind):
+        still_blind = [flag and not metrics.is_float(output) for flag, output in zip(still_blind, first, strict=True)]
+    added: list[Sample] = []
     for draw, inputs in enumerate(_unlike_inputs(feed)):
-        if not any(wanted):
+        if not any(still_blind):
             break
         with contextlib.suppress(Exception):
             outputs = evaluate_if_valid(feed.flat, inputs, first)
-            still = [was and is_now for was, is_now in zip(wanted, blind([first, outputs]), strict=True)]
-            if still != wanted:
-                found.append(_generated(feed, len(samples) + len(found), f"telling-{draw}", inputs, outputs))
-                wanted = still
-    return found
+            now_blind = [was and is_now for was, is_now in zip(still_blind, blind([first, outputs]), strict=True)]
+            if now_blind != still_blind:
+                added.append(_generated(feed, len(samples) + len(added), f"telling-{draw}", inputs, outputs))
+                still_blind = now_blind
+    return added
 
 
 def _unlike_inputs(feed: Feed) -> Iterator[Tensors]:
     """Yield inputs with other floats, and then with other integers: a model may use a float only for its type."""
-    seeds = range(_TELLING, _TELLING + _TELLING_DRAWS)
+    seeds = range(_DISTINGUISHING, _DISTINGUISHING + _DISTINGUISHING_DRAWS)
     if not feed.given:
         yield from map(feed.draw, seeds)
         return

@@ -1,17 +1,16 @@
 """Lets PyTorch say whether an input of our making is one that the model can take."""
 
-import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..compare import metrics
+from ..core.recording import Operation, intercept
 from ..model.flat import Flat, Tensors
-from ..model.rounding.operators import ORDERING, arguments_of, cast_to_integer, name_of
+from ..model.rounding.operators import ORDERING, cast_to_integer, kind_of
 
 _MOST_OPERATORS = 200_000  # of a call with large integers, past which one of them must be counting a loop
 
@@ -20,34 +19,33 @@ class Invalid(Exception):
     """PyTorch's result for this input is undefined, so no file can be held to it."""
 
 
-class _Watch(TorchDispatchMode):
+class _UndefinedValues:
     """Raises where an undefined value would become an ordinary number, and so not show in the outputs."""
 
     def __init__(self, not_sizes: Collection[int], undefined: int | None = None) -> None:
         """`undefined` is what a cast gives for a value that its type cannot hold, in place of this CPU's answer."""
-        super().__init__()
         self._not_sizes = not_sizes
         self._undefined = undefined
         self._calls = 0
         self.overflowed: torch.dtype | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if name_of(func) in ORDERING and args[0].is_floating_point() and args[0].isnan().any():
+    def __call__(self, operation: Operation) -> Any:
+        args = operation.args
+        if kind_of(operation) in ORDERING and args[0].is_floating_point() and args[0].isnan().any():
             raise Invalid("it ranks NaN")
-        dtype = cast_to_integer(func, args, kwargs)
+        dtype = cast_to_integer(operation)
         if dtype and args[0].numel():
             limits = torch.iinfo(dtype)
             if not limits.min - 1 < float(args[0].min()) <= float(args[0].max()) < limits.max + 1:
                 self.overflowed = dtype
                 if self._undefined is not None:
                     held = (args[0].double() > limits.min - 1.0) & (args[0].double() < limits.max + 1.0)
-                    return func(*args, **kwargs).masked_fill(~held, self._undefined)
+                    return operation.run().masked_fill(~held, self._undefined)
         self._calls += 1
         self._refuse_sizes(args)
-        result = func(*args, **kwargs)
+        result = operation.run()
         self._refuse_sizes([result])
-        if _lost_a_write(func, args, kwargs, result):
+        if _lost_a_write(operation, result):
             raise Invalid("it writes two values to one place, and PyTorch does not say which stays")
         return result
 
@@ -58,12 +56,12 @@ class _Watch(TorchDispatchMode):
             raise Invalid("it takes the value for a size")
 
 
-def _lost_a_write(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
+def _lost_a_write(operation: Operation, result: Any) -> bool:
     """Whether a repeated index made one write replace another. Sums, and repeats of one value, are well defined."""
-    name = name_of(func)
+    name = operation.name
     if name not in ("index_put", "_index_put_impl", "scatter", "index_copy", "put", "max_unpool2d", "max_unpool3d"):
         return False
-    given = arguments_of(func, args, kwargs)
+    given = operation.arguments
     if given.get("accumulate") or given.get("reduce") or "value" in given or not result.numel():
         return False
     if name == "scatter":
@@ -106,13 +104,17 @@ def evaluate_if_valid(
     `usual` are the outputs on an input that is known to be valid: what is not finite there need not be here, and
     without them only NaN counts. `not_sizes` are values too large to allocate or to loop over.
     """
-    watch = _Watch(not_sizes)
-    outputs = flat.evaluate(sample, after, lambda: watch)
+
+    def evaluate(handler: _UndefinedValues) -> list[np.ndarray]:
+        return flat.evaluate(sample, after, lambda: intercept(handler))
+
+    first = _UndefinedValues(not_sizes)
+    outputs = evaluate(first)
     # Such a cast does no harm where its result is thrown away, as log(0) is in T5's relative positions.
-    for other in (0, 1, 100) if watch.overflowed else ():
-        again = flat.evaluate(sample, after, functools.partial(_Watch, not_sizes, other))
+    for undefined in (0, 1, 100) if first.overflowed else ():
+        again = evaluate(_UndefinedValues(not_sizes, undefined))
         if not all(a.tobytes() == b.tobytes() for a, b in zip(outputs, again, strict=True)):
-            raise Invalid(f"it casts values that {watch.overflowed} cannot hold")
+            raise Invalid(f"it casts values that {first.overflowed} cannot hold")
     for index, output in enumerate(outputs):
         if metrics.is_float(output) and not np.isfinite(output).all():
             for test in (np.isnan, np.isinf) if usual else (np.isnan,):

@@ -3,7 +3,6 @@
 With default initialisation many models return 1e-10 or exactly 0 whatever the input, and any file passes.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from ..core.recording import ModuleCall, record_modules
 from .state import Snapshot
 
 _BATCH_NORMS = (nn.modules.batchnorm._BatchNorm, FrozenBatchNorm2d)
@@ -39,43 +39,38 @@ def condition(
     modules = list(model.modules() if only is None else only)
     for module in modules:
         _randomise(module, generator)
-    hooks = []
-    done: set[object] = set()  # a shared layer is set on its first call only
+    linear = [module for module in modules if isinstance(module, _LINEAR) and isinstance(module.weight, nn.Parameter)]
+    norms = [module for module in modules if isinstance(module, _BATCH_NORMS) and module.running_mean is not None]
+    rescaled: set[int] = set()  # weights. A shared layer is set on its first call only
 
-    def once(action: Callable[..., Any]) -> Callable[..., Any]:
-        def hook(module: nn.Module, *values: Any) -> Any:
-            key = id(module.weight) if isinstance(module, _LINEAR) else module
-            if key in done:
-                return None
-            done.add(key)
-            return action(module, *values)
+    def before(call: ModuleCall) -> None:
+        if isinstance(call.module, _BATCH_NORMS) and not call.number:
+            _take_statistics(call.module, call.args)
 
-        return hook
+    def after(call: ModuleCall, output: Any) -> Any:
+        if not isinstance(call.module, _LINEAR) or id(call.module.weight) in rescaled:
+            return None
+        rescaled.add(id(call.module.weight))
+        return _rescale(call.module, output, centre)
 
-    state = Snapshot(model, spare=_set_by_hooks(modules))
-    for module in modules:
-        if isinstance(module, _LINEAR) and isinstance(module.weight, nn.Parameter):
-            hooks.append(module.register_forward_hook(once(functools.partial(_rescale, centre))))
-        elif isinstance(module, _BATCH_NORMS) and module.running_mean is not None:
-            hooks.append(module.register_forward_pre_hook(once(_take_statistics)))
+    state = Snapshot(model, spare=_set_during_the_call(modules))
     try:
-        return forward()
+        with record_modules((("", module) for module in (*linear, *norms)), before, after):
+            return forward()
     finally:
-        for hook in hooks:
-            hook.remove()
         state.restore()
 
 
-def _set_by_hooks(modules: Sequence[Any]) -> list[torch.Tensor]:
+def _set_during_the_call(modules: Sequence[Any]) -> list[torch.Tensor]:
     names = [(_LINEAR, "weight"), (_LINEAR, "bias"), (_BATCH_NORMS, "running_mean"), (_BATCH_NORMS, "running_var")]
     return [getattr(module, name) for module in modules for kind, name in names if isinstance(module, kind)]
 
 
 def _randomise(module: nn.Module, generator: torch.Generator) -> None:
-    own = dict(module.named_parameters(recurse=False))
+    parameters = dict(module.named_parameters(recurse=False))
     if isinstance(module, FrozenBatchNorm2d):
-        own = {"weight": module.weight, "bias": module.bias}
-    for name, tensor in own.items():
+        parameters = {"weight": module.weight, "bias": module.bias}
+    for name, tensor in parameters.items():
         if not tensor.is_floating_point() or not tensor.numel():
             continue
         if isinstance(module, _NORMS) and name == "weight":
@@ -100,7 +95,7 @@ def is_constant(tensor: torch.Tensor) -> bool:
     return bool(tensor.flatten()[0] == tensor.flatten()[-1] and tensor.min() == tensor.max())
 
 
-def _rescale(centre: bool, module: Any, _inputs: object, output: Any) -> Any:
+def _rescale(module: Any, output: Any, centre: bool) -> Any:
     if not isinstance(output, torch.Tensor) or output.numel() < 2:
         return None
     size = float(output.norm()) / math.sqrt(output.numel())

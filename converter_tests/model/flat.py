@@ -1,10 +1,14 @@
-"""The wrapper that every converter gets: tensors in, tensors out."""
+"""The wrapper that every converter gets: tensors in, tensors out.
+
+Objects that hold tensors, such as a transformer's cache, count as containers among the inputs and outputs.
+"""
 
 import contextlib
 import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,13 +18,13 @@ from torch.utils import _pytree as pytree
 
 from ..core.errors import CaseError, NoOutputs, UsageError
 from ..sources.built import Call
-from . import objects
-from .state import Snapshot
+from .state import Snapshot, is_plain_object
 
 Tensors = tuple[torch.Tensor, ...]
 Mode = Callable[[], contextlib.AbstractContextManager[Any]]
 _Item = TypeVar("_Item")
 MAX_NESTING = 32
+_DEPTH = 4  # of objects in objects
 
 
 def named_leaves(value: Any, name: str = "", depth: int = 0, in_objects: bool = True) -> Iterator[tuple[str, Any]]:
@@ -34,7 +38,7 @@ def named_leaves(value: Any, name: str = "", depth: int = 0, in_objects: bool = 
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, tuple | list):
         items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif in_objects and (fields := objects.fields_of(value)):
+    elif in_objects and (fields := _tensor_fields(value)):
         items = fields.items()
     else:
         if value is not None:
@@ -78,7 +82,7 @@ class Flat(nn.Module):
         self.initial: Snapshot | None = None  # the state to return to after each evaluation
         self.changed: dict[str, None] = {}  # the names of what evaluations have changed in it
         self.state: tuple[str, ...] = ()  # those names, once they are known to affect the outputs
-        paths, self._spec = pytree.tree_flatten_with_path(objects.opened(example))
+        paths, self._spec = pytree.tree_flatten_with_path(open_objects(example))
         self._slots = [index for index, (_, leaf) in enumerate(paths) if isinstance(leaf, torch.Tensor)]
         self._constants = [None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in paths]
         self.input_names = _unique([self._input_name(paths[index][0]) for index in self._slots])
@@ -95,7 +99,7 @@ class Flat(nn.Module):
         return re.sub(r"\W", "_", "_".join(map(str, keys[1:])))
 
     def flatten(self, call: Call) -> Tensors:
-        leaves, spec = pytree.tree_flatten(objects.opened(call))
+        leaves, spec = pytree.tree_flatten(open_objects(call))
         others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if spec != self._spec or others != self._constants:
             raise UsageError("the inputs differ from one another in more than their tensors' values")
@@ -107,7 +111,7 @@ class Flat(nn.Module):
         for index, tensor in zip(self._slots, tensors, strict=True):
             leaves[index] = tensor.clone() if self.copies_inputs else tensor
         call = pytree.tree_unflatten(leaves, self._spec)
-        args, kwargs = objects.closed(call) if self._has_objects else call
+        args, kwargs = close_objects(call) if self._has_objects else call
         return self.model(*args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
@@ -182,3 +186,76 @@ def positional_names(model: nn.Module, required: bool = False) -> list[str]:
     return [
         p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and not (required and p.default is not p.empty)
     ]
+
+
+def _tensor_fields(value: Any, depth: int = 0) -> dict[str, Any]:
+    """The public attributes that hold tensors. Nothing, unless it is a plain object."""
+    if callable(value) or depth > _DEPTH or not is_plain_object(value):
+        return {}
+    return {
+        name: item
+        for name, item in vars(value).items()
+        if not name.startswith("_")
+        and any(isinstance(leaf, torch.Tensor) or _tensor_fields(leaf, depth + 1) for leaf in pytree.tree_leaves(item))
+    }
+
+
+@dataclass(frozen=True)
+class _ObjectSpec:
+    """What an object is besides its tensors. The first example's stands for every example's."""
+
+    kind: Any
+    names: tuple[str, ...]
+    others: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ObjectSpec) and (self.kind, self.names) == (other.kind, other.names)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.names))
+
+
+@dataclass(frozen=True)
+class _OpenedObject:
+    spec: _ObjectSpec
+    fields: list[Any]
+
+
+pytree.register_pytree_node(
+    _OpenedObject,
+    lambda node: (node.fields, node.spec),
+    lambda fields, spec: _OpenedObject(spec, list(fields)),
+    flatten_with_keys_fn=lambda node: (
+        list(zip(map(pytree.GetAttrKey, node.spec.names), node.fields, strict=True)),
+        node.spec,
+    ),
+)
+
+
+def open_objects(value: Any, depth: int = 0) -> Any:
+    """With such objects in a form that pytrees see into."""
+
+    def open_one(leaf: Any) -> Any:
+        fields = _tensor_fields(leaf, depth)
+        if not fields:
+            return leaf
+        others = {name: item for name, item in vars(leaf).items() if name not in fields}
+        return _OpenedObject(
+            _ObjectSpec(type(leaf), tuple(fields), others), open_objects(list(fields.values()), depth + 1)
+        )
+
+    return pytree.tree_map(open_one, value)
+
+
+def close_objects(value: Any) -> Any:
+    """The inverse of `open_objects`. The objects are new, since a call may change them."""
+
+    def close_one(leaf: Any) -> Any:
+        if not isinstance(leaf, _OpenedObject):
+            return leaf
+        made = object.__new__(leaf.spec.kind)
+        vars(made).update(pytree.tree_map(lambda item: item, leaf.spec.others))
+        vars(made).update(zip(leaf.spec.names, close_objects(leaf.fields), strict=True))
+        return made
+
+    return pytree.tree_map(close_one, value, is_leaf=lambda node: isinstance(node, _OpenedObject))

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..core import recording
+
 _DEPTH = 4  # of containers and plain objects below a module
 _SMALL = 1 << 20  # values; a frozen parameter of at most this many may be state in disguise
-_OWN_CODE = ("converter_tests.model.", "converter_tests.explain.")  # which removes its own hooks
 _MACHINERY = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
 _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
@@ -92,8 +93,8 @@ class Snapshot:
         """A model may add hooks on its first call. Once it has forgotten that call, it would add them again."""
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
             for number, hook in list(hooks.items()):
-                home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-                if number >= self._first_hook and not home.startswith(_OWN_CODE):
+                home = getattr(getattr(hook, "func", hook), "__module__", None)
+                if number >= self._first_hook and home != recording.__name__:  # which removes its own
                     del hooks[number]
 
 
@@ -113,15 +114,15 @@ def _items(owner: Any) -> dict[Any, Any]:
     return dict(owner if isinstance(owner, dict) else vars(owner))
 
 
-def _equal(one: Any, other: Any, depth: int = 0) -> bool:
-    if one is other:
+def _equal(before: Any, now: Any, depth: int = 0) -> bool:
+    if before is now:
         return True
-    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-        if one.shape != other.shape or one.layout is not torch.strided or other.layout is not torch.strided:
+    if isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
+        if before.shape != now.shape or before.layout is not torch.strided or now.layout is not torch.strided:
             return False
-        return bool(((one == other) | ((one != one) & (other != other))).all())
-    if type(one) is not type(other):
+        return bool(((before == now) | ((before != before) & (now != now))).all())
+    if type(before) is not type(now):
         return False
-    if isinstance(one, list | tuple) and depth < _DEPTH:
-        return len(one) == len(other) and all(_equal(a, b, depth + 1) for a, b in zip(one, other, strict=True))
-    return isinstance(one, int | float | str) and one == other
+    if isinstance(before, list | tuple) and depth < _DEPTH:
+        return len(before) == len(now) and all(_equal(a, b, depth + 1) for a, b in zip(before, now, strict=True))
+    return isinstance(before, int | float | str) and before == now

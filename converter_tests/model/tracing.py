@@ -3,16 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tag
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.finding import Finding, FindingKind, Severity
-from .data_flow import dense_tensors
+from ..core.recording import CodeLine, Operation, dense_tensors, is_model_code, record, running_line, source_line
 from .flat import Flat, Tensors
-from .source_lines import calling_line, is_model_code, source_line
 
 TracedLine = tuple[str, int, str]  # a file, a line of it, and the warning
 _SHOWN = 5
@@ -33,67 +31,72 @@ def traced_lines() -> Iterator[list[TracedLine]]:
     """Collects each line that torch.jit's tracer warns about, even if the model's code has silenced warnings."""
     from torch.jit import TracerWarning
 
-    found: list[TracedLine] = []
+    lines: list[TracedLine] = []
     with warnings.catch_warnings():
         show = warnings.showwarning
 
         def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:
-            is_new = all(line[:2] != (filename, lineno) for line in found)
+            is_new = all(line[:2] != (filename, lineno) for line in lines)
             if issubclass(category, TracerWarning) and is_model_code(filename) and is_new:
-                found.append((filename, lineno, str(message)))
+                lines.append((filename, lineno, str(message)))
             show(message, category, filename, lineno, *more)
 
         warnings.simplefilter("always", TracerWarning)
         warnings.showwarning = note  # type: ignore[assignment]
-        yield found
+        yield lines
 
 
-class _ReadValues(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: set[str] = set()
+@dataclass
+class PythonReads:
+    """What one call takes out of tensors and into Python, by the line of the model's code that takes it."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _READING and dense_tensors((args[name == "new_tensor" :], kwargs)):
-            self.lines.add(calling_line(Flat.nested))
-        return func(*args, **(kwargs or {}))
+    values: dict[CodeLine | None, list[Any]] = field(default_factory=dict)
+    lengths: dict[CodeLine | None, list[int]] = field(default_factory=dict)
+    sizes_vary: bool = False  # some tensor's shape depends on values
+
+    def at(self, line: CodeLine) -> list[str]:
+        """Return all that a line takes, in a form that can be compared with another call's."""
+        return list(map(repr, (*self.values.get(line, ()), *self.lengths.get(line, ()))))
 
 
-class _Dispatched(TorchDispatchMode):
-    def __init__(self, reads: _ReadValues) -> None:
-        super().__init__()
-        self._reads = reads
-        self.sizes_vary = False
+def python_reads(flat: Flat, inputs: Tensors) -> PythonReads:
+    reads = PythonReads()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def on_function(operation: Operation, result: Any) -> None:
+        name = operation.name
+        if name == "__len__":
+            reads.lengths.setdefault(running_line(Flat.nested), []).append(result)
+        elif name in _READING and dense_tensors((operation.args[name == "new_tensor" :], operation.kwargs)):
+            reads.values.setdefault(running_line(Flat.nested), []).append(result)
+
+    def on_operator(operation: Operation, result: Any) -> None:
+        func = operation.func
         if Tag.data_dependent_output in func.tags:  # as when a tensor is a slice's end
-            self._reads.lines.add(calling_line(Flat.nested))
-        self.sizes_vary |= Tag.dynamic_output_shape in func.tags or func.namespace != "aten"
-        return func(*args, **(kwargs or {}))
-
-
-def that_matter(found: Sequence[TracedLine], flat: Flat, inputs: Tensors) -> list[TracedLine]:
-    """For a file of fixed sizes, return the lines that froze more than a size. The tracer warns of both alike."""
-    if not found:
-        return []
-    reads = _ReadValues()
-    dispatched = _Dispatched(reads)
+            reads.values.setdefault(running_line(Flat.nested), []).append(result)
+        reads.sizes_vary |= Tag.dynamic_output_shape in func.tags or func.namespace != "aten"
 
     @contextlib.contextmanager
-    def watched() -> Iterator[None]:
-        with reads, dispatched:
+    def recording() -> Iterator[None]:
+        with record(on_function, functions=True), record(on_operator):
             yield
 
+    flat.evaluate(inputs, mode=recording)
+    return reads
+
+
+def that_matter(lines: Sequence[TracedLine], flat: Flat, inputs: Tensors) -> list[TracedLine]:
+    """For a file of fixed sizes, return the lines that froze more than a size. The tracer warns of both alike."""
+    if not lines:
+        return []
     try:
-        flat.evaluate(inputs, mode=watched)
+        reads = python_reads(flat, inputs)
     except Exception:  # the converter may have changed the model
-        return list(found)
-    return [one for one in found if dispatched.sizes_vary or source_line(*one[:2]) in reads.lines]
+        return list(lines)
+    return [line for line in lines if reads.sizes_vary or line[:2] in reads.values]
 
 
-def findings_of(found: Sequence[TracedLine]) -> Iterator[Finding]:
-    for filename, line, text in found[:_SHOWN]:
+def findings_of(lines: Sequence[TracedLine]) -> Iterator[Finding]:
+    for filename, line, text in lines[:_SHOWN]:
         yield FROZEN(source_line(filename, line), warning=text.partition(". ")[0])
-    if len(found) > _SHOWN:
-        yield MORE_FROZEN(count=len(found) - _SHOWN)
+    if len(lines) > _SHOWN:
+        yield MORE_FROZEN(count=len(lines) - _SHOWN)

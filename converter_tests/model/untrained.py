@@ -29,14 +29,14 @@ def build_again(case: Case, model: nn.Module) -> SecondBuild:
     if case.model.source.kind is SourceKind.LIVE:
         return SecondBuild()
     with torch.random.fork_rng(devices=[]):
-        other = load_model(case, seed=1).module
-    other_state = other.state_dict()
+        second = load_model(case, seed=1).module
+    second_state = second.state_dict()
     random = [
         name
         for name, tensor in model.state_dict().items()
-        if isinstance(tensor, torch.Tensor) and not _same(tensor, other_state.get(name))
+        if isinstance(tensor, torch.Tensor) and not _same(tensor, second_state.get(name))
     ]
-    return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, other.parameters())}))
+    return SecondBuild(tuple(random), bool({*map(id, model.parameters())} & {*map(id, second.parameters())}))
 
 
 def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
@@ -48,10 +48,10 @@ def try_building_again(case: Case, model: nn.Module) -> SecondBuild:
         return SecondBuild(shared=True)
 
 
-def _same(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
-    if other is None or nn.parameter.is_lazy(other) or other.shape != tensor.shape:
+def _same(tensor: torch.Tensor, second: torch.Tensor | None) -> bool:
+    if second is None or nn.parameter.is_lazy(second) or second.shape != tensor.shape:
         return False
-    dense = [one if one.layout is torch.strided else one.to_dense() for one in (tensor, other)]
+    dense = [x if x.layout is torch.strided else x.to_dense() for x in (tensor, second)]
     return np.array_equal(to_numpy(dense[0]), to_numpy(dense[1]), equal_nan=True)
 
 
@@ -86,8 +86,8 @@ def find_untrained(model: nn.Module, random: Collection[str]) -> Untrained:
         return Untrained(whole=True)
     chosen = []
     for prefix, module in model.named_modules():
-        own = dict(module.named_parameters(prefix, recurse=False))
-        if random & own.keys() and not any(is_fixed(*item) for item in own.items()):
+        direct = dict(module.named_parameters(prefix, recurse=False))
+        if random & direct.keys() and not any(is_fixed(*item) for item in direct.items()):
             chosen.append(module)
     return Untrained(modules=chosen)
 

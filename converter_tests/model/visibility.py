@@ -6,7 +6,6 @@ every layer. Where no gradient flows, as behind an argmax, the layer is perturbe
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,9 +19,9 @@ from torch.utils import _pytree as pytree
 
 from ..compare.strict import agree
 from ..compare.tolerance import Rule, tolerance, usual
+from ..core.recording import Marks, ModuleCall, dense_tensors, record, record_modules
 from ..core.result import Visibility
 from ..core.sample import Sample, by_output, ordinary
-from .data_flow import DataFlow
 from .flat import Flat, Tensors, tensors_in
 
 _FAINT = 0.05  # a layer in which only a larger fault than this shows is worth conditioning
@@ -31,12 +30,12 @@ _INPUTS = 3
 
 
 @dataclass(frozen=True)
-class Sight:
+class MeasuredVisibility:
     visibility: Visibility
     faint: bool  # some layer is hidden, or nearly
 
 
-def measure(flat: Flat, samples: Sequence[Sample], rules: Sequence[Rule]) -> Sight:
+def measure(flat: Flat, samples: Sequence[Sample], rules: Sequence[Rule]) -> MeasuredVisibility:
     """`rules` has one rule for each output. Only the ordinary samples count."""
     count = len(ordinary(samples))
     usually = [usual(values[:count], values[count:]) for values in by_output(samples)]
@@ -46,32 +45,37 @@ def measure(flat: Flat, samples: Sequence[Sample], rules: Sequence[Rule]) -> Sig
     shown: dict[str, float] = {}  # by how many tolerances a fault as large as the layer's output moves the outputs
     for place in chosen:
         allowed = [
-            tolerance(output, rule, one).allowed if one and output.size else None
-            for output, rule, one in zip(samples[place].expected, rules, usually, strict=True)
+            tolerance(output, rule, statistics).allowed if statistics and output.size else None
+            for output, rule, statistics in zip(samples[place].expected, rules, usually, strict=True)
         ]
         for name, value in _by_gradient(flat, calls[place], calls[:place], allowed).items():
             shown[name] = max(value, shown.get(name, 0.0))
         if not any(0 < value < 1 for value in shown.values()):
             break
-    dark = [name for name, value in shown.items() if not value]
-    seen, unmeasured = _by_perturbing(flat, samples, chosen, dark, rules[0])
+    without_gradient = [name for name, value in shown.items() if not value]
+    seen, unmeasured = _by_perturbing(flat, samples, chosen, without_gradient, rules[0])
     hidden = tuple(name for name, value in shown.items() if value < 1 and name not in (*seen, *unmeasured))
     unmeasured += [name for name in _inside_programs(flat) if name not in shown]
     layers = len(shown.keys() | unmeasured)
-    unused = _unused(flat, calls[:count], [name for name in hidden if name in dark])
+    unused = _unused(flat, calls[:count], [name for name in hidden if name in without_gradient])
     visibility = Visibility(layers, layers - len(hidden) - len(unmeasured), hidden, tuple(unmeasured), unused)
-    return Sight(visibility, bool(hidden) or any(0 < value < 1 / _FAINT for value in shown.values()))
+    return MeasuredVisibility(visibility, bool(hidden) or any(0 < value < 1 / _FAINT for value in shown.values()))
 
 
 def _unused(flat: Flat, calls: Sequence[Tensors], names: Sequence[str]) -> tuple[str, ...]:
     """Return those of the layers that no compared output depends on, such as a head that `--outputs` leaves out."""
     if not names:
         return ()
-    flow = DataFlow()
+    marks = Marks[str]()
+
+    def mark(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        marks.put(tensor, marks.of(tensor) | {name})
+        return tensor
+
     reached: set[str] = set()
-    with flat.called(), torch.no_grad(), _hooked(flat, flow.marked), flow:
+    with flat.called(), torch.no_grad(), _changing_layers(flat, mark), record(marks.propagate):
         for call in calls if flat.state else calls[:1]:
-            reached |= flow.marks_of(flat(*(tensor.clone() for tensor in call)))
+            reached |= marks.of(flat(*(tensor.clone() for tensor in call))) | marks.in_python
     return tuple(name for name in names if name not in reached)
 
 
@@ -85,35 +89,33 @@ def _layers(flat: Flat) -> Iterator[tuple[str, nn.Module]]:
 
 def _inside_programs(flat: Flat) -> list[str]:
     """The layers of scripted and exported modules, whose calls no hook may see."""
-    programs = (one for one in flat.model.modules() if isinstance(one, torch.jit.ScriptModule | torch.fx.GraphModule))
+    programs = (
+        module for module in flat.modules() if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
+    )
     inside = {module for program in programs for module in program.modules()}
     return [name or "the model" for name, module in _layers(flat) if module in inside and name != "_guards_fn"]
 
 
-@contextlib.contextmanager
-def _hooked(flat: Flat, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Iterator[None]:
+def _changing_layers(
+    flat: Flat, change: Callable[[str, torch.Tensor], torch.Tensor]
+) -> contextlib.AbstractContextManager[Any]:
     """Pass each float tensor that a layer computes through `change`. What it merely hands on is not its own."""
     versions: dict[int, int] = {}
 
-    def before(_: nn.Module, args: Any) -> None:
-        versions.update({id(tensor): tensor._version for tensor in tensors_in(args)})
+    def before(call: ModuleCall) -> None:
+        versions.update({id(tensor): tensor._version for tensor in tensors_in(call.args)})
 
-    def after(name: str, _: nn.Module, args: Any, output: Any) -> Any:
-        given = [tensor for tensor in tensors_in(args) if tensor.layout is torch.strided]
+    def after(call: ModuleCall, output: Any) -> Any:
+        given = dense_tensors(tensors_in(call.args))
         untouched = {_memory(tensor) for tensor in given if versions.get(id(tensor)) == tensor._version}
 
-        def one(tensor: torch.Tensor) -> torch.Tensor:
-            own = tensor.layout is torch.strided and tensor.numel() and _memory(tensor) not in untouched
-            return change(name or "the model", tensor) if own and tensor.is_floating_point() else tensor
+        def changed(tensor: torch.Tensor) -> torch.Tensor:
+            is_computed = tensor.layout is torch.strided and tensor.numel() and _memory(tensor) not in untouched
+            return change(call.name or "the model", tensor) if is_computed and tensor.is_floating_point() else tensor
 
-        return pytree.tree_map_only(torch.Tensor, one, output)
+        return pytree.tree_map_only(torch.Tensor, changed, output)
 
-    with contextlib.ExitStack() as hooks:
-        for name, module in _layers(flat):
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(before))
-                hooks.enter_context(module.register_forward_hook(functools.partial(after, name)))
-        yield
+    return record_modules(_layers(flat), before, after)
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -121,7 +123,7 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 @contextlib.contextmanager
-def _frozen(flat: Flat) -> Iterator[None]:
+def _without_weight_gradients(flat: Flat) -> Iterator[None]:
     """The weights' own gradients would double the time and the memory."""
     trainable = [parameter for parameter in flat.parameters() if parameter.requires_grad]
     for parameter in trainable:
@@ -155,7 +157,7 @@ def _by_gradient(
         return tensor
 
     def backward() -> None:
-        with _hooked(flat, watch):
+        with _changing_layers(flat, watch):
             outputs = flat(*(tensor.clone() for tensor in sample))
         generator = torch.Generator().manual_seed(0)
         total = root * 0
@@ -170,7 +172,7 @@ def _by_gradient(
     # Copying whatever the model overwrites is slow, so that is the second try.
     for context in (contextlib.nullcontext, torch.autograd.graph.allow_mutation_on_saved_tensors):
         try:
-            with flat.called(after), _frozen(flat), torch.enable_grad(), context():
+            with flat.called(after), _without_weight_gradients(flat), torch.enable_grad(), context():
                 backward()
             return {name: math.sqrt(value) / shrink for name, value in squares.items()}
         except Exception as error:
@@ -181,7 +183,7 @@ def _by_gradient(
         squares.setdefault(name, 0.0)
         return tensor
 
-    with _hooked(flat, note):
+    with _changing_layers(flat, note):
         flat.evaluate(sample, after)
     return squares
 
@@ -194,7 +196,7 @@ def _by_perturbing(
     def shows(group: Collection[str]) -> bool:
         generator = torch.Generator().manual_seed(0)
 
-        def spoil(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        def perturb(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if name not in group:
                 return tensor
             # The sign flips too, since a lone value would otherwise often keep its side of a threshold.
@@ -202,8 +204,8 @@ def _by_perturbing(
 
         for place in chosen:
             try:
-                with _hooked(flat, spoil):
-                    outputs = flat.evaluate(samples[place].inputs, [one.inputs for one in samples[:place]])
+                with _changing_layers(flat, perturb):
+                    outputs = flat.evaluate(samples[place].inputs, [sample.inputs for sample in samples[:place]])
             except Exception:
                 return True
             if not agree(flat.output_names, samples[place].expected, outputs, rule):

@@ -1,11 +1,9 @@
 """PyTorch's side: one call of a model as a list of operators, which can be run again with other values put in."""
 
 import contextlib
-import functools
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -13,11 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...model.data_flow import dense_tensors
+from ...core.recording import (
+    Marks,
+    Operation,
+    StopRecording,
+    calling_line,
+    dense_tensors,
+    intercept,
+    record_modules,
+    submodules,
+)
 from ...model.flat import Flat, Tensors
-from ...model.source_lines import calling_line
 from ...targets.fast_path import without_fast_path
 
 # It is given a step's number and its value, which it must not keep. What it returns replaces that value.
@@ -56,8 +61,16 @@ class Step:
         return f"{self.module or 'forward'} ({self.op})"
 
 
-class _Enough(BaseException):
-    """The rest of the call is not needed."""
+@dataclass(frozen=True)
+class _ComputedStep:
+    """A step while it runs."""
+
+    number: int
+    op: str
+    result: torch.Tensor
+    arguments: Sequence[Any]
+    writers: Marks[int]  # the last step to write to a tensor's memory stands for all its views
+    port: str  # the name of the model's input or output that this is, if any
 
 
 class Replay:
@@ -67,9 +80,17 @@ class Replay:
         self._inputs = inputs
         self._after = after
         self.steps: list[Step] = []
-        recorder = _Recorder(flat, self.steps)
-        self._call(recorder)
-        self.is_broken = recorder.is_broken  # some step gives a NaN or overflows
+        self.is_broken = False  # some step gives a NaN or overflows
+        owners = Marks[str]()
+        for name, parameter in flat.model.named_parameters():
+            owners.put(parameter, [name.rpartition(".")[0]])
+
+        def note(step: _ComputedStep) -> None:
+            self.steps.append(_described(step, running[-1].name if running else "", owners))
+            self.is_broken |= step.result.is_floating_point() and not (step.result < math.inf).all()
+
+        with record_modules(submodules(flat.model)) as running:
+            self._call(note)
         # How far each step leads. A layer that loops, such as a GRU, may be one operator in the file.
         self.strides: list[int] = []
         for _, steps in itertools.groupby(self.steps, lambda step: (step.module, step.source)):
@@ -78,29 +99,38 @@ class Replay:
 
     def run(self, visit: Visitor, until: float = math.inf) -> None:
         """Call the model again, up to and including the step `until`."""
-        with contextlib.suppress(_Enough):
-            self._call(_Player(self.steps, visit, until))
 
-    def _call(self, mode: "_Steps") -> None:
-        flat = self._flat
-        with torch.no_grad(), without_fast_path(), sdpa_kernel(SDPBackend.MATH), flat.called(self._after):
-            inputs = [tensor.clone() for tensor in self._inputs]
-            for name, tensor in zip(flat.input_names, inputs, strict=True):
-                mode.step("input", tensor, (), end=name)
-            with mode.watching():
-                outputs = flat(*inputs)
-            for name, tensor in zip(flat.output_names, outputs, strict=True):
-                mode.step("output", tensor.clone(), [tensor], end=name)
+        def replace_value(step: _ComputedStep) -> None:
+            number, result = step.number, step.result
+            # A value that was put in may have sent the model down another branch.
+            if number >= len(self.steps) or (step.op, result.shape) != (
+                self.steps[number].op,
+                self.steps[number].shape,
+            ):
+                raise StopRecording
+            if result.numel() and not (result.is_complex() or result.is_quantized):
+                value = visit(number, (result.float() if result.dtype is torch.bfloat16 else result).detach().numpy())
+                if value is not None:
+                    result.copy_(torch.from_numpy(np.require(value, requirements="W")))
+            if number >= until:
+                raise StopRecording
+
+        with contextlib.suppress(StopRecording):
+            self._call(replace_value)
+
+    def _call(self, see: Callable[[_ComputedStep], None]) -> None:
+        with torch.no_grad(), without_fast_path(), sdpa_kernel(SDPBackend.MATH), self._flat.called(self._after):
+            _call_by_steps(self._flat, self._inputs, see)
 
     def ancestors(self, numbers: Iterable[int], stop: Collection[int] = ()) -> set[int]:
         """Return these steps and those that they depend on, without going back past those in `stop`."""
         waiting = list(numbers)
-        found = set(waiting)
+        reached = set(waiting)
         for number in waiting:
-            new = self.steps[number].parents - found
-            found |= new
-            waiting += (one for one in new if one not in stop)
-        return found
+            new = self.steps[number].parents - reached
+            reached |= new
+            waiting += (step for step in new if step not in stop)
+        return reached
 
     def between(self, known: Collection[int], number: int) -> list[int]:
         """Return the steps that lead from the known ones to this one, and the step itself."""
@@ -108,133 +138,79 @@ class Replay:
 
     def layers_to(self, known: Collection[int], number: int) -> int:
         """Return how many of those have weights."""
-        return sum(self.steps[one].role is Role.WEIGHTED for one in self.between(known, number))
+        return sum(self.steps[step].role is Role.WEIGHTED for step in self.between(known, number))
 
     def descendants(self, start: int) -> set[int]:
-        found = {start}
+        reached = {start}
         for number in range(start, len(self.steps)):
-            if not found.isdisjoint(self.steps[number].parents):
-                found.add(number)
-        return found - {start}
+            if not reached.isdisjoint(self.steps[number].parents):
+                reached.add(number)
+        return reached - {start}
 
 
-class _Steps(TorchDispatchMode):
-    """Numbers the steps. The last step to write to a tensor's memory stands for all its views."""
+def _call_by_steps(flat: Flat, inputs: Tensors, see: Callable[[_ComputedStep], None]) -> None:
+    """Call the model, and show `see` each step before anything reads its result."""
+    writers = Marks[int]()
+    numbers = itertools.count()
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._writers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._count = 0
+    def step(op: str, results: Sequence[torch.Tensor], arguments: Sequence[Any], port: str = "") -> None:
+        number = next(numbers)
+        see(_ComputedStep(number, op, results[0], arguments, writers, port))
+        writers.put(results, [number])
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        return self
-
-    def parents(self, arguments: Any) -> frozenset[int]:
-        memories = (tensor.untyped_storage() for tensor in dense_tensors(arguments))
-        return frozenset(self._writers[memory] for memory in memories if memory in self._writers)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.native_layer_norm.default and args[2] is not None and self.parents(args[0]):
-            return self._layer_norm(func, *args)
-        result = func(*args, **(kwargs or {}))
-        arguments = (*args, *(kwargs or {}).values())
-        results = dense_tensors(result)
-        if results and self.parents(arguments):
-            is_view = any(results[0].untyped_storage() is one.untyped_storage() for one in dense_tensors(arguments))
-            if func._schema.is_mutable or not is_view:
-                self.step(func.overloadpacket.__name__.rstrip("_"), results[0], arguments)
-                self._writers.update((other.untyped_storage(), self._count - 1) for other in results[1:])
-        return result
-
-    def _layer_norm(self, func: Any, given: Any, shape: Any, weight: Any, bias: Any, epsilon: float) -> Any:
+    def layer_norm(operation: Operation) -> Any:
         """It is two steps, since converters fold its weights into the next layer's."""
-        plain, *statistics = func(given, shape, None, None, epsilon)
-        self.step("layer_norm", plain, [given])
+        operand, shape, weight, bias, epsilon = operation.args
+        plain, *statistics = operation.run((operand, shape, None, None, epsilon))
+        step("layer_norm", [plain], [operand])
         result = plain * weight if bias is None else plain * weight + bias
-        self.step("layer_norm's weights", result, [plain, weight, bias])
+        step("layer_norm's weights", [result], [plain, weight, bias])
         return result, *statistics
 
-    def step(self, op: str, result: torch.Tensor, arguments: Sequence[Any], end: str = "") -> None:
-        """`end` is the name of the model's input or output that this is."""
-        self.see(self._count, op, result, arguments, end)
-        self._writers[result.untyped_storage()] = self._count
-        self._count += 1
+    def handle(operation: Operation) -> Any:
+        if operation.name == "native_layer_norm" and operation.args[2] is not None and writers.of(operation.args[0]):
+            return layer_norm(operation)
+        result = operation.run()
+        arguments = (*operation.args, *operation.kwargs.values())
+        results = dense_tensors(result)
+        if results and writers.of(arguments):
+            is_view = any(results[0].untyped_storage() is x.untyped_storage() for x in dense_tensors(arguments))
+            if operation.is_in_place or not is_view:
+                step(operation.name, results, arguments)
+        return result
 
-    def see(self, number: int, op: str, result: torch.Tensor, arguments: Sequence[Any], end: str) -> None:
-        raise NotImplementedError
-
-
-class _Recorder(_Steps):
-    def __init__(self, flat: Flat, steps: list[Step]) -> None:
-        super().__init__()
-        self._model = flat.model
-        self._steps = steps
-        self._modules = [""]
-        self.is_broken = False
-        self._owners = {
-            id(one.untyped_storage()): name.rpartition(".")[0] for name, one in flat.model.named_parameters()
-        }
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for name, module in self._model.named_modules():
-                if name and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(self._enter, name)))
-                    hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            with self:
-                yield
-
-    def _enter(self, name: str, *_: object) -> None:
-        self._modules.append(name)
-
-    def _leave(self, *_: object) -> None:
-        self._modules.pop()
-
-    def see(self, number: int, op: str, result: torch.Tensor, arguments: Sequence[Any], end: str) -> None:
-        weights, bias = (None if place is None else arguments[place] for place in _WEIGHTED.get(op, (None, None)))
-        if weights is None or self.parents(weights) or self.parents(bias):
-            weights = bias = None
-        elif op == "convolution":
-            weights = (weights.transpose(0, 1) if arguments[6] else weights).flatten(1)
-        elif op != "embedding":
-            weights = (weights[0] if op == "bmm" else weights).T
-        self.is_broken |= result.is_floating_point() and not (result < math.inf).all()
-        role = Role.MOVES if op in _MOVING else Role.WEIGHTED if weights is not None else Role.OTHER
-        # Attention and saved programs use the parameters of modules that they do not call.
-        owners = (self._owners.get(id(tensor.untyped_storage()), "") for tensor in dense_tensors(arguments))
-        inside = f"{self._modules[-1]}.".lstrip(".")
-        module = end or next((owner for owner in owners if owner and owner.startswith(inside)), self._modules[-1])
-        self._steps.append(
-            Step(
-                op,
-                Role[op.upper()] if end else role,
-                module,
-                tuple(result.shape),
-                result.is_floating_point(),
-                self.parents(arguments),
-                "" if end else calling_line(Flat.nested),
-                weights,
-                bias,
-                result.is_floating_point() and result.element_size() < 4,
-            )
-        )
+    copies = [tensor.clone() for tensor in inputs]
+    for name, tensor in zip(flat.input_names, copies, strict=True):
+        step("input", [tensor], (), port=name)
+    with intercept(handle):
+        outputs = flat(*copies)
+    for name, tensor in zip(flat.output_names, outputs, strict=True):
+        step("output", [tensor.clone()], [tensor], port=name)
 
 
-class _Player(_Steps):
-    def __init__(self, steps: Sequence[Step], visit: Visitor, until: float) -> None:
-        super().__init__()
-        self._steps = steps
-        self._visit = visit
-        self._until = until
-
-    def see(self, number: int, op: str, result: torch.Tensor, arguments: Sequence[Any], end: str) -> None:
-        # A value that was put in may have sent the model down another branch.
-        if number >= len(self._steps) or (op, result.shape) != (self._steps[number].op, self._steps[number].shape):
-            raise _Enough
-        if result.numel() and not (result.is_complex() or result.is_quantized):
-            value = self._visit(number, (result.float() if result.dtype is torch.bfloat16 else result).detach().numpy())
-            if value is not None:
-                result.copy_(torch.from_numpy(np.require(value, requirements="W")))
-        if number >= self._until:
-            raise _Enough
+def _described(step: _ComputedStep, module: str, owners: Marks[str]) -> Step:
+    """`module` is the one that is running, and `owners` has the module of each parameter."""
+    op, result = step.op, step.result
+    weights, bias = (None if place is None else step.arguments[place] for place in _WEIGHTED.get(op, (None, None)))
+    if weights is None or step.writers.of((weights, bias)):
+        weights = bias = None
+    elif op == "convolution":
+        weights = (weights.transpose(0, 1) if step.arguments[6] else weights).flatten(1)
+    elif op != "embedding":
+        weights = (weights[0] if op == "bmm" else weights).T
+    role = Role.MOVES if op in _MOVING else Role.WEIGHTED if weights is not None else Role.OTHER
+    # Attention and saved programs use the parameters of modules that they do not call.
+    used = (owner for tensor in dense_tensors(step.arguments) for owner in owners.of(tensor))
+    inside = f"{module}.".lstrip(".")
+    return Step(
+        op,
+        Role[op.upper()] if step.port else role,
+        step.port or next((owner for owner in used if owner and owner.startswith(inside)), module),
+        tuple(result.shape),
+        result.is_floating_point(),
+        step.writers.of(step.arguments),
+        "" if step.port else calling_line(Flat.nested),
+        weights,
+        bias,
+        result.is_floating_point() and result.element_size() < 4,
+    )

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ...compare import metrics, rows
 from ...core.artifact import Precision
 from ...core.finding import Finding, FindingKind, Severity
+from ...core.recording import Operation, intercept
 from ..differences import OUTPUT_COUNT
 from ..evidence import Evidence
 
@@ -42,13 +42,13 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     samples = subject.ordinary[:_INPUTS]
-    narrow = subject.model.get().evaluate_each([sample.inputs for sample in samples], _InFloat16)
+    narrow = subject.model.get().evaluate_each([sample.inputs for sample in samples], lambda: intercept(_in_float16))
     unpadded = evidence.padding.left_out(samples, (evidence.on_cpu or evidence.file).ran)
     compared = defaultdict(list)
-    for wanted, of_file, of_float16 in zip(unpadded.expected, unpadded.actual, narrow, strict=True):
-        of_file = rows.align(subject.names, wanted, of_file, subject.rule)
-        of_float16 = rows.align(subject.names, wanted, of_float16, subject.rule)
-        for name, *arrays in zip(subject.names, wanted, of_file, of_float16, strict=False):
+    for expected, of_file, of_float16 in zip(unpadded.expected, unpadded.actual, narrow, strict=True):
+        of_file = rows.align(subject.names, expected, of_file, subject.rule)
+        of_float16 = rows.align(subject.names, expected, of_float16, subject.rule)
+        for name, *arrays in zip(subject.names, expected, of_file, of_float16, strict=False):
             is_comparable = metrics.kind(arrays[0]) == "float" and len({array.shape for array in arrays}) == 1
             if is_comparable and not evidence.case.criteria.has_own_budget(name):
                 compared[name].append(np.stack([metrics.wide(array).ravel() for array in arrays]))
@@ -66,13 +66,11 @@ def _rounded(tensor: torch.Tensor) -> torch.Tensor:
     return torch.where(rounded.isinf() | (tensor == tensor.round()), tensor, rounded)
 
 
-class _InFloat16(TorchDispatchMode):
-    """Rounds all that each operator reads to float16: inputs, weights and earlier results."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func.is_view and not func._schema.is_mutable:
-            args = tree_map_only(torch.Tensor, _rounded, args)
-        return func(*args, **(kwargs or {}))
+def _in_float16(operation: Operation) -> Any:
+    """Round all that an operator reads to float16: inputs, weights and earlier results."""
+    if operation.func.is_view or operation.is_in_place:
+        return operation.run()
+    return operation.run(tree_map_only(torch.Tensor, _rounded, operation.args))
 
 
 def _excess(expected: np.ndarray, actual: np.ndarray, narrow: np.ndarray) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from ...model.flat import to_numpy
+from ...core.recording import Operation, intercept, record
+from ...model.flat import Flat, Tensors, to_numpy
 
 PATTERN = 8  # channels, whose factors do not resemble another tensor by chance
 
 
 @dataclass
-class Layer:
+class WeightedLayer:
     name: str
     weight: torch.Tensor
     axis: int  # of its output channels
@@ -36,68 +35,62 @@ class Layer:
         return to_numpy(rows if self.column_gains is None else rows * self.column_gains)
 
 
-def layers_of(model: torch.nn.Module) -> list[Layer]:
-    """Each weight is listed twice, since its output channels may lie along its first axis or its second."""
-    weights = [(name, one) for name, one in model.named_parameters() if one.ndim > 1 and one.numel()]
-    return [Layer(name.removesuffix(".weight"), weight, axis) for name, weight in weights for axis in (0, 1)]
+def record_layers(flat: Flat, inputs: Tensors) -> tuple[list[WeightedLayer], list[torch.Tensor]]:
+    """Return the layers as one call shows them, and whatever has one value for each channel, and so might be folded.
 
+    Each weight is listed twice, since its output channels may lie along its first axis or its second. One that follows
+    a layer normalisation is listed again, as it is once a converter has folded that in.
+    """
+    by_weight = {
+        id(weight): [WeightedLayer(name.removesuffix(".weight"), weight, axis) for axis in (0, 1)]
+        for name, weight in flat.model.named_parameters()
+        if weight.ndim > 1 and weight.numel()
+    }
+    multipliers: list[torch.Tensor] = []
+    after_a_norm: list[tuple[WeightedLayer, torch.Tensor]] = []
+    last_layers: list[WeightedLayer] = []
+    last_result: Any = None
+    normalised: Any = None  # the last layer normalisation's result
+    gains: Any = None  # and its weights
 
-class Watcher(TorchFunctionMode):
-    """Finds each weight's bias, the batch normalisation that follows its layer, and the range of their result."""
-
-    def __init__(self, layers: Iterable[Layer]) -> None:
-        super().__init__()
-        self._by_weight = defaultdict(list)
-        for layer in layers:
-            self._by_weight[id(layer.weight)].append(layer)
-        self._last_result: Any = None
-        self._last_layers: list[Layer] = []
-        self._normalised: tuple[Any, Any] = None, None  # the last layer normalisation's result, and its gains
-        self._after_a_norm: list[tuple[Layer, torch.Tensor]] = []
-        self.multipliers: list[torch.Tensor] = []  # whatever has one value for each channel, and so might be folded
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        given = (one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
-        self.multipliers += [one for one in given if one.ndim and one.numel() == max(one.shape) >= PATTERN]
+    def observe(operation: Operation, result: Any) -> None:
+        nonlocal last_layers, last_result, normalised, gains
+        func, args, kwargs = operation.func, operation.args, operation.kwargs
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+        multipliers.extend(tensor for tensor in given if tensor.ndim and tensor.numel() == max(tensor.shape) >= PATTERN)
         if func is functional.layer_norm and kwargs.get("weight") is not None:
-            self._normalised = result, kwargs["weight"]
-        if func is functional.batch_norm and args[0] is self._last_result and args[2] is not None:
+            normalised, gains = result, kwargs["weight"]
+        if func is functional.batch_norm and args[0] is last_result and args[2] is not None:
             gain = kwargs.get("weight")
             shift = kwargs.get("bias")
-            for layer in self._last_layers:
+            for layer in last_layers:
                 layer.folded = to_numpy((1 if gain is None else gain) / (args[2] + kwargs["eps"]).sqrt())
                 layer.last = () if gain is None or shift is None else (gain, shift)
-        elif len(args) > 1 and id(args[1]) in self._by_weight and isinstance(result, torch.Tensor):
-            self._last_result = result
-            self._last_layers = self._by_weight[id(args[1])]
-            for layer in self._last_layers:
-                layer.last = (layer.weight, *(one for one in args[2:3] if isinstance(one, torch.Tensor)))
-                if args[0] is self._normalised[0] and self._normalised[1].shape == layer.shape[1:]:
-                    self._after_a_norm.append((layer, self._normalised[1]))
+        elif len(args) > 1 and id(args[1]) in by_weight and isinstance(result, torch.Tensor):
+            last_result, last_layers = result, by_weight[id(args[1])]
+            for layer in last_layers:
+                layer.last = (layer.weight, *(bias for bias in args[2:3] if isinstance(bias, torch.Tensor)))
+                if args[0] is normalised and gains.shape == layer.shape[1:]:
+                    after_a_norm.append((layer, gains))
         else:
-            return result
-        for layer in self._last_layers:
+            return
+        for layer in last_layers:
             layer.limits = float(result.min()), float(result.max())
-        return result
 
-    def with_norms_folded(self) -> list[Layer]:
-        """Return the layers that follow a layer normalisation, as they are once a converter has folded it in."""
-        return [replace(layer, column_gains=gains) for layer, gains in self._after_a_norm]
+    flat.evaluate(inputs, mode=lambda: record(observe, functions=True))
+    layers = [layer for pair in by_weight.values() for layer in pair]
+    return [*layers, *(replace(layer, column_gains=folded) for layer, folded in after_a_norm)], multipliers
 
 
-class Clipping(TorchFunctionMode):
-    """Keeps a layer's output within its usual range, as a file with quantized activations does."""
+def clipping(layer: WeightedLayer) -> contextlib.AbstractContextManager[Any]:
+    """Keep a layer's output within its usual range, as a file with quantized activations does."""
 
-    def __init__(self, layer: Layer) -> None:
-        super().__init__()
-        self._layer = layer
+    def clip(operation: Operation) -> Any:
+        result = operation.run()
+        uses = any(value is layer.last[0] for value in (*operation.args[1:], *operation.kwargs.values()))
+        return result.clamp(*layer.limits) if uses and isinstance(result, torch.Tensor) else result
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        uses = any(one is self._layer.last[0] for one in (*args[1:], *(kwargs or {}).values()))
-        return result.clamp(*self._layer.limits) if uses and isinstance(result, torch.Tensor) else result
+    return intercept(clip, functions=True)
 
 
 @contextlib.contextmanager
@@ -113,12 +106,12 @@ def _multiplied(tensors: Sequence[torch.Tensor], factors: Iterable[torch.Tensor]
 
 
 def scaled(tensors: Sequence[torch.Tensor], axis: int, factors: np.ndarray) -> contextlib.AbstractContextManager[None]:
-    shapes = ([-1 if place == axis or one.ndim == 1 else 1 for place in range(one.ndim)] for one in tensors)
+    shapes = ([-1 if place == axis or tensor.ndim == 1 else 1 for place in range(tensor.ndim)] for tensor in tensors)
     return _multiplied(tensors, (torch.from_numpy(factors).view(shape) for shape in shapes))
 
 
 def jittered(model: torch.nn.Module, share: float) -> contextlib.AbstractContextManager[None]:
     """Each weight is off by about this share of itself."""
-    weights = [one for one in model.parameters() if one.ndim > 1 and one.is_floating_point()]
+    weights = [tensor for tensor in model.parameters() if tensor.ndim > 1 and tensor.is_floating_point()]
     generator = torch.Generator().manual_seed(0)
-    return _multiplied(weights, (1 + share * torch.randn(one.shape, generator=generator) for one in weights))
+    return _multiplied(weights, (1 + share * torch.randn(tensor.shape, generator=generator) for tensor in weights))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...compare import rows
 from ...compare.output import Defect, Difference
-from ...compare.strict import Comparison, Outputs, Rerunner, compare_strictly, no_reruns
+from ...compare.strict import Outputs, Rerunner, StrictComparison, compare_strictly, no_reruns
 from ...compare.tolerance import Rule
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.sample import Sample
@@ -75,7 +75,7 @@ def judge(
     return Judgement(findings, tuple(map(figures_of, comparison.outputs, faults)), comparison.failing, probes)
 
 
-def _limits_of_pass(comparison: Comparison, samples: Sequence[Sample]) -> Iterator[Finding]:
+def _limits_of_pass(comparison: StrictComparison, samples: Sequence[Sample]) -> Iterator[Finding]:
     for difference in comparison.outputs:
         if difference.figures.excused:
             yield EXCUSED(difference.figures.name, count=difference.figures.excused, size=difference.expected.size)
@@ -91,7 +91,7 @@ def _limits_of_pass(comparison: Comparison, samples: Sequence[Sample]) -> Iterat
             yield kind(inputs=[sample.words for sample in chosen])
 
 
-def _rounding_as_cause(comparison: Comparison) -> list[Finding]:
+def _rounding_as_cause(comparison: StrictComparison) -> list[Finding]:
     """Return a word about rounding, where it cannot be ruled out."""
     wrong = [difference for difference in comparison.outputs if difference.defect]
     if any(difference.defect is not Defect.VALUES for difference in wrong):

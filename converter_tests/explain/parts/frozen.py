@@ -1,38 +1,15 @@
 """Tells a decision that tracing froze, which is the model's matter, from a converter's fault."""
 
-import inspect
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ...checks.file_run import FileRun
 from ...compare.strict import agree
+from ...core.recording import source_line
 from ...model.flat import Flat, Tensors, to_numpy
-from ...model.source_lines import is_model_code, source_line
 from ...model.subject import Subject
-from ...model.tracing import traced_lines
-
-_TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "__len__", "item", "tolist", "numpy"}
-Line = tuple[str, int]
-
-
-class _Decisions(TorchFunctionMode):
-    """Records each value that leaves PyTorch for Python, by the line of the model that takes it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.taken: dict[Line, list[str]] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in _TO_PYTHON:
-            frame = inspect.currentframe()
-            while frame and not is_model_code(frame.f_code.co_filename):
-                frame = frame.f_back
-            if frame:
-                self.taken.setdefault((frame.f_code.co_filename, frame.f_lineno), []).append(repr(result))
-        return result
+from ...model.tracing import python_reads, traced_lines
 
 
 def _trace(flat: Flat, sample: Tensors) -> Any:
@@ -60,12 +37,9 @@ def frozen_line(subject: Subject, file: FileRun, failing: int) -> str:
         alike = alike and not agree(subject.names, subject.samples[failing].expected, outputs, subject.rule)
     if not alike:
         return ""
-    taken = []
-    for sample in (0, failing):
-        with _Decisions() as decisions:
-            flat.evaluate(subject.samples[sample].inputs)
-        taken.append(decisions.taken)
+    traced_reads, failing_reads = (python_reads(flat, subject.samples[place].inputs) for place in (0, failing))
     lines = [(filename, number) for filename, number, _ in warned]
+    changed = [line for line in lines if traced_reads.at(line) != failing_reads.at(line)]
     # A size is a plain number outside a trace, so a line that takes one has no record.
-    changed = [line for line in lines if taken[0].get(line) != taken[1].get(line)]
-    return source_line(*(changed or [line for line in lines if line not in taken[0]] or lines)[0])
+    unrecorded = [line for line in lines if not traced_reads.at(line)]
+    return source_line(*(changed or unrecorded or lines)[0])

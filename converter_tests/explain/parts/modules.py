@@ -1,10 +1,8 @@
 """Submodules as models of their own, fed what they receive inside the whole."""
 
-import contextlib
 import copy
-import functools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +11,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...core.errors import CaseError
-from ...model import objects
-from ...model.flat import Flat, Tensors, tensors_in
-from ...model.source_lines import calling_line
+from ...core.recording import ModuleCall, StopRecording, calling_line, record_modules, submodules, tensors_of
+from ...model.flat import Flat, Tensors, close_objects, open_objects, tensors_in
 from ...sources.built import Call
 from ..part import CallTree, Part
 
@@ -23,36 +20,21 @@ _CALLS = 8  # of one module: a loop over time steps would otherwise repeat it wi
 
 
 def _copied(value: Any) -> Any:
-    return objects.closed(pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), objects.opened(value)))
+    return close_objects(pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), open_objects(value)))
 
 
 def call_tree(flat: Flat, sample: Tensors) -> CallTree:
     """By calls rather than by attributes, so that lists of layers and unused ones need no thought."""
-    counts: Counter[str] = Counter()
-    stack: list[tuple[Part, list[CallTree]]] = [(Part(), [])]
+    children: dict[ModuleCall | None, list[CallTree]] = defaultdict(list)
 
-    def enter(name: str, *_: object) -> None:
-        stack.append((Part(name, counts[name]), []))
-        counts[name] += 1
+    def after(call: ModuleCall, output: Any) -> None:
+        tree = CallTree(Part(call.name, call.number), tuple(children.pop(call, ())))
+        if call.number < _CALLS and not isinstance(call.module, nn.Identity | nn.modules.dropout._DropoutNd):
+            children[call.caller].append(tree)
 
-    def leave(module: nn.Module, *_: object) -> None:
-        part, children = stack.pop()
-        if part.call < _CALLS and not isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd):
-            stack[-1][1].append(CallTree(part, tuple(children)))
-
-    hooks = []
-    for name, module in flat.model.named_modules():
-        if name and not isinstance(module, torch.jit.ScriptModule):
-            hooks += [
-                module.register_forward_pre_hook(functools.partial(enter, name)),
-                module.register_forward_hook(leave),
-            ]
-    try:
+    with record_modules(submodules(flat.model), after=after):
         flat.evaluate(sample)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return CallTree(Part(), tuple(stack[0][1]))
+    return CallTree(Part(), tuple(children[None]))
 
 
 @dataclass
@@ -62,35 +44,23 @@ class Captured:
     output: Any = None
 
 
-class _Enough(BaseException):
-    """The rest of the forward pass is not needed."""
-
-
 def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = ()) -> Captured:
     """`after` are the calls that a model with state gets first."""
-    module = flat.model.get_submodule(part.module)
+    modules = [(part.module, flat.model.get_submodule(part.module))]
     seen: list[Captured] = []
-    calls = 0
 
-    def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal calls
-        calls += 1
-        if calls - 1 == part.call:
-            seen.append(Captured(_copied((args, kwargs)), calling_line(Flat.nested)))
+    def take_arguments(call: ModuleCall) -> None:
+        if call.number == part.call:
+            seen.append(Captured(_copied((call.args, call.kwargs)), calling_line(Flat.nested)))
 
-    def leave(_module: nn.Module, _args: object, output: Any) -> None:
-        if seen:
+    def take_output(call: ModuleCall, output: Any) -> None:
+        if call.number == part.call:
             seen[0].output = _copied(output)
-            raise _Enough
-
-    @contextlib.contextmanager
-    def hooked() -> Iterator[None]:
-        with module.register_forward_pre_hook(enter, with_kwargs=True), module.register_forward_hook(leave):
-            yield
+            raise StopRecording
 
     try:
-        flat.evaluate(sample, after, hooked)
-    except _Enough:
+        flat.evaluate(sample, after, lambda: record_modules(modules, take_arguments, take_output))
+    except StopRecording:
         return seen[0]
     raise CaseError(f"{part} is not called for every input")
 
@@ -140,8 +110,5 @@ class _Bypass(nn.Module):
 
 def leave_out(flat: Flat, samples: list[Tensors], part: Part) -> tuple[Flat, list[Tensors]]:
     outputs = [capture(flat, sample, part, samples[:number]).output for number, sample in enumerate(samples)]
-    extended = [
-        (*sample, *(leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)))
-        for sample, output in zip(samples, outputs, strict=True)
-    ]
+    extended = [(*sample, *tensors_of(output)) for sample, output in zip(samples, outputs, strict=True)]
     return Flat(_Bypass(flat, part, outputs[0]).eval(), (extended[0], {})), extended

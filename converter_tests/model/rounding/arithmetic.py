@@ -1,19 +1,19 @@
-"""Dispatch modes that compute what PyTorch does, as exactly as it can or as carelessly as a sound runtime may."""
+"""Handlers that compute what PyTorch does, as exactly as it can or as carelessly as a sound runtime may."""
 
 import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from .operators import COMPARING, POOLING, ROUNDING, is_saturated_softmax, is_step, name_of, some_values
+from ...core.recording import Operation
+from .operators import COMPARING, ROUNDING, kind_of
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -26,91 +26,69 @@ _FOURIER = 1e-5  # of a transform's RMS: a tenth of the tolerance that it would 
 _LONG = 512  # terms, from which the order of the sum in a matrix product or a convolution matters
 
 
-def _operands(func: Any, args: Sequence[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-    """The arguments with `change` applied to each tensor that the operator only reads."""
+def _with_operands(operation: Operation, change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+    """The positional arguments, with `change` applied to each tensor that the operator only reads."""
     return [
         value if formal.alias_info else pytree.tree_map_only(torch.Tensor, change, value)
-        for value, formal in zip(args, func._schema.arguments, strict=False)
+        for value, formal in zip(operation.args, operation.func._schema.arguments, strict=False)
     ]
 
 
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+def widen(value: Any) -> Any:
+    """Return a float tensor or a float type in double precision, and anything else as it is."""
+    if isinstance(value, torch.Tensor):
+        return value.to(widen(value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-class Double(TorchDispatchMode):
-    """Everything in float64, also past a cast inside `forward`."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:
-            return func(*args, **(kwargs or {}))
-        args, kwargs = pytree.tree_map_only(torch.dtype, lambda dtype: _WIDER.get(dtype, dtype), (args, kwargs or {}))
-        if name_of(func) in (*COMPARING, "threshold", "hardshrink") and len(args) > 1 and isinstance(args[1], float):
-            args = (args[0], float(torch.tensor(args[1], dtype=torch.float32)), *args[2:])  # as every file holds it
-        result = func(*_operands(func, args, _widen), **pytree.tree_map_only(torch.Tensor, _widen, kwargs))
-        return result if func._schema.is_mutable else pytree.tree_map_only(torch.Tensor, _widen, result)
+def in_float64(operation: Operation) -> Any:
+    """Compute everything in float64, also past a cast inside `forward`."""
+    if operation.func.is_view:
+        return operation.run()
+    args = [widen(value) if isinstance(value, torch.dtype) else value for value in _with_operands(operation, widen)]
+    if operation.name in (*COMPARING, "threshold", "hardshrink") and len(args) > 1 and isinstance(args[1], float):
+        args[1] = float(torch.tensor(args[1], dtype=torch.float32))  # as every file holds it
+    result = operation.run(args, pytree.tree_map(widen, operation.kwargs))
+    return result if operation.is_in_place else pytree.tree_map_only(torch.Tensor, widen, result)
 
 
-class Shaken(TorchDispatchMode):
-    """In the model's own precision, with the last bit of each operand in doubt and every sum taken in order.
+class RoundingNoise:
+    """Computes in the model's own precision, with the last bit of each operand in doubt and every sum taken in order.
 
-    PyTorch sums pairwise or in double, which few runtimes do. The mode also notes what the model uses.
+    PyTorch sums pairwise or in double, which few runtimes do.
     """
 
     def __init__(self, seed: int, products_in_order: bool = False, convolutions_in_order: bool = False) -> None:
-        super().__init__()
         self._multiplier = int(np.random.default_rng(seed).integers(1 << 29, 1 << 30)) * 2 + 1
         self._generator = torch.Generator().manual_seed(seed)
         self._in_order = {**_SUMS, **(_PRODUCTS if products_in_order else {})}
         if convolutions_in_order:
             self._in_order["convolution"] = _convolution
-        self.operators: set[str] = set()
-        self.step_operands: list[torch.Tensor] = []  # some values of each, in the order of the calls
-        self.resolution = 0.0  # of the coarsest float type that it computes in
-        self.saturates = False  # some softmax is a step
-        self.uses_pool_indices = False  # every max pool computes them, and few models read them
-        self._pool_indices = WeakTensorKeyDictionary()
+        self.resolution = 0.0  # of the coarsest float type that it has computed in
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = name_of(func, args, kwargs)
-        self.operators.add(name)
-        self.saturates |= is_saturated_softmax(name, args)
-        if args and is_step(name, args[0]):
-            self.step_operands.append(some_values(args[0]).clone())
-        result = self._shaken(func, name, args, kwargs)
-        operands = pytree.tree_leaves((args, kwargs)) if self._pool_indices else ()
-        if any(isinstance(one, torch.Tensor) and one in self._pool_indices for one in operands):
-            if func.is_view and isinstance(result, torch.Tensor):
-                self._pool_indices[result] = True
-            else:
-                self.uses_pool_indices = True
-        if name in POOLING:
-            self._pool_indices[result[1]] = True
-        return result
-
-    def _shaken(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        pointwise = torch.Tag.pointwise in func.tags or (func._schema.is_mutable and name in ("add", "sub", "mul"))
+    def __call__(self, operation: Operation) -> Any:
+        name = kind_of(operation)
+        pointwise = torch.Tag.pointwise in operation.func.tags
         exact = name in ROUNDING or name in COMPARING or _PICKING.match(name)
-        if func.is_view or exact or not (pointwise or _ACCUMULATING.search(name)):
-            return func(*args, **kwargs)
-        args = _operands(func, args, self._shake)
-        result = func(*args, **kwargs)
-        if name in self._in_order and not func._schema.is_mutable and args[0].dtype is torch.float32:
-            given = {formal.name: value for formal, value in zip(func._schema.arguments, args, strict=False)}
+        if operation.func.is_view or exact or not (pointwise or _ACCUMULATING.search(name)):
+            return operation.run()
+        args = _with_operands(operation, self._flip_last_bits)
+        result = operation.run(args)
+        if name in self._in_order and not operation.is_in_place and args[0].dtype is torch.float32:
             first = result[0] if isinstance(result, tuple) else result
-            again = self._in_order[name]({**given, **kwargs}) if first.numel() and args[0].numel() else None
-            if again is not None:
-                first.copy_(again.reshape(first.shape))
-        return self._blurred(result, args[1]) if name.startswith("_fft_") else result
+            arguments = replace(operation, args=args).arguments
+            in_order = self._in_order[name](arguments) if first.numel() and args[0].numel() else None
+            if in_order is not None:
+                first.copy_(in_order.reshape(first.shape))
+        return self._with_fourier_noise(result, args[1]) if name.startswith("_fft_") else result
 
-    def _blurred(self, transform: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    def _with_fourier_noise(self, transform: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         """A Fourier transform's error is spread over all its bins, so a quiet one has few right digits."""
         level = transform.abs().square().mean(list(axes), keepdim=True).sqrt()
         noise = torch.randn(transform.shape, dtype=transform.dtype, generator=self._generator)
         return transform + _FOURIER * level * noise
 
-    def _shake(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _flip_last_bits(self, tensor: torch.Tensor) -> torch.Tensor:
         """Flip the last bit of half the values. Equal ones stay equal, and round numbers stay as they are."""
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16) or tensor.layout is not torch.strided:
             return tensor
@@ -172,7 +150,7 @@ def _added_product(given: dict[str, Any], left: str, right: str) -> torch.Tensor
     total = _product(given[left], given[right])
     if total is None:
         return None
-    return given.get("alpha", 1) * total + (given.get("beta", 1) * given["self"] if given.get("beta", 1) else 0)
+    return given["alpha"] * total + (given["beta"] * given["self"] if given["beta"] else 0)
 
 
 def _convolution(given: dict[str, Any]) -> torch.Tensor | None:
@@ -220,7 +198,7 @@ _SUMS: dict[str, Callable[[dict[str, Any]], torch.Tensor | None]] = {
     "std": lambda given: _variance(given).sqrt(),
     "_softmax": _softmax,
     "linalg_vector_norm": lambda given: (
-        _total(given["self"].square(), given.get("dim")).sqrt() if math.isclose(given.get("ord", 2), 2) else None
+        _total(given["self"].square(), given.get("dim")).sqrt() if math.isclose(given["ord"], 2) else None
     ),
     "native_layer_norm": lambda given: _normalised(
         given, given["input"], range(-len(given["normalized_shape"]), 0), channels=False

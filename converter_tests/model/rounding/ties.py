@@ -1,15 +1,23 @@
-"""A dispatch mode that puts the equal keys of a sort or a top-k in another order, which PyTorch leaves free."""
+"""Handlers that decide ties the other way: the equal keys of a sort, and near-ties wherever a result jumps."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import operators
+from ...core.recording import Marks, Operation
+from .operators import COMPARING, ORDERING, POOLING, ROUNDING, SOFTMAXES, kind_of, some_values
+
+_NEAR = 1e-5  # relative to an operand's size: as far as rounding in a converted model moves it
+_NOISE_REACH = 16  # times the usual distance between an operand in float32 and in float64, which cancellation raises
+_FURTHEST = 100  # times `_NEAR`. An operand that moves by more has been thrown by an earlier step, and not by rounding
+# Runtimes approximate these, so that a result is inexact even where it has saturated at a round number such as 1.
+_APPROXIMATED = frozenset(("tanh", "sigmoid", "erf", "exp", "expm1", "_softmax", "gelu", "silu", "softplus", "elu"))
+_TRACE = 1e-12  # relative: it moves nothing, but float32 cannot hold it
+_SATURATING = 1e5  # from such a score on, rounding can move all the weight to another, as in an argmax
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,11 @@ def at_random(seed: int) -> Order:
     return lambda ranks: torch.rand(ranks.indices.shape, generator=generator, dtype=torch.float64)
 
 
-def has_free_ties(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether a call sorts, and promises nothing about the order of equal keys."""
-    if operators.name_of(func) not in ("sort", "topk") or func._schema.is_mutable or kwargs.get("stable"):
+def _has_free_ties(operation: Operation) -> bool:
+    """Whether it sorts, and promises nothing about the order of equal keys."""
+    if operation.name not in ("sort", "topk") or operation.is_in_place or operation.kwargs.get("stable"):
         return False
-    return bool(args[0].ndim and args[0].numel())
+    return bool(operation.args[0].ndim and operation.args[0].numel())
 
 
 def _sorted(given: Mapping[str, Any]) -> tuple[Ranks, torch.Tensor]:
@@ -57,20 +65,18 @@ def _sorted(given: Mapping[str, Any]) -> tuple[Ranks, torch.Tensor]:
     return Ranks(indices, places - (places * starts).cummax(-1).values, sizes.gather(-1, tie)), tie
 
 
-class TieSurvey(TorchDispatchMode):
+class Sorts:
     """Watches a call as PyTorch makes it, and finds the sorts whose indices the model returns."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.largest_tie = 1  # among the keys that a call returns
         self.leaves_order_free = False
         self._calls: list[tuple[int, torch.Tensor]] = []  # each one's axis and indices
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if has_free_ties(func, args, kwargs):
-            given = operators.arguments_of(func, args, kwargs)
+    def __call__(self, operation: Operation) -> Any:
+        result = operation.run()
+        if _has_free_ties(operation):
+            given = operation.arguments
             self._calls.append((given["dim"], result[1].clone()))
             sizes = _sorted(given)[0].tie_size[..., : given.get("k")]
             self.largest_tie = max(self.largest_tie, int(sizes.max()) if sizes.numel() else 1)
@@ -82,32 +88,35 @@ class TieSurvey(TorchDispatchMode):
         chosen = {}
         for number, (axis, indices) in enumerate(self._calls):
             per_place = indices.numel() // max(indices.shape[axis], 1)
-            for wanted, found in zip(expected, actual, strict=True):
-                if wanted.dtype.kind not in "iuf" or wanted.shape != found.shape or not wanted.size or not per_place:
+            for output, file_output in zip(expected, actual, strict=True):
+                if (
+                    output.dtype.kind not in "iuf"
+                    or output.shape != file_output.shape
+                    or not output.size
+                    or not per_place
+                ):
                     continue
-                first = indices.narrow(axis, 0, min(wanted.size // per_place, indices.shape[axis]))
-                if np.array_equal(first.flatten().numpy(), wanted.ravel()):
-                    own = torch.from_numpy(np.nan_to_num(found).astype(np.int64))
-                    chosen[number] = own.reshape(first.shape).movedim(axis, -1)
+                first = indices.narrow(axis, 0, min(output.size // per_place, indices.shape[axis]))
+                if np.array_equal(first.flatten().numpy(), output.ravel()):
+                    file_indices = torch.from_numpy(np.nan_to_num(file_output).astype(np.int64))
+                    chosen[number] = file_indices.reshape(first.shape).movedim(axis, -1)
         return chosen
 
 
-class TieOrder(TorchDispatchMode):
+class TieOrder:
     """Breaks ties as the file did, where its indices are known, and otherwise by `order`."""
 
     def __init__(self, order: Order, chosen_by_file: Mapping[int, torch.Tensor]) -> None:
-        super().__init__()
         self._order = order
         self._chosen = chosen_by_file
         self._calls = itertools.count()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not has_free_ties(func, args, kwargs):
-            return func(*args, **kwargs)
-        given = operators.arguments_of(func, args, kwargs)
+    def __call__(self, operation: Operation) -> Any:
+        if not _has_free_ties(operation):
+            return operation.run()
+        given = operation.arguments
         indices = self.indices(given)
-        return args[0].gather(given["dim"], indices), indices
+        return given["self"].gather(given["dim"], indices), indices
 
     def indices(self, given: Mapping[str, Any]) -> torch.Tensor:
         """Return valid indices for the next call, which has these arguments."""
@@ -127,3 +136,148 @@ class TieOrder(TorchDispatchMode):
         if chosen is not None and chosen.shape[:-1] == indices.shape[:-1] and chosen.shape[-1] <= length:
             places.scatter_(-1, chosen.clamp(0, length - 1), torch.arange(chosen.shape[-1]).expand_as(chosen))
         return places.gather(-1, indices)
+
+
+def _is_step(name: str, operand: Any) -> bool:
+    """Whether an operator's result jumps as this first operand of it moves."""
+    has_floats = isinstance(operand, torch.Tensor) and operand.is_floating_point() and operand.numel() > 0
+    return has_floats and (name in ROUNDING or name in COMPARING)
+
+
+@dataclass
+class OperatorUse:
+    """Watches a call, for what decides which other reruns are worth making."""
+
+    names: set[str] = field(default_factory=set)
+    step_operands: list[torch.Tensor] = field(default_factory=list)  # some values of each, in the order of the calls
+    saturates: bool = False  # some softmax is a step
+    reads_pool_indices: bool = False  # every max pool computes them, and few models read them
+    _pool_indices: Marks[bool] = field(default_factory=Marks)
+
+    def __call__(self, operation: Operation) -> Any:
+        name = kind_of(operation)
+        operand: Any = operation.args[0] if operation.args else None
+        self.names.add(name)
+        self.saturates |= name in SOFTMAXES and bool((operand > _SATURATING).any())
+        if _is_step(name, operand):
+            self.step_operands.append(some_values(operand).clone())
+        if self._pool_indices and not operation.func.is_view and self._pool_indices.of(operation.operands):
+            self.reads_pool_indices = True
+        result = operation.run()
+        if name in POOLING:
+            self._pool_indices.put(result[1], [True])
+        return result
+
+    def has_near_ties(self, pool_indices: bool) -> bool:
+        steps = {*ROUNDING, *COMPARING, *ORDERING, "nms", *(POOLING if pool_indices else ())}
+        return self.saturates or not steps.isdisjoint(self.names)
+
+
+class NearTies:
+    """Draw 0 decides every near-tie upwards and draw 1 downwards. Later ones toss a coin for each.
+
+    It runs in float64. There, a value that float32 holds exactly came from an input or from exact arithmetic, so no
+    runtime has an excuse for it: a half that must round to even, a zero from a ReLU, or the first of two equal maxima.
+    """
+
+    def __init__(
+        self, draw: int, use: OperatorUse, resolution: float, ties: TieOrder, pool_indices: bool, break_ties: bool
+    ) -> None:
+        """`use` has watched the same call in the model's own `resolution`, and `ties` orders the equal keys of sorts.
+
+        `break_ties` lets an argmax pick any of its equal maxima, as it may where a probe has made them equal.
+        """
+        self._draw = draw
+        self._ties = ties
+        self._pool_indices = pool_indices
+        self._break_ties = break_ties
+        self._saturates = use.saturates
+        self._near = max(_NEAR, 2 * resolution)
+        self._in_float32 = iter(use.step_operands)
+        self._generator = torch.Generator().manual_seed(draw // 2)  # a pair of draws has opposite noise
+
+    def __call__(self, operation: Operation) -> Any:
+        name = kind_of(operation)
+        operand, *rest = operation.args or (None,)
+        if not (isinstance(operand, torch.Tensor) and operand.numel()):
+            return operation.run()
+        if name in SOFTMAXES and self._saturates:  # also the milder ones, whose errors the saturated one magnifies
+            moved = operand * (1 + self._near * self._noise(operand) * _inexact(operand))
+            operation = replace(operation, args=(moved, *rest))
+        if name in _APPROXIMATED and operand.dtype is torch.float64:
+            factors = 1 - _TRACE * (operand != 0).double()
+            return operation.run().mul_(factors)
+        reach = self._step_reach(operand) if _is_step(name, operand) else None
+        if name in ROUNDING and reach is not None:
+            moved = operand + reach * self._directions(operand) * _inexact(operand)
+            return operation.run((operand.copy_(moved) if operation.is_in_place else moved, *rest))
+        if name in COMPARING and not (operation.is_in_place or operand.is_complex()):
+            reach = self._reach(operand.double()) if reach is None else reach
+            return self._compare(operation.run(), operand, torch.as_tensor(rest[0], dtype=torch.float64), reach)
+        if name == "nms":
+            return operation.run((operand, self._jittered(operation.args[1], keep_ties=False), *rest[1:]))
+        if name in ORDERING or (name in POOLING and self._pool_indices):
+            return self._rank(operation)
+        return operation.run()
+
+    def _reach(self, tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.abs().nan_to_num(0, 0, 0)
+        some = some_values(size)
+        some = some[(some > 0) & (some < 1e8)]  # neither padding nor a mask
+        return self._near * (size + (some.median() if some.numel() else 1e-30))
+
+    def _step_reach(self, operand: torch.Tensor) -> torch.Tensor:
+        """Return how far rounding may move each value, with what it was seen to do to this very operand."""
+        reach = self._reach(operand)
+        exact = some_values(operand)
+        rounded = next(self._in_float32, None)
+        if rounded is None or rounded.shape != exact.shape:
+            return reach
+        apart = (rounded - exact).abs()[_inexact(exact)].nan_to_num(0, 0, 0)
+        if not apart.numel():
+            return reach
+        return torch.maximum(reach, (_FURTHEST * reach).clamp(max=_NOISE_REACH * float(apart.median())))
+
+    def _directions(self, like: torch.Tensor) -> torch.Tensor:
+        noise = self._noise(like).sign() if self._draw > 1 else torch.ones(())
+        return -noise if self._draw == 1 else noise
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        noise = 2 * torch.rand(like.shape, generator=self._generator, dtype=torch.float64) - 1
+        return -noise if self._draw % 2 else noise
+
+    def _compare(
+        self, result: torch.Tensor, left: torch.Tensor, right: torch.Tensor, reach: torch.Tensor
+    ) -> torch.Tensor:
+        if not result.numel():
+            return result
+        left = left.double()
+        near = ((left - right).abs() <= reach) & (left != right)
+        # A threshold such as 0.3 is inexact too, but is the same number wherever it is compared.
+        near &= _inexact(left) | _inexact(right) if right.ndim else _inexact(left)
+        return torch.where(near, self._directions(result) > 0, result)
+
+    def _jittered(self, tensor: torch.Tensor, keep_ties: bool) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor if keep_ties else tensor.double() + 0.25 * self._noise(tensor)
+        if not keep_ties:
+            return tensor + self._reach(tensor) * self._noise(tensor)
+        reach = self._reach(tensor)
+        by_value = torch.sin(tensor / reach * (1e4 + 1e3 * (self._draw // 2))).nan_to_num(0)
+        return tensor + reach * (-by_value if self._draw % 2 else by_value) * _inexact(tensor)
+
+    def _rank(self, operation: Operation) -> Any:
+        """The indices come from jittered values, and the values from the true ones."""
+        keys, *rest = operation.args
+        if _has_free_ties(operation):
+            given = {**operation.arguments, "self": self._jittered(keys, keep_ties=True)}
+            indices = self._ties.indices(given)
+            return keys.gather(given["dim"], indices), indices
+        # PyTorch promises the first of equal maxima, and the order of a stable sort.
+        keep_ties = operation.name != "kthvalue" and not (self._break_ties and keys.is_floating_point())
+        jittered = operation.run((self._jittered(keys, keep_ties), *rest))
+        return (operation.run()[0], jittered[1]) if isinstance(jittered, tuple) else jittered
+
+
+def _inexact(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor != tensor.float()) & tensor.isfinite() & (tensor.abs() < 1e38)

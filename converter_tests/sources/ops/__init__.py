@@ -6,14 +6,14 @@ from ...core.syntax import parse_arguments
 from .. import Listed, Listing
 from ..built import Built, Hints
 from . import opinfo, sampling
-from .calls import Call, LeftOut, OneCall
+from .calls import LeftOut, OneCall, OperatorCall
 
 
 def list_models(location: str) -> Listing:
     return Listing(tuple(map(Listed, opinfo.names())))
 
 
-def call_named(model: ModelRef) -> Call:
+def call_named(model: ModelRef) -> OperatorCall:
     (args, kwargs) = parse_arguments(model.arguments)
     count = sampling.count(model.attribute)
     if kwargs or len(args) != 1 or type(args[0]) is not int or not 0 <= args[0] < count:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import resolve_name
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core.recording import Operation, intercept, record, tensors_of
 from .opinfo import Arguments
 
 MAX_VALUES = 50_000  # in one tensor
@@ -24,20 +24,16 @@ class LeftOut(Exception):
     """Why a sample can show nothing about a converter. The text follows "it"."""
 
 
-def tensors_of(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 def with_tensors(arguments: Arguments, tensors: Sequence[Any]) -> Arguments:
     rest = iter(tensors)
     # torch.Size would come back from a pytree as a plain tuple, and a slice is no container.
-    leaves, spec = pytree.tree_flatten(arguments, is_leaf=lambda one: isinstance(one, torch.Size))
-    found: Arguments = pytree.tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], spec)
-    return found
+    leaves, spec = pytree.tree_flatten(arguments, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    rebuilt: Arguments = pytree.tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], spec)
+    return rebuilt
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     function: Callable[..., Any]
     arguments: Arguments
     constant: tuple[bool, ...]  # for each tensor, whether the model holds it, as it would a weight
@@ -59,7 +55,7 @@ class Call:
         return line
 
     def _line(self, show: Callable[[torch.Tensor], str]) -> str:
-        shown = [_Text(show(x)) for x in tensors_of(self.arguments)]
+        shown = [_Code(show(x)) for x in tensors_of(self.arguments)]
         args, kwargs = pytree.tree_map(_as_code, with_tensors(self.arguments, shown))
         words = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         held = [str(place + 1) for place, constant in enumerate(self.constant) if constant]
@@ -69,7 +65,7 @@ class Call:
 
 
 @dataclass(frozen=True, repr=False)
-class _Text:
+class _Code:
     text: str
 
     def __repr__(self) -> str:
@@ -89,8 +85,8 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 def _as_code(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
-        return _Text(f"float('{value}')")
-    return _Text(f"torch.nn.{value!r}") if getattr(nn, type(value).__name__, None) is type(value) else value
+        return _Code(f"float('{value}')")
+    return _Code(f"torch.nn.{value!r}") if getattr(nn, type(value).__name__, None) is type(value) else value
 
 
 def _written_out(tensor: torch.Tensor) -> str:
@@ -116,7 +112,7 @@ def _show(tensor: torch.Tensor) -> str:
 
 
 class OneCall(nn.Module):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OperatorCall) -> None:
         super().__init__()
         self._function = call.function
         self._constant = call.constant
@@ -132,27 +128,12 @@ class OneCall(nn.Module):
         return tuple(tensors_of(self._function(*args, **kwargs)))
 
 
-class _Outermost(TorchFunctionMode):
-    """Records the calls that take the sample's tensors."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self._own = set(map(id, tensors))
-        self.calls = list[tuple[Callable[..., Any], Arguments]]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._own.intersection(map(id, tensors_of((args, kwargs)))):
-            self.calls.append((func, (tuple(args), dict(kwargs or {}))))
-        return func(*args, **(kwargs or {}))
-
-
-class _NoChance(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
-        result = func(*args, **(kwargs or {}))
-        if before is not None and not torch.equal(before, torch.get_rng_state()):
-            raise LeftOut("is random")
-        return result
+def _refuse_chance(operation: Operation) -> Any:
+    before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in operation.func.tags else None
+    result = operation.run()
+    if before is not None and not torch.equal(before, torch.get_rng_state()):
+        raise LeftOut("is random")
+    return result
 
 
 def real_call(function: Callable[..., Any], arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
@@ -167,19 +148,25 @@ def real_call(function: Callable[..., Any], arguments: Arguments) -> tuple[Calla
     if not getattr(function, "__module__", "").startswith("torch.testing") and function.__name__ != "<lambda>":
         return function, (args, kwargs)
     saved = [x.clone() for x in tensors]
-    with _Outermost(tensors) as outermost:
+    calls: list[tuple[Callable[..., Any], Arguments]] = []  # those that take the sample's tensors
+
+    def observe(operation: Operation, result: Any) -> None:
+        if set(map(id, tensors)).intersection(map(id, operation.operands)):
+            calls.append((operation.func, (tuple(operation.args), dict(operation.kwargs))))
+
+    with record(observe, functions=True):
         _run(function, (args, kwargs))
-    if len(outermost.calls) != 1:
+    if len(calls) != 1:
         raise LeftOut("is not one call of an operator")
     for tensor, values in zip(tensors, saved, strict=True):
         if tensor.shape == values.shape:
             tensor.copy_(values)
-    return outermost.calls[0]
+    return calls[0]
 
 
 def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _NoChance():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), intercept(_refuse_chance):
             return function(*arguments[0], **arguments[1])
     except LeftOut:
         raise

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
+from ...core.recording import tensors_of
 from . import opinfo
-from .calls import Call, LeftOut, real_call, require_answer, tensors_of, with_tensors
+from .calls import LeftOut, OperatorCall, real_call, require_answer, with_tensors
 
 # The most samples of each kind. A layer's weights are constants in a model, so those get most.
 _AS_INPUTS = 8
@@ -34,40 +35,42 @@ class Candidate:
 
 @functools.lru_cache(maxsize=1)
 def _candidates(name: str) -> list[Candidate]:
-    found: list[Candidate] = []
+    candidates: list[Candidate] = []
     for dtype in opinfo.DTYPES:
         first, second = (list(opinfo.arguments(name, dtype, seed)) for seed in (0, 1))
         for has_constants in (False, True) if dtype is torch.float32 else (False,):
             for arguments, again in zip(first, [*second, *[None] * len(first)], strict=False):
                 if not has_constants:
-                    found.append(Candidate(len(found), dtype, None, arguments, again))
+                    candidates.append(Candidate(len(candidates), dtype, None, arguments, again))
                 elif (tensors := len(tensors_of(arguments))) > 1:
                     # A layer takes its input first. Elsewhere a constant may stand anywhere, as in `c - x`.
-                    place = 0 if name.startswith("nn.") else len(found) % tensors
-                    found.append(Candidate(len(found), dtype, place, arguments, again))
-    return found
+                    place = 0 if name.startswith("nn.") else len(candidates) % tensors
+                    candidates.append(Candidate(len(candidates), dtype, place, arguments, again))
+    return candidates
 
 
 def count(name: str) -> int:
     return len(_candidates(name))
 
 
-def call_of(name: str, number: int) -> Call:
+def call_of(name: str, number: int) -> OperatorCall:
     """Raises LeftOut for a sample that has no one right answer."""
-    one = _candidates(name)[number]
-    args, kwargs = one.arguments
+    candidate = _candidates(name)[number]
+    args, kwargs = candidate.arguments
     unsorted = name == "topk" and not kwargs.get("sorted", [*args[4:], True][0])
-    if name in _AMBIGUOUS or unsorted or (name in _TIED and one.dtype is not torch.float32):
+    if name in _AMBIGUOUS or unsorted or (name in _TIED and candidate.dtype is not torch.float32):
         raise LeftOut("has several right answers")
-    function, arguments = real_call(opinfo.function(name), one.arguments)
+    function, arguments = real_call(opinfo.function(name), candidate.arguments)
     tensors = tensors_of(arguments)
-    call = Call(function, arguments, tuple(one.only_input not in (None, place) for place in range(len(tensors))))
+    call = OperatorCall(
+        function, arguments, tuple(candidate.only_input not in (None, place) for place in range(len(tensors)))
+    )
     if not call.inputs:
         raise LeftOut("takes only constants")
     require_answer(function, arguments, call.constant)
     # A second input shows a converter that took the first for a constant.
     with contextlib.suppress(LeftOut):
-        others = tensors_of(real_call(opinfo.function(name), one.again)[1]) if one.again else []
+        others = tensors_of(real_call(opinfo.function(name), candidate.again)[1]) if candidate.again else []
         if [(x.shape, x.dtype) for x in others] == [(x.shape, x.dtype) for x in tensors]:
             mixed = [old if held else new for old, new, held in zip(tensors, others, call.constant, strict=True)]
             require_answer(function, with_tensors(arguments, mixed), call.constant)
@@ -75,25 +78,27 @@ def call_of(name: str, number: int) -> Call:
     return call
 
 
-def choose(name: str, everything: bool) -> tuple[dict[int, Call], Counter[str]]:
+def choose(name: str, everything: bool) -> tuple[dict[int, OperatorCall], Counter[str]]:
     """The calls by number, and why samples that would have been taken were left out."""
     groups = defaultdict(list)
     left_out = Counter[str]()
     chosen = {}
-    for one in _candidates(name):
-        groups[one.dtype, one.only_input is not None].append(one)
+    for candidate in _candidates(name):
+        groups[candidate.dtype, candidate.only_input is not None].append(candidate)
     for (dtype, has_constants), waiting in groups.items():
         most = _OF_TYPE.get(dtype, _AS_INPUTS)
         if has_constants:
             most = _AS_WEIGHTS if name.startswith("nn.") else _AS_CONSTANTS
-        features = {one.number: {one.only_input, *_features(one.arguments)} for one in waiting}
+        features = {candidate.number: {candidate.only_input, *_features(candidate.arguments)} for candidate in waiting}
         covered = set[object]()
         taken = 0
-        on_scalars = {one.number for one in waiting if not any(x.ndim for x in tensors_of(one.arguments))}
+        on_scalars = {
+            candidate.number for candidate in waiting if not any(x.ndim for x in tensors_of(candidate.arguments))
+        }
         while features and (everything or taken < most):
             # A call on scalars alone comes last, since models seldom make one.
-            gains = {one: len(own - covered) for one, own in features.items()}
-            number = max(gains, key=lambda one: (gains[one] > 0, one not in on_scalars, gains[one]))
+            gains = {number: len(distinct - covered) for number, distinct in features.items()}
+            number = max(gains, key=lambda key: (gains[key] > 0, key not in on_scalars, gains[key]))
             new = features.pop(number) - covered
             if taken and not new and not everything:
                 break

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..model.rounding.operators import some_values
-from .tape import Reading, Tape
+from .exact_slice import ExactSlice, Reading
 
 _TRIALS = (0.0, *(sign * 4.0**power for power in range(-2, 6) for sign in (1, -1)))  # where the search starts
 _ROUND_NUMBERS = (0.5, -0.5, 1.5, -1.5)  # these land on a half behind any odd factor, such as 255
@@ -21,7 +21,7 @@ _WHOLE_NUMBERS = (0, 1, 2, -1, -2, -3)  # even and odd ones of both signs, at wh
 _ELEMENTS = 16  # of a step's operand, since each channel may have a threshold of its own
 _ITERATIONS = 6
 _MOST_VALUES = 32
-_MOST_REPLAYS = 400  # of the tape, to find them
+_MOST_REPLAYS = 400  # of the slice, to find them
 _MIXTURES = 4
 _MOST_INPUTS = 8
 _SEED = 8000
@@ -30,43 +30,43 @@ Landing = tuple[int, float]  # a step's number, and one of its edges
 
 
 @dataclass(frozen=True)
-class Boundaries:
+class EdgeInputs:
     values: Sequence[float] = ()  # an input that holds nothing but one of these lands on some edge
     inputs: Sequence[torch.Tensor] = ()  # between them, they land on all the edges that could be reached
     cautious_inputs: Sequence[torch.Tensor] = ()  # the same within the example's range, in case PyTorch refuses those
 
 
-def find_boundaries(tape: Tape, example: torch.Tensor) -> Boundaries:
-    """`tape` has watched the model get `example`."""
+def find_edges(program: ExactSlice, example: torch.Tensor) -> EdgeInputs:
+    """`program` has watched the model get `example`."""
     # Converters may narrow float64, and half precision is exact nowhere.
     is_integer = not (example.is_floating_point() or example.is_complex() or example.dtype is torch.bool)
-    if not (tape.steps and example.numel() and (is_integer or example.dtype is torch.float32)):
-        return Boundaries()
-    search = _Search(tape, example)
-    landings = search.values()
-    within = {value: one for value, one in landings.items() if example.min() <= value <= example.max()}
-    cautious = search.cover(within) if len(within) < len(landings) else []
-    inputs = search.cover(landings)
+    if not (program.steps and example.numel() and (is_integer or example.dtype is torch.float32)):
+        return EdgeInputs()
+    solver = _EdgeSolver(program, example)
+    landings = solver.values()
+    within = {value: landed for value, landed in landings.items() if example.min() <= value <= example.max()}
+    cautious = solver.cover(within) if len(within) < len(landings) else []
+    inputs = solver.cover(landings)
     # One value throughout cannot reach every edge: a ratio of two columns is always 1 then.
     reached = {number for landed in landings.values() for number, _ in landed}
     for axis in dict.fromkeys((example.ndim - 1, 1)):
-        if len(reached) < tape.steps and 0 <= axis < example.ndim and example.shape[axis] > 1:
-            search = _Search(tape, example, axis)
-            for value, landed in search.values().items():
+        if len(reached) < program.steps and 0 <= axis < example.ndim and example.shape[axis] > 1:
+            solver = _EdgeSolver(program, example, axis)
+            for value, landed in solver.values().items():
                 steps = {number for number, _ in landed}
                 if steps - reached:
-                    inputs.append(search.filled(value).to(example.dtype))
+                    inputs.append(solver.filled(value).to(example.dtype))
                     reached |= steps
-    return Boundaries(list(landings), inputs, cautious)
+    return EdgeInputs(list(landings), inputs, cautious)
 
 
-class _Search:
-    def __init__(self, tape: Tape, example: torch.Tensor, axis: int | None = None) -> None:
+class _EdgeSolver:
+    def __init__(self, program: ExactSlice, example: torch.Tensor, axis: int | None = None) -> None:
         """The unknown value fills the input. With an `axis` it fills the first place along that, beside ones."""
         self._axis = axis
-        self._tape = tape
+        self._program = program
         self._example = example
-        self._usual = tape.replay(example)
+        self._usual = program.replay(example)
         self._readings: dict[float, dict[tuple[int, int], float]] = {}
 
     def filled(self, value: float) -> torch.Tensor:
@@ -77,16 +77,16 @@ class _Search:
 
     def values(self) -> dict[float, set[Landing]]:
         """Return the values that land on edges, each with those edges."""
-        found: dict[float, set[Landing]] = {}
+        by_value: dict[float, set[Landing]] = {}
         tried: set[float] = set()
         for value in itertools.chain(map(self._held, _ROUND_NUMBERS), self._solutions()):
-            if len(found) == _MOST_VALUES or len(self._readings) > _MOST_REPLAYS:
+            if len(by_value) == _MOST_VALUES or len(self._readings) > _MOST_REPLAYS:
                 break
             landed = None if value in tried else self.landings(self.filled(value).to(self._example.dtype))
             tried.add(value)
             if landed:
-                found[value] = landed
-        return found
+                by_value[value] = landed
+        return by_value
 
     def _elements(self, number: int) -> list[int]:
         count = self._usual[number].values.numel()
@@ -111,7 +111,7 @@ class _Search:
         if not self._example.is_floating_point():
             tensor = tensor.to(self._example.dtype)
         try:
-            return self._tape.replay(tensor, reciprocals)
+            return self._program.replay(tensor, reciprocals)
         except (RuntimeError, IndexError):  # such values are no indices, or change a shape
             return []
 
@@ -172,15 +172,15 @@ class _Search:
         ways = [self._replay(tensor), self._replay(tensor.double()), self._replay(tensor, reciprocals=True)]
         if not all(ways):
             return None
-        found: set[Landing] = set()
+        edges: set[Landing] = set()
         for number, (plain, *others) in enumerate(zip(*ways, strict=True)):
             landed = plain.step.lands(plain.values)
             if any(not torch.equal(landed, other.step.lands(other.values)) for other in others):
                 return None
             if plain.foldable and landed.any():
                 return None
-            found.update((number, edge) for edge in plain.values[landed].unique()[:_MOST_VALUES].tolist())
-        return found
+            edges.update((number, edge) for edge in plain.values[landed].unique()[:_MOST_VALUES].tolist())
+        return edges
 
     def cover(self, landings: Mapping[float, set[Landing]]) -> list[torch.Tensor]:
         """Return a few inputs that between them land wherever these values do.
