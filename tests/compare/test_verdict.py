@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from conftest import codes, samples_of, status_of
+from conftest import codes, finding, samples_of, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -222,6 +222,33 @@ def test_the_users_atol_grows_with_a_loud_probe():
 def test_a_probe_does_not_cure_blindness():
     expected = [np.array([3]), np.array([3]), np.array([0])]
     assert status_of(probed(expected, expected)) == "blind"
+
+
+@pytest.mark.parametrize(("place", "code"), [(1, "unstable-inputs"), (2, "unstable-probes")])
+def test_an_input_on_which_rounding_moves_most_values_far_is_named(place, code):
+    expected = [[array] for array in (*pair(), pair(seed=1)[0])]
+    actual = [[array + 0.1 * (number == place)] for number, (array,) in enumerate(expected)]
+    result = judge(["y"], samples_of(expected, probes=1), actual, Rule(), lambda place, outputs: [Rerun(outputs)])
+    assert (status_of(result), finding(result, code)["inputs"]) == ("pass", [f"on input {place + 1}"])
+
+
+@pytest.mark.parametrize(
+    ("lost_rows", "expected_codes"),
+    [(1, ["undefined-rows"]), (2, ["undefined-rows", "nan-spreads"]), (3, ["on-a-probe", "output-values"])],
+)
+def test_a_file_may_lose_an_undefined_row_and_what_its_nan_reaches_and_no_more(lost_rows, expected_codes):
+    probe = pair(seed=1)[0]
+
+    def filled(rows, value):
+        return [np.where(np.arange(4)[:, None] < rows, value, probe)]
+
+    reruns = [Rerun(filled(1, 7.0), RerunKind.UNDEFINED), Rerun(filled(2, np.nan), RerunKind.UNDEFINED_AS_NAN)]
+    ordinary = [[array] for array in pair()]
+    samples = samples_of([*ordinary, [probe]], probes=1)
+    assert (
+        codes(judge(["y"], samples, [*ordinary, filled(lost_rows, np.nan)], Rule(), lambda *_: reruns))
+        == expected_codes
+    )
 
 
 def test_the_quick_verdict_benchmark(capsys):

@@ -1,20 +1,22 @@
 """Unusual inputs, and what tracing froze."""
 
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
+import in_process
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, codes, finding, python, write
+from conftest import QUICK, codes, finding, write
 from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests.core.artifact import Artifact
-from converter_tests.inputs.changes import Sensitivity
 from converter_tests.inputs.generate import vary
 from converter_tests.inputs.probes import value_probes
+from converter_tests.inputs.sensitivity import Sensitivity
 from converter_tests.model.tracing import traced_lines
 from converter_tests.worker.sharing import convert_once
 
@@ -50,15 +52,16 @@ class Unmasked(Pool):
 """
 
 
-def kept(cli, model, target):
-    return shutil.copy(cli("run", model, "--target", target, "--no-probes", "--keep").result["artifact"], "file.onnx")
+def kept(model, target=QUICK):
+    return shutil.copy(in_process.run(model, target, probes=False)["artifact"], "file.onnx")
 
 
 def test_a_failure_on_a_probe_says_so_saves_it_and_names_the_way_out(cli):
     write("a.py", FROZEN)
     run = cli("run", "a.py:Net", "--target", QUICK)
-    assert "matches on your inputs; differs when `x` is 3 times larger" in run.text
-    assert "--no-probes" in run.text
+    assert finding(run.result, "on-a-probe")["input"] == "when `x` is 3 times larger"
+    assert "probe-may-not-apply" in run.codes
+    assert "3 times larger" in run.text and "--no-probes" in run.text
     saved = shutil.copy(run.result["failing_input"]["file"], "saved.npz")
     assert 2 < np.load(saved)["x"].max() < 3
     np.save("usual.npy", np.random.default_rng(0).uniform(size=(1, 8)))
@@ -72,7 +75,8 @@ def test_without_probes_the_tracers_warning_still_reaches_the_user(cli):
     Path("setup.cfg").write_text("[converter_tests:a.py:Net]\nprobes = false\n")
     run = cli("run", "a.py:Net", "--target", QUICK)
     assert (run.status, run.result["probes"]) == (0, [])
-    assert "not checked: what tracing froze at a.py:10: return x / 255 if x.max() > 1" in run.text
+    line = finding(run.result, "frozen-by-tracing")["subject"]
+    assert line.startswith("a.py:10: return x / 255 if x.max() > 1") and line in run.text
     assert "a.py:10" in Path("out/report.html").read_text()
 
 
@@ -108,35 +112,38 @@ def test_a_reproducer_shows_a_real_fault_on_the_probe_that_found_it(cli):
     )
     culprit = cli("explain", "a.py:Net", "--target", QUICK).result["culprit"]
     assert [op.partition("(")[0] for op in culprit["ops"]] == ["aten.log_sigmoid"]
-    assert "inf location mismatch" in python(Path(culprit["reproducer"], "reproduce.py")).text
+    # The script turns gradients off.
+    with torch.enable_grad(), pytest.raises(AssertionError, match="inf location mismatch"):
+        runpy.run_path(str(Path(culprit["reproducer"], "reproduce.py").absolute()), run_name="__main__")
 
 
-@pytest.mark.parametrize("flags", [(), ("--no-probes",)])
-def test_a_file_may_lack_only_the_inputs_that_pytorch_does_not_read(cli, flags):
+@pytest.mark.parametrize("probes", [True, False])
+def test_a_file_may_lack_only_the_inputs_that_pytorch_does_not_read(probes):
     write("a.py", FROZEN)
-    for command in (("run", "a.py:Pool", "--target", QUICK), ("verify", "a.py:Pool", kept(cli, "a.py:Pool", QUICK))):
-        result = cli(*command, *flags).result
+    converted = in_process.run("a.py:Pool", probes=probes)
+    verified = in_process.verify("a.py:Pool", shutil.copy(converted["artifact"], "pool.onnx"), probes=probes)
+    for result in (converted, verified):
         assert result["status"] == "mismatch"
         assert (codes(result).count("input-lost"), finding(result, "input-lost")["subject"]) == (1, "mask")
-    run = cli("verify", "a.py:Unmasked", kept(cli, "a.py:Unmasked", QUICK), *flags)
-    assert (run.status, finding(run.result, "input-unread")["inputs"]) == (0, ["`mask`", "`segments`"])
-    assert ("never-varied" in run.codes) == bool(flags)
+    result = in_process.verify("a.py:Unmasked", kept("a.py:Unmasked"), probes=probes)
+    assert (result["status"], finding(result, "input-unread")["inputs"]) == ("pass", ["`mask`", "`segments`"])
+    assert ("never-varied" in codes(result)) != probes
 
 
-def test_verify_tries_the_axes_that_the_file_declares(cli):
+def test_verify_tries_the_axes_that_the_file_declares():
     write("a.py", FROZEN)
-    command = ("verify", "a.py:Unmasked", kept(cli, "a.py:Unmasked", f"{QUICK},dynamic=[x:1]"))
-    assert cli(*command).result["failing_input"]["id"] == "x/axis-1-size-7"
-    run = cli(*command, "--no-probes")
-    assert (run.status, finding(run.result, "one-size")["axes"]) == (0, ["axis 1 of `x`"])
+    file = kept("a.py:Unmasked", f"{QUICK},dynamic=[x:1]")
+    assert in_process.verify("a.py:Unmasked", file)["failing_input"]["id"] == "x/axis-1-size-7"
+    result = in_process.verify("a.py:Unmasked", file, probes=False)
+    assert (result["status"], finding(result, "one-size")["axes"]) == ("pass", ["axis 1 of `x`"])
 
 
-def test_a_file_that_raises_on_a_probe_fails_and_names_it(cli):
+def test_a_file_that_raises_on_a_probe_fails_and_names_it():
     write(
         "a.py",
         "class Net(nn.Module):\n    custom_input_shape = (1, 6)\n    def forward(self, x): return x.view(len(x), 2, 3)",
     )
-    result = cli("run", "a.py", "--target", f"{QUICK},dynamic=[0]").result
+    result = in_process.run("a.py:Net", f"{QUICK},dynamic=[0]")
     assert (result["status"], result["stage"]) == ("error", "run")
     assert ("file-raises" in codes(result), result["failing_input"]["id"]) == (True, "x/axis-0-size-2")
 
@@ -156,7 +163,7 @@ def test_a_file_that_raises_on_a_probe_fails_and_names_it(cli):
         ("torch.rand(1, 30)", "x[0, -1] == 0 != x[0, 0]", "ending-in-zeros"),
     ],
 )
-def test_a_branch_that_neither_scaling_nor_chance_would_take(cli, example, condition, probe):
+def test_a_branch_that_neither_scaling_nor_chance_would_take(example, condition, probe):
     write(
         "a.py",
         f"""
@@ -165,11 +172,11 @@ def test_a_branch_that_neither_scaling_nor_chance_would_take(cli, example, condi
             def forward(self, x): return x.nan_to_num() * (2.0 if {condition} else 3.0)
         """,
     )
-    assert cli("run", "a.py", "--target", QUICK).result["failing_input"]["id"] == f"x/{probe}"
+    assert in_process.run("a.py:Net")["failing_input"]["id"] == f"x/{probe}"
 
 
 @pytest.mark.parametrize(("size", "offset"), [(1, 1e4), (1e7, 0), (1e-5, 0)])
-def test_inputs_that_saturate_or_flatten_a_softmax_do_not_hide_its_scale(cli, size, offset):
+def test_inputs_that_saturate_or_flatten_a_softmax_do_not_hide_its_scale(size, offset):
     write(
         "a.py",
         """
@@ -184,10 +191,10 @@ def test_inputs_that_saturate_or_flatten_a_softmax_do_not_hide_its_scale(cli, si
     np.save("x.npy", np.random.default_rng(0).normal(offset, size, (1, 8, 16)).astype(np.float32))
     for model.scale, status in ((0.25, "pass"), (0.3, "mismatch")):
         torch.onnx.export(model, (torch.ones(1, 8, 16),), "file.onnx", dynamo=False)
-        assert cli("verify", "a.py:Net", "file.onnx", "--input", "x.npy").result["status"] == status
+        assert in_process.verify("a.py:Net", "file.onnx", input=["x.npy"])["status"] == status
 
 
-def test_a_long_probe_passes_the_usual_limit_of_a_text(cli):
+def test_a_long_probe_passes_the_usual_limit_of_a_text():
     write(
         "a.py",
         """
@@ -196,7 +203,7 @@ def test_a_long_probe_passes_the_usual_limit_of_a_text(cli):
             def forward(self, x): return (x[:, :512] if x.shape[1] > 512 else x).float().mean(1)
         """,
     )
-    assert cli("run", "a.py", "--target", f"{QUICK},dynamic=[1]").result["failing_input"]["id"] == "x/axis-1-size-608"
+    assert in_process.run("a.py:Net", f"{QUICK},dynamic=[1]")["failing_input"]["id"] == "x/axis-1-size-608"
 
 
 @given(st.integers(0, 1000), st.booleans())
@@ -221,7 +228,7 @@ def test_the_report_names_the_probes_that_pytorch_does_not_take(cli):
     assert all("negated" in text for text in (run.text, *reports))
 
 
-def test_a_large_integer_is_never_allocated_or_looped_over(cli):
+def test_a_large_integer_is_never_allocated_or_looped_over():
     write(
         "a.py",
         """
@@ -230,11 +237,11 @@ def test_a_large_integer_is_never_allocated_or_looped_over(cli):
             def forward(self, x, count): return x * torch.ones(count, count).mean()
         """,
     )
-    probes = cli("run", "a.py", "--target", QUICK).result["probes"]
+    probes = in_process.run("a.py:Net")["probes"]
     assert [words for words in probes if "up to" in words] == ["when `count` has values up to 1,000"]
 
 
-def test_a_probe_that_the_files_type_cannot_hold_is_left_out(cli):
+def test_a_probe_that_the_files_type_cannot_hold_is_left_out():
     write(
         "a.py",
         """
@@ -246,7 +253,7 @@ def test_a_probe_that_the_files_type_cannot_hold_is_left_out(cli):
     namespace = {}
     exec(Path("a.py").read_text(), namespace)
     torch.onnx.export(namespace["Net"](), (torch.arange(5, dtype=torch.int16),), "short.onnx", dynamo=False)
-    result = cli("verify", "a.py:Net", "short.onnx").result
+    result = in_process.verify("a.py:Net", "short.onnx")
     assert (result["status"], [words[-6:] for words in result["probes"] if "up to" in words]) == ("pass", ["30,000"])
 
 
@@ -258,7 +265,7 @@ def test_a_probe_that_the_files_type_cannot_hold_is_left_out(cli):
 )
 def test_a_probe_changes_one_input_and_keeps_its_shape_and_type(shape, dtype, top, name):
     tensor, other = torch.randint(top + 1, shape, generator=torch.Generator().manual_seed(0)).to(dtype), torch.arange(3)
-    probes = [probe for ladder in value_probes([name, "y"], [(tensor, other)], 0, Sensitivity()) for probe in ladder]
+    probes = [probe for forms in value_probes([name, "y"], [(tensor, other)], 0, Sensitivity()) for probe in forms]
     assert any(not torch.equal(probe.sample.inputs[0], tensor) for probe in probes) or not tensor.any()
     for probe in probes:
         assert (probe.sample.inputs[0].shape, probe.sample.inputs[0].dtype, probe.sample.inputs[1] is other) == (
@@ -278,12 +285,12 @@ def test_a_probe_changes_one_input_and_keeps_its_shape_and_type(shape, dtype, to
     ],
 )
 def test_masks_of_every_convention_are_padded(example, left):
-    ladders = filter(None, value_probes(["m"], [(torch.tensor(example),)], 0, Sensitivity()))
-    probes = {probe.sample.id: probe.sample.inputs[0] for probe, *_ in ladders}
+    changes = filter(None, value_probes(["m"], [(torch.tensor(example),)], 0, Sensitivity()))
+    probes = {probe.sample.id: probe.sample.inputs[0] for probe, *_ in changes}
     assert probes["m/padded-left"].tolist() == left
 
 
-def test_what_tracing_froze_is_said_only_where_it_is_more_than_a_fixed_size(cli):
+def test_what_tracing_froze_is_said_only_where_it_is_more_than_a_fixed_size():
     source = """
     class Net(nn.Module):
         custom_input_shape = (2, 6)
@@ -296,8 +303,16 @@ def test_what_tracing_froze_is_said_only_where_it_is_more_than_a_fixed_size(cli)
     write("net.py", source)
 
     def frozen(target):
-        findings = cli("run", "net.py", "--target", target).result["findings"]
+        findings = in_process.run("net.py:Net", target)["findings"]
         return [one["subject"].split(": ")[1] for one in findings if one["code"] == "frozen-by-tracing"]
 
     assert frozen(QUICK) == ["return x.sin() if x.isfinite().all() else x"]
     assert "if x.shape[1] > 4:" in frozen(f"{QUICK},dynamic=[1]")
+
+
+def test_past_five_frozen_lines_the_rest_are_counted():
+    lines = "".join(f"        x = x + {number} if x.isfinite().all() else x\n" for number in range(7))
+    head = "class Net(nn.Module):\n    custom_input_shape = (2,)\n    def forward(self, x):\n"
+    write("a.py", f"{head}{lines}        return x")
+    result = in_process.run("a.py:Net", probes=False)
+    assert (codes(result).count("frozen-by-tracing"), finding(result, "more-frozen")["count"]) == (5, 2)

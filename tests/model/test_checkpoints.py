@@ -3,6 +3,7 @@ import collections
 import logging
 from pathlib import Path
 
+import in_process
 import numpy as np
 import pytest
 import torch
@@ -27,6 +28,7 @@ def loaded(content, key=""):
     torch.save(content, "file.ckpt")
     model = net(0)
     findings = load_checkpoint(model, Path("file.ckpt"), key)
+    assert [finding.code for finding in findings] in ([], ["checkpoint-choice"])
     note = {"used": findings[0].subject, **findings[0].data} if findings else None
     return next(seed for seed in range(4) if torch.equal(net(seed)[2].weight, model[2].weight)), note
 
@@ -75,8 +77,7 @@ def test_falling_back_on_another_set_is_never_silent():
 def test_lazy_modules_with_and_without_a_checkpoint(cli):
     write("lazy.py", "def make(): return nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(2))")
     torch.save(under("model.", 1), "file.ckpt")
-    command = ("run", "lazy.py:make", "--input-shape", "2x3", "--target", QUICK)
-    assert cli(*command).result["weights"] == "conditioned"
-    result = cli(*command, "--checkpoint", "file.ckpt").result
+    assert in_process.run("lazy.py:make", input_shape=["2x3"])["weights"] == "conditioned"
+    result = cli("run", "lazy.py:make", "--input-shape", "2x3", "--target", QUICK, "--checkpoint", "file.ckpt").result
     assert (result["status"], result["weights"]) == ("pass", "untouched")
     assert "file.ckpt" in Path("out/report.html").read_text()

@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import status_of
+from conftest import codes, status_of
 from torch import nn
 
 from converter_tests.checks.strict.rule import judge
 from converter_tests.compare.tolerance import Rule
+from converter_tests.core.recording import intercept
 from converter_tests.core.sample import Sample, SampleKind
 from converter_tests.model.flat import Flat
-from converter_tests.model.rounding.arithmetic import Double, Shaken
+from converter_tests.model.rounding.arithmetic import RoundingNoise, in_float64
 from converter_tests.model.rounding.reruns import reruns
+from converter_tests.model.rounding.ties import OperatorUse
 
 
 def noise(*shape, seed=0):
@@ -28,11 +30,14 @@ class Calls(nn.Module):
         return self.function(x)
 
 
-def status(function, file, x):
+def judged(function, file, x):
     flat = Flat(Calls(function), ((x,), {}))
     sample = Sample("x", SampleKind.GIVEN, "on x", (x,), flat.evaluate((x,)))
-    actual = [[file(x).numpy()]]
-    return status_of(judge(["y"], [sample], actual, Rule(), lambda _, outputs: reruns(flat, sample, (), outputs)))
+    return judge(["y"], [sample], [[file(x).numpy()]], Rule(), lambda _, outputs: reruns(flat, sample, (), outputs))
+
+
+def status(function, file, x):
+    return status_of(judged(function, file, x))
 
 
 @pytest.mark.parametrize(
@@ -57,11 +62,11 @@ def status(function, file, x):
         lambda x: x.clone().mul_(3)[:, 1:].add_(x[:, :1]),
     ],
 )
-def test_each_mode_computes_the_same_thing(function):
+def test_each_handler_computes_the_same_thing(function):
     x = noise(2, 4, 600, seed=2) + 0.5
     expected = function(x)
-    for mode in (Shaken(0, products_in_order=True), Double()):
-        with mode:
+    for handler in (RoundingNoise(0, products_in_order=True), in_float64):
+        with intercept(handler):
             again = function(x)
         torch.testing.assert_close(again.float(), expected, rtol=0, atol=2e-5 * float(expected.abs().max()))
 
@@ -80,7 +85,7 @@ def test_a_convolution_in_order_is_the_same_convolution(seed):
     arguments = (x, weight, bias, sizes(1, 2), sizes(0, 2), sizes(1, 2), groups)
     convolve, results = getattr(F, f"conv{rank}d"), []
     for in_order in (False, True):
-        with Shaken(0, convolutions_in_order=in_order):
+        with intercept(RoundingNoise(0, convolutions_in_order=in_order)):
             results.append(convolve(*arguments))
     assert not torch.equal(*results)
     torch.testing.assert_close(*results, rtol=0, atol=1e-3)
@@ -127,15 +132,15 @@ def test_a_saturated_softmax_may_choose_either_of_two_nearly_tied_scores():
 @pytest.mark.parametrize("rank", [1, 2])
 def test_the_indices_of_a_pool_count_as_steps_only_where_the_model_reads_them(rank):
     x, pool = noise(1, 2, *[4] * rank).requires_grad_(), getattr(F, f"max_pool{rank}d")
-    with Shaken(0) as mode:
+    with intercept(use := OperatorUse()):
         pool(x, 2).sin()
-        assert not mode.uses_pool_indices
+        assert not use.reads_pool_indices
         x.flatten(2).gather(2, pool(x, 2, return_indices=True)[1].flatten(2))
-        assert mode.uses_pool_indices
+        assert use.reads_pool_indices
 
 
 def test_float64_goes_past_a_cast():
-    with Double():
+    with intercept(in_float64):
         assert (torch.tensor([1], dtype=torch.uint8).half() / 3).item() == 1 / 3
 
 
@@ -167,18 +172,20 @@ def test_channel_attention_may_sum_its_products_in_order():
         lambda x: (x - 20).abs().sin() > 0.5,
         lambda x: torch.fake_quantize_per_tensor_affine(x, 1.0, 0, -128, 127),
         lambda x: x.view(-1, 2).sin().mul(1e-3).add(1).argmax(1),
-        lambda x: x.view(20, -1).sin().topk(300).indices,
+        lambda x: x.sin().topk(300).indices,
     ],
 )
 def test_a_step_may_go_either_way_only_at_a_near_tie(step):
-    x, off = noise(400_000), noise(400_000, seed=1)
-
     def function(x):
         return step(x.tanh() * 40)
 
     def file(error):
         return lambda x: step(x.tanh() * 40 * (1 + error * off))
 
+    # Near-ties are rare, and reruns are slow, so they get only a row that has one.
+    x, off = noise(40, 10_000), noise(40, 10_000, seed=1)
+    row = (file(1e-6)(x).double() - function(x).double()).view(40, -1).abs().amax(1).argmax()
+    x, off = x[row], off[row]
     assert (file(1e-6)(x).double() - function(x).double()).abs().max() > 0.5
     assert status(function, file(1e-6), x) == "pass"
     assert status(function, file(1e-3), x) == "mismatch"
@@ -196,3 +203,13 @@ def test_a_step_may_go_either_way_only_at_a_near_tie(step):
 )
 def test_an_exact_tie_has_one_right_answer(function, file):
     assert status(function, file, noise(16, 8)) == "mismatch"
+
+
+def test_a_model_that_cannot_be_rerun_leaves_rounding_as_a_possible_cause():
+    def only_in_float32(x):
+        assert x.dtype is torch.float32
+        return x.sin()
+
+    x = noise(16, 8)
+    assert codes(judged(only_in_float32, lambda x: x.sin() * 1.001, x)) == ["output-values", "rounding-unknown"]
+    assert codes(judged(torch.sin, lambda x: x.sin() * 1.001, x)) == ["output-values", "near-miss"]

@@ -4,10 +4,11 @@ import copy
 import types
 from collections import deque
 
+import in_process
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, finding, write
+from conftest import codes, finding, write
 from torch import nn
 
 from converter_tests.core.artifact import Artifact
@@ -53,12 +54,19 @@ def remembering(tmp_path_factory):
 
 
 @pytest.mark.parametrize("signature", ["first", "second"])
-def test_a_file_that_remembers_passes_and_is_reset_for_a_model_that_does_not(cli, remembering, signature):
+def test_a_file_that_remembers_passes_and_is_reset_for_a_model_that_does_not(remembering, signature):
     write("a.py", SUMS)
-    run = cli("verify", "a.py:Running", remembering, "--signature", signature)
-    assert (run.status, finding(run.result, "has-state")["names"]) == (0, ["total"])
-    assert cli("verify", "a.py:Running(1.01)", remembering, "--signature", signature).status == 1
-    assert cli("verify", "a.py:Plain", remembering, "--signature", signature).status == 0
+    result = in_process.verify("a.py:Running", remembering, signature)
+    assert (result["status"], finding(result, "has-state")["names"]) == ("pass", ["total"])
+    assert in_process.verify("a.py:Running(1.01)", remembering, signature)["status"] == "mismatch"
+    assert in_process.verify("a.py:Plain", remembering, signature)["status"] == "pass"
+
+
+def test_a_probe_that_fails_after_other_calls_says_that_they_may_be_the_cause(remembering):
+    write("a.py", SUMS, "class Clamped(Running):\n    def forward(self, x): return super().forward(x.clamp(-20, 20))")
+    result = in_process.verify("a.py:Clamped", remembering, "first")
+    assert finding(result, "after-earlier-calls")["call"] == result["failing_input"]["sample"] + 1
+    assert "forgets-state" not in codes(result)
 
 
 def test_a_reset_reaches_every_subgraph(remembering):
@@ -90,7 +98,7 @@ def test_a_file_that_forgets_is_a_mismatch_and_explain_names_the_module(cli):
     assert result["failing_input"]["sample"] == 1
 
 
-def test_state_that_shows_late_gets_a_longer_sequence_and_past_that_is_named(cli):
+def test_state_that_shows_late_gets_a_longer_sequence_and_past_that_is_named():
     write(
         "a.py",
         SUMS,
@@ -105,12 +113,13 @@ def test_state_that_shows_late_gets_a_longer_sequence_and_past_that_is_named(cli
                 return x * (1 + self.calls // self.after)
         """,
     )
-    assert "on call 20 of a sequence" in cli("run", "a.py:Late(20)", "--target", QUICK).result["message"]
-    run = cli("run", "a.py:Late(100)", "--target", QUICK)
-    assert (run.status, finding(run.result, "slow-state")["names"]) == (0, ["calls"])
+    result = in_process.run("a.py:Late(20)")
+    assert (result["status"], result["failing_input"]["sample"] + 1) == ("mismatch", 20)
+    result = in_process.run("a.py:Late(100)")
+    assert (result["status"], finding(result, "slow-state")["names"]) == ("pass", ["calls"])
 
 
-def test_a_list_that_each_call_fills_anew_is_not_state(cli):
+def test_a_list_that_each_call_fills_anew_is_not_state():
     write(
         "a.py",
         SUMS,
@@ -121,7 +130,7 @@ def test_a_list_that_each_call_fills_anew_is_not_state(cli):
                 return sum(self.levels)
         """,
     )
-    assert cli("run", "a.py:Pyramid", "--target", QUICK).result["unchecked"] == []
+    assert in_process.run("a.py:Pyramid")["unchecked"] == []
 
 
 class Hoarder(nn.Module):
@@ -154,7 +163,7 @@ def test_a_snapshot_names_and_undoes_every_kind_of_state_in_a_copy_too():
         assert (snapshot.changed(), one(torch.ones(2)).tolist()) == ([], first.tolist())
 
 
-def test_a_hook_that_a_model_adds_on_its_first_call_is_never_added_twice(cli):
+def test_a_hook_that_a_model_adds_on_its_first_call_is_never_added_twice():
     write(
         "hooked.py",
         """
@@ -172,5 +181,5 @@ def test_a_hook_that_a_model_adds_on_its_first_call_is_never_added_twice(cli):
                 return self.layer(x)
         """,
     )
-    result = cli("run", "hooked.py", "--target", QUICK, "--weights", "conditioned").result
+    result = in_process.run("hooked.py:Net", weights="conditioned")
     assert (result["status"], result["outputs"][0]["shape"]) == ("pass", [2, 3])

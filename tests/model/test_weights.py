@@ -1,13 +1,16 @@
 """Which weights are conditioned, and what a result says that it can see."""
 
 import functools
+import sys
+import unittest
 from pathlib import Path
 
+import in_process
 import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import NET, QUICK, codes, finding, python, write
+from conftest import NET, QUICK, codes, finding, write
 from torch import nn
 
 from converter_tests import check
@@ -48,12 +51,12 @@ def weights_in(result):
     }
 
 
-def test_an_untrained_model_is_conditioned_unless_told_otherwise(cli):
+def test_an_untrained_model_is_conditioned_unless_told_otherwise():
     write("a.py", NET, "def dead():\n    net = Net()\n    nn.init.zeros_(net.head.weight)\n    return net")
-    run = cli("run", "a.py:dead", "--target", QUICK)
-    assert (run.status, run.result["weights"], "conditioned" in run.codes) == (0, "conditioned", True)
-    assert run.result["visibility"] == {"layers": 4, "visible": 4, "hidden": [], "unmeasured": [], "unused": []}
-    result = cli("run", "a.py:dead", "--target", QUICK, "--weights", "untouched").result
+    result = in_process.run("a.py:dead")
+    assert (result["status"], result["weights"], "conditioned" in codes(result)) == ("pass", "conditioned", True)
+    assert result["visibility"] == {"layers": 4, "visible": 4, "hidden": [], "unmeasured": [], "unused": []}
+    result = in_process.run("a.py:dead", weights="untouched")
     assert (result["status"], result["visibility"]["hidden"]) == ("blind", ["body.0", "body.1", "body.2"])
 
 
@@ -64,7 +67,7 @@ def test_fixed_weights_that_hide_a_layer_get_a_conditioned_copy_and_stay_in_the_
     assert (result["visibility"]["hidden"], result["unchecked"]) == ([], [])
     assert not weights_in(result)["model.out.weight"].any()
     assert {path.read_bytes() for path in Path("out").rglob("*.onnx")} == {Path(result["artifact"]).read_bytes()}
-    result = cli("run", "a.py:Adapter(2)", "--target", QUICK).result
+    result = in_process.run("a.py:Adapter(2)")
     assert (result["status"], result["conditioned_copy"]) == ("mismatch", "mismatch")
     assert "copy-fails" in codes(result)
     assert not weights_in(result)["model.out.weight"].any()
@@ -92,17 +95,16 @@ def test_a_checkpoint_vouches_for_its_weights_and_its_hidden_layers_are_named(cl
         assert "2 of 5 layers are hidden" in Path("out", report).read_text()
 
 
-def test_a_pass_that_leaves_half_the_layers_hidden_is_blind_unless_the_copy_saw_them(cli):
+def test_a_pass_that_leaves_half_the_layers_hidden_is_blind_unless_the_copy_saw_them():
     write("a.py", ADAPTER)
     torch.save(model_from(ADAPTER, "Adapter", None, 1).state_dict(), "trained.pt")
-    command = ("run", "a.py:Adapter(None, 1)", "--target", QUICK, "--checkpoint", "trained.pt")
-    result = cli(*command, "--weights", "untouched").result
+    result = in_process.run("a.py:Adapter(None, 1)", checkpoint="trained.pt", weights="untouched")
     assert (result["status"], finding(result, "mostly-hidden")["layers"]) == ("blind", ["pool", "out"])
-    result = cli(*command).result
+    result = in_process.run("a.py:Adapter(None, 1)", checkpoint="trained.pt")
     assert (result["status"], result["conditioned_copy"], result["visibility"]["hidden"]) == ("pass", "pass", [])
 
 
-def test_layers_behind_an_output_that_is_left_out_do_not_make_a_case_blind(cli):
+def test_layers_behind_an_output_that_is_left_out_do_not_make_a_case_blind():
     write(
         "a.py",
         """
@@ -114,11 +116,11 @@ def test_layers_behind_an_output_that_is_left_out_do_not_make_a_case_blind(cli):
             def forward(self, x): return {"small": self.small(x), "large": self.large(x)}
         """,
     )
-    result = cli("run", "a.py", "--target", QUICK, "--outputs", "small").result
+    result = in_process.run("a.py:Heads", outputs=["small"])
     assert (result["status"], len(result["visibility"]["unused"])) == ("pass", 3)
 
 
-def test_a_trained_backbone_is_left_alone_beside_a_new_head(cli):
+def test_a_trained_backbone_is_left_alone_beside_a_new_head():
     write(
         "a.py",
         NET,
@@ -131,9 +133,9 @@ def test_a_trained_backbone_is_left_alone_beside_a_new_head(cli):
         """,
     )
     torch.save((backbone := nn.Conv2d(3, 4, 3)).state_dict(), "backbone.pt")
-    run = cli("run", "a.py:tuned", "--target", QUICK, "--keep")
-    assert finding(run.result, "partly-conditioned")["modules"] == ["head"]
-    assert np.array_equal(weights_in(run.result)["model.body.weight"], backbone.weight.detach())
+    result = in_process.run("a.py:tuned")
+    assert finding(result, "partly-conditioned")["modules"] == ["head"]
+    assert np.array_equal(weights_in(result)["model.body.weight"], backbone.weight.detach())
 
 
 def test_a_copy_never_changes_the_instance_that_a_factory_shares(cli):
@@ -143,7 +145,7 @@ def test_a_copy_never_changes_the_instance_that_a_factory_shares(cli):
         assert not weights_in(result)["model.out.weight"].any()
 
 
-def test_weights_that_do_not_survive_conditioning_stay_and_that_is_said(cli):
+def test_weights_that_do_not_survive_conditioning_stay_and_that_is_said():
     write(
         "a.py",
         NET,
@@ -155,8 +157,8 @@ def test_weights_that_do_not_survive_conditioning_stay_and_that_is_said(cli):
             def forward(self, x): return super().forward(x) + self.variance.sqrt()
         """,
     )
-    run = cli("run", "a.py:Rooted", "--target", QUICK)
-    assert (run.status, run.result["weights"], "not-conditioned" in run.codes) == (0, "untouched", True)
+    result = in_process.run("a.py:Rooted")
+    assert (result["status"], result["weights"], "not-conditioned" in codes(result)) == ("pass", "untouched", True)
 
 
 def test_check_conditions_a_copy_of_a_live_module_and_leaves_the_module_alone():
@@ -169,11 +171,19 @@ def test_check_conditions_a_copy_of_a_live_module_and_leaves_the_module_alone():
     assert (result.status, "copy-compared" in codes(result)) == ("pass", True)
 
 
-@pytest.mark.parametrize("runner", [("unittest",), ("pytest", "-q")])
-def test_what_a_pass_did_not_check_reaches_the_test_runners_output(runner):
+def with_unittest():
+    return unittest.main("test_wordy", argv=["unittest"], exit=False).result.wasSuccessful()
+
+
+def with_pytest():
+    return pytest.main(["-q", "test_wordy.py"]) == 0
+
+
+@pytest.mark.parametrize("passes", [with_unittest, with_pytest])
+def test_what_a_pass_did_not_check_reaches_the_test_runners_output(passes, monkeypatch, capfd):
     write("a.py", ADAPTER, "class Wordy(Adapter):\n    def forward(self, x): return super().forward(x), 'a word'")
     write(
-        "test_mine.py",
+        "test_wordy.py",
         f"""
         import unittest
         from converter_tests import TestModelMeta
@@ -181,10 +191,15 @@ def test_what_a_pass_did_not_check_reaches_the_test_runners_output(runner):
             models, targets = ["a.py:Wordy"], [{QUICK!r}]
         """,
     )
-    run = python("-m", *runner, "test_mine.py", CONVERTER_TESTS_WEIGHTS="untouched")
-    assert run.status == 0
-    assert "outputs that are not tensors: 1" in run.text
-    assert "would pass: pool, out" in run.text
+    monkeypatch.setenv("CONVERTER_TESTS_WEIGHTS", "untouched")
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        assert passes()
+    finally:
+        sys.modules.pop("test_wordy", None)
+    text = "".join(capfd.readouterr())
+    assert "outputs that are not tensors: 1" in text
+    assert "would pass: pool, out" in text
 
 
 class Branch(nn.Module):

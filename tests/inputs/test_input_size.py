@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from converter_tests import targets
+from converter_tests.config.settings import load_settings
 from converter_tests.core.case import Case, ModelRef
-from converter_tests.inputs.economy import economise
+from converter_tests.inputs.input_size import InputSize, choose_input_size
 from converter_tests.run.exports import SharedExports
+from converter_tests.run.selection import make_job
 from converter_tests.sources import TORCHVISION
 from converter_tests.sources.built import Built, Hints
 
@@ -31,8 +33,8 @@ class Apply(nn.Module):
         return self.function(x)
 
 
-def economy_of(*layers, side=224):
-    return economise(CASE, Built(nn.Sequential(*layers).eval(), Hints(((1, 3, side, side),))))
+def size_for(*layers, side=224):
+    return choose_input_size(CASE, Built(nn.Sequential(*layers).eval(), Hints(((1, 3, side, side),))))
 
 
 def halving(times):
@@ -59,9 +61,9 @@ def halving(times):
     ],
 )
 def test_the_smallest_size_that_configures_each_operator_alike(layers, side):
-    economy = economy_of(*layers)
-    assert economy.shapes == ((1, 3, side, side),)
-    assert bool(economy.findings) == (side < 224)
+    size = size_for(*layers)
+    assert size.shapes == ((1, 3, side, side),)
+    assert bool(size.findings) == (side < 224)
 
 
 WINDOWS = st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.integers(1, 4))
@@ -83,7 +85,7 @@ def test_every_weight_and_every_border_pixel_counts_as_it_does_at_the_native_siz
             x = y
         return found
 
-    assert what_counts(economy_of(*layers, side=side).shapes[0][-1]) == what_counts(side)
+    assert what_counts(size_for(*layers, side=side).shapes[0][-1]) == what_counts(side)
 
 
 @pytest.mark.parametrize(
@@ -99,17 +101,17 @@ def test_every_weight_and_every_border_pixel_counts_as_it_does_at_the_native_siz
     ],
 )
 def test_a_model_that_compares_or_normalises_keeps_every_probe(last, is_plain):
-    assert economy_of(nn.Conv2d(3, 3, 3), last).is_plain == is_plain
+    assert size_for(nn.Conv2d(3, 3, 3), last).is_plain == is_plain
 
 
-def test_a_survey_leaves_nothing_in_the_model():
+def test_choosing_a_size_leaves_nothing_in_the_model():
     class Remembers(nn.Conv2d):
         def forward(self, x):
             self.seen = x
             return super().forward(x)
 
     layer = Remembers(3, 3, 1)
-    assert economy_of(layer).findings
+    assert size_for(layer).findings
     assert not hasattr(layer, "seen") and not layer.weight.is_meta
 
 
@@ -122,13 +124,19 @@ def test_the_result_says_which_size_was_compared(cli):
     assert "96x96" in run.text
 
 
-@pytest.mark.parametrize("flags", [["--keep"], ["--save-data"], ["--native-size"], ["--input", "x.npy"]])
-def test_a_file_or_an_input_that_is_wanted_keeps_the_native_size_and_every_probe(cli, flags):
-    np.save("x.npy", np.random.default_rng(0).standard_normal((1, 3, 224, 224), dtype=np.float32))
-    result = cli("run", "squeezenet1_1", "--target", QUICK, *flags).result
+def test_a_file_that_is_wanted_gets_the_native_size_and_every_probe(cli):
+    result = cli("run", "squeezenet1_1", "--target", QUICK, "--keep").result
     assert result["file_inputs"][0]["shape"] == [1, 3, 224, 224]
     assert "smaller-input" not in codes(result)
     assert len(result["probes"]) > 2
+
+
+@pytest.mark.parametrize("flags", [{}, {"save_data": True}, {"native_size": True}, {"input": ["x.npy"]}])
+def test_so_does_a_case_whose_data_or_size_is_wanted(flags):
+    np.save("x.npy", np.zeros((1, 3, 224, 224), np.float32))
+    case = make_job(load_settings(flags), CASE.model, CASE.target).case
+    size = choose_input_size(case, Built(nn.Conv2d(3, 3, 3), Hints(((1, 3, 224, 224),))))
+    assert (size == InputSize(((1, 3, 224, 224),), is_plain=False, findings=())) == bool(flags)
 
 
 def test_trained_weights_reduced_precision_and_dynamic_axes_keep_it_too():

@@ -1,0 +1,46 @@
+"""A whole case in the test's own process, for tests that are not about workers, reports or the command line."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+from conftest import QUICK
+
+from converter_tests import sources, targets
+from converter_tests.config.settings import load_settings
+from converter_tests.core.case import ModelRef
+from converter_tests.core.files import clear
+from converter_tests.core.store import to_json
+from converter_tests.run.selection import make_job
+from converter_tests.run.verifying import describe_file, verifying_job
+from converter_tests.worker import pipeline
+
+
+def run(model, target=QUICK, **settings):
+    """Convert `file.py:Name(arguments)`, and return the result as results.json holds it. Its files are kept."""
+    return _result(pipeline.test_conversion, make_job(load_settings(settings), _model(model), targets.resolve(target)))
+
+
+def verify(model, file, signature="", **settings):
+    existing, target = describe_file(str(file), "", "", "", signature, "")
+    return _result(pipeline.test_handed_file, verifying_job(load_settings(settings), _model(model), existing, target))
+
+
+def _model(text):
+    file, _, call = text.partition(":")
+    name, bracket, arguments = call.partition("(")
+    return ModelRef(text, sources.FILE, name, str(Path(file).absolute()), bracket + arguments)
+
+
+def _result(test, job):
+    clear(job.folder)
+    try:
+        with (
+            mock.patch.multiple(sys, path=list(sys.path), dont_write_bytecode=True),
+            warnings.catch_warnings(record=True),
+        ):
+            return json.loads(to_json(test(job)[0]))
+    finally:
+        sys.modules.pop(Path(job.case.model.location).stem, None)  # the next test has another file of that name
