@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from converter_tests.core.artifact import Artifact
 from converter_tests.inputs.generate import vary
 from converter_tests.inputs.probes import value_probes
-from converter_tests.inputs.sensitivity import Sensitivity
+from converter_tests.inputs.sensitivity import Sensitivity, find_sensitivities
+from converter_tests.model.flat import Flat
 from converter_tests.model.tracing import traced_lines
 from converter_tests.worker.sharing import convert_once
 
@@ -211,6 +212,21 @@ def test_a_variation_keeps_each_column_in_its_own_units(seed, afresh):
     row = torch.tensor([[35.0, 42000.0, 0.25]])
     ratio = vary((row,), seed, afresh)[0] / row
     assert ((ratio > 0.1) & (ratio < 10) & (ratio != 1)).all()
+
+
+def edges_of(function, example):
+    model = torch.nn.Module()
+    model.forward = function
+    return find_sensitivities(Flat(model, ((example,), {})), (example,))[0].edges
+
+
+def test_an_edge_behind_a_curve_is_found():
+    assert 2.5 in edges_of(lambda x: x * x > 6.25, torch.rand(4)).values
+
+
+def test_a_model_that_may_refuse_other_values_also_gets_edges_within_its_examples_range():
+    (cautious, *_) = edges_of(lambda x: (x * 4).round(), torch.linspace(0, 1, 50)).cautious_inputs
+    assert cautious.min() >= 0 and (cautious * 4 % 1 == 0.5).any()
 
 
 def test_the_report_names_the_probes_that_pytorch_does_not_take(cli):

@@ -113,9 +113,9 @@ def _other_orders(call: "_RepeatedCall", largest_tie: int, chosen: Mapping[int, 
     size = sum(array.nbytes for array in call.sample.expected)
     room = _ROTATED_BYTES // max(size, 1)
     count = min(largest_tie, _ROTATIONS, room)
-    rotations = map(ties.rotated, range(1, count))
+    rotations = map(ties.rotated, range(max(count, 1)))
     shuffles = map(ties.at_random, range(min(_SHUFFLES, room)))
-    for order in (ties.rotated(0), ties.last_first, *rotations, *shuffles):
+    for order in (*rotations, *shuffles):
         yield from call.rerun(ties.TieOrder(order, chosen), kind=RerunKind.TIE_ORDER)
 
 

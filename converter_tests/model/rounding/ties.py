@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,6 @@ from ...core.recording import Marks, Operation
 from .operators import COMPARING, ORDERING, POOLING, ROUNDING, SOFTMAXES, kind_of, some_values
 
 _NEAR = 1e-5  # relative to an operand's size: as far as rounding in a converted model moves it
-_NOISE_REACH = 16  # times the usual distance between an operand in float32 and in float64, which cancellation raises
-_FURTHEST = 100  # times `_NEAR`. An operand that moves by more has been thrown by an earlier step, and not by rounding
-# Runtimes approximate these, so that a result is inexact even where it has saturated at a round number such as 1.
-_APPROXIMATED = frozenset(("tanh", "sigmoid", "erf", "exp", "expm1", "_softmax", "gelu", "silu", "softplus", "elu"))
-_TRACE = 1e-12  # relative: it moves nothing, but float32 cannot hold it
 _SATURATING = 1e5  # from such a score on, rounding can move all the weight to another, as in an argmax
 
 
@@ -35,10 +30,6 @@ Order = Callable[[Ranks], torch.Tensor]  # a number in [0, 1) for each key. Of e
 def rotated(steps: int) -> Order:
     """Return the order by index, moved on by some steps. Over all the steps, each key of a tie takes each place."""
     return lambda ranks: (ranks.place_in_tie - steps) % ranks.tie_size / ranks.tie_size.double()
-
-
-def last_first(ranks: Ranks) -> torch.Tensor:
-    return (ranks.tie_size - 1 - ranks.place_in_tie) / ranks.tie_size.double()
 
 
 def at_random(seed: int) -> Order:
@@ -138,29 +129,19 @@ class TieOrder:
         return places.gather(-1, indices)
 
 
-def _is_step(name: str, operand: Any) -> bool:
-    """Whether an operator's result jumps as this first operand of it moves."""
-    has_floats = isinstance(operand, torch.Tensor) and operand.is_floating_point() and operand.numel() > 0
-    return has_floats and (name in ROUNDING or name in COMPARING)
-
-
 @dataclass
 class OperatorUse:
     """Watches a call, for what decides which other reruns are worth making."""
 
     names: set[str] = field(default_factory=set)
-    step_operands: list[torch.Tensor] = field(default_factory=list)  # some values of each, in the order of the calls
     saturates: bool = False  # some softmax is a step
     reads_pool_indices: bool = False  # every max pool computes them, and few models read them
     _pool_indices: Marks[bool] = field(default_factory=Marks)
 
     def __call__(self, operation: Operation) -> Any:
         name = kind_of(operation)
-        operand: Any = operation.args[0] if operation.args else None
         self.names.add(name)
-        self.saturates |= name in SOFTMAXES and bool((operand > _SATURATING).any())
-        if _is_step(name, operand):
-            self.step_operands.append(some_values(operand).clone())
+        self.saturates |= name in SOFTMAXES and bool((operation.args[0] > _SATURATING).any())
         if self._pool_indices and not operation.func.is_view and self._pool_indices.of(operation.operands):
             self.reads_pool_indices = True
         result = operation.run()
@@ -193,7 +174,6 @@ class NearTies:
         self._break_ties = break_ties
         self._saturates = use.saturates
         self._near = max(_NEAR, 2 * resolution)
-        self._in_float32 = iter(use.step_operands)
         self._generator = torch.Generator().manual_seed(draw // 2)  # a pair of draws has opposite noise
 
     def __call__(self, operation: Operation) -> Any:
@@ -202,18 +182,12 @@ class NearTies:
         if not (isinstance(operand, torch.Tensor) and operand.numel()):
             return operation.run()
         if name in SOFTMAXES and self._saturates:  # also the milder ones, whose errors the saturated one magnifies
-            moved = operand * (1 + self._near * self._noise(operand) * _inexact(operand))
-            operation = replace(operation, args=(moved, *rest))
-        if name in _APPROXIMATED and operand.dtype is torch.float64:
-            factors = 1 - _TRACE * (operand != 0).double()
-            return operation.run().mul_(factors)
-        reach = self._step_reach(operand) if _is_step(name, operand) else None
-        if name in ROUNDING and reach is not None:
-            moved = operand + reach * self._directions(operand) * _inexact(operand)
+            return operation.run((operand * (1 + self._near * self._noise(operand) * _inexact(operand)), *rest))
+        if name in ROUNDING and operand.is_floating_point():
+            moved = operand + self._reach(operand) * self._directions(operand) * _inexact(operand)
             return operation.run((operand.copy_(moved) if operation.is_in_place else moved, *rest))
         if name in COMPARING and not (operation.is_in_place or operand.is_complex()):
-            reach = self._reach(operand.double()) if reach is None else reach
-            return self._compare(operation.run(), operand, torch.as_tensor(rest[0], dtype=torch.float64), reach)
+            return self._compare(operation.run(), operand.double(), torch.as_tensor(rest[0], dtype=torch.float64))
         if name == "nms":
             return operation.run((operand, self._jittered(operation.args[1], keep_ties=False), *rest[1:]))
         if name in ORDERING or (name in POOLING and self._pool_indices):
@@ -226,18 +200,6 @@ class NearTies:
         some = some[(some > 0) & (some < 1e8)]  # neither padding nor a mask
         return self._near * (size + (some.median() if some.numel() else 1e-30))
 
-    def _step_reach(self, operand: torch.Tensor) -> torch.Tensor:
-        """Return how far rounding may move each value, with what it was seen to do to this very operand."""
-        reach = self._reach(operand)
-        exact = some_values(operand)
-        rounded = next(self._in_float32, None)
-        if rounded is None or rounded.shape != exact.shape:
-            return reach
-        apart = (rounded - exact).abs()[_inexact(exact)].nan_to_num(0, 0, 0)
-        if not apart.numel():
-            return reach
-        return torch.maximum(reach, (_FURTHEST * reach).clamp(max=_NOISE_REACH * float(apart.median())))
-
     def _directions(self, like: torch.Tensor) -> torch.Tensor:
         noise = self._noise(like).sign() if self._draw > 1 else torch.ones(())
         return -noise if self._draw == 1 else noise
@@ -246,13 +208,10 @@ class NearTies:
         noise = 2 * torch.rand(like.shape, generator=self._generator, dtype=torch.float64) - 1
         return -noise if self._draw % 2 else noise
 
-    def _compare(
-        self, result: torch.Tensor, left: torch.Tensor, right: torch.Tensor, reach: torch.Tensor
-    ) -> torch.Tensor:
+    def _compare(self, result: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         if not result.numel():
             return result
-        left = left.double()
-        near = ((left - right).abs() <= reach) & (left != right)
+        near = ((left - right).abs() <= self._reach(left)) & (left != right)
         # A threshold such as 0.3 is inexact too, but is the same number wherever it is compared.
         near &= _inexact(left) | _inexact(right) if right.ndim else _inexact(left)
         return torch.where(near, self._directions(result) > 0, result)
