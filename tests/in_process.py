@@ -20,12 +20,12 @@ from converter_tests.worker import pipeline
 
 def run(model, target=QUICK, **settings):
     """Convert `file.py:Name(arguments)`, and return the result as results.json holds it. Its files are kept."""
-    return _result(pipeline.test_conversion, make_job(load_settings(settings), _model(model), targets.resolve(target)))
+    return _result(make_job(load_settings(settings), _model(model), targets.resolve(target)))
 
 
 def verify(model, file, signature="", **settings):
     existing, target = describe_file(str(file), "", "", "", signature, "")
-    return _result(pipeline.test_handed_file, verifying_job(load_settings(settings), _model(model), existing, target))
+    return _result(verifying_job(load_settings(settings), _model(model), existing, target))
 
 
 def _model(text):
@@ -34,13 +34,13 @@ def _model(text):
     return ModelRef(text, sources.FILE, name, str(Path(file).absolute()), bracket + arguments)
 
 
-def _result(test, job):
+def _result(job):
     clear(job.folder)
     try:
         with (
             mock.patch.multiple(sys, path=list(sys.path), dont_write_bytecode=True),
             warnings.catch_warnings(record=True),
         ):
-            return json.loads(to_json(test(job)[0]))
+            return json.loads(to_json(pipeline.run_case(job)))
     finally:
         sys.modules.pop(Path(job.case.model.location).stem, None)  # the next test has another file of that name

@@ -16,7 +16,7 @@ from ..core.job import Job
 from ..core.result import Result, Stage, Status, Support, not_compared, with_failure
 from ..core.verdict import with_findings
 from ..sources.ops import opinfo, sampling
-from ..sources.ops.calls import Call
+from ..sources.ops.calls import OperatorCall
 from ..worker import process
 from . import packs
 from .sandbox import Death, Sandbox
@@ -61,7 +61,7 @@ def _choose(job: Job) -> tuple[dict[int, str], dict[int, object], Counter[str]]:
     return {number: str(call) for number, call in calls.items()}, _kinds(calls), left_out
 
 
-def _kinds(calls: Mapping[int, Call]) -> dict[int, object]:
+def _kinds(calls: Mapping[int, OperatorCall]) -> dict[int, object]:
     return {number: (str(call.inputs[0].dtype), any(call.constant)) for number, call in calls.items()}
 
 

@@ -18,7 +18,7 @@ from ..core.sample import Sample, SampleKind
 from ..model.flat import Flat
 from ..model.subject import Subject
 from ..sources.ops import sampling
-from ..sources.ops.calls import Call, OneCall
+from ..sources.ops.calls import OneCall, OperatorCall
 from ..worker.converted import Converted
 from ..worker.pipeline import run_case
 from ..worker.stages import Stages
@@ -26,7 +26,7 @@ from ..worker.toolchain import toolchain_for
 
 
 class Pack(nn.Module):
-    def __init__(self, calls: Mapping[int, Call]) -> None:
+    def __init__(self, calls: Mapping[int, OperatorCall]) -> None:
         super().__init__()
         self.calls = nn.ModuleDict({f"sample_{number}": OneCall(call) for number, call in calls.items()})
         self._counts = [len(call.inputs) for call in calls.values()]

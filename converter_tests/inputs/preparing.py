@@ -16,8 +16,8 @@ from ..model.fingerprint import digest_of, weights_of
 from ..model.loading import load_model
 from ..sources.built import Built
 from .conditioning_batch import condition_if_sound, condition_on_generated, materialise
-from .economy import economise
 from .feed import Feed, make_feed
+from .input_size import choose_input_size
 from .samples import choose_style
 
 CONDITIONED = FindingKind(
@@ -64,8 +64,8 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
     """`reserve` is told the size of the weights before any heavy work, and may wait for the memory."""
     built = load_model(case)
     model = built.module
-    economy = economise(case, built)
-    feed = make_feed(model, replace(built.hints, shapes=economy.shapes), case.recipe)
+    size = choose_input_size(case, built)
+    feed = make_feed(model, replace(built.hints, shapes=size.shapes), case.recipe)
     materialise(feed)
     reserve(sum(parameter.nbytes for parameter in model.parameters()))
     if not case.procedure.converts and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
@@ -79,9 +79,9 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
         _rule(case, built),
         case.weights,
         source=built.source,
-        is_plain=economy.is_plain,
+        is_plain=size.is_plain,
         is_initial=(case.self_contained and not case.recipe.checkpoint) or untrained.is_as_initialised(model),
-        findings=(*built.findings, *economy.findings),
+        findings=(*built.findings, *size.findings),
     )
     if case.weights is Weights.AUTO:
         return _conditioned_if_untrained(case, prepared)

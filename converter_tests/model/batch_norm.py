@@ -6,15 +6,14 @@ tell what they show. The model is stopped there, so a call costs about one convo
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..core.recording import Operation, StopRecording, intercept
 from .flat import Flat, Tensors
-from .rounding.operators import arguments_of, name_of
 
 _WEIGHTED = ("convolution", "_convolution", "addmm", "mm", "bmm")
 _DEEPEST = 3  # weighted layers before a batch norm that still counts as seeing the inputs
@@ -33,33 +32,28 @@ class Shift:
         return math.hypot(self.offset, math.log(self.spread))
 
 
-class _Stop(Exception):
-    pass
+def _first_norm(flat: Flat, call: Tensors) -> Mapping[str, Any]:
+    """Return the batch norm's arguments, or none if the call does not get there.
 
+    Operators show a batch norm in a saved program too, which has no modules to hook.
+    """
+    arguments: dict[str, Any] = {}
+    layers = 0
 
-class _FirstNorm(TorchDispatchMode):
-    """Operators show a batch norm in a saved program too, which has no modules to hook."""
+    def handle(operation: Operation) -> Any:
+        nonlocal layers
+        layers += operation.name in _WEIGHTED
+        if layers > _DEEPEST:
+            raise StopRecording
+        if "batch_norm" in operation.name:
+            arguments.update(operation.arguments)
+            raise StopRecording
+        return operation.run()
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.arguments: Mapping[str, Any] = {}
-        self._layers = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self._layers += name_of(func) in _WEIGHTED
-        if self._layers > _DEEPEST:
-            raise _Stop
-        if "batch_norm" in name_of(func):
-            self.arguments = arguments_of(func, args, kwargs or {})
-            raise _Stop
-        return func(*args, **(kwargs or {}))
-
-    def reach(self, flat: Flat, call: Tensors) -> Mapping[str, Any]:
-        """Return the batch norm's arguments, or none if the call does not get there."""
-        # TorchScript gives _Stop another type, and a model may refuse values that are only being tried.
-        with contextlib.suppress(Exception):
-            flat.call(call, mode=lambda: self)
-        return self.arguments
+    # TorchScript gives StopRecording another type, and a model may refuse values that are only being tried.
+    with contextlib.suppress(StopRecording, Exception):
+        flat.call(call, mode=lambda: intercept(handle))
+    return arguments
 
 
 def measure_shift(flat: Flat, calls: Iterable[Tensors]) -> Shift | None:
@@ -67,7 +61,7 @@ def measure_shift(flat: Flat, calls: Iterable[Tensors]) -> Shift | None:
     means, variances, count = [], [], 0
     with flat.called():
         for call in calls:
-            norm = _FirstNorm().reach(flat, call)
+            norm = _first_norm(flat, call)
             if not _has_learned(flat, norm):
                 return None
             values = norm["input"].transpose(0, 1).flatten(1).float()

@@ -4,17 +4,15 @@ litert-torch leaves out each container that is not itself called, so ``boxes.0``
 An operator that writes an output has only that output's name.
 """
 
-import contextlib
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core.recording import ModuleCall, record_modules, submodules, tensors_of
 from ..core.trace import Operator
 
 _OUTPUT = re.compile(r"serving_default_output_(\d+)_output")
@@ -27,24 +25,20 @@ class _Calls:
         self.turns_of: dict[str, list[int]] = defaultdict(list)  # by its full name and by its short one
         self._running: list[str] = []
         self._makers = WeakIdKeyDictionary()
-        with contextlib.ExitStack() as hooks, torch.no_grad(), flat.called():
-            for name, module in flat.model.named_modules():
-                if name and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(self._enter, name)))
-                    hooks.enter_context(module.register_forward_hook(self._leave))
+        with record_modules(submodules(flat.model), self._enter, self._leave), torch.no_grad(), flat.called():
             outputs = flat(*(tensor.clone() for tensor in example))
         self.makers_of_outputs: list[str] = [self._makers.get(output, "") for output in outputs]
 
-    def _enter(self, name: str, *_: object) -> None:
-        self._running.append(name)
+    def _enter(self, call: ModuleCall) -> None:
+        self._running.append(call.name)
         self._note_turn()
 
-    def _leave(self, module: object, arguments: object, result: object) -> None:
-        name = self._running.pop()
-        given = pytree.tree_leaves(arguments)
-        for tensor in pytree.tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not any(tensor is one for one in given):
-                self._makers.setdefault(tensor, name)
+    def _leave(self, call: ModuleCall, result: object) -> None:
+        self._running.pop()
+        given = set(map(id, tensors_of(call.args)))
+        for tensor in tensors_of(result):
+            if id(tensor) not in given:
+                self._makers.setdefault(tensor, call.name)
         self._note_turn()
 
     def _note_turn(self) -> None:

@@ -10,7 +10,7 @@ from conftest import QUICK, stored, write
 from converter_tests import TestModelMeta
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import SAMPLE_FLOOR, Rule
-from converter_tests.sources.ops.calls import Call, LeftOut, OneCall, real_call, require_answer
+from converter_tests.sources.ops.calls import LeftOut, OneCall, OperatorCall, real_call, require_answer
 
 # A converter that gets alpha wrong, refuses integers and crashes on booleans. It runs the model itself.
 PICKY = """
@@ -147,7 +147,7 @@ def test_a_sample_without_one_right_answer_is_left_out():
         with pytest.raises(LeftOut, match=words):
             require_answer(function, ((x,), {}), [False])
     function, arguments = real_call(lambda a, b: torch.sub(b, a), ((x, 2 * x), {}))
-    assert OneCall(Call(function, arguments, (False, True)))(x)[0].tolist() == [0, 0]
+    assert OneCall(OperatorCall(function, arguments, (False, True)))(x)[0].tolist() == [0, 0]
 
 
 def test_a_lone_tiny_value_is_not_held_to_its_own_scale():
@@ -159,5 +159,5 @@ def test_a_lone_tiny_value_is_not_held_to_its_own_scale():
 
 
 def test_a_line_shows_a_nan_that_its_sample_holds():
-    call = Call(torch.argmax, ((torch.tensor([1.0, torch.nan, 3.0]),), {}), (False,))
+    call = OperatorCall(torch.argmax, ((torch.tensor([1.0, torch.nan, 3.0]),), {}), (False,))
     assert str(call) == "torch.argmax(torch.tensor([1.0, float('nan'), 3.0]))"

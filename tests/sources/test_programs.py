@@ -35,7 +35,7 @@ def test_torchscript_as_a_file_and_alive(cli, programs):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_program_in_training_mode_gets_a_note(training):
     program = torch.export.export(nn.BatchNorm1d(3).train(training), (torch.randn(4, 3),))
-    assert len(training_findings(program.module())) == training
+    assert [note.code for note in training_findings(program.module())] == ["exported-in-training"] * training
 
 
 def test_weights_or_half_a_file_given_as_a_model(cli, programs):

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...compare import class_scores, metrics, rows
-from ...compare.blindness import is_blind
 from ...compare.output import Defect, compare_output, with_plots
-from ...compare.strict import Outputs
+from ...compare.strict import Outputs, is_blind
 from ...compare.tolerance import Rule
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.result import OutputResult

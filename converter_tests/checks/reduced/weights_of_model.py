@@ -22,7 +22,7 @@ from ...model.flat import Mode, to_numpy
 from ...model.subject import Subject
 from ..evidence import Evidence
 from .stored_weights import WeightReader
-from .weight_layers import PATTERN, Clipping, Layer, Watcher, layers_of, scaled
+from .weight_layers import PATTERN, WeightedLayer, clipping, record_layers, scaled
 
 _ROWS = 16  # enough to tell one layer from another
 _SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
@@ -57,7 +57,7 @@ UNDECIDED = FindingKind(
 class _Suspect:
     size: float  # of the difference, against the weights
     factors: np.ndarray
-    layer: Layer
+    layer: WeightedLayer
 
     @property
     def times(self) -> str:
@@ -83,11 +83,9 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     model = subject.model.get()
-    layers = layers_of(model.model)
-    watcher = Watcher(layers)
-    model.evaluate(subject.samples[0].inputs, mode=lambda: watcher)
+    layers, multipliers = record_layers(model, subject.samples[0].inputs)
     stored = WeightReader(evidence)
-    suspects, unmatched = _match(stored, [*layers, *watcher.with_norms_folded()])
+    suspects, unmatched = _match(stored, layers)
     yield from stored.unread()
     if unmatched:
         yield UNMATCHED(count=len(unmatched), total=stored.count, layers=unmatched)
@@ -107,7 +105,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
             yield RESCALED(name, times=suspect.times)
         elif _is_folded(shares):
             continue
-        elif is_alone and suspect.is_unlike(watcher.multipliers):
+        elif is_alone and suspect.is_unlike(multipliers):
             yield RESCALED_BY_CHANNEL(name, times=suspect.times)
         else:
             undecided.append(name)
@@ -131,7 +129,7 @@ def _is_folded(shares: Iterable[tuple[float, float]]) -> bool:
     return all(1 - share > _CERTAIN * error for share, error in shares)
 
 
-def _match(stored: Iterable[StoredWeights], layers: Sequence[Layer]) -> tuple[list[_Suspect], list[str]]:
+def _match(stored: Iterable[StoredWeights], layers: Sequence[WeightedLayer]) -> tuple[list[_Suspect], list[str]]:
     """Return the layers that differ by a factor, worst first, and the file's modules that are like none."""
     by_shape = defaultdict(list)
     for layer in layers:
@@ -152,7 +150,7 @@ def _lengths(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
 
 
-def _is_same(weights: StoredWeights, layer: Layer) -> bool:
+def _is_same(weights: StoredWeights, layer: WeightedLayer) -> bool:
     """Up to rounding, a factor for each row, and the order within a row, which depends on the layout."""
     held, own = (np.sort(np.abs(rows), axis=1) for rows in (weights.rows[:_ROWS], layer.rows(_ROWS)))
     factors = np.einsum("ij,ij->i", held, own) / np.maximum(np.square(_lengths(own)), 1e-60)
@@ -160,7 +158,7 @@ def _is_same(weights: StoredWeights, layer: Layer) -> bool:
     return bool((np.abs(held - factors[:, None] * own).max(axis=1) <= allowed).all())
 
 
-def _unexplained(weights: StoredWeights, layer: Layer) -> _Suspect:
+def _unexplained(weights: StoredWeights, layer: WeightedLayer) -> _Suspect:
     """How far the file's rows are from the length and the sign that they should have. Its size is 0 if they have it."""
     rows = layer.rows()
     held = _lengths(weights.rows)
@@ -232,9 +230,9 @@ def _shares(group: Sequence[_Suspect], subject: Subject, actual: Batch) -> Itera
     layer = group[0].layer
     ways: list[tuple[bool, Mode]] = [(False, contextlib.nullcontext)]
     if layer.last and len(group) == 1:
-        ways += [(True, contextlib.nullcontext), (True, lambda: Clipping(layer))]
+        ways += [(True, contextlib.nullcontext), (True, lambda: clipping(layer))]
     for with_bias, mode in ways:
-        # Clipping has a little effect of its own, which is not the factors'.
+        # clipping has a little effect of its own, which is not the factors'.
         before = expected if mode is contextlib.nullcontext else model.evaluate_each(calls, mode)
         with contextlib.ExitStack() as changes:
             for one in group:

@@ -9,8 +9,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ...core.artifact import Artifact
 from ...core.errors import CaseError
 from ...core.job import Job
+from ...core.recording import is_model_code, source_line
 from ...core.result import Culprit, Result, Stage
-from ...model.source_lines import is_model_code, source_line
 from ...model.subject import Subject
 from ...worker import process
 from ...worker.converted import Converted

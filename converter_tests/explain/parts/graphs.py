@@ -11,8 +11,8 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind
 
 from ...core.errors import CaseError
+from ...core.recording import is_model_code, source_line
 from ...model.flat import Flat, Tensors, tensors_in
-from ...model.source_lines import is_model_code, source_line
 
 
 class Exported:

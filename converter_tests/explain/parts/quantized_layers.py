@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from ...checks.evidence import Evidence
+from ...core.recording import is_model_code, source_line
 from ...core.trace import Operator, Trace
-from ...model.source_lines import is_model_code, source_line
 from ...model.subject import Subject
 from ...targets.layer_names import OWN, layers_of
 from ...targets.protocols import FileGraph
