@@ -1,13 +1,12 @@
 """What quantization did to each layer of a file."""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
 from ..core.result import LayerNoise
-from ..core.trace import Grid, Operator, StoredWeights, Trace, Twins
+from ..core.trace import Grid, LayerPair, Operator, Trace, reachable
 from . import metrics
 
 # Operators that can put a mask among other values, in TFLite's words and in ONNX's.
@@ -15,7 +14,7 @@ _MASKING = {"ADD", "SUB", "SELECT", "SELECT_V2", "PADV2", "Add", "Sub", "Where",
 _VARIED = 8  # distinct values, which a mask does not have
 
 
-def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
+def layer_noise(pairs: Iterable[LayerPair]) -> list[LayerNoise]:
     """The layers, noisiest first. One that comes several times, once for each input, is judged on them all."""
     powers: dict[Operator, np.ndarray] = {}
     for pair in pairs:
@@ -33,33 +32,6 @@ def layer_noise(pairs: Iterable[Twins]) -> list[LayerNoise]:
         for one, row in powers.items()
     ]
     return sorted(layers, key=lambda layer: layer.snr_db)
-
-
-def unrounded_weights(
-    floats: Iterable[StoredWeights], quantized: Iterable[StoredWeights]
-) -> list[tuple[Operator, float]]:
-    """Return each layer whose weights are not the float file's, rounded, with their distance in steps.
-
-    Quantizers rename and reorder operators, so a layer's twin is the one of its shape whose weights are most alike.
-    """
-    by_shape = defaultdict(list)
-    found = []
-    for weights in floats:
-        by_shape[weights.rows.shape].append(weights)
-
-    def steps(one: StoredWeights, twin: StoredWeights, rows: slice = slice(None)) -> float:
-        apart = np.abs(twin.rows[rows] - one.rows[rows]).max(axis=1)
-        return float((apart / np.maximum(one.step[rows], 1e-30)).max())
-
-    for one in quantized:
-        some_rows = slice(None, None, len(one.rows) // 16 + 1)
-        alike = [
-            twin for twin in by_shape[one.rows.shape] if metrics.cosine(twin.rows[some_rows], one.rows[some_rows]) > 0.5
-        ]
-        twin = min(alike, key=lambda twin: steps(one, twin, some_rows), default=None)
-        if twin and steps(one, twin) > 1:  # rounding leaves each within half a step
-            found.append((twin.operator, steps(one, twin)))
-    return found
 
 
 def flattened_layers(trace: Trace) -> dict[Operator, Grid]:
@@ -82,15 +54,15 @@ def flattened_layers(trace: Trace) -> dict[Operator, Grid]:
 
 def _carries_signal(key: Hashable, step: float, trace: Trace, makers: Mapping[Hashable, Operator]) -> bool:
     """Whether a tensor is varied, or would be if a quantizer had not given it this scale of a later operator's."""
-    waiting = [key]
-    for one in waiting:
-        if one in trace.constants or one not in trace.values:
-            continue
-        if _is_varied(trace.values[one]):
-            return True
-        if one in makers and one in trace.grids and math.isclose(trace.grids[one].step, step, rel_tol=1e-3):
-            waiting += set(makers[one].inputs).difference(waiting)
-    return False
+
+    def is_activation(one: Hashable) -> bool:
+        return one in trace.values and one not in trace.constants
+
+    def sources(one: Hashable) -> Iterable[Hashable]:
+        has_that_scale = one in trace.grids and math.isclose(trace.grids[one].step, step, rel_tol=1e-3)
+        return makers[one].inputs if is_activation(one) and has_that_scale and one in makers else ()
+
+    return any(_is_varied(trace.values[one]) for one in reachable([key], sources) if is_activation(one))
 
 
 def _is_varied(values: np.ndarray) -> bool:

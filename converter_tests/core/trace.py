@@ -1,8 +1,10 @@
-"""The inside of a converted file, in the same terms for every format."""
+"""What checks learn of a converted file's inside, in the same terms for every format."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from .artifact import TensorInfo
 
 OWN_FORWARD = "(the model's own forward)"
 HeldInputs = Mapping[str, np.ndarray]  # one call's inputs, as the file takes them
+_Node = TypeVar("_Node", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,30 @@ def with_scales(tensors: Sequence[TensorInfo], grids: Mapping[str, Grid]) -> tup
     return tuple(scaled(one, grids[one.name]) if one.name in grids and "int" in one.dtype else one for one in tensors)
 
 
+class Role(Enum):
+    """What an operator does to values."""
+
+    COMPUTE = auto()
+    SELECT = auto()  # it picks among them, as max pooling does, and so rounds none
+    MOVE = auto()
+    CAST = auto()
+    QUANTIZE = auto()  # a cast to or from integers that stand for real numbers
+    CALL = auto()  # it runs a body, which may read more than the operator's inputs
+
+
 @dataclass(frozen=True)
 class Operator:
     module: str  # its PyTorch name, where the file tells
     op: str  # as the format calls it
     inputs: tuple[Hashable, ...] = ()  # the keys of its tensors
     outputs: tuple[Hashable, ...] = ()
-    only_moves: bool = False  # it moves or casts values, and computes none
+    role: Role = Role.COMPUTE
+    in_float: bool = False  # a quantizer could have reduced it, and has left it in float32
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether it moves or casts values, and computes none."""
+        return self.role in (Role.MOVE, Role.CAST, Role.QUANTIZE)
 
     def __str__(self) -> str:
         return f"{self.module} ({self.op})"
@@ -65,9 +85,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Watch:
-    """What to trace."""
-
+class TraceRequest:
     feeds: Sequence[HeldInputs]  # consecutive calls
     threads: int = 1
     narrow: bool = False  # in the arithmetic that the options choose, rather than in float32
@@ -75,7 +93,7 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Twins:
+class LayerPair:
     """What a layer of a quantized file computed, and what the float file's computes from the same input."""
 
     operator: Operator
@@ -93,26 +111,9 @@ class StoredWeights:
     step: np.ndarray  # between two values that the file can hold, for each row
     sources: Set[Hashable] = frozenset()  # the keys of the stored tensors that belong to this layer
 
-    @classmethod
-    def along(
-        cls, axis: int, operator: Operator, values: np.ndarray, steps: np.ndarray | None, sources: Set[Hashable]
-    ) -> "StoredWeights":
-        """`steps` broadcasts against `values`. Floats have none: theirs is that of each row's largest value."""
-        rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-        if steps is None:
-            step = np.spacing(np.maximum(rows.max(axis=1), -rows.min(axis=1)))
-        else:
-            step = np.moveaxis(np.broadcast_to(steps, values.shape), axis, 0).max(axis=tuple(range(1, values.ndim)))
-        return cls(operator, rows.astype(np.float32, copy=False), step.astype(np.float32), sources)
-
-
-@dataclass(frozen=True)
-class ReducedConstant:
-    """A tensor that a file stores with less precision than float32."""
-
-    key: Hashable
-    name: str
-    size: int  # in values
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,12 @@ class Roundings:
     grids: int  # the number of different grids on which it rounds results
 
 
-def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:
-    """Split each byte of the last axis into values of so many bits, lowest first. They are signed if `packed` is."""
-    parts = [(packed << (8 - bits - shift)) >> (8 - bits) for shift in range(0, 8, bits)]
-    return np.stack(parts, axis=-1).reshape(*packed.shape[:-1], -1)
+def reachable(starts: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> Iterator[_Node]:
+    """Yield the starts, and all that repeated steps lead to, nearest first. A step is taken only when it is needed."""
+    waiting = list(dict.fromkeys(starts))
+    seen = set(waiting)
+    for node in waiting:
+        yield node
+        new = [one for one in dict.fromkeys(step(node)) if one not in seen]
+        seen.update(new)
+        waiting += new

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
         tvm_relax,
         user,
     )
-    from .formats import executorch, onnx, onnx_inspector, tflite, tflite_inspector
-    from .runtimes import executorch_program, onnx_runtime, tensorrt_engine, tvm_machine
+    from .formats import executorch_graph, onnx_graph, tflite_graph
+    from .runtimes import executorch_program, onnx_runtime, onnx_tracer, tensorrt_engine, tflite_tracer, tvm_machine
     from .runtimes import tflite as tflite_runtime
     from .runtimes import user as user_runtime
 
     EXPORTERS: list[protocols.Exporter] = [executorch_export, litert_torch, tinynn, torch_onnx, user]
     COMPILERS: list[protocols.Compiler] = [onnx2tf, tensorrt_builder, tvm_relax]
     QUANTIZERS: list[protocols.Quantizer] = [ai_edge_quantizer, onnx_quantizer, tinynn]
-    CHECKERS: list[protocols.Checker] = [onnx, tflite, torch_onnx, tvm_relax]
-    INSPECTORS: list[protocols.Inspector] = [executorch]
-    TRACERS: list[protocols.Tracer] = [onnx_inspector, tflite_inspector]
+    CHECKERS: list[protocols.Checker] = [onnx_graph, tflite_graph, torch_onnx, tvm_relax]
+    INSPECTORS: list[protocols.Inspector] = [executorch_graph, onnx_graph, tflite_graph]
+    TRACERS: list[protocols.Tracer] = [onnx_tracer, tflite_tracer]
     RUNTIMES: list[protocols.FileOpener] = [
         executorch_program,
         onnx_runtime,

@@ -18,7 +18,7 @@ from .interface import Options
 
 
 @dataclass(frozen=True)
-class Option:
+class TargetOption:
     default: Any
     help: str
     choices: tuple[Any, ...] = ()
@@ -26,9 +26,9 @@ class Option:
     per_tensor: bool = False  # it also takes a list of NAME:CHOICE, with a bare choice for the other tensors
 
 
-def choice(help: str, *values: Any) -> Option:
+def choice(help: str, *values: Any) -> TargetOption:
     """An option whose default is the first of its values."""
-    return Option(values[0], help, values)
+    return TargetOption(values[0], help, values)
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Tool:
     module: str  # its name in ``converters`` or ``runtimes``
     # They must be installed, and reports give their versions. When their files change, earlier passes run again.
     packages: tuple[str, ...] = ()
-    options: Mapping[str, Option] = field(default_factory=dict)
+    options: Mapping[str, TargetOption] = field(default_factory=dict)
     preload: tuple[str, ...] | None = None  # imported once, before workers fork. By default, the packages
-    obstacle: Callable[[], str] | None = None  # why it cannot be used here. It replaces the search for the packages
+    why_missing: Callable[[], str] | None = None  # why it cannot be used here. It replaces the search for the packages
     files: Callable[[], list[Path]] = list  # those of a program that it runs, which count as its packages' do
 
 
@@ -66,9 +66,8 @@ class Runtime(Tool):
 
     extra: str = ""  # the one that installs all that its flows need
     suffix: str = ""  # of the files that it opens as they are. It is the runtime of `verify` for those
-    checker: str = ""  # a module in ``formats`` that is a `Checker`
     inspector: str = ""  # a module in ``formats`` that is an `Inspector`
-    shows_layers: bool = False  # that module is a `Tracer` too
+    tracer: str = ""  # a module in ``runtimes`` that is a `Tracer`
     plain: Options | None = None  # the options that turn its optimisations off, so that `explain` can place the blame
     plain_words: str = ""  # they complete "the same file is right ..."
     late_imports: Callable[[Options], tuple[str, ...]] = lambda options: ()  # large, and not needed before a file loads
@@ -77,6 +76,10 @@ class Runtime(Tool):
     # Where the options or the file choose float16 or a GPU, those of the run that it is checked against.
     baseline: Callable[[Options, Precision], Options] = lambda options, precision: {}
     lacks: Callable[[Options], str] = lambda options: ""  # what these options need that the machine does not have
+
+    @property
+    def shows_layers(self) -> bool:
+        return bool(self.tracer)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Flow:
         return *self.converters, self.runtime, *filter(None, [self.quantizer])
 
     @property
-    def options(self) -> dict[str, Option]:
+    def options(self) -> dict[str, TargetOption]:
         return {key: option for tool in self.tools for key, option in tool.options.items()}
 
     @property
@@ -108,10 +111,10 @@ class Flow:
 
     def missing(self, options: Options | None = None) -> str:
         """Why the target cannot be used here, or nothing."""
-        packages = dict.fromkeys(package for tool in self.tools if not tool.obstacle for package in tool.packages)
-        obstacles = [tool.obstacle() for tool in self.tools if tool.obstacle]
-        obstacles.append(self.runtime.lacks(self.with_defaults(options or {})))
-        return "; ".join(filter(None, [*obstacles, missing_extra(self.runtime.extra, *packages)]))
+        packages = dict.fromkeys(package for tool in self.tools if not tool.why_missing for package in tool.packages)
+        reasons = [tool.why_missing() for tool in self.tools if tool.why_missing]
+        reasons.append(self.runtime.lacks(self.with_defaults(options or {})))
+        return "; ".join(filter(None, [*reasons, missing_extra(self.runtime.extra, *packages)]))
 
     def with_defaults(self, options: Options) -> dict[str, Any]:
         return {**{key: option.default for key, option in self.options.items()}, **options}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from ..core.artifact import Artifact, Precision
-from ..core.trace import Grid, ReducedConstant, Roundings, StoredWeights, Trace, Twins, Watch
+from ..core.artifact import Artifact
+from ..core.trace import LayerPair, Trace, TraceRequest
+from .graph import Graph
 from .interface import Model, OpenFile, Options, Workspace
 
 
@@ -32,7 +33,7 @@ class Quantizer(Protocol):
 
 @runtime_checkable
 class Checker(Protocol):
-    """A format is one. A converter may be one too."""
+    """An inspector may be one, and so may a converter."""
 
     def check(self, artifact: Artifact, options: Options, /) -> None:
         """Raise if the file is malformed, or is not what the options asked for."""
@@ -52,50 +53,23 @@ class FileOpener(Protocol):
     def open_file(self, artifact: Artifact, options: Options, threads: int, /) -> AbstractContextManager[OpenFile]: ...
 
 
-class FileGraph(Protocol):
-    """What a file's graph says about its precision."""
-
-    @property
-    def precision(self) -> Precision:
-        """Whose budget applies."""
-
-    @property
-    def label(self) -> str:
-        """The precision, or a finer word for it."""
-
-    def stored_shape(self, key: Any, /) -> tuple[int, ...]:
-        """Return the shape of a stored tensor, or nothing for any other."""
-
-    def float_ops(self) -> tuple[str, ...]:
-        """Return the kinds of operator that are left in float, each with its count."""
-
-    def ranges(self, side: str, /) -> Mapping[str, Grid]:
-        """Return what each of the "inputs" or the "outputs" can represent, by name."""
-
-    def activation_grids(self) -> Sequence[Grid]:
-        """Return what each quantized result of an operator can represent."""
-
-    def reduced_constants(self) -> Iterable[ReducedConstant]:
-        """Return all that it stores with less precision than float32."""
-
-    def roundings(self) -> Roundings | None:
-        """Return all the precision that it loses, or None if it stores quantized weights or computes in less."""
-
-
 class Inspector(Protocol):
-    """Looks inside the files of one format. A format needs one only if its files can have reduced precision."""
+    """A format's reader. A format needs one only if its files can have reduced precision."""
 
-    def read_graph(self, path: Path, signature: str, /) -> FileGraph: ...
-
-    def stored_weights(self, graph: Any, /) -> Iterator[StoredWeights]:
-        """Yield each layer's weights. A reduced constant that belongs to none is reported as not checked."""
+    def read_graph(self, path: Path, signature: str, /) -> Graph:
+        """Return what the file runs for that signature. An empty one stands for the file's first or only one."""
 
 
-class Tracer(Inspector, Protocol):
-    """An inspector whose runtime shows what each operator computes."""
+class Tracer(Protocol):
+    """Runs a file so that it shows what each operator computes. `graph` is that of `artifact`."""
 
-    def traces(self, graph: Any, artifact: Artifact, options: Options, watch: Watch, /) -> Iterator[Trace]:
-        """Yield a trace for each call that `watch` lists. `graph` is what `read_graph` returned."""
+    def traces(self, graph: Graph, artifact: Artifact, options: Options, request: TraceRequest, /) -> Iterator[Trace]:
+        """Yield a trace for each call that the request lists."""
 
-    def twins(self, graph: Any, artifact: Artifact, options: Options, watch: Watch, /) -> Iterator[Twins]:
-        """Yield each layer beside its float twin, for each of those calls."""
+    def layer_pairs(
+        self, graph: Graph, artifact: Artifact, options: Options, request: TraceRequest, /
+    ) -> Iterator[LayerPair]:
+        """For each of those calls, yield each layer's result beside the float file's from the same input.
+
+        Noise from earlier layers is then on both sides, and what remains is the layer's own.
+        """

@@ -4,15 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.artifact import NCHW, NHWC, Precision
-from . import kernels, onnx2tf_program, rules
-from .flow import Converter, Flow, Option, Runtime, Takes, choice
+from . import onnx2tf_program, rules
+from .flow import Converter, Flow, Runtime, Takes, TargetOption, choice
 
-_LAYOUT = {"layout": Option(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)}
-_DYNAMIC = {"dynamic": Option((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
+_LAYOUT = {
+    "layout": TargetOption(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)
+}
+_DYNAMIC = {"dynamic": TargetOption((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
 _PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
 _TUNING = {
     "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),
-    "keep_float": Option((), "layers that stay in float, by their PyTorch names: [head,forward]", kind=tuple),
+    "keep_float": TargetOption((), "layers that stay in float, by their PyTorch names: [head,forward]", kind=tuple),
 }
 _QUANTIZING = {**_PRECISION, "io": choice("the type of an int8 file's inputs and outputs", "float", "int", "uint8")}
 
@@ -25,7 +27,7 @@ _LITERT_TORCH = Converter(
         "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True),
     },
     preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
-    obstacle=rules.why_no_litert_torch,
+    why_missing=rules.why_no_litert_torch,
     takes=lambda options: Takes.EXPORTABLE,
 )
 _AI_EDGE_QUANTIZER = Converter(
@@ -34,17 +36,19 @@ _AI_EDGE_QUANTIZER = Converter(
     {
         **_QUANTIZING,
         **_TUNING,
-        "recipe": Option(None, "a JSON recipe in place of the precision's own", kind=Path),
+        "recipe": TargetOption(None, "a JSON recipe in place of the precision's own", kind=Path),
     },
 )
 # It is mostly a checkout that somebody is editing, so every worker imports it afresh.
-_TINYNN = Converter("tinynn", ("tinynn",), _LAYOUT, preload=(), obstacle=rules.why_no_tinynn, takes_other_options=True)
+_TINYNN = Converter(
+    "tinynn", ("tinynn",), _LAYOUT, preload=(), why_missing=rules.why_no_tinynn, takes_other_options=True
+)
 TORCH_ONNX = Converter(
     "torch_onnx",
     ("onnx", "onnxscript"),
     {
         "exporter": choice("which of torch.onnx.export's two exporters", "dynamo", "torchscript"),
-        "opset": Option(None, "the opset version; by default the exporter's own", kind=int),
+        "opset": TargetOption(None, "the opset version; by default the exporter's own", kind=int),
     },
     preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops"),
     takes=lambda options: Takes.EXPORTABLE if options["exporter"] == "dynamo" else Takes.TRACEABLE,
@@ -61,7 +65,7 @@ _RELAX = Converter(
 _ONNX2TF = Converter(
     "onnx2tf",
     options={"layout": choice("of inputs with 3 to 5 axes", NHWC, NCHW)},
-    obstacle=onnx2tf_program.why_missing,
+    why_missing=onnx2tf_program.why_missing,
     files=onnx2tf_program.files,
 )
 _TENSORRT_BUILDER = Converter(
@@ -69,7 +73,7 @@ _TENSORRT_BUILDER = Converter(
     ("polygraphy", "tensorrt"),
     {
         "tf32": choice("allow TF32, whose 10-bit mantissa needs a wider tolerance", False, True),
-        "workspace": Option(1024, "the builder's workspace limit, in MiB", kind=int),
+        "workspace": TargetOption(1024, "the builder's workspace limit, in MiB", kind=int),
     },
     preload=(),  # CUDA does not survive a fork
 )
@@ -79,12 +83,11 @@ _TFLITE = Runtime(
     ("ai_edge_litert",),
     {
         "runtime": choice("tf.lite.Interpreter if TensorFlow is installed, or ai_edge_litert", "tensorflow", "litert"),
-        "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference", *kernels.COMPILED),
+        "kernels": choice("the kernels that run the file", "xnnpack", "builtin", "reference", *rules.PHONE_KERNELS),
     },
     suffix=".tflite",
-    checker="tflite",
-    inspector="tflite_inspector",
-    shows_layers=True,
+    inspector="tflite_graph",
+    tracer="tflite_tracer",
     plain={"kernels": "reference"},
     plain_words="on reference kernels",
     late_imports=lambda options: ("tensorflow",) if rules.uses_tensorflow(options) else (),
@@ -96,14 +99,13 @@ _ONNX_RUNTIME = Runtime(
     "onnx_runtime",
     ("onnx", "onnxruntime"),
     {
-        "providers": Option(("cpu",), "execution providers; only those listed may run operators", kind=tuple),
+        "providers": TargetOption(("cpu",), "execution providers; only those listed may run operators", kind=tuple),
         "optimization": choice("ONNX Runtime's graph optimisation", "all", "extended", "basic", "off"),
     },
     extra="onnx",
     suffix=".onnx",
-    checker="onnx",
-    inspector="onnx_inspector",
-    shows_layers=True,
+    inspector="onnx_graph",
+    tracer="onnx_tracer",
     plain={"providers": ("cpu",), "optimization": "off"},
     plain_words="in ONNX Runtime without optimisations",
     needs_gpu=rules.providers_need_gpu,
@@ -161,7 +163,12 @@ FLOWS = (
             ),
         ),
         Runtime(
-            "executorch_program", ("executorch",), preload=(), extra="executorch", suffix=".pte", inspector="executorch"
+            "executorch_program",
+            ("executorch",),
+            preload=(),
+            extra="executorch",
+            suffix=".pte",
+            inspector="executorch_graph",
         ),
         cost=3,
         workarounds=({"kernels": "portable"},),
@@ -170,7 +177,7 @@ FLOWS = (
         "tvm",
         "ONNX, then TVM's Relax importer, run in its virtual machine",
         (TORCH_ONNX, _RELAX),
-        Runtime("tvm_machine", ("tvm",), extra="tvm", checker="onnx"),
+        Runtime("tvm_machine", ("tvm",), extra="tvm", inspector="onnx_graph"),
     ),
     Flow(
         "tensorrt",
@@ -178,9 +185,9 @@ FLOWS = (
         (TORCH_ONNX, _TENSORRT_BUILDER),
         Runtime(
             "tensorrt_engine",
-            obstacle=rules.why_no_gpu,
+            why_missing=rules.why_no_gpu,
             extra="tensorrt",
-            checker="onnx",
+            inspector="onnx_graph",
             needs_gpu=lambda options: True,
         ),
     ),

@@ -1,4 +1,4 @@
-"""When a built-in target is unavailable, and which combinations of its options cannot work."""
+"""When a built-in target is unavailable, in which arithmetic it computes, and which options cannot be combined."""
 
 import ctypes
 import platform
@@ -8,9 +8,19 @@ from ..core.arithmetic import Arithmetic
 from ..core.artifact import Precision
 from ..core.environment import missing_extra, package_folder
 from ..core.errors import UsageError
-from . import kernels
 from .interface import Options
 
+# The choices of the option `kernels` that compute as a phone does, through LiteRT's CompiledModel.
+XNNPACK_FP16 = "xnnpack-fp16"
+GPU = "gpu"
+GPU_FP32 = "gpu-fp32"
+PHONE_KERNELS = (XNNPACK_FP16, GPU, GPU_FP32)
+
+NO_VULKAN = (
+    "no Vulkan driver works here. Install your GPU's, or Mesa 25 or later for a software GPU: "
+    "`apt install mesa-vulkan-drivers libvulkan1` (on Debian 12, from bookworm-backports), or conda-forge's "
+    "mesa-lavapipe and libvulkan-loader, with VK_DRIVER_FILES at its lvp_icd file and LD_LIBRARY_PATH at its lib folder"
+)
 _TINYNN_HOME = "https://github.com/alibaba/TinyNeuralNetwork"
 
 
@@ -42,12 +52,12 @@ def providers_need_gpu(options: Options) -> bool:
 
 def why_no_vulkan(options: Options) -> str:
     """Only the loader is looked for. Whether a driver stands behind it shows when the first file loads."""
-    if options["kernels"] not in (kernels.GPU, kernels.GPU_FP32) or platform.system() != "Linux":
+    if options["kernels"] not in (GPU, GPU_FP32) or platform.system() != "Linux":
         return ""
     try:
         ctypes.CDLL("libvulkan.so.1")
     except OSError:
-        return f"kernels={options['kernels']}: {kernels.NO_VULKAN}"
+        return f"kernels={options['kernels']}: {NO_VULKAN}"
     return ""
 
 
@@ -56,14 +66,14 @@ def uses_tensorflow(options: Options) -> bool:
 
 
 def arithmetic_of_kernels(options: Options, precision: Precision) -> Arithmetic:
-    return Arithmetic.FLOAT16 if options["kernels"] in (kernels.XNNPACK_FP16, kernels.GPU) else Arithmetic.FLOAT32
+    return Arithmetic.FLOAT16 if options["kernels"] in (XNNPACK_FP16, GPU) else Arithmetic.FLOAT32
 
 
 def baseline_of_kernels(options: Options, precision: Precision) -> Options:
     """A fault in a GPU's kernel can be smaller than float16's noise, so a float file runs there in float32 too."""
-    if options["kernels"] == kernels.GPU and precision is Precision.FP32:
-        return {"kernels": kernels.GPU_FP32}
-    return {"kernels": "xnnpack"} if options["kernels"] in kernels.COMPILED else {}
+    if options["kernels"] == GPU and precision is Precision.FP32:
+        return {"kernels": GPU_FP32}
+    return {"kernels": "xnnpack"} if options["kernels"] in PHONE_KERNELS else {}
 
 
 def arithmetic_of_onnx(options: Options, precision: Precision) -> Arithmetic:

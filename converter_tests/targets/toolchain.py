@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,19 +11,32 @@ from typing import Any
 
 from ..core.arithmetic import Arithmetic
 from ..core.artifact import Artifact, Precision
-from .dirty_memory import dirty_memory
 from .flow import Flow
 from .interface import OpenFile, Options
 from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, Tracer
 from .registry import BY_SUFFIX
 
+_M_PERTURB = -6  # of glibc's mallopt
+_PATTERN = 0xA5  # a new block is filled with its complement, which is 1.5e16 as a float32 and 90 as an int8
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
 
-def module_name(folder: str, name: str) -> str:
-    return f"{__package__}.{folder}.{name}"
+
+@contextlib.contextmanager
+def _dirty_memory() -> Iterator[None]:
+    """Give a runtime memory that is not zero.
+
+    Fresh memory is mostly zeros, so a file that leaves values unwritten would pass wherever zero is right. In an app,
+    whose memory has been used before, it returns garbage.
+    """
+    _mallopt(_M_PERTURB, _PATTERN)
+    try:
+        yield
+    finally:
+        _mallopt(_M_PERTURB, 0)
 
 
 def _imported(folder: str, name: str) -> Any:
-    return importlib.import_module(module_name(folder, name))
+    return importlib.import_module(f"{__package__}.{folder}.{name}")
 
 
 @dataclass(frozen=True)
@@ -57,13 +71,12 @@ class Toolchain:
 
     @property
     def tracer(self) -> Tracer:
-        assert self.flow.runtime.shows_layers
-        return _imported("formats", self.flow.runtime.inspector)
+        return _imported("runtimes", self.flow.runtime.tracer)
 
     @property
     def checkers(self) -> list[Checker]:
         """The format, and the converters that check their own work."""
-        modules = [_imported("formats", self.flow.runtime.checker)] if self.flow.runtime.checker else []
+        modules: list[object] = [self.inspector] if self.flow.runtime.inspector else []
         modules += [_imported("converters", converter.module) for converter in self.flow.converters]
         if self.quantizes:
             modules.append(self.quantizer)
@@ -94,9 +107,9 @@ class Toolchain:
     @contextlib.contextmanager
     def open(self, artifact: Artifact) -> Iterator[OpenFile]:
         with contextlib.ExitStack() as files:
-            with dirty_memory():
+            with _dirty_memory():
                 file = files.enter_context(self.runtime.open_file(artifact, self.options, self.threads))
-            yield replace(file, run=dirty_memory()(file.run), reset=dirty_memory()(file.reset))
+            yield replace(file, run=_dirty_memory()(file.run), reset=_dirty_memory()(file.reset))
 
     @property
     def baseline(self) -> Toolchain:

@@ -1,6 +1,6 @@
 """Plants faults in real ``.tflite`` files, for the fault benchmarks and their small versions in the tests.
 
-A fault is a function of a graph and an operator. It returns False, changing nothing, where it does not apply.
+A fault is a function of a file and an operator. It returns False, changing nothing, where it does not apply.
 """
 
 from __future__ import annotations
@@ -13,116 +13,123 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converter_tests.targets.formats.tflite import WEIGHTED, Graph, is_quantized, read_graph, serialise
+from converter_tests.targets.formats.tflite import (
+    WEIGHTED,
+    Flatbuffer,
+    dtype_of,
+    is_quantized,
+    read_flatbuffer,
+    serialise,
+)
 
-Fault = Callable[[Graph, Any], bool]
+Fault = Callable[[Flatbuffer, Any], bool]
 _NONE, _RELU, _RELU6 = (getattr(schema.ActivationFunctionType, name) for name in ("NONE", "RELU", "RELU6"))
 
 
-def _constant(graph: Graph, index: int) -> np.ndarray | None:
-    tensor = graph.main.tensors[index]
-    if index < 0 or graph.data(tensor) is None:
+def _constant(file: Flatbuffer, index: int) -> np.ndarray | None:
+    tensor = file.main.tensors[index]
+    if index < 0 or file.data(tensor) is None:
         return None
-    return np.frombuffer(bytes(graph.data(tensor)), graph.type_name(tensor).lower()).reshape(tensor.shape).copy()
+    return np.frombuffer(bytes(file.data(tensor)), dtype_of(tensor)).reshape(tensor.shape).copy()
 
 
-def _add_tensor(graph: Graph, like: Any, values: np.ndarray | None = None) -> int:
+def _add_tensor(file: Flatbuffer, like: Any, values: np.ndarray | None = None) -> int:
     """Converters share equal constants, so a changed one must be a new one."""
     tensor, buffer = copy.copy(like), schema.BufferT()
-    tensor.quantization, tensor.buffer = copy.deepcopy(like.quantization), len(graph.model.buffers)
+    tensor.quantization, tensor.buffer = copy.deepcopy(like.quantization), len(file.model.buffers)
     if values is not None:
         buffer.data, tensor.shape = np.frombuffer(values.tobytes(), np.uint8), list(values.shape)
-    graph.model.buffers.append(buffer)
-    graph.main.tensors.append(tensor)
-    return len(graph.main.tensors) - 1
+    file.model.buffers.append(buffer)
+    file.main.tensors.append(tensor)
+    return len(file.main.tensors) - 1
 
 
-def _replace(graph: Graph, op: Any, position: int, values: np.ndarray) -> Any:
+def _replace(file: Flatbuffer, op: Any, position: int, values: np.ndarray) -> Any:
     op.inputs = list(op.inputs)
-    op.inputs[position] = _add_tensor(graph, graph.main.tensors[op.inputs[position]], values)
-    return graph.main.tensors[op.inputs[position]]
+    op.inputs[position] = _add_tensor(file, file.main.tensors[op.inputs[position]], values)
+    return file.main.tensors[op.inputs[position]]
 
 
-def _become(graph: Graph, op: Any, name: str) -> None:
+def _become(file: Flatbuffer, op: Any, name: str) -> None:
     code = schema.OperatorCodeT()
     code.builtinCode = getattr(schema.BuiltinOperator, name)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-    op.opcodeIndex = len(graph.model.operatorCodes)
-    graph.model.operatorCodes.append(code)
+    op.opcodeIndex = len(file.model.operatorCodes)
+    file.model.operatorCodes.append(code)
 
 
-def _operand(graph: Graph, op: Any, role: int) -> tuple[int, np.ndarray | None]:
+def _operand(file: Flatbuffer, op: Any, role: int) -> tuple[int, np.ndarray | None]:
     """The position and values of an operator's weights (role 1) or bias (role 2)."""
-    position = WEIGHTED.get(graph.op_name(op), (0, 99, 99))[role]
-    return position, _constant(graph, op.inputs[position]) if position < len(op.inputs) else None
+    position = WEIGHTED.get(file.op_name(op), (0, 99, 99))[role]
+    return position, _constant(file, op.inputs[position]) if position < len(op.inputs) else None
 
 
-def negate_filter(graph: Graph, op: Any) -> bool:
-    position, weights = _operand(graph, op, 1)
+def negate_filter(file: Flatbuffer, op: Any) -> bool:
+    position, weights = _operand(file, op, 1)
     if weights is None:
         return False
-    filters = np.moveaxis(weights, -1 if graph.op_name(op) == "DEPTHWISE_CONV_2D" else 0, 0)
+    filters = np.moveaxis(weights, -1 if file.op_name(op) == "DEPTHWISE_CONV_2D" else 0, 0)
     filters[len(filters) // 3] *= -1
-    _replace(graph, op, position, weights)
+    _replace(file, op, position, weights)
     return True
 
 
-def drop_bias(graph: Graph, op: Any) -> bool:
-    position, bias = _operand(graph, op, 2)
+def drop_bias(file: Flatbuffer, op: Any) -> bool:
+    position, bias = _operand(file, op, 2)
     if bias is not None:
-        _replace(graph, op, position, np.zeros_like(bias))
+        _replace(file, op, position, np.zeros_like(bias))
     return bias is not None
 
 
-def drop_activation(graph: Graph, op: Any) -> bool:
+def drop_activation(file: Flatbuffer, op: Any) -> bool:
     if getattr(op.builtinOptions, "fusedActivationFunction", _NONE) == _NONE:
         return False
     op.builtinOptions.fusedActivationFunction = _NONE
     return True
 
 
-def swap_activation(graph: Graph, op: Any) -> bool:
+def swap_activation(file: Flatbuffer, op: Any) -> bool:
     """ReLU for ReLU6 and back, tanh for sigmoid, ReLU for hard swish, and the other form of GELU."""
-    name, fused = graph.op_name(op), getattr(op.builtinOptions, "fusedActivationFunction", _NONE)
+    name, fused = file.op_name(op), getattr(op.builtinOptions, "fusedActivationFunction", _NONE)
     if fused in (_RELU, _RELU6):
         op.builtinOptions.fusedActivationFunction = _RELU + _RELU6 - fused
     elif name == "GELU":
         op.builtinOptions.approximate = not op.builtinOptions.approximate
     elif name in ("HARD_SWISH", "LOGISTIC"):
-        _become(graph, op, "RELU" if name == "HARD_SWISH" else "TANH")
+        _become(file, op, "RELU" if name == "HARD_SWISH" else "TANH")
         op.builtinOptionsType, op.builtinOptions = 0, None
     else:
         return False
     return True
 
 
-def shift_padding(graph: Graph, op: Any) -> bool:
+def shift_padding(file: Flatbuffer, op: Any) -> bool:
     """One row of padding moves from the top to the bottom, as when SAME stands in for PyTorch's padding."""
-    widths = _constant(graph, op.inputs[1]) if graph.op_name(op) in ("PAD", "PADV2") else None
+    widths = _constant(file, op.inputs[1]) if file.op_name(op) in ("PAD", "PADV2") else None
     if widths is None or not widths[:, 0].any():
         return False
     widths[np.flatnonzero(widths[:, 0])[0]] += np.array([-1, 1], widths.dtype)
-    _replace(graph, op, 1, widths)
+    _replace(file, op, 1, widths)
     return True
 
 
-def change_pooling(graph: Graph, op: Any) -> bool:
+def change_pooling(file: Flatbuffer, op: Any) -> bool:
     swaps = {
         "MAX_POOL_2D": "AVERAGE_POOL_2D",
         "AVERAGE_POOL_2D": "MAX_POOL_2D",
         "MEAN": "REDUCE_MAX",
         "SUM": "REDUCE_MAX",
     }
-    if other := swaps.get(graph.op_name(op)):
-        _become(graph, op, other)
+    if other := swaps.get(file.op_name(op)):
+        _become(file, op, other)
     return bool(other)
 
 
-def swap_outputs(graph: Graph, op: Any) -> bool:
+def swap_outputs(file: Flatbuffer, op: Any) -> bool:
     """The output that `op` makes trades places with a later one of the same shape."""
-    ends = graph.model.signatureDefs[0].outputs
+    ends = file.model.signatureDefs[0].outputs
     made = next((end for end in ends if end.tensorIndex in op.outputs), None)
-    shapes = {end.name: tuple(graph.main.tensors[end.tensorIndex].shape) for end in ends}
+    shapes = {end.name: tuple(file.main.tensors[end.tensorIndex].shape) for end in ends}
     for end in ends:
         if made and end.name > made.name and shapes[end.name] == shapes[made.name]:
             made.tensorIndex, end.tensorIndex = end.tensorIndex, made.tensorIndex
@@ -130,16 +137,16 @@ def swap_outputs(graph: Graph, op: Any) -> bool:
     return False
 
 
-def zero_output(graph: Graph, op: Any) -> bool:
+def zero_output(file: Flatbuffer, op: Any) -> bool:
     end = int(op.outputs[0])
-    if end not in graph.main.outputs or graph.type_name(graph.main.tensors[end]) != "FLOAT32":
+    if end not in file.main.outputs or dtype_of(file.main.tensors[end]) != "float32":
         return False
-    product, tensor = schema.OperatorT(), graph.main.tensors[end]
-    op.outputs = [_add_tensor(graph, tensor), *op.outputs[1:]]
-    product.inputs, product.outputs = [op.outputs[0], _add_tensor(graph, tensor, np.zeros(1, np.float32))], [end]
+    product, tensor = schema.OperatorT(), file.main.tensors[end]
+    op.outputs = [_add_tensor(file, tensor), *op.outputs[1:]]
+    product.inputs, product.outputs = [op.outputs[0], _add_tensor(file, tensor, np.zeros(1, np.float32))], [end]
     product.builtinOptionsType, product.builtinOptions = schema.BuiltinOptions.MulOptions, schema.MulOptionsT()
-    _become(graph, product, "MUL")
-    graph.main.operators.insert(graph.main.operators.index(op) + 1, product)
+    _become(file, product, "MUL")
+    file.main.operators.insert(file.main.operators.index(op) + 1, product)
     return True
 
 
@@ -158,22 +165,22 @@ FLOAT_FAULTS: dict[str, Fault] = {
 def weight_scales(change: Callable[[np.ndarray], np.ndarray]) -> Fault:
     """The bias's scales change with the weights', so that the file stays consistent and only running it tells."""
 
-    def fault(graph: Graph, op: Any) -> bool:
-        if graph.op_name(op) == "DEQUANTIZE":  # float16 weights have no scale but their values
-            values = _constant(graph, op.inputs[0])
+    def fault(file: Flatbuffer, op: Any) -> bool:
+        if file.op_name(op) == "DEQUANTIZE":  # float16 weights have no scale but their values
+            values = _constant(file, op.inputs[0])
             if values is None or values.dtype != np.float16 or values.ndim < 2:
                 return False
-            _replace(graph, op, 0, change(values.astype(np.float32)).astype(np.float16))
+            _replace(file, op, 0, change(values.astype(np.float32)).astype(np.float16))
             return True
-        position, weights = _operand(graph, op, 1)
-        if weights is None or not is_quantized(graph.main.tensors[op.inputs[position]]):
+        position, weights = _operand(file, op, 1)
+        if weights is None or not is_quantized(file.main.tensors[op.inputs[position]]):
             return False
-        parameters = _replace(graph, op, position, weights).quantization
+        parameters = _replace(file, op, position, weights).quantization
         old = np.asarray(parameters.scale, np.float32)
         parameters.scale = change(old).astype(np.float32)
-        position, bias = _operand(graph, op, 2)
-        if bias is not None and is_quantized(graph.main.tensors[op.inputs[position]]):
-            of_bias = _replace(graph, op, position, bias).quantization
+        position, bias = _operand(file, op, 2)
+        if bias is not None and is_quantized(file.main.tensors[op.inputs[position]]):
+            of_bias = _replace(file, op, position, bias).quantization
             of_bias.scale = (of_bias.scale * (parameters.scale / old)).astype(np.float32)
         return True
 
@@ -183,10 +190,10 @@ def weight_scales(change: Callable[[np.ndarray], np.ndarray]) -> Fault:
 def activation_parameters(factor: float = 1, shift: int = 0) -> Fault:
     """The scale or zero point of a weighted operator's input changes, and nothing else does."""
 
-    def fault(graph: Graph, op: Any) -> bool:
-        if graph.op_name(op) not in WEIGHTED:
+    def fault(file: Flatbuffer, op: Any) -> bool:
+        if file.op_name(op) not in WEIGHTED:
             return False
-        tensor = graph.main.tensors[op.inputs[WEIGHTED[graph.op_name(op)][0]]]
+        tensor = file.main.tensors[op.inputs[WEIGHTED[file.op_name(op)][0]]]
         if not is_quantized(tensor):
             return False
         zero = int(tensor.quantization.zeroPoint[0])
@@ -199,18 +206,18 @@ def activation_parameters(factor: float = 1, shift: int = 0) -> Fault:
 
 def sites(path: Path, fault: Fault) -> list[tuple[str, int]]:
     """Where a fault applies: an operator's name, and which of that name it is."""
-    graph, seen, found = read_graph(path), [], []
-    for op in list(graph.main.operators):
-        seen.append(graph.op_name(op))
-        if fault(graph, op):
+    file, seen, found = read_flatbuffer(path), [], []
+    for op in list(file.main.operators):
+        seen.append(file.op_name(op))
+        if fault(file, op):
             found.append((seen[-1], seen.count(seen[-1]) - 1))
     return found
 
 
 def plant(source: Path, fault: Fault, site: tuple[str, int], destination: Path) -> Path:
     """Where the site does not exist in this file, or the fault does not apply there, the copy is sound."""
-    graph = read_graph(source)
-    for op in [op for op in graph.main.operators if graph.op_name(op) == site[0]][site[1] :][:1]:
-        fault(graph, op)
-    destination.write_bytes(serialise(graph))
+    file = read_flatbuffer(source)
+    for op in [op for op in file.main.operators if file.op_name(op) == site[0]][site[1] :][:1]:
+        fault(file, op)
+    destination.write_bytes(serialise(file.model))
     return destination

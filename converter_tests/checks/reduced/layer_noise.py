@@ -1,4 +1,4 @@
-"""Each quantized layer computes what its twin in the float file does from the same input."""
+"""Each quantized layer computes what the float file's does from the same input."""
 
 from collections.abc import Iterator
 
@@ -30,8 +30,8 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     budget = evidence.case.criteria.min_layer_snr
     if budget is None and not tools.options.get("recipe"):  # a recipe may choose 4 bits for a layer
         budget = MIN_LAYER_SNR[artifact.precision]
-    watch = evidence.watch(range(min(len(evidence.subject.ordinary), _INPUTS)))
-    measured = layers.layer_noise(tools.tracer.twins(evidence.graph, artifact, tools.options, watch))
+    request = evidence.watch(range(min(len(evidence.subject.ordinary), _INPUTS)))
+    measured = layers.layer_noise(tools.tracer.layer_pairs(evidence.graph, artifact, tools.options, request))
     worst = sorted(measured, key=lambda layer: layer.arithmetic_snr_db)[:_NAMED]
     kept = tuple(dict.fromkeys([*measured[:_KEPT], *worst]))
     evidence.figures.update_quantization(layers=kept, min_layer_snr_db=budget)

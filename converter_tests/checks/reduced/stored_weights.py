@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.trace import StoredWeights
-from ..evidence import Evidence
+from ...targets.graph import Graph
 
 _SIZEABLE = 32  # values. Smaller constants are scales, limits and the like
 
@@ -16,20 +16,19 @@ WEIGHTS_UNREAD = FindingKind(
 class WeightReader:
     """Iterate over it for each layer's weights, one at a time. Then ask it what was not among them."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._graph = evidence.graph
-        self._inspector = evidence.file.tools.inspector
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._read: set[Hashable] = set()
         self.count = 0  # of the layers so far
 
     def __iter__(self) -> Iterator[StoredWeights]:
-        for weights in self._inspector.stored_weights(self._graph):
+        for weights in self._graph.stored_weights():
             self._read.update(weights.sources)
             self.count += 1
             yield weights
 
     def unread(self) -> Iterator[Finding]:
-        constants = sorted(self._graph.reduced_constants(), key=lambda constant: -constant.size)
-        names = [one.name for one in constants if one.key not in self._read and one.size >= _SIZEABLE]
+        unread = [tensor for key, tensor in self._graph.reduced_constants().items() if key not in self._read]
+        names = [tensor.name for tensor in sorted(unread, key=lambda tensor: -tensor.size) if tensor.size >= _SIZEABLE]
         if names:
             yield WEIGHTS_UNREAD(names=list(dict.fromkeys(names)))

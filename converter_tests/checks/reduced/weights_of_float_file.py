@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...compare.layers import unrounded_weights
+from ...compare.weights import match, sampled_steps_apart, steps_apart
 from ...core.finding import Finding, FindingKind, Severity
 from ..evidence import Evidence
 from .stored_weights import WeightReader
@@ -19,11 +19,11 @@ def applies(evidence: Evidence) -> bool:
 
 
 def run(evidence: Evidence) -> Iterator[Finding]:
-    inspector = evidence.file.tools.inspector
     float_file = evidence.file.artifact.unquantized
     assert float_file is not None
-    floats = inspector.stored_weights(inspector.read_graph(float_file.path, ""))
-    quantized = WeightReader(evidence)
-    for layer, steps in unrounded_weights(floats, quantized):
-        yield WEIGHTS_NOT_ROUNDED(str(layer), steps=steps)
+    floats = evidence.file.tools.inspector.read_graph(float_file.path, "").stored_weights()
+    quantized = WeightReader(evidence.graph)
+    for weights, original, _ in match(quantized, floats, sampled_steps_apart):
+        if original and (steps := steps_apart(weights, original)) > 1:
+            yield WEIGHTS_NOT_ROUNDED(str(original.operator), steps=steps)
     yield from quantized.unread()

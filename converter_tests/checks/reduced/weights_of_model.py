@@ -8,7 +8,6 @@ the file, the factor is the file's fault. So is one too small to show, if it var
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from ...compare import metrics
+from ...compare.weights import SAMPLE_ROWS, is_same_layer, match, rescaling
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.trace import StoredWeights
 from ...model.flat import Mode, to_numpy
@@ -24,10 +24,6 @@ from ..evidence import Evidence
 from .stored_weights import WeightReader
 from .weight_layers import PATTERN, WeightedLayer, clipping, record_layers, scaled
 
-_ROWS = 16  # enough to tell one layer from another
-_SLIGHT = 0.001  # a factor that is nearer to 1, or within the rounding of the weights, is no factor
-_BIAS = 0.125  # of a step, by which a quantizer that clips the largest values may shrink the average one
-_SUM_ERROR = 1.5  # steps, times the root of a row's width: five standard errors of its rounded sum
 _TRIED = 24  # layers, each for a few passes through the model
 _ALIKE = 0.03  # factors that are this near to each other have one source
 _CERTAIN = 3.0  # standard errors
@@ -84,7 +80,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     subject = evidence.subject
     model = subject.model.get()
     layers, multipliers = record_layers(model, subject.samples[0].inputs)
-    stored = WeightReader(evidence)
+    stored = WeightReader(evidence.graph)
     suspects, unmatched = _match(stored, layers)
     yield from stored.unread()
     if unmatched:
@@ -131,91 +127,19 @@ def _is_folded(shares: Iterable[tuple[float, float]]) -> bool:
 
 def _match(stored: Iterable[StoredWeights], layers: Sequence[WeightedLayer]) -> tuple[list[_Suspect], list[str]]:
     """Return the layers that differ by a factor, worst first, and the file's modules that are like none."""
-    by_shape = defaultdict(list)
-    for layer in layers:
-        by_shape[layer.shape].append(layer)
+
+    def distance(weights: StoredWeights, layer: WeightedLayer) -> float | None:
+        is_same = is_same_layer(weights, layer.rows(SAMPLE_ROWS))
+        return rescaling(weights, layer.rows(), layer.folded).size if is_same else None
+
     suspects = []
     unmatched = []
-    for weights in stored:
-        answers = [_unexplained(weights, one) for one in by_shape[weights.rows.shape] if _is_same(weights, one)]
-        best = min(answers, key=lambda answer: answer.size, default=None)
-        if best is None:
+    for weights, layer, size in match(stored, layers, distance):
+        if layer is None:
             unmatched.append(weights.operator.module)
-        elif best.size:
-            suspects.append(best)
+        elif size:
+            suspects.append(_Suspect(size, rescaling(weights, layer.rows(), layer.folded).factors, layer))
     return sorted(suspects, key=lambda suspect: -suspect.size), unmatched
-
-
-def _lengths(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
-
-
-def _is_same(weights: StoredWeights, layer: WeightedLayer) -> bool:
-    """Up to rounding, a factor for each row, and the order within a row, which depends on the layout."""
-    held, own = (np.sort(np.abs(rows), axis=1) for rows in (weights.rows[:_ROWS], layer.rows(_ROWS)))
-    factors = np.einsum("ij,ij->i", held, own) / np.maximum(np.square(_lengths(own)), 1e-60)
-    allowed = weights.step[:_ROWS] + 1e-3 * held[:, -1]
-    return bool((np.abs(held - factors[:, None] * own).max(axis=1) <= allowed).all())
-
-
-def _unexplained(weights: StoredWeights, layer: WeightedLayer) -> _Suspect:
-    """How far the file's rows are from the length and the sign that they should have. Its size is 0 if they have it."""
-    rows = layer.rows()
-    held = _lengths(weights.rows)
-    own = _lengths(rows)
-    step = weights.step.astype(np.float64)
-    width = weights.rows.shape[1]
-    signs = _signs(weights.rows, rows, step)
-    answers = []
-    gains = [np.ones(len(own))]
-    if layer.folded is not None and len(layer.folded) == len(own):
-        gains.append(layer.folded)
-    for folded in gains:
-        wanted = own * np.abs(folded)
-        # Rounding moves a length by chance, and also adds its own noise to it. A row of a few steps says nothing.
-        longer = np.maximum(held, wanted)
-        rounding = 1.5 * step + width * step**2 / (12 * longer + 1e-300)
-        off = (np.abs(held - wanted) > rounding + _SLIGHT * wanted) & (longer > 2 * step * math.sqrt(width))
-        if _has_common_factor(held, wanted, step, width):
-            off |= held > 0
-        off[off] = ~_are_rounded(weights.rows[off], rows[off] * folded[off, None], step[off])
-        flipped = signs * folded < 0
-        off = (off | flipped) & (wanted > 0)
-        signed = np.where(flipped, -held, held)
-        size = math.sqrt(metrics.power([(signed - wanted)[off]]) / (metrics.power([wanted]) or 1))
-        factors = np.where(off, signed / np.where(off, wanted, 1), 1.0)
-        answers.append(_Suspect(size if size > _SLIGHT else 0.0, factors, layer))
-    return min(answers, key=lambda answer: answer.size)
-
-
-def _are_rounded(held: np.ndarray, own: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """With few bits, a row that has an outlier rounds mostly to zeros and gets shorter, though each weight is right."""
-    apart = np.abs(np.sort(held, axis=1) - np.sort(own, axis=1)).max(axis=1, initial=0)
-    return np.asarray(apart <= (0.5 + _SLIGHT) * step)
-
-
-def _signs(held: np.ndarray, own: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """Return the sign of each row's factor, or 0 where rounding leaves it open. A row's sum ignores the layout."""
-    held_sums = held.sum(axis=1, dtype=np.float64)
-    own_sums = own.sum(axis=1, dtype=np.float64) * _lengths(held) / np.maximum(_lengths(own), 1e-300)
-    chance = _SUM_ERROR * step * math.sqrt(held.shape[1])
-    is_clear = np.minimum(np.abs(held_sums), np.abs(own_sums)) > chance
-    is_same_size = np.abs(np.abs(held_sums) - np.abs(own_sums)) < 2 * chance
-    return np.where(is_clear & is_same_size, np.sign(held_sums * own_sums), 0.0)
-
-
-def _has_common_factor(held: np.ndarray, wanted: np.ndarray, step: np.ndarray, width: int) -> bool:
-    """Return whether the rows are too long or too short together. With few bits, one row alone may not show it."""
-    usable = (held > 0) & (wanted > 0)
-    if not usable.any():
-        return False
-    held = held[usable]
-    wanted = wanted[usable]
-    step = step[usable]
-    chance = 1.5 * step / math.sqrt(len(held))
-    noise = width * step**2 / (12 * held)
-    bias = _BIAS * step * math.sqrt(width)
-    return bool(abs(np.median(held / wanted) - 1) > np.median((chance + noise + bias) / wanted) + _SLIGHT)
 
 
 def _shares(group: Sequence[_Suspect], subject: Subject, actual: Batch) -> Iterator[tuple[float, float]]:

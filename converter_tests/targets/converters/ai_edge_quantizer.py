@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,10 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
+from ..formats.tflite import read_flatbuffer, with_uint8_io
+from ..formats.tflite_graph import read_graph
 from ..interface import Model, Options, Workspace
+from ..layer_names import kept_in_float, layers_of
 from ..wiring import to_file
 
 Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
@@ -22,11 +26,7 @@ Statistics = dict[str, Any]  # what the quantizer has observed of one tensor
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     tool = quantizer.Quantizer(str(artifact.path))
     _load_recipe(tool, options)
-    kept = []
-    if options["keep_float"]:
-        from .ai_edge_scopes import scopes_to_keep
-
-        kept = scopes_to_keep(artifact, model, options)
+    kept = _scopes_to_keep(artifact, model, options) if options["keep_float"] else []
     ranges = None
     if tool.need_calibration:
         known = {} if workspace.calibrations is None else workspace.calibrations
@@ -40,11 +40,21 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
     if options["io"] == "uint8":
-        from ..formats.tflite import read_graph
-        from ..formats.tflite_editing import with_uint8_ends
-
-        path.write_bytes(with_uint8_ends(read_graph(path)))
+        path.write_bytes(with_uint8_io(read_flatbuffer(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
+
+
+def _scopes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
+    """Return a pattern for each layer that stays in float. The quantizer knows an operator by its outputs."""
+    graph = read_graph(artifact.path)
+    operators = [operator for operator in graph.operators if operator.outputs]
+    layers = layers_of(model.module, model.example, operators)
+    scopes: dict[str, list[str]] = {}
+    for operator, layer, is_kept in zip(operators, layers, kept_in_float(options["keep_float"], layers), strict=True):
+        if is_kept:
+            names = (graph.tensors[key].name for key in operator.outputs)
+            scopes.setdefault(layer, []).append(re.escape(";".join(names)))
+    return [f"^(?:{'|'.join(own)});?$" for own in scopes.values()]
 
 
 def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Any:

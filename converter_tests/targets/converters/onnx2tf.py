@@ -11,7 +11,7 @@ from pathlib import Path
 from ...core.artifact import NCHW, NHWC, Artifact, Port, TensorInfo
 from ...core.errors import CaseError
 from ..formats.onnx import tensors_of
-from ..formats.tflite import Graph, read_graph
+from ..formats.tflite import Flatbuffer, read_flatbuffer, shape_of
 from ..interface import Options, Workspace
 from ..onnx2tf_program import program
 from ..wiring import fitting_layouts
@@ -45,28 +45,27 @@ def convert(artifact: Artifact, options: Options, workspace: Workspace) -> Artif
             reason = [printed.strip().rpartition("\n")[2], *_ERROR.findall(printed)][-1]
             raise CaseError(f"onnx2tf ended with status {done.returncode}: {reason[:500]}")
         written.rename(path)
-    graph = read_graph(path)
+    file = read_flatbuffer(path)
     kept = [port for port in artifact.inputs if port.name in {tensor.name for tensor in inputs}]
-    held = {port.name: port for port in _held(kept, graph, "inputs", options["layout"])}
+    held = {port.name: port for port in _held(kept, file, "inputs", options["layout"])}
     return Artifact(
         path,
         tuple(held.get(port.name, replace(port, name_in_file="")) for port in artifact.inputs),
-        _held(artifact.outputs, graph, "outputs", options["layout"]),
+        _held(artifact.outputs, file, "outputs", options["layout"]),
         in_order=False,
     )
 
 
-def _held(ports: Sequence[Port], graph: Graph, side: str, usual: str) -> tuple[Port, ...]:
+def _held(ports: Sequence[Port], file: Flatbuffer, side: str, usual: str) -> tuple[Port, ...]:
     """Return the ports with their names and layouts in the file. Only the shapes tell which onnx2tf has transposed."""
-    ends = graph.ends(side)
-    in_order = [next(name for name, index in ends.items() if index == one) for one in getattr(graph.main, side)]
+    indices = file.ports(side)
+    in_order = [next(name for name, index in indices.items() if index == one) for one in getattr(file.main, side)]
     found = []
     for place, port in enumerate(ports):
-        name = port.name.encode() if port.name.encode() in ends or place >= len(in_order) else in_order[place]
-        if name not in ends:
-            raise CaseError(f"the file has {len(ends)} {side}, and lacks {port.name}")
-        shape = graph.main.tensors[ends[name]].shape
-        fitting = fitting_layouts(port, TensorInfo(port.name, () if shape is None else tuple(shape)))
+        name = port.name if port.name in indices or place >= len(in_order) else in_order[place]
+        if name not in indices:
+            raise CaseError(f"the file has {len(indices)} {side}, and lacks {port.name}")
+        fitting = fitting_layouts(port, TensorInfo(port.name, shape_of(file.main.tensors[indices[name]])))
         layout = NHWC if fitting == [NHWC] or (NHWC in fitting and usual == NHWC) else "".join(fitting[:1])
-        found.append(replace(port, name_in_file=name.decode(), layout=layout))
+        found.append(replace(port, name_in_file=name, layout=layout))
     return tuple(found)

@@ -21,7 +21,7 @@ from ..layer_names import kept_in_float, layers_of
 _UNSIGNED = quantization.QuantType.QUInt8  # products with signed weights saturate on some x86 processors
 
 
-class _Reader(quantization.CalibrationDataReader):
+class _CalibrationFeeds(quantization.CalibrationDataReader):
     def __init__(self, feeds: Iterable[dict[str, Any]]) -> None:
         self._feeds = iter(feeds)
 
@@ -61,7 +61,9 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         cache = None
         if workspace.calibrations is not None:
             cache = workspace.calibrations.setdefault(options["calibrator"], artifact.path.with_name(f"{uuid4()}.json"))
-        quantization.quantize_static(artifact.path, path, _Reader(feeds), calibration_cache_path=cache, **settings)
+        quantization.quantize_static(
+            artifact.path, path, _CalibrationFeeds(feeds), calibration_cache_path=cache, **settings
+        )
     if workspace.writes_recipe:
         recipe = json.dumps({"function": function, "arguments": settings}, indent=1, default=str)
         (workspace.folder / "recipe.json").write_text(recipe)
@@ -70,7 +72,8 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
 
 def _nodes_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:
     graph = read_graph(artifact.path)
-    nodes = [node for node in graph.model.graph.node if not graph.constants.issuperset(node.output)]
-    layers = layers_of(model.module, model.example, list(map(graph.describe, nodes)))
+    pairs = zip(graph.native.model.graph.node, graph.operators, strict=True)
+    computed = [(node.name, operator) for node, operator in pairs if not graph.constants.issuperset(operator.outputs)]
+    layers = layers_of(model.module, model.example, [operator for _, operator in computed])
     kept = kept_in_float(options["keep_float"], layers)
-    return [node.name for node, is_kept in zip(nodes, kept, strict=True) if is_kept]
+    return [name for (name, _), is_kept in zip(computed, kept, strict=True) if is_kept]

@@ -14,7 +14,7 @@ from ..interface import Options, Workspace
 
 
 @dataclass(frozen=True)
-class Compiled:
+class RelaxBuild:
     executable: Any
     parameters: list[Any]  # to pass after the inputs
     imported: Any  # the module before its layout was changed
@@ -31,7 +31,7 @@ def convert(artifact: Artifact, options: Options, workspace: Workspace) -> Artif
     if options["layout"] == NHWC:
         module = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})(imported)
     executable = tvm.compile(module, target="llvm")
-    return replace(artifact, compiled=Compiled(executable, parameters.get("main", []), imported, module, weights))
+    return replace(artifact, compiled=RelaxBuild(executable, parameters.get("main", []), imported, module, weights))
 
 
 def check(artifact: Artifact, options: Options) -> None:

@@ -1,1 +1,1 @@
-"""Reads converted files: a `Checker` for each format, and an `Inspector` for those of reduced precision."""
+"""For each format: its own terms, a reader that makes a `Graph` of it, and edits. Nothing here runs a file."""

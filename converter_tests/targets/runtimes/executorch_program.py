@@ -18,7 +18,8 @@ from executorch.runtime import Runtime
 
 from ...core.artifact import Artifact
 from ...core.errors import Reworded, UsageError
-from ..formats.executorch import Graph, read_graph
+from ...core.trace import with_scales
+from ..formats.executorch import PteMethod, read_method
 from ..interface import OpenFile, Options
 from .executorch_weights import external_weights
 
@@ -26,19 +27,25 @@ from .executorch_weights import external_weights
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
     portable_lib._unsafe_reset_threadpool(threads)
-    graph = read_graph(artifact.path, options.get("signature", ""))
+    pte = read_method(artifact.path, options.get("signature", ""))
     with tempfile.TemporaryDirectory() as scratch:
-        yield _open_method(artifact.path, graph, external_weights(artifact.path, graph.file, graph.plan, Path(scratch)))
+        yield _open_method(artifact.path, pte, external_weights(artifact.path, pte.file, pte.plan, Path(scratch)))
 
 
-def _open_method(path: Path, graph: Graph, weights: Path | None) -> OpenFile:
-    plan = graph.plan
-    taken = [graph.values[index] for index in plan.inputs]
+def _open_method(path: Path, pte: PteMethod, weights: Path | None) -> OpenFile:
+    plan = pte.plan
+    taken = [pte.values[index] for index in plan.inputs]
     if not all(isinstance(value, schema.Tensor) for value in taken):
         raise UsageError(f"{path.name} has an input that is not a tensor; export it with tensors only")
-    inputs = graph.tensors("inputs")
-    outputs = graph.tensors("outputs")
-    places = [plan.outputs.index(index) for index in graph.ends("outputs").values()]
+    inputs = pte.tensors("inputs")
+    outputs = pte.tensors("outputs")
+    if any("int" in tensor.dtype for tensor in (*inputs, *outputs)):
+        from ..formats.executorch_graph import graph_of  # reading the delegates takes a program for each
+
+        graph = graph_of(pte)
+        inputs = with_scales(inputs, graph.ranges("inputs"))
+        outputs = with_scales(outputs, graph.ranges("outputs"))
+    places = [plan.outputs.index(index) for index in pte.ports("outputs").values()]
     method: Any = None
 
     def load() -> None:
@@ -53,7 +60,7 @@ def _open_method(path: Path, graph: Graph, weights: Path | None) -> OpenFile:
         return {info.name: _to_numpy(results[place]) for info, place in zip(outputs, places, strict=True)}
 
     load()
-    return OpenFile(inputs, outputs, run, reset=load, axis_names={one: f"axis{one[1]}" for one in graph.varying_axes()})
+    return OpenFile(inputs, outputs, run, reset=load, axis_names={one: f"axis{one[1]}" for one in pte.varying_axes()})
 
 
 @contextlib.contextmanager

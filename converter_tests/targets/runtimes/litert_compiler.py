@@ -8,7 +8,8 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,20 @@ import ai_edge_litert
 import numpy as np
 from ai_edge_litert import compiled_model as litert
 
+from ...core.arithmetic import GpuUse, Refusal
 from ...core.errors import CaseError, UsageError
-from ..formats.tflite_editing import adder
-from ..kernels import GPU, GPU_FP32, NO_VULKAN, XNNPACK_FP16
+from ..formats.tflite import adder, only_operator, only_signature
+from ..formats.tflite_graph import read_graph
+from ..graph import Graph
+from ..rules import GPU, GPU_FP32, NO_VULKAN, XNNPACK_FP16
 
 _FORCE_FP16 = 4  # TFLITE_XNNPACK_DELEGATE_FLAG_FORCE_FP16
 _TYPES = ("float32", "float16", "int32", "int8", "uint8", "bool")  # all that its Python buffers take
+_PARTITION = "Initializing WebGPU-based API from graph"  # LiteRT says so once for each partition that it takes
 
 
 @contextlib.contextmanager
-def _overheard() -> Iterator[list[str]]:
+def _captured_stderr() -> Iterator[list[str]]:
     """What native code writes to the standard error, which is the only place where LiteRT says what it did.
 
     It still goes there too, and through another process, so that a crash does not lose it.
@@ -45,7 +50,7 @@ def _overheard() -> Iterator[list[str]]:
         lines += copy.read().splitlines()
 
 
-class Compiled:
+class CompiledSignature:
     """One signature of a compiled file. `log` holds what LiteRT said as it compiled."""
 
     def __init__(self, model: Any, signature: str, log: Sequence[str]) -> None:
@@ -77,7 +82,7 @@ class Compiled:
         return [results[entry["outputs"].index(name)] for name in outputs] if self._has_names and outputs else results
 
 
-class Compiler:
+class LiteRtCompiler:
     """It refuses to exist where the machine cannot compute as `kernels` says."""
 
     def __init__(self, kernels: str, threads: int) -> None:
@@ -104,7 +109,7 @@ class Compiler:
         if kernels != GPU_FP32 and (total == 2049).any():
             raise UsageError(f"kernels={kernels}: {lacking}")
 
-    def compile(self, source: Path | bytes, signature: str = "") -> Compiled:
+    def compile(self, source: Path | bytes, signature: str = "") -> CompiledSignature:
         flags = _FORCE_FP16 if self._kernels == XNNPACK_FP16 else None
         options = litert.Options(litert.HardwareAccelerator.CPU, litert.CpuOptions(self._threads, xnnpack_flags=flags))
         if self._kernels in (GPU, GPU_FP32):
@@ -112,7 +117,7 @@ class Compiler:
             options.gpu_options.enforce_f32 = self._kernels == GPU_FP32
         make = litert.CompiledModel.from_buffer if isinstance(source, bytes) else litert.CompiledModel.from_file
         failure = None
-        with _overheard() as log:
+        with _captured_stderr() as log:
             try:
                 model = make(source if isinstance(source, bytes) else str(source), None, self._environment, options)
             except RuntimeError as error:
@@ -124,10 +129,78 @@ class Compiler:
             ]
             causes = [one for one in said if one and not one.startswith("Following operations")] or [str(failure)]
             raise CaseError(f"LiteRT cannot compile the file for {self._kernels}: {' '.join(causes[:2])}") from failure
-        return Compiled(model, signature, log)
+        return CompiledSignature(model, signature, log)
+
+    def gpu_use(self, path: Path, signature: str, log: str) -> GpuUse:
+        """Return how much of a file the GPU takes. `log` is what LiteRT said as it compiled the file."""
+        graph = read_graph(path, signature)
+        if len(graph.native.model.signatureDefs or ()) > 1:
+            log = self.compile(only_signature(graph.native), signature).log  # the log names no signature
+        operators = graph.operators
+        taken = log.count(_PARTITION)
+        refused = self._refused(graph, _reasons(log))
+        counted = re.search(r"(\d+|No) operations will run on the GPU", log)
+        on_gpu = 0 if not taken else int(counted[1].replace("No", "0")) if counted else len(operators)
+        places = Counter((operators[i].module, operators[i].op, why) for i, why in refused.items())
+        refusals = tuple(Refusal(*place, count) for place, count in places.items())
+        partitions = max(_partitions(graph, set(refused)), taken)
+        return GpuUse(self.adapter, self.software, len(operators), on_gpu, partitions, taken, refusals)
+
+    def _refused(self, graph: Graph, kinds: Mapping[str, str]) -> dict[int, str]:
+        """Return the reason for each refused operator, by its position.
+
+        The log names only kinds, so each operator of such a kind is offered to the GPU by itself.
+        """
+        answers = {}
+        found = {}
+        for position, op in enumerate(graph.native.main.operators or ()):
+            kind = graph.operators[position].op
+            if kind not in kinds:
+                continue
+            form = _form(graph, op)
+            if form not in answers:
+                try:
+                    log = self.compile(only_operator(graph.native, op, graph.constants)).log
+                    answers[form] = _reasons(log).get(kind)
+                except CaseError:  # it needs the rest of the file, as a loop does
+                    answers[form] = kinds[kind]
+            reason = answers[form]
+            if reason:
+                # A tensor's name is long, and the module already says where it is.
+                found[position] = re.sub(r' "[^"]*"| \S*[;/]\S*', "", reason).rstrip(".")
+        return found
 
 
 @functools.cache
-def compiler_for(kernels: str, threads: int) -> Compiler:
+def compiler_for(kernels: str, threads: int) -> LiteRtCompiler:
     """A process keeps its adapter."""
-    return Compiler(kernels, threads)
+    return LiteRtCompiler(kernels, threads)
+
+
+def _reasons(log: str) -> dict[str, str]:
+    """Return the kinds of operator that the GPU refused, each with its reason."""
+    blocks = re.findall(r"not supported by GPU delegate:\n(.*?)operations will run", log, flags=re.DOTALL)
+    return dict(re.findall(r"^([A-Z][A-Z0-9_]+)[^:\n]*: (.*)", "\n".join(blocks), re.MULTILINE))
+
+
+def _form(graph: Graph, op: Any) -> str:
+    """Equal for operators that differ only in their weights."""
+    keys = [index for index in (*op.inputs, *op.outputs) if index >= 0]
+    stored = (graph.native.data(graph.native.main.tensors[key]) for key in keys)
+    small = [bytes(data) for data in stored if data is not None and len(data) < 64]
+    shapes = [(graph.tensors[key].dtype, graph.tensors[key].shape, key in graph.constants) for key in keys]
+    return repr((op.opcodeIndex, op.builtinOptions and vars(op.builtinOptions), shapes, small))
+
+
+def _partitions(graph: Graph, refused: set[int]) -> int:
+    """Into how many stretches the refused operators cut the others, at the least."""
+    depths = dict[Hashable, int]()
+    used = set()
+    for position, operator in enumerate(graph.operators):
+        # Even depths are the GPU's and odd ones the CPU's.
+        depth = max((depths.get(key, 0) for key in operator.inputs), default=0)
+        depth += (depth % 2 == 1) != (position in refused)
+        depths.update(dict.fromkeys(operator.outputs, depth))
+        if position not in refused and not graph.constants.issuperset(operator.outputs):
+            used.add(depth)
+    return len(used)

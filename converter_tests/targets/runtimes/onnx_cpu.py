@@ -9,28 +9,25 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ...core.arithmetic import Saturating
-from ..formats.onnx_editing import round_every_result
-from ..formats.onnx_graph import read_graph
-from ..formats.onnx_signs import can_saturate, make_unsigned
-from .onnx_runtime import make_session
+from ..formats.onnx import IndexedModel
+from ..formats.onnx_editing import can_saturate, make_unsigned, round_every_result
 
 Load = Callable[[str | bytes], Any]  # makes a session on the CPU from a path or from a model's bytes
 
 
-def prepare(path: Path, narrow: bool, level: str, threads: int) -> tuple[str | bytes, str, Saturating | None]:
+def prepare(path: Path, narrow: bool, level: str, load: Load) -> tuple[str | bytes, str, Saturating | None]:
     """Return what to load in the file's place, its level of optimisation, and the file itself if that can saturate.
 
     With `narrow`, every result is rounded to float16. Otherwise int8 products are made exact.
     """
-    graph = read_graph(path)
+    file = IndexedModel(path)
     if narrow:
-        return round_every_result(graph.model).SerializeToString(), "off", None
-    load = functools.partial(make_session, path=path, providers=["CPUExecutionProvider"], level=level, threads=threads)
+        return round_every_result(file.model).SerializeToString(), "off", None
     saturating = None
-    if can_saturate(graph):
+    if can_saturate(file):
         saturating = Saturating(_lazy_run(path, load), _saturates_here(load))
-    if make_unsigned(graph):
-        return graph.model.SerializeToString(), level, saturating
+    if make_unsigned(file):
+        return file.model.SerializeToString(), level, saturating
     return str(path), level, saturating
 
 

@@ -1,6 +1,7 @@
 """Runs an ``.onnx`` file in ONNX Runtime."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,9 +30,10 @@ def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[Op
     narrow = artifact.precision is Precision.FP16 and not options.get("hide_float16")
     is_quantized = _mentions_quantization(artifact.path)
     if providers == [_CPU] and (narrow or is_quantized):
-        from . import onnx_cpu
+        from . import onnx_cpu  # it needs the package onnx, which running a float file does not
 
-        source, level, saturating = onnx_cpu.prepare(artifact.path, narrow, level, threads)
+        load = functools.partial(make_session, path=artifact.path, providers=providers, level=level, threads=threads)
+        source, level, saturating = onnx_cpu.prepare(artifact.path, narrow, level, load)
     session = make_session(source, artifact.path, providers, level, threads)
     inputs = tuple(map(_info, session.get_inputs()))
     outputs = tuple(map(_info, session.get_outputs()))

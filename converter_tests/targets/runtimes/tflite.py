@@ -1,9 +1,10 @@
-"""Runs a ``.tflite`` file in the TFLite interpreter."""
+"""Runs a ``.tflite`` file in the TFLite interpreter, or as a phone does."""
 
 import contextlib
 import importlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,7 @@ _EMPTY_OUTPUT = "Invalid tensor size."  # what a signature raises once it has ru
 
 @contextlib.contextmanager
 def open_file(artifact: Artifact, options: Options, threads: int) -> Iterator[OpenFile]:
-    kind: type[TFLiteFile] = TFLiteFile
-    if options["kernels"] not in RESOLVERS:
-        from .tflite_compiled import CompiledFile
-
-        kind = CompiledFile
+    kind = TFLiteFile if options["kernels"] in RESOLVERS else CompiledFile
     with contextlib.closing(kind(artifact.path, options, threads)) as file:
         yield file.opened()
 
@@ -139,6 +136,35 @@ class TFLiteFile:
             else:
                 arrays[name] = self.interpreter.get_tensor(detail["index"], subgraph)
         return arrays
+
+
+class CompiledFile(TFLiteFile):
+    """A file in a phone's arithmetic. The interpreter only lists the tensors."""
+
+    def __init__(self, path: Path, options: Options, threads: int) -> None:
+        from .litert_compiler import compiler_for  # it loads a runtime of its own
+
+        super().__init__(path, {**options, "runtime": "litert", "kernels": "builtin"}, threads)
+        self.interpreter = None
+        self._compiler = compiler_for(options["kernels"], threads)
+        self._compiled = self._compiler.compile(path, self._signature)
+
+    def opened(self) -> OpenFile:
+        if not self._compiler.adapter:
+            return super().opened()
+        return replace(super().opened(), gpu=self._compiler.gpu_use(self._path, self._signature, self._compiled.log))
+
+    def close(self) -> None:
+        del self._compiled
+
+    def _reset(self) -> None:
+        if self._used and self._has_state:
+            self._compiled = self._compiler.compile(self._path, self._signature)
+            self._used = False
+
+    def _invoke(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        names = [tensor.name for tensor in self._outputs]
+        return dict(zip(names, self._compiled.run(feed, names), strict=True))
 
 
 def _model(path: Path) -> Any:

@@ -11,11 +11,11 @@ import pytest
 import torch
 from ai_edge_quantizer import qtyping, quantizer, recipe
 from conftest import QUICK, ROOT, codes, finding, python, stored, write
+from converter_tests.targets.formats.tflite_inspector import stored_weights
 from onnxruntime.quantization import QuantFormat, quantize_static
 
 from converter_tests.checks.reduced.weights_of_model import _are_rounded, _Suspect
 from converter_tests.targets.formats.tflite import read_graph, serialise
-from converter_tests.targets.formats.tflite_inspector import stored_weights
 
 WIDE = """
 class Wide(nn.Sequential):
