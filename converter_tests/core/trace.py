@@ -38,7 +38,7 @@ def with_scales(tensors: Sequence[TensorInfo], grids: Mapping[str, Grid]) -> tup
     return tuple(scaled(one, grids[one.name]) if one.name in grids and "int" in one.dtype else one for one in tensors)
 
 
-class Role(Enum):
+class OperatorRole(Enum):
     """What an operator does to values."""
 
     COMPUTE = auto()
@@ -55,13 +55,13 @@ class Operator:
     op: str  # as the format calls it
     inputs: tuple[Hashable, ...] = ()  # the keys of its tensors
     outputs: tuple[Hashable, ...] = ()
-    role: Role = Role.COMPUTE
+    role: OperatorRole = OperatorRole.COMPUTE
     in_float: bool = False  # a quantizer could have reduced it, and has left it in float32
 
     @property
     def only_moves(self) -> bool:
         """Whether it moves or casts values, and computes none."""
-        return self.role in (Role.MOVE, Role.CAST, Role.QUANTIZE)
+        return self.role in (OperatorRole.MOVE, OperatorRole.CAST, OperatorRole.QUANTIZE)
 
     def __str__(self) -> str:
         return f"{self.module} ({self.op})"

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..core.artifact import Precision
 from ..core.errors import CaseError, some
-from ..core.trace import Grid, Operator, Role, Roundings, StoredWeights, reachable
+from ..core.trace import Grid, Operator, OperatorRole, Roundings, StoredWeights, reachable
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Graph:
 
     def ranges(self, side: str) -> dict[str, Grid]:
         """Return what each of the "inputs" or "outputs" can represent, by name. A float one has its cast's range."""
-        casts = [(one.inputs[0], one.outputs[0]) for one in self.operators if one.role is Role.QUANTIZE]
+        casts = [(one.inputs[0], one.outputs[0]) for one in self.operators if one.role is OperatorRole.QUANTIZE]
         inwards = casts if side == "inputs" else [(after, before) for before, after in casts]
         ranges = {}
         for name, key in getattr(self, side).items():
@@ -124,7 +124,11 @@ class Graph:
 
     def activation_grids(self) -> list[Grid]:
         """Return the grid of each result that a quantizer had to calibrate."""
-        rounding = (one for one in self.all_operators if one.role not in (Role.MOVE, Role.SELECT, Role.CALL))
+        rounding = (
+            one
+            for one in self.all_operators
+            if one.role not in (OperatorRole.MOVE, OperatorRole.SELECT, OperatorRole.CALL)
+        )
         results = (self.tensors[key] for operator in rounding for key in operator.outputs)
         return [tensor.grid for tensor in results if tensor.grid and tensor.precision is Precision.INT8]
 
@@ -147,7 +151,7 @@ class Graph:
             for key, tensor in self._used.items()
             if tensor.precision is not Precision.FP32 or tensor.dtype.startswith(("bfloat", "float8"))
         }
-        computing = (operator for operator in self.all_operators if operator.role is Role.COMPUTE)
+        computing = (operator for operator in self.all_operators if operator.role is OperatorRole.COMPUTE)
         if any(key in rounded for operator in computing for key in (*operator.inputs, *operator.outputs)):
             return None
         if any(tensor.is_quantized and key in self.constants for key, tensor in rounded.items()):
@@ -183,7 +187,7 @@ def find_constants(operators: Iterable[Operator], stored: Iterable[Hashable]) ->
     """Return the tensors that do not depend on the input: stored ones, and what is computed from those alone."""
     known = set(stored)
     for operator in operators:
-        if operator.inputs and operator.role is not Role.CALL and known.issuperset(operator.inputs):
+        if operator.inputs and operator.role is not OperatorRole.CALL and known.issuperset(operator.inputs):
             known.update(operator.outputs)
     return known
 

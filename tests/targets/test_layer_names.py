@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from converter_tests.model.flat import Flat
-from converter_tests.targets.formats.tflite import read_graph
+from converter_tests.targets.formats.tflite_graph import read_graph
 from converter_tests.targets.layer_names import layers_of
 
 
@@ -37,8 +37,7 @@ def test_lists_of_modules_shared_constants_and_the_last_operator(tmp_path):
     example = (torch.rand(1, 4, 5, 6),)
     flat = Flat(Net().eval(), (example, {}))
     litert_torch.convert(flat, example).export(str(tmp_path / "model.tflite"))
-    graph = read_graph(tmp_path / "model.tflite")
-    operators = list(map(graph.describe, graph.main.operators))
+    operators = read_graph(tmp_path / "model.tflite").operators
     pairs = list(zip(operators, layers_of(flat, example, operators), strict=True))
     found = {kind: [layer for one, layer in pairs if one.op == kind] for kind in {one.op for one in operators}}
     blocks = ("blocks.0", "blocks.1", "head.boxes.0", "head.scores.0")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import types
 from dataclasses import replace
@@ -17,7 +18,7 @@ from converter_tests.core.artifact import Artifact
 from converter_tests.core.case import Case, ModelRef
 from converter_tests.core.errors import CaseError
 from converter_tests.core.job import Job
-from converter_tests.targets.formats.tflite import read_graph, serialise
+from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
 from converter_tests.targets.wiring import connect
@@ -48,24 +49,16 @@ def test_pairing_and_layout(cli, target):
     assert [result["status"] for result in run.results] == ["pass"] * len(AWKWARD)
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
+def test_options_and_that_keep_says_how_to_call_the_file(cli):
+    options = [
         "litert:layout=nchw,kernels=reference",
         "litert:runtime=litert,kernels=builtin",
         "onnx:opset=20,optimization=off",
         "tvm:freeze_params=false",
-    ],
-)
-def test_options(cli, target):
-    assert cli("run", "custom/FlattenAfterConv", "--target", target).status == 0
-
-
-def test_keep_says_how_to_call_the_file(cli):
-    assert (
-        "input: args_0 float32 1x5x7x3 NHWC"
-        in cli("run", "custom/FlattenAfterConv", "--target", "litert", "--keep").text
-    )
+    ]
+    run = cli("run", "custom/FlattenAfterConv", *(f"--target={target}" for target in options), "--keep")
+    assert [result["status"] for result in run.results] == ["pass"] * len(options)
+    assert "input: args_0 float32 1x5x7x3 NHWC" in run.text
 
 
 def test_litert_serves_when_tensorflow_has_no_interpreter(monkeypatch):
@@ -159,8 +152,21 @@ def test_dynamic_axes_are_checked_at_another_size(cli):
     assert cli("run", "net.py:Frozen", "--target", f"{QUICK},dynamic=[x:0]").result["status"] == "mismatch"
 
 
+# The other five blocks have the same operators.
+ONE_BLOCK = """
+import example
+
+class Short(example.Gpt2):
+    def __init__(self):
+        super().__init__()
+        del self.gpt2.transformer.h[1:]
+"""
+
+
 def test_gpt2_on_two_texts_of_different_length(cli):
-    run = cli("run", f"{ROOT}/examples/gpt2.py:Gpt2", "--target", "onnx:dynamic=[1]", "--keep")
+    shutil.copy(ROOT / "examples/gpt2.py", "example.py")
+    write("short.py", ONE_BLOCK)
+    run = cli("run", "short.py:Short", "--target", "onnx:dynamic=[1]", "--keep")
     assert (run.status, run.result["file_inputs"][0]["shape"]) == (0, [1, -1])
 
 
@@ -352,11 +358,11 @@ def test_an_empty_output_of_a_tflite_file_is_read(cli, signature):
     module.window = tf.function(lambda frames, end: (frames[3 : end[0]], frames * 2))
     function = module.window.get_concrete_function(tf.TensorSpec((9, 4)), tf.TensorSpec((1,), tf.int64))
     Path("file.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert())
-    graph = read_graph(Path("file.tflite"))
-    assert graph.model.signatureDefs
+    model = read_flatbuffer(Path("file.tflite")).model
+    assert model.signatureDefs
     if not signature:
-        graph.model.signatureDefs = []
-        Path("file.tflite").write_bytes(serialise(graph))
+        model.signatureDefs = []
+        Path("file.tflite").write_bytes(serialise(model))
     tools = toolchain_for(Case(ModelRef("m", sources.CUSTOM, ""), targets.resolve("litert")))
     with tools.open(Artifact(Path("file.tflite"))) as file:
         for end, rows in ((6, 3), (2, 0), (5, 2)):

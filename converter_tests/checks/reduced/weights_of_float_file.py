@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...compare.weights import match, sampled_steps_apart, steps_apart
 from ...core.finding import Finding, FindingKind, Severity
+from ...targets.graph import Graph
 from ..evidence import Evidence
 from .stored_weights import WeightReader
 
@@ -21,9 +22,12 @@ def applies(evidence: Evidence) -> bool:
 def run(evidence: Evidence) -> Iterator[Finding]:
     float_file = evidence.file.artifact.unquantized
     assert float_file is not None
-    floats = evidence.file.tools.inspector.read_graph(float_file.path, "").stored_weights()
-    quantized = WeightReader(evidence.graph)
-    for weights, original, _ in match(quantized, floats, sampled_steps_apart):
+    return compare_weights(evidence.graph, evidence.file.tools.inspector.read_graph(float_file.path, ""))
+
+
+def compare_weights(graph: Graph, floats: Graph) -> Iterator[Finding]:
+    quantized = WeightReader(graph)
+    for weights, original, _ in match(quantized, floats.stored_weights(), sampled_steps_apart):
         if original and (steps := steps_apart(weights, original)) > 1:
             yield WEIGHTS_NOT_ROUNDED(str(original.operator), steps=steps)
     yield from quantized.unread()

@@ -15,7 +15,7 @@ from executorch.exir import schema
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
 
 from ...core.artifact import Precision
-from ...core.trace import Grid, Operator, Role, reachable
+from ...core.trace import Grid, Operator, OperatorRole, reachable
 from ..graph import Graph, GraphTensor, RealValues, WeightInput, dequantize, unpack_bits
 from .executorch import PteMethod, dtype_of, read_method
 
@@ -25,7 +25,7 @@ _DEQUANTIZE = f"{_QUANTIZED}dequantize_per_tensor"
 _WEIGHTED = ("aten::convolution", "aten::addmm", "aten::mm", "aten::linear")
 _SMALL_INTEGERS = ("int4", "int8", "uint8")
 _XNNPACK_MOVING = ("XNNStaticTranspose", "XNNStaticReshape", "XNNStaticSlice", "XNNCopy")
-_XNNPACK_ROLES = {"XNNConvert": Role.QUANTIZE, **dict.fromkeys(_XNNPACK_MOVING, Role.MOVE)}
+_XNNPACK_ROLES = {"XNNConvert": OperatorRole.QUANTIZE, **dict.fromkeys(_XNNPACK_MOVING, OperatorRole.MOVE)}
 
 
 def read_graph(path: Path, signature: str = "") -> Graph:
@@ -57,7 +57,7 @@ def graph_of(method: PteMethod) -> Graph:
             places = _tensor_places(method, call.args)
             reads = tuple(place for place in places if place in known)
             writes = tuple(place for place in places if place not in known)
-            operators.append(Operator("", method.name_of(call), reads, writes, Role.CALL))
+            operators.append(Operator("", method.name_of(call), reads, writes, OperatorRole.CALL))
             for position, place in enumerate(call.args if call.delegate_index in delegates else ()):
                 if place in ports and not tensors[place].grid:
                     tensors[place] = replace(tensors[place], grid=delegates[call.delegate_index].grid_at(position))
@@ -103,9 +103,9 @@ def _kernel(method: PteMethod, call: Any, tensors: Mapping[Hashable, GraphTensor
     name = method.name_of(call)
     writes = tuple(_tensor_places(method, call.args[-1:]))
     reads = tuple(place for place in _tensor_places(method, call.args[:-1]) if place not in writes)
-    role = Role.MOVE if "copy" in name or name == "aten::cat" else Role.COMPUTE
+    role = OperatorRole.MOVE if "copy" in name or name == "aten::cat" else OperatorRole.COMPUTE
     if name.startswith(_QUANTIZED) and "quantize_per" in name:
-        role = Role.QUANTIZE
+        role = OperatorRole.QUANTIZE
     return Operator("", name, reads, writes, role, name in _WEIGHTED and tensors[call.args[0]].dtype == "float32")
 
 
@@ -172,7 +172,7 @@ class _Delegate:
         writes = tuple(key for field, key in keys.items() if field.startswith("output"))
         weights = self.tensors.get(keys.get("filter_id"))
         if weights is None or not weights.is_stored:
-            return Operator("", kind, reads, writes, _XNNPACK_ROLES.get(kind, Role.COMPUTE))
+            return Operator("", kind, reads, writes, _XNNPACK_ROLES.get(kind, OperatorRole.COMPUTE))
         module = f"weights {node['filter_id']} of delegate {self._number}"
         return Operator(module, kind, reads, writes, in_float=weights.dtype == "float32")
 

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ...core.artifact import TensorInfo
 from ...core.errors import CaseError
-from ...core.trace import Grid, Operator, Role
+from ...core.trace import Grid, Operator, OperatorRole
 from ..graph import find_constants
 
 
@@ -51,8 +51,17 @@ DEQUANTIZE = "DequantizeLinear"
 # These only move values, so their first output has the type of their first input, and none of its values is new.
 MOVING = {"Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Tile"}
 MOVING |= {"Concat", "Split", "Pad", "MaxPool", "DepthToSpace", "SpaceToDepth"}
-_ROLES = {**dict.fromkeys((*MOVING, "Shape"), Role.MOVE), "MaxPool": Role.SELECT, "Cast": Role.CAST}
-_ROLES |= {QUANTIZE: Role.QUANTIZE, DEQUANTIZE: Role.QUANTIZE, "If": Role.CALL, "Loop": Role.CALL}
+_ROLES = {
+    **dict.fromkeys((*MOVING, "Shape"), OperatorRole.MOVE),
+    "MaxPool": OperatorRole.SELECT,
+    "Cast": OperatorRole.CAST,
+}
+_ROLES |= {
+    QUANTIZE: OperatorRole.QUANTIZE,
+    DEQUANTIZE: OperatorRole.QUANTIZE,
+    "If": OperatorRole.CALL,
+    "Loop": OperatorRole.CALL,
+}
 _LIMITS: dict[int, tuple[int, int]] = {
     TensorProto.INT4: (-8, 7),
     TensorProto.UINT4: (0, 15),
@@ -256,4 +265,4 @@ class IndexedModel:
 
 def as_operator(node: Any, module: str = "", in_float: bool = False) -> Operator:
     inputs, outputs = (tuple(filter(None, side)) for side in (node.input, node.output))
-    return Operator(module, node.op_type, inputs, outputs, _ROLES.get(node.op_type, Role.COMPUTE), in_float)
+    return Operator(module, node.op_type, inputs, outputs, _ROLES.get(node.op_type, OperatorRole.COMPUTE), in_float)

@@ -79,7 +79,7 @@ class Flatbuffer:
         """Return the tensors of the "inputs" or the "outputs", by name."""
         if self.signature:
             return {name_of(entry): entry.tensorIndex for entry in getattr(self.signature, side) or ()}
-        return {name_of(self.main.tensors[index]): int(index) for index in getattr(self.main, side)}
+        return {name_of(self.main.tensors[index]): int(index) for index in getattr(self.main, side) or ()}
 
     def place_of(self, side: str, name: str) -> int:
         """Return the number by which the interpreter knows an input or an output, given its name in an `OpenFile`."""

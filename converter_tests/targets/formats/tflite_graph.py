@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import CaseError
-from ...core.trace import OWN_FORWARD, Grid, Operator, Role
+from ...core.trace import OWN_FORWARD, Grid, Operator, OperatorRole
 from ..graph import Graph, GraphTensor, RealValues, WeightInput, dequantize, refuse_contradictions, unpack_bits
 from ..interface import Options
 from .tflite import WEIGHTED, Flatbuffer, dtype_of, is_quantized, name_of, read_flatbuffer, shape_of
@@ -20,10 +20,10 @@ from .tflite import WEIGHTED, Flatbuffer, dtype_of, is_quantized, name_of, read_
 _MOVING = {"RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "TILE"}
 _MOVING |= {"CONCATENATION", "SPLIT", "PAD", "BROADCAST_TO", "SHAPE"}
 _ROLES = {
-    "QUANTIZE": Role.QUANTIZE,
-    "DEQUANTIZE": Role.QUANTIZE,
-    "CAST": Role.CAST,
-    **dict.fromkeys(_MOVING, Role.MOVE),
+    "QUANTIZE": OperatorRole.QUANTIZE,
+    "DEQUANTIZE": OperatorRole.QUANTIZE,
+    "CAST": OperatorRole.CAST,
+    **dict.fromkeys(_MOVING, OperatorRole.MOVE),
 }
 _WITH_GRIDS = ("int8", "uint8", "int16")
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}  # bits
@@ -81,14 +81,14 @@ def _tensor(file: Flatbuffer, tensor: Any) -> GraphTensor:
 def _operator(file: Flatbuffer, subgraph: int, op: Any, is_int8: bool, taken: Collection[str]) -> Operator:
     tensors = file.model.subgraphs[subgraph].tensors
     kind = file.op_name(op)
-    role = _ROLES.get(kind, Role.COMPUTE)
+    role = _ROLES.get(kind, OperatorRole.COMPUTE)
     inputs = [index for index in op.inputs if index >= 0]
     stored = [tensors[index] for index in inputs if file.data(tensors[index]) is not None]
     results = [tensors[index] for index in op.outputs]
     two = len(inputs) == 2 and not stored and kind in ("ADD", "SUB", "MUL", "DIV")
     module = _layer_name(results[0], *stored, of_two_activations=two, taken=taken) if results else ""
     if is_int8:  # every operator has an integer kernel, or falls back to float
-        in_float = role is not Role.QUANTIZE and any(dtype_of(tensor) == "float32" for tensor in results)
+        in_float = role is not OperatorRole.QUANTIZE and any(dtype_of(tensor) == "float32" for tensor in results)
     elif kind in (*WEIGHTED, "BATCH_MATMUL", "EMBEDDING_LOOKUP"):
         weights = tensors[op.inputs[1]]
         in_float = dtype_of(weights) == "float32" and file.data(weights) is not None
@@ -228,7 +228,7 @@ def check(artifact: Artifact, options: Options) -> None:
 def _is_quantized_operator(graph: Graph, operator: Operator) -> bool:
     """A cast of an input or an output does not count."""
     reduced = (graph.tensors[key] for key in operator.inputs if graph.tensors[key].precision is not Precision.FP32)
-    return any(operator.role is not Role.QUANTIZE or tensor.is_stored for tensor in reduced)
+    return any(operator.role is not OperatorRole.QUANTIZE or tensor.is_stored for tensor in reduced)
 
 
 def _wrong_bias_scales(file: Flatbuffer) -> Iterator[str]:

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ...core.artifact import Artifact, Precision
-from ...core.trace import Grid, LayerPair, Operator, Role, Trace, TraceRequest
+from ...core.trace import Grid, LayerPair, Operator, OperatorRole, Trace, TraceRequest
 from ..formats.onnx import IndexedModel
 from ..formats.onnx_editing import in_float32, make_unsigned, round_every_result
 from ..formats.onnx_graph import read_graph
@@ -49,7 +49,7 @@ def traces(graph: Graph, artifact: Artifact, options: Options, request: TraceReq
         name: grid for name in (*graph.inputs, *names) if (grid := graph.tensors[name].grid)
     }
     same: dict[Hashable, Hashable] = {}
-    for cast in (operator for operator in computed if operator.role is Role.QUANTIZE):
+    for cast in (operator for operator in computed if operator.role is OperatorRole.QUANTIZE):
         if cast.inputs[0] in integers or cast.outputs[0] in integers:
             same[cast.outputs[0]] = same.get(cast.inputs[0], cast.inputs[0])
     grids = {same.get(name, name): grid for name, grid in integers.items()}

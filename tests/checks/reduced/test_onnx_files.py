@@ -1,6 +1,5 @@
 """`verify` on ONNX files in the forms that other tools write."""
 
-import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,14 +9,15 @@ import onnxruntime
 import pytest
 import torch
 from conftest import codes, write
+from exported_files import build, calibration, onnx_file
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import converter_tests
+from converter_tests.targets.formats.onnx import IndexedModel
 from converter_tests.targets.formats.onnx_graph import read_graph
-from converter_tests.targets.formats.onnx_weights import stored_weights
 from converter_tests.targets.runtimes.onnx_cpu import _saturates_here
 
 MODELS = """
@@ -87,15 +87,12 @@ class Table(nn.Embedding):
 
 
 def export(name, opset=17):
-    model = runpy.run_path(str(write("a.py", MODELS)))[name]().eval()
-    example = model.example_inputs() if hasattr(model, "example_inputs") else (torch.randn(model.custom_input_shape),)
-    torch.onnx.export(model, example, "float.onnx", dynamo=False, input_names=["x"], opset_version=opset)
-    return model
+    onnx_file(MODELS, f"{name}()", opset)
+    return build(MODELS, f"{name}()")[0]
 
 
 def static(name, form=QuantFormat.QDQ, **options):
-    shape = export(name).custom_input_shape
-    feeds = iter([{"x": one} for one in np.random.default_rng(0).normal(0, 1.5, (16, *shape)).astype("f")])
+    feeds = iter(calibration(export(name).custom_input_shape, "x"))
     quantize_static("float.onnx", "file.onnx", SimpleNamespace(get_next=lambda: next(feeds, None)), form, **options)
 
 
@@ -158,11 +155,11 @@ def test_scales_that_are_8_percent_off_are_found_in_each_form(cli, kind):
     make(name)
     sound = verify(cli, name, "--min-snr=6")
     assert (sound["status"], [code for code in codes(sound) if code.startswith("weights-")]) == ("pass", [])
-    graph = read_graph(Path("file.onnx"))
-    node = [node for node in graph.nodes if node.op_type == kind][-1]
+    file = IndexedModel(Path("file.onnx"))
+    node = [node for node in file.nodes if node.op_type == kind][-1]
     scale = node.input[position] if position else node.input[1].replace("_quantized", "_scale")
-    graph.stored[scale].CopyFrom(numpy_helper.from_array(np.asarray(graph.array(scale) * np.float32(1.08)), scale))
-    onnx.save(graph.model, "file.onnx")
+    file.stored[scale].CopyFrom(numpy_helper.from_array(np.asarray(file.array(scale) * np.float32(1.08)), scale))
+    onnx.save(file.model, "file.onnx")
     assert "weights-rescaled" in codes(verify(cli, name))
 
 
@@ -171,8 +168,8 @@ def test_scales_that_are_8_percent_off_are_found_in_each_form(cli, kind):
 def test_packed_weights_are_read_as_the_runtime_reads_them(bits, symmetric):
     blockwise("Tokens", bits=bits, is_symmetric=symmetric)
     x = np.random.default_rng(0).normal(size=(1, 4, 64)).astype("f")
-    model = runpy.run_path("a.py")["Tokens"]()
-    for layer, weights in zip(list(model)[::2], stored_weights(read_graph(Path("file.onnx"))), strict=True):
+    model, _ = build(MODELS, "Tokens()")
+    for layer, weights in zip(list(model)[::2], read_graph(Path("file.onnx")).stored_weights(), strict=True):
         layer.weight.data = torch.from_numpy(weights.rows)
     (actual,) = onnxruntime.InferenceSession("file.onnx").run(None, {"x": x})
     assert np.allclose(model(torch.from_numpy(x)).detach(), actual, atol=1e-5)
@@ -235,7 +232,7 @@ def test_operators_that_share_a_quantized_constant_load(cli):
 def test_the_fixed_scale_of_an_embedding_is_not_taken_for_the_next_layers(cli):
     dynamic("Embedded")
     assert verify(cli, "Embedded")["status"] == "pass"
-    (weights,) = stored_weights(read_graph(Path("file.onnx")))
+    (weights,) = read_graph(Path("file.onnx")).stored_weights()
     assert np.abs(weights.rows - export("Embedded")[1].weight.detach().numpy()).max() <= weights.step.max()
 
 

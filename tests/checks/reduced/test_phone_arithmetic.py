@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import QUICK, ROOT, codes, finding, python, stored, write
+from exported_files import tflite_file
 from onnx.reference import ReferenceEvaluator
 
 from converter_tests.core.errors import UsageError
@@ -168,10 +169,10 @@ def test_explain_cuts_out_the_norm_and_its_reproducer_runs_in_float16(cli):
 def test_a_machine_that_computes_in_float32_is_refused(monkeypatch):
     monkeypatch.setattr(litert_compiler, "_FORCE_FP16", 0)
     with pytest.raises(UsageError, match="cannot compute in float16"):
-        litert_compiler.Compiler("xnnpack-fp16", 1)
+        litert_compiler.LiteRtCompiler("xnnpack-fp16", 1)
 
 
-def test_without_a_driver_the_message_says_what_to_install(converted):
-    command = ("verify", "net.py:fixed", converted("net.py:fixed", "litert"), "--runtime-options=kernels=gpu")
+def test_without_a_driver_the_message_says_what_to_install():
+    command = ("verify", "a.py:Tiny", tflite_file(RANGES, "Tiny()"), "--runtime-options=kernels=gpu")
     run = python("-m", "converter_tests", *command, VK_DRIVER_FILES="none.json", VK_ICD_FILENAMES="none.json")
     assert (run.status, "mesa-vulkan-drivers" in run.text) == (2, True)

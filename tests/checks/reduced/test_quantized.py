@@ -5,15 +5,30 @@ import numpy as np
 import pytest
 from ai_edge_quantizer import recipe
 from conftest import NET, QUICK, ROOT, codes, finding, write
+from exported_files import tflite_file
 
 from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.errors import CaseError
-from converter_tests.targets.formats import tflite
+from converter_tests.targets import resolve
+from converter_tests.targets.formats import tflite_graph
 from converter_tests.targets.registry import FLOWS
 
 MODEL = "custom/FlattenAfterConv"
 CASES = ROOT / "scripts" / "benchmarks" / "precision_cases.py"
 PRECISIONS = ("fp16", "int8-dynamic", "int8")
+
+# Its weights outweigh the nodes that a quantizer adds.
+HEAVY = """
+class Heavy(nn.Module):
+    custom_input_shape = (1, 3, 5, 7)
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 16, 3), nn.Linear(240, 24)
+
+    def forward(self, x):
+        return self.head(self.conv(x).flatten(1))
+"""
 
 CLASSIFIER = """
 class Net(nn.Sequential):
@@ -43,33 +58,39 @@ class Unnamed(Named):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype"),
+    "dtypes",
     [
-        *((f"{name}precision={kind}", "float32") for name in ("litert:", f"{QUICK},") for kind in PRECISIONS),
-        ("onnx:precision=int8", "float32"),
-        ("litert:precision=int8,io=int", "int8"),
-        ("litert:precision=int8,io=uint8", "uint8"),
+        {f"litert:precision={kind}": "float32" for kind in PRECISIONS}
+        | {"litert:precision=int8,io=int": "int8", "litert:precision=int8,io=uint8": "uint8"},
+        {f"{QUICK},precision={kind}": "float32" for kind in PRECISIONS} | {"onnx:precision=int8": "float32"},
     ],
+    ids=["litert", "onnx"],
 )
-def test_each_precision_passes_and_reports_its_cost(cli, target, dtype):
-    run = cli("run", MODEL, "--target", target)
-    result = run.result
-    cost, (output,) = result["quantization"], result["outputs"]
-    assert (result["status"], result["stages"]["quantize"]) == ("pass", "success")
-    assert output["min_snr_db"] < output["snr_db"] < 90
-    assert cost["float_outputs"][0]["relative_error"] < 1e-5
-    assert cost["size"] < cost["float_size"] or target.startswith("onnx")  # whose new nodes outweigh so few weights
-    assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}
-    assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype)
-    assert 'class="layers"' in Path("out/report.html").read_text()
+def test_each_precision_passes_and_reports_its_cost(cli, dtypes):
+    results = cli("run", write("a.py", HEAVY), *(f"--target={target}" for target in dtypes)).results
+    by_target = {result["target"]: result for result in results}
+    for target, dtype in dtypes.items():
+        result = by_target[resolve(target).label]
+        cost, (output,) = result["quantization"], result["outputs"]
+        assert (result["status"], result["stages"]["quantize"]) == ("pass", "success"), target
+        assert output["min_snr_db"] < output["snr_db"] < 90, target
+        assert cost["float_outputs"][0]["relative_error"] < 1e-5, target
+        assert cost["size"] < (0.7 if "fp16" in target else 0.5) * cost["float_size"], target
+        assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}, target
+        assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype), target
+    assert Path("out/report.html").read_text().count('class="layers"') == len(dtypes)
 
 
 def test_a_missed_budget_ranks_the_layers(cli):
     run = cli("run", MODEL, "--target", "litert:precision=int8", "--min-snr", "output=70")
-    assert run.status == 1
-    assert (finding(run.result, "snr-under-budget")["budget"], "noisiest-layers" in run.codes) == (70, True)
-    assert "noisiest layers: conv (CONV_2D" in run.text
+    assert (run.status, finding(run.result, "snr-under-budget")["budget"]) == (1, 70)
+    assert finding(run.result, "noisiest-layers")["layers"][0].startswith("conv (CONV_2D")
     assert 'class="layers"' in Path("out/report.html").read_text()
+
+
+def test_a_layer_that_is_noisier_than_its_limit_is_a_fault(cli):
+    run = cli("run", MODEL, "--target", f"{QUICK},precision=int8-dynamic", "--min-layer-snr=90", "--no-probes")
+    assert (run.status, finding(run.result, "layer-arithmetic")["budget"]) == (1, 90)
 
 
 def test_a_wrong_conversion_is_not_put_down_to_quantization(cli):
@@ -83,11 +104,12 @@ def test_a_file_that_is_not_quantized_fails_the_check_but_is_still_compared(cli)
     assert (result["status"], result["stage"], result["stages"]["compare"]) == ("error", "check", "success")
 
 
-def test_float_inputs_and_outputs_fail_the_check_when_integers_were_asked_for(cli):
-    file = Path(cli("run", MODEL, "--target", "litert:precision=int8", "--keep").result["artifact"])
-    tflite.check(Artifact(file, precision=Precision.INT8), {"io": "float"})
-    with pytest.raises(CaseError, match="io=int was asked for"):
-        tflite.check(Artifact(file, precision=Precision.INT8), {"io": "int"})
+def test_float_inputs_and_outputs_fail_the_check_when_integers_were_asked_for():
+    ports = [{"regex": ".*", "operation": side, "algorithm_key": "no_quantize"} for side in ("INPUT", "OUTPUT")]
+    artifact = Artifact(tflite_file(HEAVY, "Heavy()", [*recipe.static_wi8_ai8(), *ports]), precision=Precision.INT8)
+    tflite_graph.check(artifact, {"io": "float"})
+    with pytest.raises(CaseError, match="io=int"):
+        tflite_graph.check(artifact, {"io": "int"})
 
 
 def test_operators_left_in_float_are_listed(cli):
@@ -120,18 +142,18 @@ def test_minmax_calibration_covers_every_file_where_the_average_clips(cli):
     assert (average["quantization"]["saturated"]["input args_0"], minmax["quantization"]["saturated"]) == (3, {})
 
 
-@pytest.mark.parametrize("calibrator", ["auto", "average"])
-def test_the_order_of_calibration_files_does_not_change_the_file(cli, calibrator):
+def test_the_order_of_calibration_files_does_not_change_the_file(cli):
     write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
     arrays = [np.random.default_rng(size).uniform(-size, size, (1, 3, 6, 8)) for size in (1, 2, 3, 5)]
-    hashes = set()
+    targets = [f"--target=litert:precision=int8,calibrator={kind}" for kind in ("auto", "average")]
+    hashes = []
     for folder, ordered in (("forwards", arrays), ("backwards", arrays[::-1])):
         Path(folder).mkdir()
         for number, array in enumerate(ordered):
             np.save(f"{folder}/{number}.npy", array)
-        target = f"--target=litert:precision=int8,calibrator={calibrator}"
-        hashes.add(cli("run", "net.py:trained", target, "--calibration", folder, "--keep").result["sha256"])
-    assert len(hashes) == 1 and all(hashes)
+        results = cli("run", "net.py:trained", *targets, "--calibration", folder, "--keep", "--no-probes").results
+        hashes.append({result["target"]: result["sha256"] for result in results})
+    assert hashes[0] == hashes[1] and len(set(filter(None, hashes[0].values()))) == 2
 
 
 @pytest.mark.parametrize("target", ["litert:precision=int8", f"{QUICK},precision=int8"])

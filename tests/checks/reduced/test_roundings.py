@@ -1,11 +1,8 @@
 """A handed file gets a looser rule only for the precision that it really lost."""
 
-import json
-from pathlib import Path
-
 import onnx
 import pytest
-from conftest import QUICK, write
+from exported_files import onnx_file, tflite_file
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 MODELS = """
@@ -51,37 +48,32 @@ def statuses(cli, name, file):
 
 
 @pytest.mark.parametrize(
-    ("target", "name"),
+    ("export", "name"),
     [
-        *(("litert", name) for name in ("Rounded", "Constant", "Decomposed")),
-        *((QUICK, name) for name in ("Rounded", "Constant", "Faked")),
+        *((tflite_file, name) for name in ("Rounded", "Constant", "Decomposed")),
+        *((onnx_file, name) for name in ("Rounded", "Constant", "Faked")),
     ],
 )
-def test_a_rounding_that_the_model_has_too_hides_no_fault(cli, converted, target, name):
-    write("a.py", MODELS)
-    assert statuses(cli, name, converted(f"a.py:{name}()", target)) == ["pass", "mismatch"]
+def test_a_rounding_that_the_model_has_too_hides_no_fault(cli, export, name):
+    assert statuses(cli, name, export(MODELS, f"{name}()")) == ["pass", "mismatch"]
 
 
 @pytest.mark.parametrize("name", ["Rounded", "Faked"])
-def test_a_rounding_that_only_the_file_has_gets_a_budget(cli, converted, name):
-    write("a.py", MODELS)
-    result = cli("verify", "a.py:Plain()", converted(f"a.py:{name}()", QUICK)).result
+def test_a_rounding_that_only_the_file_has_gets_a_budget(cli, name):
+    result = cli("verify", "a.py:Plain()", onnx_file(MODELS, f"{name}()")).result
     assert (result["status"], bool(result["quantization"])) == ("pass", True)
 
 
 @pytest.mark.parametrize("layers", [".*second.*", ".*"])
-def test_weights_in_float16_excuse_only_the_noise_of_float16(cli, converted, layers):
-    write("a.py", MODELS)
+def test_weights_in_float16_excuse_only_the_noise_of_float16(cli, layers):
     config = {"weight_tensor_config": {"num_bits": 16, "dtype": "FLOAT"}, "compute_precision": "FLOAT"}
     rule = {"regex": layers, "operation": "FULLY_CONNECTED", "algorithm_key": "float_casting"}
-    Path("recipe.json").write_text(json.dumps([{**rule, "op_config": {**config, "explicit_dequantize": True}}]))
-    file = converted("a.py:Plain()", "litert:precision=fp16,recipe=recipe.json")
+    file = tflite_file(MODELS, "Plain()", [{**rule, "op_config": {**config, "explicit_dequantize": True}}])
     assert statuses(cli, "Plain", file) == ["pass", "mismatch"]
 
 
-def test_an_onnx_file_that_computes_partly_in_float16(cli, converted):
-    write("a.py", MODELS)
-    tool = OnnxModel(onnx.load(converted("a.py:Plain()", QUICK)))
+def test_an_onnx_file_that_computes_partly_in_float16(cli):
+    tool = OnnxModel(onnx.load(onnx_file(MODELS, "Plain()")))
     tool.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True, op_block_list=["Gemm"])
     tool.save_model_to_file("mixed.onnx")
     assert statuses(cli, "Plain", "mixed.onnx") == ["pass", "mismatch"]
