@@ -15,9 +15,9 @@ from ..core.case import Case
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.result import Culprit, FailingInput, OutputResult, Quantization, Recognition, Result, Status, Visibility
 from ..core.task import TaskResult
-from ..core.trace import Trace, Watch
+from ..core.trace import Trace, TraceRequest
 from ..model.subject import Subject
-from ..targets.protocols import FileGraph
+from ..targets.graph import Graph
 from ..targets.wiring import Runner
 from .file_run import FileRun
 from .reduced.padding import Compared, Padding
@@ -83,7 +83,7 @@ class Evidence:
         return self.judges_reduced and self.file.artifact.precision is not Precision.FP32
 
     @functools.cached_property
-    def graph(self) -> FileGraph:
+    def graph(self) -> Graph:
         """What the file holds. Only the formats that can have reduced precision are read."""
         tools = self.file.tools
         return tools.inspector.read_graph(self.file.artifact.path, tools.options.get("signature", ""))
@@ -92,10 +92,10 @@ class Evidence:
     def padding(self) -> Padding:
         return Padding(self.subject)
 
-    def watch(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Watch:
+    def watch(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> TraceRequest:
         """Return the request to look inside the file on these samples."""
         feeds = [self.runner.as_held(self.subject.arrays(place)) for place in places]
-        return Watch(feeds, self.file.tools.threads, narrow, only)
+        return TraceRequest(feeds, self.file.tools.threads, narrow, only)
 
     def traces(self, places: Iterable[int], narrow: bool = False, only: Sequence[Hashable] = ()) -> Iterator[Trace]:
         """Yield what each of the file's operators computes on these samples."""

@@ -17,7 +17,7 @@ from ..core.atomic import copy_whole, written_whole
 from ..core.files import write_text
 from ..core.result import Status
 from ..core.text import render
-from ..targets.formats.tflite import read_graph
+from ..targets.formats.tflite import read_flatbuffer
 from ..targets.wiring import as_in_file
 from .saving import HEADROOM, Expectation, in_order_of_file, met_by, met_by_float_file, strict
 
@@ -39,7 +39,7 @@ def save_for_app(evidence: Evidence, status: Status) -> Path:
 
 def _write(folder: Path, file: Path, evidence: Evidence, status: Status) -> None:
     subject = evidence.subject
-    graph = read_graph(file, evidence.file.tools.options.get("signature", ""))
+    graph = read_flatbuffer(file, evidence.file.tools.options.get("signature", ""))
     samples = subject.ordinary[:_SAMPLES]
     expectations = _expectations(evidence, status)
     calls = evidence.at_ends("inputs")[:_SAMPLES]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from conftest import QUICK
 
-from converter_tests.targets.formats.tflite import read_graph, serialise
+from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 
 
 @pytest.mark.parametrize("target", ["litert", "litert:layout=nchw", f"{QUICK},dynamic=[0]"])
@@ -36,11 +36,11 @@ def test_an_open_layout_is_asked_for_and_never_guessed(cli, converted):
 
 def test_a_file_without_signatures_or_telling_names(cli, converted):
     file = converted("custom/TwinInputs", "litert")
-    graph = read_graph(file)
+    graph = read_flatbuffer(file)
     graph.model.signatureDefs = []
     for index, tensor in enumerate(graph.main.tensors):
         tensor.name = f"t{index}".encode()
-    file.write_bytes(serialise(graph))
+    file.write_bytes(serialise(graph.model))
     command = ("verify", "custom/TwinInputs", file)
     assert "--input-order" in cli(*command).text
     assert "--output-order" in cli(*command, "--input-order", "0,1,2").text
@@ -51,11 +51,11 @@ def test_a_file_without_signatures_or_telling_names(cli, converted):
 
 def test_a_dynamic_batch_in_a_tflite_file(cli, converted):
     file = converted("custom/ExactGelu", "litert")
-    graph = read_graph(file)
+    graph = read_flatbuffer(file)
     graph.model.signatureDefs = []
     for tensor in graph.main.tensors:
         tensor.shapeSignature = [-1, 24]
-    file.write_bytes(serialise(graph))
+    file.write_bytes(serialise(graph.model))
     run = cli("verify", "custom/ExactGelu", file, "--input-shape", "5x24")
     assert (run.status, run.result["outputs"][0]["shape"]) == (0, [5, 24])
     assert "takes (-1, 24)" in cli("verify", "custom/ExactGelu", file, "--input-shape", "5x25").text

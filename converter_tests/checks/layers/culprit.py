@@ -28,7 +28,7 @@ _SPAN = 12  # layers that are listed
 class Comparison:
     def __init__(self, evidence: Evidence, place: int) -> None:
         """`place` is that of the sample. The evidence has had the other checks."""
-        self._weights = functools.partial(evidence.file.tools.inspector.stored_weights, evidence.graph)
+        self._weights = evidence.graph.stored_weights
         self._fails = evidence.has_fault
         is_float = evidence.graph.precision is Precision.FP32
         subject = evidence.subject

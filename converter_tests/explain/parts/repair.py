@@ -32,7 +32,7 @@ from ...worker.pipeline import run_case
 from ...worker.stages import Stages
 from ...worker.toolchain import toolchain_for
 from ..part import Request
-from .quantized_layers import Layer, find_layers, source_of
+from .quantized_layers import FileLayer, find_layers, source_of
 from .scoring import FAILED, Score, Scorer
 
 _MOST_IN_FLOAT = 0.5  # of the multiply-adds. With more, the file is hardly a quantized one
@@ -84,7 +84,7 @@ class _Search:
             assert request.failure is not None
             self.scorer = Scorer(evidence, tools, request.failure)
         self.scores: dict[_Remedy, Score] = {}
-        self.alone: dict[Layer, Score] = {}
+        self.alone: dict[FileLayer, Score] = {}
         self.best: _Remedy | None = None
 
     def quantized(self, remedy: _Remedy, workspace: Workspace) -> Artifact:
@@ -97,7 +97,7 @@ class _Search:
         """Return the share of the multiply-adds that it leaves in float."""
         return sum(layer.share for layer in self.layers if layer.name in remedy.kept)
 
-    def _keeping(self, ranges: _Remedy, kept: Collection[Layer]) -> _Remedy:
+    def _keeping(self, ranges: _Remedy, kept: Collection[FileLayer]) -> _Remedy:
         return replace(ranges, kept=tuple(layer.name for layer in self.layers if layer in kept))
 
     def _rank(self, remedy: _Remedy) -> tuple[float, ...]:
@@ -137,7 +137,7 @@ class _Search:
             return False
         return True
 
-    def _ranked(self, ranges: _Remedy) -> list[Layer]:
+    def _ranked(self, ranges: _Remedy) -> list[FileLayer]:
         """Return the layers by what each costs when it alone is quantized, for what it computes."""
         for done, layer in enumerate(self.layers):
             process.count(done, len(self.layers), always=True)
@@ -145,9 +145,9 @@ class _Search:
         process.count(len(self.layers), len(self.layers), always=True)
         return sorted(self.layers, key=lambda layer: -self.alone[layer].cost / (layer.share + _FREE))
 
-    def _grow(self, ranges: _Remedy, ranked: Sequence[Layer]) -> list[Layer]:
+    def _grow(self, ranges: _Remedy, ranked: Sequence[FileLayer]) -> list[FileLayer]:
         """Return the first of those layers, if they are enough. It tries twice as many each time."""
-        affordable: list[Layer] = []
+        affordable: list[FileLayer] = []
         for layer in ranked[:-1]:
             if layer.share + sum(one.share for one in affordable) <= _MOST_IN_FLOAT:
                 affordable.append(layer)
@@ -156,7 +156,7 @@ class _Search:
                 return affordable[:count]
         return []
 
-    def _shrink(self, ranges: _Remedy, kept: list[Layer]) -> None:
+    def _shrink(self, ranges: _Remedy, kept: list[FileLayer]) -> None:
         """Quantize again each of the layers that can be, the heaviest and least harmful first."""
         for layer in kept[::-1]:
             fewer = [one for one in kept if one is not layer]

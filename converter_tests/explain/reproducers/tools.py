@@ -104,9 +104,9 @@ def _tflite_calls(tools: Toolchain, model: Model, scratch: Path, folder: Path, r
 
 
 def _by_index(tools: Toolchain, artifact: Artifact) -> dict[str, str]:
-    from ...targets.formats.tflite import read_graph
+    from ...targets.formats.tflite import read_flatbuffer
 
-    graph = read_graph(artifact.path)
+    graph = read_flatbuffer(artifact.path)
     with tools.on_cpu.open(artifact) as file:
         runner = connect(file, artifact)
     names = [port.name for port in artifact.inputs]
