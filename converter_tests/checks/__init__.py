@@ -1,92 +1,82 @@
-"""Every check of a converted file, in the order in which they run. To add one, write its module and list it here.
+"""Every check of a converted file, in the order in which they run. To add one, write its function and list it here.
 
-A check reads the `Evidence` and yields findings. It sets no status: `core.verdict` makes that from all the findings.
+A check reads the `Evidence`, and yields its findings and its figures. It sets no status: `core.verdict` makes that from
+all the findings.
 """
 
 import traceback
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
 
 from ..core.errors import UsageError, describe, fault_of
-from ..core.finding import Finding, FindingKind, Raised, Severity
+from ..core.finding import FindingKind, Raised, Severity
 from ..core.result import Stage
-from . import (
-    blind_outputs,
-    bounded_sizes,
-    conditioned_copy,
-    feedback,
-    gpu,
-    hidden_layers,
-    hints,
-    layers,
-    layouts,
-    unheld_probes,
-)
-from .evidence import Evidence
-from .reduced import (
-    budget,
-    cost,
-    flattened_layers,
-    float16,
-    float16_noise,
-    layer_noise,
-    on_cpu,
-    preparation,
-    probes,
-    ranges,
-    saturation,
-    weights_of_float_file,
-    weights_of_model,
-)
-from .strict import cpu_answer, lacking_inputs, outputs
-from .tasks import losses, real_inputs, recognition
+from .blind_outputs import check_blind_outputs
+from .bounded_sizes import note_untried_sizes
+from .conditioned_copy import check_conditioned_copy
+from .evidence import Evidence, Figures, Observations
+from .feedback import check_drift
+from .gpu import check_gpu_share
+from .hidden_layers import check_hidden_layers
+from .hints import find_hints
+from .layers import check_layers
+from .layouts import note_layouts
+from .reduced.budget import check_budget
+from .reduced.cost import measure_cost
+from .reduced.flattened_layers import check_flattened_layers
+from .reduced.float16 import check_float16_range
+from .reduced.float16_noise import check_float16_noise
+from .reduced.layer_noise import check_layer_noise
+from .reduced.on_cpu import check_budget_on_cpu
+from .reduced.preparation import check_preparation
+from .reduced.probes import check_probes
+from .reduced.ranges import explain_ranges
+from .reduced.saturation import check_saturation
+from .reduced.weights_of_float_file import check_rounded_weights
+from .reduced.weights_of_model import check_weights
+from .strict.cpu_answer import check_gpu_against_cpu
+from .strict.lacking_inputs import check_lacking_inputs
+from .strict.outputs import check_outputs
+from .tasks.losses import check_tasks
+from .tasks.real_inputs import check_real_inputs
+from .tasks.recognition import check_recognition
+from .unheld_probes import note_unheld_probes
 
-
-class Check(Protocol):
-    """A module with these two functions."""
-
-    def applies(self, evidence: Evidence) -> bool:
-        """Whether there is anything for it to do, given the case and what the checks before it have found."""
-
-    def run(self, evidence: Evidence) -> Iterable[Finding]:
-        """Yield what it finds. Numbers for the result go into ``evidence.figures``."""
-
-
-CHECKS: tuple[Check, ...] = (
+CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     # The strict rule, for a float file and for the float file behind a quantized one.
-    outputs,  # its outputs are PyTorch's on every input and probe, up to rounding
-    cpu_answer,  # where they are not on a GPU, whether they are on the CPU
-    lacking_inputs,  # it lacks only inputs that PyTorch does not read
-    cost,  # in reduced precision: size, latency, saturated tensors and operators left in float
+    check_outputs,  # its outputs are PyTorch's on every input and probe, up to rounding
+    check_gpu_against_cpu,  # where they are not on a GPU, whether they are on the CPU
+    check_lacking_inputs,  # it lacks only inputs that PyTorch does not read
+    measure_cost,  # in reduced precision: size, latency, saturated tensors and operators left in float
     # A trained model's job, in reduced precision or with labels. It only adds to what the file must meet.
-    losses,  # it loses little of each output's metric, and no class
-    recognition,  # it makes no more errors on labelled images than it may
-    real_inputs,  # the inputs were not made up
+    check_tasks,  # it loses little of each output's metric, and no class
+    check_recognition,  # it makes no more errors on labelled images than it may
+    check_real_inputs,  # the inputs were not made up
     # Reduced precision, in the file or in the arithmetic.
-    budget,  # each output's noise is within its budget, and is only noise
-    on_cpu,  # the same on the CPU in float32, where it ran elsewhere
-    probes,  # without a float file, it follows the probes that it can take
-    flattened_layers,  # no mask takes the whole range of a layer
-    weights_of_float_file,  # its weights are the float file's, rounded
-    weights_of_model,  # without a float file, they are PyTorch's
-    float16_noise,  # a file that only stores float16 is no noisier than that explains
-    layer_noise,  # each layer computes what its float twin does
-    float16,  # no layer overflows or underflows, and float16 was really used
-    saturation,  # what it would lose on a processor whose int8 products saturate
-    preparation,  # a calibrated file had pictures like those of training
-    ranges,  # whether a failure comes from ranges that were not calibrated for such inputs
+    check_budget,  # each output's noise is within its budget, and is only noise
+    check_budget_on_cpu,  # the same on the CPU in float32, where it ran elsewhere
+    check_probes,  # without a float file, it follows the probes that it can take
+    check_flattened_layers,  # no mask takes the whole range of a layer
+    check_rounded_weights,  # its weights are the float file's, rounded
+    check_weights,  # without a float file, they are PyTorch's
+    check_float16_noise,  # a file that only stores float16 is no noisier than that explains
+    check_layer_noise,  # each layer computes what its float twin does
+    check_float16_range,  # no layer overflows or underflows, and float16 was really used
+    check_saturation,  # what it would lose on a processor whose int8 products saturate
+    check_preparation,  # a calibrated file had pictures like those of training
+    explain_ranges,  # whether a failure comes from ranges that were not calibrated for such inputs
     # Any precision.
-    gpu,  # how much of it the GPU ran
-    feedback,  # on its own state, it does not drift away
-    layouts,  # which tensors an app must lay out in an unusual way
-    bounded_sizes,  # which dynamic inputs had only their largest size
-    unheld_probes,  # which probes its input types cannot hold
-    hints,  # what would explain a mismatch
+    check_gpu_share,  # how much of it the GPU ran
+    check_drift,  # on its own state, it does not drift away
+    note_layouts,  # which tensors an app must lay out in an unusual way
+    note_untried_sizes,  # which dynamic inputs had only their largest size
+    note_unheld_probes,  # which probes its input types cannot hold
+    find_hints,  # what would explain a mismatch
     # Whether a pass means anything.
-    conditioned_copy,  # weights that may hide a fault are tested again, conditioned
-    blind_outputs,  # the outputs tell the inputs apart
-    hidden_layers,  # a fault would show in most layers
-    layers,  # without a float file, each layer computes what PyTorch's does
+    check_conditioned_copy,  # weights that may hide a fault are tested again, conditioned
+    check_blind_outputs,  # the outputs tell the inputs apart
+    check_hidden_layers,  # a fault would show in most layers
+    check_layers,  # without a float file, each layer computes what PyTorch's does
 )
 
 CHECK_FAILED = FindingKind(
@@ -97,16 +87,17 @@ CHECK_FAILED = FindingKind(
 
 
 def run_checks(evidence: Evidence) -> None:
-    """Add the findings of each check that applies to the evidence. A check that raises is an error of ours."""
+    """Add what each check yields to the evidence, where later ones see it. A check that raises is an error of ours."""
     for check in CHECKS:
         try:
-            if check.applies(evidence):
-                for finding in check.run(evidence):
-                    evidence.findings.append(finding)
+            for observed in check(evidence):
+                if isinstance(observed, Figures):
+                    evidence.figures = replace(evidence.figures, **observed.measured)
+                else:
+                    evidence.findings.append(observed)
         except UsageError:
             raise
         except Exception as error:
             traceback.print_exc()
-            name = getattr(check, "__name__", "").removeprefix(f"{__name__}.")
             raised = Raised(Stage.COMPARE, fault_of(error))
-            evidence.findings.append(CHECK_FAILED(name, raised=raised, error=describe(error)))
+            evidence.findings.append(CHECK_FAILED(check.__name__, raised=raised, error=describe(error)))

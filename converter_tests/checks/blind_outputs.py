@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.result import OutputResult
-from .evidence import Evidence
+from .evidence import Evidence, Observations
 
 ALL_BLIND = FindingKind(
     "all-outputs-blind",
@@ -17,11 +17,9 @@ SOME_BLIND = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return not evidence.has_fault
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_blind_outputs(evidence: Evidence) -> Observations:
+    if evidence.has_fault:
+        return
     quantization = evidence.figures.quantization
     yield from blindness(evidence.figures.outputs)
     if quantization and quantization.float_outputs:

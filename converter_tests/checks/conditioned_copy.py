@@ -3,13 +3,12 @@
 What either of the two shows counts as shown. The model's own file stays the case's artifact, whichever fails.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ..core.files import shown
-from ..core.finding import Finding, FindingKind, Raised, Severity
+from ..core.finding import FindingKind, Raised, Severity
 from ..core.result import Result, Stage, Status, Visibility
-from .evidence import Evidence, Figures
+from .evidence import Evidence, Figures, Observations
 
 COPY_COMPARED = FindingKind(
     "copy-compared",
@@ -36,9 +35,7 @@ ONLY_IN_COPY = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    if evidence.test_copy is None or evidence.has_fault:
-        return False
+def _may_hide_a_fault(evidence: Evidence) -> bool:
     weights = evidence.subject.weights
     visibility = evidence.figures.visibility
     if visibility and visibility.is_mostly_hidden:
@@ -47,27 +44,27 @@ def applies(evidence: Evidence) -> bool:
     return weights.may_be_untrained and shows_little
 
 
-def run(evidence: Evidence) -> Iterator[Finding]:
-    assert evidence.test_copy is not None
+def check_conditioned_copy(evidence: Evidence) -> Observations:
+    if evidence.test_copy is None or evidence.has_fault or not _may_hide_a_fault(evidence):
+        return
     copy = evidence.test_copy()
     if copy.stage is Stage.BUILD:
         yield COPY_UNBUILT(error=copy.message.partition("\n")[0])
     elif copy.status in (Status.PASS, Status.BLIND):
         yield from _merged(evidence.figures, copy)
     else:
-        yield from _failure(evidence.figures, copy)
+        yield from _failure(copy)
 
 
-def _merged(figures: Figures, copy: Result) -> Iterator[Finding]:
+def _merged(figures: Figures, copy: Result) -> Observations:
     """An output is blind, and a layer hidden, only if it is so in both. Later checks report what is left."""
     seen = {output.name for output in copy.outputs if not output.blind}
     rescued = [output.name for output in figures.outputs if output.blind and output.name in seen]
-    figures.outputs = tuple(replace(one, blind=False) if one.name in rescued else one for one in figures.outputs)
+    yield Figures(outputs=tuple(replace(one, blind=False) if one.name in rescued else one for one in figures.outputs))
     if not seen:
         yield COPY_BLIND()
         return
-    figures.conditioned_copy = copy.status
-    figures.visibility = _either(figures.visibility, copy.visibility)
+    yield Figures(conditioned_copy=copy.status, visibility=_either(figures.visibility, copy.visibility))
     yield COPY_COMPARED()
     if rescued:
         yield ONLY_IN_COPY(outputs=rescued)
@@ -83,10 +80,8 @@ def _either(own: Visibility | None, copy: Visibility | None) -> Visibility | Non
     return Visibility(own.layers, own.layers - len(hidden) - len(unmeasured), hidden, unmeasured, unused)
 
 
-def _failure(figures: Figures, copy: Result) -> Iterator[Finding]:
-    figures.conditioned_copy = copy.status
-    figures.outputs = copy.outputs or figures.outputs
-    figures.failing_input = copy.failing_input
+def _failure(copy: Result) -> Observations:
+    yield Figures(conditioned_copy=copy.status, outputs=copy.outputs, failing_input=copy.failing_input)
     yield COPY_FAILS()
     if copy.status is Status.MISMATCH:
         yield from (finding for finding in copy.findings if finding.severity in (Severity.FAULT, Severity.CAUSE))

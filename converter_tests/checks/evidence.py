@@ -23,9 +23,9 @@ from .file_run import FileRun
 from .reduced.padding import Compared, Padding
 
 
-@dataclass
+@dataclass(frozen=True)
 class Figures:
-    """What the checks have measured. Each field becomes the result's field of that name."""
+    """What checks have measured. Each field that is not empty becomes the result's field of that name."""
 
     outputs: tuple[OutputResult, ...] = ()
     probes: tuple[str, ...] = ()
@@ -39,9 +39,16 @@ class Figures:
     layers: tuple[LayerAgreement, ...] = ()
     culprit: Culprit | None = None
 
-    def update_quantization(self, **fields: Any) -> None:
+    @property
+    def measured(self) -> dict[str, Any]:
+        return {name: figure for name, figure in vars(self).items() if figure}
+
+    def with_quantization(self, **fields: Any) -> "Figures":
         assert self.quantization is not None
-        self.quantization = replace(self.quantization, **fields)
+        return Figures(quantization=replace(self.quantization, **fields))
+
+
+Observations = Iterator[Finding | Figures]  # what a check yields
 
 
 @dataclass
@@ -60,7 +67,7 @@ class Evidence:
     )
     on_progress: Callable[[int, int], None] = lambda done, total: None  # told of each input of a long pass
     findings: list[Finding] = field(default_factory=list)  # those of the checks so far
-    figures: Figures = field(default_factory=Figures)
+    figures: Figures = Figures()
     further: Compared = field(default_factory=Compared)  # from the inputs past the samples, once the task has run them
 
     @property
@@ -115,9 +122,9 @@ class Evidence:
             calls.append({tensor.name: arrays[tensor.model_name] for tensor in tensors if tensor.model_name in arrays})
         return calls
 
-    def save_failing_input(self, place: int) -> None:
+    def save_failing_input(self, place: int) -> FailingInput:
         """Keep the sample that a failure is about, in a form that `--input` reads."""
         sample = self.subject.samples[place]
         path = self.folder / "failing-input.npz"
         write_npz(path, dict(zip(self.subject.input_names, self.subject.arrays(place), strict=True)))
-        self.figures.failing_input = FailingInput(place, sample.words, sample.is_probe, str(path), sample.id)
+        return FailingInput(place, sample.words, sample.is_probe, str(path), sample.id)

@@ -15,7 +15,7 @@ from ..inputs.feedback import drift_of
 from ..model.flat import to_numpy
 from ..model.subject import Steps
 from .differences import finding_of
-from .evidence import Evidence
+from .evidence import Evidence, Figures, Observations
 from .reduced.budget_rule import SNR_UNDER_BUDGET
 
 _MARGIN = 10  # times PyTorch's own drift under rounding, up to which the file's is rounding too
@@ -34,13 +34,10 @@ DRIFT_UNSTABLE = FindingKind(
 FEW_STEPS = FindingKind("few-steps", Severity.UNCHECKED, "steps past {count}, where PyTorch fails: {error}")
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.subject.steps is not None and verdict(evidence.findings) is Status.PASS
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_drift(evidence: Evidence) -> Observations:
     steps = evidence.subject.steps
-    assert steps is not None
+    if steps is None or verdict(evidence.findings) is not Status.PASS:
+        return
     actual: list[list[np.ndarray]] = []
     for call in steps.inputs:
         arrays = list(map(to_numpy, call))
@@ -52,7 +49,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
             raised = Raised(Stage.RUN, fault_of(error))
             yield FAILS_ON_OWN_STATE(raised=raised, step=len(actual) + 1, error=describe(error))
             return
-    evidence.figures.drift = tuple(float(f"{drift_of(*pair):.3g}") for pair in zip(steps.expected, actual, strict=True))
+    yield Figures(drift=tuple(float(f"{drift_of(*pair):.3g}") for pair in zip(steps.expected, actual, strict=True)))
     if steps.stopped:
         yield FEW_STEPS(count=len(actual), error=steps.stopped)
     if evidence.file.tools.is_reduced:

@@ -1,9 +1,7 @@
 """How much of the file the GPU ran. What it refuses falls back to the CPU, where the GPU is not being tested."""
 
-from collections.abc import Iterator
-
-from ..core.finding import Finding, FindingKind, Severity
-from .evidence import Evidence
+from ..core.finding import FindingKind, Severity
+from .evidence import Evidence, Observations
 
 NOT_ON_GPU = FindingKind("not-on-gpu", Severity.BLIND, "this shows nothing about a GPU: all of the file ran on the CPU")
 PARTLY_ON_CPU = FindingKind(
@@ -11,13 +9,10 @@ PARTLY_ON_CPU = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.runner.gpu is not None
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_gpu_share(evidence: Evidence) -> Observations:
     gpu = evidence.runner.gpu
-    assert gpu is not None
+    if gpu is None:
+        return
     if not gpu.on_gpu:
         yield NOT_ON_GPU()
     elif gpu.on_gpu < gpu.operators:

@@ -1,10 +1,8 @@
 """A pass says in which layers no fault would have shown. If that is half of them, it is no pass."""
 
-from collections.abc import Iterator
-
-from ..core.finding import Finding, FindingKind, Severity
+from ..core.finding import FindingKind, Severity
 from .blind_outputs import ALL_BLIND
-from .evidence import Evidence
+from .evidence import Evidence, Observations
 
 MOSTLY_HIDDEN = FindingKind(
     "mostly-hidden",
@@ -31,13 +29,10 @@ _BETTER_DATA = "Give real inputs with --input, and trained weights or --weights 
 _CLOSER_LOOK = "The budget of noise is too wide for them. Raise --min-snr, or give trained weights and 100 real inputs."
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.figures.visibility is not None and not evidence.has_fault
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_hidden_layers(evidence: Evidence) -> Observations:
     seen = evidence.figures.visibility
-    assert seen is not None
+    if seen is None or evidence.has_fault:
+        return
     exam = evidence.subject.exam
     # Where the task was measured on enough real inputs, a fault that stays hidden does no harm.
     is_vouched_for = exam is not None and exam.decides and exam.has_enough

@@ -1,10 +1,8 @@
 """Names the tensors that the file holds in a way that few apps expect."""
 
-from collections.abc import Iterator
-
 from ..core.artifact import NHWC
-from ..core.finding import Finding, FindingKind, Severity
-from .evidence import Evidence
+from ..core.finding import FindingKind, Severity
+from .evidence import Evidence, Observations
 
 CHANNELS_LAST = FindingKind("channels-last", Severity.NOTE, "the file has channels last in {tensors}")
 MEMORY_ORDER = FindingKind(
@@ -14,11 +12,7 @@ MEMORY_ORDER = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return bool(evidence.runner.outputs)
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def note_layouts(evidence: Evidence) -> Observations:
     runner = evidence.runner
     unusual = [one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4]
     if unusual:

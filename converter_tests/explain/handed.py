@@ -22,6 +22,7 @@ def check_and_blame(evidence: Evidence) -> None:
         return
     found = blame(evidence.file.tools, evidence.subject, evidence.file.artifact)
     if found and found.blame == "runtime":
-        evidence.figures.culprit = replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))
+        culprit = replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))
+        evidence.figures = replace(evidence.figures, culprit=culprit)
         answered = (NO_DEPARTURE.code, LAYERS_UNPAIRED.code)
         evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]

@@ -115,7 +115,7 @@ def _test_file(
 
         with stages(Stage.COMPARE):
             compare(evidence)
-            stages.record(**{name: figure for name, figure in vars(evidence.figures).items() if figure})
+            stages.record(**evidence.figures.measured)
             stages.conclude(evidence.findings)
             if job.save_data and artifact.suffix == ".tflite":
                 stages.record(artifact=str(save_for_app(evidence, stages.result.status)))

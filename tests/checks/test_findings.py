@@ -4,7 +4,6 @@ import importlib
 import pkgutil
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from benchmarking import jobs_for
@@ -13,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests import checks, sources, targets
+from converter_tests.checks.evidence import Evidence, Observations
 from converter_tests.core.finding import Finding, Raised, Severity
 from converter_tests.core.verdict import message_of, verdict
 from converter_tests.worker import pipeline
@@ -48,8 +48,7 @@ def test_a_wrong_value_counts_before_an_exception():
 
 
 def test_a_check_that_raises_is_an_error_and_the_later_checks_still_run(monkeypatch):
-    broken = SimpleNamespace(__name__="broken", applies=lambda evidence: True, run=lambda evidence: 1 / 0)
-    monkeypatch.setattr(checks, "CHECKS", (broken, *checks.CHECKS))
+    monkeypatch.setattr(checks, "CHECKS", (lambda evidence: 1 / 0, *checks.CHECKS))
     (job,) = jobs_for(["custom/ExactGelu"], [QUICK], Path("out").absolute())
     job.folder.mkdir(parents=True)
     result, _ = pipeline.test_case(job)
@@ -59,7 +58,9 @@ def test_a_check_that_raises_is_an_error_and_the_later_checks_still_run(monkeypa
 
 def test_every_check_is_in_the_list():
     names = [module.name for module in pkgutil.walk_packages(checks.__path__, "converter_tests.checks.")]
-    defined = {module for module in map(importlib.import_module, names) if hasattr(module, "applies")}
+    members = (pair for module in map(importlib.import_module, names) for pair in vars(module).items())
+    signature = {"evidence": Evidence, "return": Observations}
+    defined = {one for name, one in members if name[0] != "_" and getattr(one, "__annotations__", 0) == signature}
     assert defined == set(checks.CHECKS)
 
 

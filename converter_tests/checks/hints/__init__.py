@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.result import Status
 from ...core.verdict import verdict
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 from . import inputs, outputs
 from .trial import Trial
 
@@ -32,11 +32,9 @@ NOT_QUANTIZED = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return verdict(evidence.findings) is Status.MISMATCH and not evidence.case.procedure.is_hunt
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def find_hints(evidence: Evidence) -> Observations:
+    if verdict(evidence.findings) is not Status.MISMATCH or evidence.case.procedure.is_hunt:
+        return
     found = list(_hints(evidence))
     yield from found
     if not found and _looks_quantized(evidence):

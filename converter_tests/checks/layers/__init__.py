@@ -8,11 +8,11 @@ pairs end, `causes` says what is wrong there, and `culprit` puts it into words.
 """
 
 import traceback
-from collections.abc import Iterator
+from dataclasses import replace
 
 from ...core.errors import describe
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Figures, Observations
 from ..hidden_layers import HIDDEN_FROM_BUDGET
 from ..hints import NOT_QUANTIZED
 from .culprit import Comparison, in_words
@@ -33,27 +33,25 @@ def _explains(evidence: Evidence) -> bool:
     return evidence.case.existing is not None and evidence.case.existing.by_layer
 
 
-def applies(evidence: Evidence) -> bool:
+def check_layers(evidence: Evidence) -> Observations:
     has_only_budget = evidence.judges_quantized and evidence.strict is None
     can_look = evidence.file.tools.flow.runtime.shows_layers
-    return _explains(evidence) or (has_only_budget and can_look and not evidence.has_fault)
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+    if not (_explains(evidence) or (has_only_budget and can_look and not evidence.has_fault)):
+        return
     try:
         comparison = _compared(evidence)
         culprit = comparison.culprit
         if _explains(evidence):
-            evidence.figures.layers = tuple(comparison.agreements.values())
-            evidence.figures.culprit = culprit
+            yield Figures(layers=tuple(comparison.agreements.values()), culprit=culprit)
     except Exception as error:  # not every model can be replayed, and the other checks stand without this one
         traceback.print_exc()
         yield LAYERS_UNSEEN(error=describe(error))
         return
     answered = [NOT_QUANTIZED.code] if comparison.wrong else []
-    if evidence.has(HIDDEN_FROM_BUDGET) and not comparison.unpaired:  # they are not hidden from this comparison
+    seen = evidence.figures.visibility
+    if seen and evidence.has(HIDDEN_FROM_BUDGET) and not comparison.unpaired:  # they are not hidden from this check
         answered.append(HIDDEN_FROM_BUDGET.code)
-        evidence.figures.visibility = None
+        yield Figures(visibility=replace(seen, visible=seen.visible + len(seen.hidden), hidden=(), unused=()))
     evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
     if culprit and comparison.wrong:
         cause = f": {culprit.cause}" if culprit.cause and not _explains(evidence) else ""

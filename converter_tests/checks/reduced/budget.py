@@ -1,15 +1,14 @@
 """Each output's noise is within its budget, and is only noise. That holds whatever its task measures."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ...compare.budget import default_budget
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.model_settings import Criteria
 from ...model.subject import Subject
 from ...targets.toolchain import Toolchain
 from ..differences import Judgement
-from ..evidence import Evidence
+from ..evidence import Evidence, Figures, Observations
 from ..file_run import FileRun
 from .budget_rule import Standard, judge_quantized
 
@@ -21,13 +20,11 @@ AVERAGED_RANGES = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_reduced
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_budget(evidence: Evidence) -> Observations:
+    if not evidence.judges_reduced:
+        return
     judgement = judge_by_budget(evidence, evidence.file)
-    evidence.figures.outputs = judgement.outputs
+    yield Figures(outputs=judgement.outputs)
     yield from judgement.findings
     if judgement.has_fault and evidence.file.tools.options.get("calibrator") == "average":
         yield AVERAGED_RANGES()

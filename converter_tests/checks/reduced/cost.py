@@ -1,13 +1,12 @@
 """What reduced precision costs and saves: size, latency, saturated tensors, and operators that stayed in float."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ...core.arithmetic import Arithmetic
 from ...core.artifact import Precision
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.result import Quantization
-from ..evidence import Evidence
+from ..evidence import Evidence, Figures, Observations
 
 SATURATES = FindingKind("saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs")
 LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {operators:100}")
@@ -21,11 +20,9 @@ NO_FLOAT_FILE = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.file.tools.is_reduced
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def measure_cost(evidence: Evidence) -> Observations:
+    if not evidence.file.tools.is_reduced:
+        return
     file = evidence.file
     strict = evidence.strict
     gpu = evidence.runner.gpu
@@ -44,7 +41,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     )
     if strict is not None and is_quantized:
         figures = replace(figures, float_size=strict.artifact.path.stat().st_size, float_latency_ms=strict.latency_ms)
-    evidence.figures.quantization = figures
+    yield Figures(quantization=figures)
     if figures.float_failed:
         return
     for name, count in figures.saturated.items():

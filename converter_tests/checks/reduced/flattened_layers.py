@@ -2,13 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 from ...compare import layers
 from ...core.artifact import Precision
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.trace import Grid, Operator
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 
 _INPUTS = 6
 
@@ -26,13 +25,11 @@ def _words(subject: str, step: float, extreme: float) -> str:
 FLATTENED = FindingKind("layer-flattened", Severity.FAULT, _words)
 
 
-def applies(evidence: Evidence) -> bool:
-    is_int8 = evidence.file.artifact.precision is Precision.INT8
-    return evidence.judges_quantized and is_int8 and evidence.file.tools.flow.runtime.shows_layers
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_flattened_layers(evidence: Evidence) -> Observations:
     """A layer counts if it is flattened on half of some inputs, since one may be quiet or mostly padding."""
+    is_int8 = evidence.file.artifact.precision is Precision.INT8
+    if not evidence.judges_quantized or not is_int8 or not evidence.file.tools.flow.runtime.shows_layers:
+        return
     count = min(len(evidence.subject.ordinary), _INPUTS)
     grids: dict[Operator, list[Grid]] = defaultdict(list)
     for place, trace in enumerate(evidence.traces(range(count))):

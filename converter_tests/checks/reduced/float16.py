@@ -3,13 +3,13 @@
 An overflow that ruins one layer of many can leave the outputs within their budget, so it is a fault by itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ...compare import float16
 from ...compare.float16 import Loss
 from ...core.arithmetic import Arithmetic
 from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 
 _INPUTS = 64  # on which the file's tensors are looked at
 _HEADROOM = 4  # times
@@ -68,20 +68,18 @@ NO_FLOAT16 = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
+def check_float16_range(evidence: Evidence) -> Observations:
     # A fault that lies in the file itself, and not with an output's budget, would show in float32 too.
     of_outputs = {*evidence.subject.names, *(task.output for task in evidence.figures.tasks)}
     faults = [finding for finding in evidence.findings if finding.severity is Severity.FAULT]
     is_sound = all(fault.subject in of_outputs for fault in faults)
-    return evidence.judges_reduced and evidence.file.tools.arithmetic is not Arithmetic.FLOAT32 and is_sound
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.judges_reduced or evidence.file.tools.arithmetic is Arithmetic.FLOAT32 or not is_sound:
+        return
     subject = evidence.subject
     at_risk, largest = _survey(evidence)
     loss = _first_loss(evidence, at_risk)
     if loss:
-        evidence.figures.update_quantization(out_of_range=True)
+        yield evidence.figures.with_quantization(out_of_range=True)
         yield from (loss, RIGHT_IN_FLOAT32())
         return
     if largest.value * _HEADROOM > float16.LARGEST:
@@ -132,12 +130,12 @@ def _first_loss(evidence: Evidence, at_risk: Sequence[int]) -> Finding | None:
     return None
 
 
-def _use_of_float16(evidence: Evidence) -> Iterator[Finding]:
+def _use_of_float16(evidence: Evidence) -> Observations:
     """XNNPACK says nothing about the operators that it leaves to kernels in float32, but their values do."""
     last = [len(evidence.subject.ordinary) - 1]  # the first may be a placeholder
     rounded, others = float16.by_arithmetic(*evidence.traces(last), *evidence.traces(last, narrow=True))
     if others:
         yield PARTLY_FLOAT32(operators=[f"{kind} x{count}" for kind, count in others.most_common()])
     if not rounded:
-        evidence.figures.update_quantization(arithmetic=Arithmetic.FLOAT32.value)
+        yield evidence.figures.with_quantization(arithmetic=Arithmetic.FLOAT32.value)
         yield NO_FLOAT16()

@@ -4,7 +4,6 @@ A file that computes in float32, wholly or partly, must not be much noisier than
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from ...compare import metrics, rows
 from ...core.artifact import Precision
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.recording import Operation, intercept
 from ..differences import OUTPUT_COUNT
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 
 _INPUTS = 8
 _MARGIN = 4.0  # times. A file's operators are not PyTorch's, so it rounds other values
@@ -31,7 +30,7 @@ NOISIER_THAN_FLOAT16 = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
+def _needs_float16_noise(evidence: Evidence) -> bool:
     artifact = evidence.file.artifact
     if not evidence.judges_quantized or artifact.precision is not Precision.FP16 or artifact.unquantized:
         return False
@@ -39,7 +38,9 @@ def applies(evidence: Evidence) -> bool:
     return computes_in_float32 and not evidence.has(OUTPUT_COUNT)
 
 
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_float16_noise(evidence: Evidence) -> Observations:
+    if not _needs_float16_noise(evidence):
+        return
     subject = evidence.subject
     samples = subject.ordinary[:_INPUTS]
     narrow = subject.model.get().evaluate_each([sample.inputs for sample in samples], lambda: intercept(_in_float16))

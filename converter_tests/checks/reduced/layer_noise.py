@@ -1,11 +1,9 @@
 """Each quantized layer computes what the float file's does from the same input."""
 
-from collections.abc import Iterator
-
 from ...compare import layers
 from ...compare.budget import MIN_LAYER_SNR
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Observations
 from .on_cpu import MISSES_ON_CPU
 
 _INPUTS = 2
@@ -20,11 +18,9 @@ LAYER_ARITHMETIC = FindingKind(
 NOISIEST_LAYERS = FindingKind("noisiest-layers", Severity.CAUSE, "the noisiest layers: {layers}")
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_quantized and evidence.file.artifact.unquantized is not None
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_layer_noise(evidence: Evidence) -> Observations:
+    if not evidence.judges_quantized or evidence.file.artifact.unquantized is None:
+        return
     tools = evidence.file.tools
     artifact = evidence.file.artifact
     budget = evidence.case.criteria.min_layer_snr
@@ -34,7 +30,7 @@ def run(evidence: Evidence) -> Iterator[Finding]:
     measured = layers.layer_noise(tools.tracer.layer_pairs(evidence.graph, artifact, tools.options, request))
     worst = sorted(measured, key=lambda layer: layer.arithmetic_snr_db)[:_NAMED]
     kept = tuple(dict.fromkeys([*measured[:_KEPT], *worst]))
-    evidence.figures.update_quantization(layers=kept, min_layer_snr_db=budget)
+    yield evidence.figures.with_quantization(layers=kept, min_layer_snr_db=budget)
     for layer in worst:
         if budget is not None and layer.arithmetic_snr_db < budget:
             yield LAYER_ARITHMETIC(layer.name, op=layer.op, snr=layer.arithmetic_snr_db, budget=budget)

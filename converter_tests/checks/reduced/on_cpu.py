@@ -1,26 +1,21 @@
 """A quantized file that ran on a GPU or in float16 must also meet its own budget on the CPU in float32."""
 
-from collections.abc import Iterator
-
 from ...core.arithmetic import Arithmetic
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Figures, Observations
 from .budget import judge_by_budget
 
 MISSES_ON_CPU = FindingKind("misses-budget-on-cpu", Severity.FAULT, "it misses its budget on the CPU in float32")
 MEETS_ON_CPU = FindingKind("meets-budget-on-cpu", Severity.CAUSE, "the same file meets its budget on the CPU")
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_quantized and evidence.on_cpu is not None
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
-    assert evidence.on_cpu is not None
+def check_budget_on_cpu(evidence: Evidence) -> Observations:
+    if not evidence.judges_quantized or evidence.on_cpu is None:
+        return
     judgement = judge_by_budget(evidence, evidence.on_cpu)
     if judgement.has_fault:
         if not evidence.has_fault:
-            evidence.figures.outputs = judgement.outputs
+            yield Figures(outputs=judgement.outputs)
             yield from judgement.findings
         yield MISSES_ON_CPU()
     elif evidence.has_fault and evidence.file.tools.arithmetic is Arithmetic.FLOAT32:

@@ -1,11 +1,9 @@
 """A calibrated file holds only values like those that it was calibrated on, so pictures must be prepared rightly."""
 
-from collections.abc import Iterator
-
 from ...core.artifact import Precision
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...inputs.training_statistics import UNLIKE_TRAINING
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 
 WRONGLY_PREPARED = FindingKind(
     "wrongly-prepared",
@@ -15,11 +13,9 @@ WRONGLY_PREPARED = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.file.artifact.precision is Precision.INT8
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_preparation(evidence: Evidence) -> Observations:
+    if evidence.file.artifact.precision is not Precision.INT8:
+        return
     unlike = [finding for finding in evidence.subject.findings if finding.code == UNLIKE_TRAINING.code]
     if unlike:
         flags = unlike[-1].data["flags"]

@@ -18,7 +18,7 @@ from ...core.finding import Finding, FindingKind, Severity
 from ...core.sample import Sample
 from ...model.subject import Subject
 from ..differences import Judgement, finding_of
-from ..evidence import Evidence
+from ..evidence import Evidence, Figures, Observations
 from ..file_run import FileRun
 from ..strict.outputs import with_context, with_error
 from ..strict.rule import ON_A_PROBE
@@ -46,14 +46,12 @@ PROBES_LOOSELY = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
+def check_probes(evidence: Evidence) -> Observations:
     wants_probes = evidence.case.recipe.probes and evidence.strict is None
-    return evidence.judges_quantized and wants_probes and not evidence.has_fault
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.judges_quantized or not wants_probes or evidence.has_fault:
+        return
     judgement = with_error(evidence.subject, evidence.file, _judge(evidence.subject, evidence.file, evidence.padding))
-    evidence.figures.probes = judgement.probes
+    yield Figures(probes=judgement.probes)
     yield from with_context(evidence, judgement)
     has_ranges = evidence.file.tools.has_ranges
     yield PROBES_LOOSELY(others=", and probes outside the ranges of your inputs" if has_ranges else "")

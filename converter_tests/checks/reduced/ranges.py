@@ -1,12 +1,10 @@
 """Where an int8 file fails, whether its ranges were never calibrated, or calibrated on other data."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ...core.artifact import Precision
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Observations
 
 # An observer that has seen nothing gives a step of 1, or the smallest that it allows, which is at most 2 ** -12.
 _SMALLEST_STEP = 2.0**-12
@@ -28,11 +26,13 @@ CALIBRATED_ELSEWHERE = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_quantized and evidence.file.artifact.precision is Precision.INT8 and evidence.has_fault
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def explain_ranges(evidence: Evidence) -> Observations:
+    if (
+        not evidence.judges_quantized
+        or evidence.file.artifact.precision is not Precision.INT8
+        or not evidence.has_fault
+    ):
+        return
     grids = evidence.graph.activation_grids()
     if grids:
         usual = max(grids, key=grids.count)

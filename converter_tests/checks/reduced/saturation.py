@@ -11,7 +11,7 @@ from ...core.finding import Finding, FindingKind, Severity
 from ...model.exam import Exam
 from ...targets.wiring import Runner, as_in_model
 from ..differences import OUTPUT_COUNT
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 from ..tasks.answers import answer_of, paired
 from ..tasks.losses import Sittings
 
@@ -39,15 +39,12 @@ SATURATION_COSTS = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.runner.saturating is not None and not evidence.has(OUTPUT_COUNT)
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_saturation(evidence: Evidence) -> Observations:
     """Only such a processor can measure the loss, by running the file as an app would."""
     runner = evidence.runner
     subject = evidence.subject
-    assert runner.saturating is not None
+    if runner.saturating is None or evidence.has(OUTPUT_COUNT):
+        return
     if not runner.saturating.here:
         yield MAY_SATURATE(why="this one cannot measure")
         return

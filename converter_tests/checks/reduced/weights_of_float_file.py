@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...compare.weights import match, sampled_steps_apart, steps_apart
 from ...core.finding import Finding, FindingKind, Severity
 from ...targets.graph import Graph
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 from .stored_weights import WeightReader
 
 WEIGHTS_NOT_ROUNDED = FindingKind(
@@ -13,16 +13,13 @@ WEIGHTS_NOT_ROUNDED = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
+def check_rounded_weights(evidence: Evidence) -> Observations:
     # A recipe need not round to the nearest step. Only its author can say.
     has_recipe = evidence.file.tools.options.get("recipe")
-    return evidence.judges_quantized and evidence.file.artifact.unquantized is not None and not has_recipe
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
     float_file = evidence.file.artifact.unquantized
-    assert float_file is not None
-    return compare_weights(evidence.graph, evidence.file.tools.inspector.read_graph(float_file.path, ""))
+    if not evidence.judges_quantized or float_file is None or has_recipe:
+        return
+    yield from compare_weights(evidence.graph, evidence.file.tools.inspector.read_graph(float_file.path, ""))
 
 
 def compare_weights(graph: Graph, floats: Graph) -> Iterator[Finding]:

@@ -16,11 +16,11 @@ import torch
 
 from ...compare import metrics
 from ...compare.weights import SAMPLE_ROWS, is_same_layer, match, rescaling
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.trace import StoredWeights
 from ...model.flat import Mode, to_numpy
 from ...model.subject import Subject
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 from .stored_weights import WeightReader
 from .weight_layers import PATTERN, WeightedLayer, clipping, record_layers, scaled
 
@@ -72,11 +72,9 @@ class _Suspect:
         return not any(abs(metrics.cosine(own - own.mean(), row - row.mean())) > 0.8 for row in rows)
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_quantized and evidence.file.artifact.unquantized is None
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_weights(evidence: Evidence) -> Observations:
+    if not evidence.judges_quantized or evidence.file.artifact.unquantized is not None:
+        return
     subject = evidence.subject
     model = subject.model.get()
     layers, multipliers = record_layers(model, subject.samples[0].inputs)

@@ -1,13 +1,12 @@
 """Where a float file fails the strict rule on a GPU, this says whether the file or the GPU is at fault."""
 
 import traceback
-from collections.abc import Iterator
 
 from ...core.errors import describe
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.result import Status
 from ...core.verdict import verdict
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 from ..file_run import open_and_run
 from .outputs import judge_file
 
@@ -16,14 +15,10 @@ WRONG_ON_CPU = FindingKind("wrong-on-cpu", Severity.CAUSE, "the same file is wro
 FAILS_ON_CPU = FindingKind("fails-on-cpu", Severity.CAUSE, "the same file fails on the CPU: {error}")
 
 
-def applies(evidence: Evidence) -> bool:
+def check_gpu_against_cpu(evidence: Evidence) -> Observations:
     strict = evidence.strict
-    return strict is not None and strict.tools.on_cpu != strict.tools and verdict(evidence.findings) is Status.MISMATCH
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
-    strict = evidence.strict
-    assert strict is not None
+    if strict is None or strict.tools.on_cpu == strict.tools or verdict(evidence.findings) is not Status.MISMATCH:
+        return
     try:
         on_cpu = open_and_run(strict.tools.on_cpu, strict.artifact, evidence.subject)
     except Exception as error:

@@ -1,10 +1,8 @@
 """A converter may drop an input that the model never reads, and no other."""
 
-from collections.abc import Iterator
-
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...inputs.probes import changing_probe
-from ..evidence import Evidence
+from ..evidence import Evidence, Observations
 
 INPUT_LOST = FindingKind(
     "input-lost", Severity.FAULT, "the file has no input `{subject}`, but PyTorch's output changes {input}"
@@ -14,11 +12,9 @@ INPUT_UNREAD = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return bool(evidence.file.lacks)
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_lacking_inputs(evidence: Evidence) -> Observations:
+    if not evidence.file.lacks:
+        return
     subject = evidence.subject
     calls = [sample.inputs for sample in subject.ordinary]
     unread = []

@@ -9,13 +9,13 @@ from ...compare.leeway import Rerun
 from ...compare.output import compare_output
 from ...compare.strict import Outputs
 from ...core.errors import CaseError, describe, fault_of
-from ...core.finding import Finding, FindingKind, Raised, Severity
+from ...core.finding import FindingKind, Raised, Severity
 from ...core.result import Stage
 from ...model.flat import Flat
 from ...model.rounding.reruns import reruns
 from ...model.subject import Subject
 from ..differences import Judgement
-from ..evidence import Evidence
+from ..evidence import Evidence, Figures, Observations
 from ..file_run import FileRun
 from .rule import judge
 
@@ -41,29 +41,25 @@ PROBE_MAY_NOT_APPLY = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.strict is not None
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_outputs(evidence: Evidence) -> Observations:
     strict = evidence.strict
-    assert strict is not None
+    if strict is None:
+        return
     judgement = judge_file(evidence.subject, strict)
-    evidence.figures.outputs = judgement.outputs
-    evidence.figures.probes = judgement.probes
+    yield Figures(outputs=judgement.outputs, probes=judgement.probes)
     if judgement.has_fault and strict is not evidence.file:
         is_same_file = strict.artifact is evidence.file.artifact
         yield IN_FLOAT32() if is_same_file else BEFORE_QUANTIZATION(file=strict.artifact.path.name)
     yield from with_context(evidence, judgement)
 
 
-def with_context(evidence: Evidence, judgement: Judgement) -> Iterator[Finding]:
+def with_context(evidence: Evidence, judgement: Judgement) -> Observations:
     """Yield a judgement's findings, with what the user should know of the failing input. That input is saved."""
     place = judgement.failing
     if place is None:
         yield from judgement.findings
         return
-    evidence.save_failing_input(place)
+    yield Figures(failing_input=evidence.save_failing_input(place))
     state = list(evidence.subject.state)
     is_probe = evidence.subject.samples[place].is_probe
     if state and place and not is_probe:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...compare import metrics
-from ...core.finding import Finding, FindingKind, Severity
+from ...core.finding import FindingKind, Severity
 from ...core.model_settings import Criteria
 from ...core.task import Side, TaskKind, TaskResult, WorstInput
 from ...model.exam import ENOUGH, Exam, Task
 from ...model.subject import Subject
-from ..evidence import Evidence
+from ..evidence import Evidence, Figures, Observations
 from . import classes, values
 from .answers import FileFails, answer_of, first_answers, measurable, paired
 from .boxes import Detections
@@ -82,24 +82,23 @@ class Sittings:
                 sitting.add(row)
 
 
-def applies(evidence: Evidence) -> bool:
+def _is_well_formed(evidence: Evidence, exam: Exam) -> bool:
     """The rule for the outputs reports a file whose outputs are malformed on the first inputs."""
     subject = evidence.subject
-    if subject.exam is None:
-        return False
     try:
         for sample, actual in zip(subject.ordinary, evidence.file.ran, strict=False):
             if list(map(metrics.kind, sample.expected)) != list(map(metrics.kind, actual)):
                 return False
-            measurable(subject, subject.exam, sample, actual)
+            measurable(subject, exam, sample, actual)
     except FileFails:
         return False
     return True
 
 
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_tasks(evidence: Evidence) -> Observations:
     exam = evidence.subject.exam
-    assert exam is not None
+    if exam is None or not _is_well_formed(evidence, exam):
+        return
     sittings = Sittings(evidence.subject, exam)
     kept = _kept_for_the_budget(evidence.subject, exam)
     try:
@@ -124,17 +123,17 @@ def _kept_for_the_budget(subject: Subject, exam: Exam) -> set[int]:
     return {further[-1 - place] for place in np.linspace(0, len(further), count, endpoint=False, dtype=int)}
 
 
-def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[WorstInput, ...]) -> Iterator[Finding]:
+def _concluded(evidence: Evidence, exam: Exam, sitting: _Sitting, worst: tuple[WorstInput, ...]) -> Observations:
     criteria = evidence.case.criteria
     task = sitting.task
     if task.labels and isinstance(sitting.judge, classes.OneClass):
-        evidence.figures.recognition = sitting.judge.recognition()
+        yield Figures(recognition=sitting.judge.recognition())
     max_loss = criteria.allowed_loss
     findings = []
     for order, measure in enumerate(sitting.judge.measures()):
         result = _result(task, measure, exam.inputs * exam.rows, worst)
         if not math.isnan(measure.pytorch + measure.converted):
-            evidence.figures.tasks += (replace(result, worst=()) if order else result,)
+            yield Figures(tasks=(*evidence.figures.tasks, replace(result, worst=()) if order else result))
         findings.append(finding_of(result, measure, max_loss))
     if exam.decides and sitting.decides(criteria):
         yield min(findings, key=lambda finding: list(Severity).index(finding.severity))  # the gravest

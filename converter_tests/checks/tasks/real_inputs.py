@@ -1,9 +1,7 @@
 """Generated inputs cannot vouch for trained weights in reduced precision, since real ones reach other values."""
 
-from collections.abc import Iterator
-
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Observations
 
 NO_REAL_INPUTS = FindingKind(
     "no-real-inputs",
@@ -18,11 +16,9 @@ GENERATED_INPUTS = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    return evidence.judges_reduced and evidence.subject.weights.lack_real_inputs
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
+def check_real_inputs(evidence: Evidence) -> Observations:
+    if not evidence.judges_reduced or not evidence.subject.weights.lack_real_inputs:
+        return
     subject = evidence.subject
     is_accepted = all(map(evidence.case.criteria.has_own_budget, subject.names))
     yield NO_REAL_INPUTS() if subject.weights.are_trained and not is_accepted else GENERATED_INPUTS()

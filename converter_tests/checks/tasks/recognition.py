@@ -1,10 +1,9 @@
 """The file recognises the labelled images as well as PyTorch does, or as well as `--max-errors` asks."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from ...core.finding import Finding, FindingKind, Severity
-from ..evidence import Evidence
+from ...core.finding import FindingKind, Severity
+from ..evidence import Evidence, Figures, Observations
 
 RECOGNITION_ERRORS = FindingKind(
     "recognition-errors",
@@ -13,21 +12,18 @@ RECOGNITION_ERRORS = FindingKind(
 )
 
 
-def applies(evidence: Evidence) -> bool:
-    """In reduced precision, a trained model is held to `--max-loss` unless `--max-errors` is given."""
+def check_recognition(evidence: Evidence) -> Observations:
+    # In reduced precision, a trained model is held to `--max-loss` unless `--max-errors` is given.
     exam = evidence.subject.exam
     is_asked = evidence.case.criteria.max_errors is not None or not (exam and exam.decides)
-    return evidence.figures.recognition is not None and is_asked
-
-
-def run(evidence: Evidence) -> Iterator[Finding]:
     counts = evidence.figures.recognition
-    assert counts is not None
+    if counts is None or not is_asked:
+        return
     own_errors = counts.images - counts.pytorch_correct
     errors = counts.images - counts.converted_correct
     allowed = evidence.case.criteria.max_errors
     if allowed is None:
         allowed = own_errors
-    evidence.figures.recognition = replace(counts, max_errors=allowed)
+    yield Figures(recognition=replace(counts, max_errors=allowed))
     if errors > allowed:
         yield RECOGNITION_ERRORS(errors=errors, images=counts.images, own=own_errors, allowed=allowed)
