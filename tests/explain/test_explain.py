@@ -3,11 +3,14 @@ import shlex
 from pathlib import Path
 
 import pytest
-from conftest import NET, QUICK, ROOT, python, write
+from conftest import NET, QUICK, ROOT, finding, python, write
 
 from converter_tests.core.errors import fault_of
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.explain.part import fails_alike
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 MODEL = """
 class Block(nn.Module):
@@ -92,7 +95,7 @@ def test_of_two_faults_one_is_reported_and_the_other_announced(explain):
     assert (culprit["module"], culprit["others_remain"]) in [("body.1.0", True), ("body.2", True)]
 
 
-def test_a_crash(explain):
+def test_a_crash(explain, in_workers):
     culprit = explain("chains=[Elu],crash=true")
     assert (culprit["module"], "SIGABRT" in culprit["error"], bool(culprit["reproducer"])) == ("body.2", True, True)
 
@@ -113,13 +116,21 @@ def test_when_nothing_smaller_fails_it_says_so(cli):
         "a.py", "class Net(nn.Module):\n    custom_input_shape = (2, 3)\n    def forward(self, x): return x.sin().cos()"
     )
     write("wrong.py", CONVERTER, "COUNTER = '/dev/null'")
-    assert "nothing smaller" in cli("explain", "a.py", "--target", "wrong.py:Wrong:chains=[Sin+Cos]").text
+    culprit = cli("explain", "a.py", "--target", "wrong.py:Wrong:chains=[Sin+Cos]").result["culprit"]
+    assert (culprit["module"], culprit["complete"], operators(culprit)) == ("", True, ["aten.sin", "aten.cos"])
+    assert "nothing smaller" in culprit["notes"][0]
 
 
 def test_a_passing_model(cli):
     write("net.py", NET)
     run = cli("explain", "net.py", "--target", QUICK)
-    assert (run.status, run.result["culprit"], "passed 3 conversions" in run.text) == (0, None, True)
+    assert (run.status, run.result["culprit"], finding(run.result, "nothing-to-explain")["count"]) == (0, None, 3)
+
+
+def test_a_blind_case_has_no_layer_to_find(cli):
+    write("a.py", "class Net(nn.Module):\n    custom_input_shape = (2, 3)\n    def forward(self, x): return 0 * x")
+    run = cli("explain", "a.py", "--target", QUICK, "--no-probes")
+    assert (run.result["status"], run.result["culprit"], "no-layer" in run.codes) == ("blind", None, True)
 
 
 def test_a_real_conversion_error_and_its_standalone_reproducer(cli):

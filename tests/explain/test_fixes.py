@@ -10,6 +10,9 @@ from torch import nn
 
 from converter_tests.explain.parts.remedies import REMEDIES, STRIDED, WRITE, remedied
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 TWICE = """
 class Net(nn.Module):
     custom_input_shape = (1, 2, 5, 9)

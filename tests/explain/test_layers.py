@@ -18,6 +18,9 @@ from torch import nn
 
 from converter_tests.compare.arrangements import arrangements
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 BRANCHES = """
 class Net(nn.Module):
     custom_input_shape = (1, 3, 16, 20)

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from conftest import QUICK, write
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 TAIL = """
 class Tail(nn.Module):
     '''Its forward adds large offsets and takes them away again, which no int8 grid survives.'''
@@ -79,7 +82,7 @@ def test_the_tail_is_named_and_kept_in_float(cli, target):
     assert (repair["searched"], repair["files"][-1]["task"]["inputs"]) == (32, 32)
     assert json.loads(Path(repair["recipe"]).read_text())
     assert "what each layer costs" in Path("out/report.html").read_text()
-    assert "not-integer-only" in assert_the_command_makes_the_file_again(cli, culprit).codes
+    assert {"not-integer-only", "left-in-float"} <= set(assert_the_command_makes_the_file_again(cli, culprit).codes)
 
 
 def test_calibration_data_that_is_unlike_the_inputs_is_replaced(cli):

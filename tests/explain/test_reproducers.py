@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -10,10 +11,16 @@ import pytest
 from conftest import QUICK, python, write
 
 from converter_tests import targets
+from converter_tests.core.errors import CaseError, Fault
+from converter_tests.core.result import Result, Stage, Status
+from converter_tests.explain.reproducers.rehearsal import require_same_failure
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 # It is wrong in the suite in one way, and in the reproducer's script in another.
 TWO_FACED = """
-import os, sys
+import sys
 from converter_tests import Target
 
 class TwoFaced(Target):
@@ -26,14 +33,10 @@ class TwoFaced(Target):
             raise ValueError("no translation of aten::sin")
         if self.how == "raises_another":
             raise ValueError("no translation of aten::cos")
-        if self.how in ("aborts", "exits"):
-            os.abort() if self.how == "aborts" else os._exit(3)
         (folder / "model.bin").touch()
         return folder / "model.bin"
 
     def load(self, path):
-        if self.how == "aborts_loading":
-            os.abort()
         change = {"doubles": lambda y: 2 * y, "nudges": lambda y: 1.002 * y, "flattens": lambda y: y.ravel()}[self.how]
         return lambda x: change(self.model(torch.from_numpy(x))[0].numpy())
 """
@@ -95,8 +98,6 @@ def test_a_quantized_file_is_quantized_again(cli, target, quantizer):
         ("doubles", "nudges"),
         ("doubles", "flattens"),
         ("raises", "raises_another"),
-        ("aborts", "exits"),
-        ("aborts", "aborts_loading"),
     ],
 )
 def test_a_script_counts_only_if_it_fails_in_the_same_way(cli, suite, script):
@@ -108,3 +109,16 @@ def test_a_script_counts_only_if_it_fails_in_the_same_way(cli, suite, script):
         stands_alone(culprit, "compare")
     else:
         assert (culprit["reproducer"], "does not fail in the same way" in " ".join(culprit["notes"])) == (None, True)
+
+
+def test_a_script_counts_for_a_crash_only_if_it_dies_of_the_same_signal_in_the_same_stage(in_workers):
+    crash = Result("m", "t", Status.CRASH, Stage.CONVERT, fault=Fault(str(-signal.SIGABRT)))
+
+    def rehearse(stage, call):
+        Path("reproduce.py").write_text(f"import os\nprint('stage: {stage}')\nos.{call}")
+        require_same_failure(Path.cwd(), Path.cwd(), crash, subject=None, chosen=[], tools=None)
+
+    rehearse("convert", "abort()")
+    for other in (("convert", "_exit(3)"), ("load", "abort()")):
+        with pytest.raises(CaseError, match="does not fail in the same way"):
+            rehearse(*other)
