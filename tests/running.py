@@ -13,6 +13,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -40,7 +41,12 @@ def _like_a_worker(log):
     torch.set_num_threads(1)
     gc.set_threshold(50_000, 20, 20)
     try:
-        with open(log or os.devnull, "a") as file, contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+        with (
+            open(log or os.devnull, "a") as file,
+            contextlib.redirect_stdout(file),
+            contextlib.redirect_stderr(file),
+            warnings.catch_warnings(record=True),  # a converter's would flood pytest's summary
+        ):
             yield
     finally:
         torch.set_num_threads(threads)

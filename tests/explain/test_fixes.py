@@ -111,8 +111,3 @@ def test_a_frozen_decision_is_the_models_fault(cli):
     culprit = cli("explain", "net.py", "--target", QUICK, "--repeats", "1").result["culprit"]
     assert (culprit["blame"], culprit["source"]) == ("model", "net.py:9: if x.abs().max() > 20:")
     assert culprit["reproducer"] is None
-
-
-def test_a_fault_of_executorch_has_an_owner(cli):
-    culprit = cli("explain", "custom/TanhGelu", "--target", "executorch", "--repeats", "1").result["culprit"]
-    assert culprit["blame"] == "runtime"

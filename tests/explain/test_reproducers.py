@@ -61,12 +61,25 @@ def needing(target):
     return pytest.mark.skipif(bool(problem), reason=problem)
 
 
+def culprit_of(cli, model, target):
+    return cli("explain", f"custom/{model}", "--target", target, "--repeats", "1").result["culprit"]
+
+
+@pytest.mark.parametrize(
+    ("target", "imports"), [(QUICK, {"onnxruntime"}), ("tvm:exporter=torchscript,freeze_params=false", {"onnx", "tvm"})]
+)
+def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, target, imports):
+    assert stands_alone(culprit_of(cli, "AvgPoolDivisor", target), "compare") == imports
+
+
+def test_a_fault_of_executorch_has_an_owner_and_a_reproducer(cli):
+    culprit = culprit_of(cli, "IntegerDivision", "executorch")
+    assert (culprit["blame"], stands_alone(culprit, "compare")) == ("runtime", {"executorch"})
+
+
 @pytest.mark.parametrize(
     ("model", "target", "imports"),
     [
-        ("AvgPoolDivisor", QUICK, {"onnxruntime"}),
-        ("AvgPoolDivisor", "tvm:exporter=torchscript,freeze_params=false", {"onnx", "tvm"}),
-        ("IntegerDivision", "executorch", {"executorch"}),
         pytest.param("TanhGelu", "tinynn", {"tinynn", "tensorflow"}, marks=needing("tinynn")),
         pytest.param(
             "AvgPoolDivisor",
@@ -76,9 +89,8 @@ def needing(target):
         ),
     ],
 )
-def test_a_real_fault_gets_a_reproducer_for_the_target_that_shows_it(cli, model, target, imports):
-    culprit = cli("explain", f"custom/{model}", "--target", target, "--repeats", "1").result["culprit"]
-    assert stands_alone(culprit, "compare") == imports
+def test_a_converter_that_is_installed_apart_gets_a_reproducer_too(cli, in_workers, model, target, imports):
+    assert stands_alone(culprit_of(cli, model, target), "compare") == imports
 
 
 @pytest.mark.parametrize(
