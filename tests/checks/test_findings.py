@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from converter_tests import checks, sources, targets
 from converter_tests.checks.evidence import Evidence, Observations
-from converter_tests.core.finding import Finding, Raised, Severity
+from converter_tests.core.finding import KINDS, Finding, Raised, Severity
 from converter_tests.core.verdict import message_of, verdict
 from converter_tests.worker import pipeline
 
@@ -62,6 +62,14 @@ def test_every_check_is_in_the_list():
     signature = {"evidence": Evidence, "return": Observations}
     defined = {one for name, one in members if name[0] != "_" and getattr(one, "__annotations__", 0) == signature}
     assert defined == set(checks.CHECKS)
+
+
+def test_every_code_is_named_in_a_test():
+    sources = "".join(path.read_text() for path in (ROOT / "converter_tests").rglob("*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    declared = set(re.findall(r'FindingKind\(\s*"([\w-]+)"', sources))
+    assert declared >= KINDS.keys()
+    assert sorted(code for code in declared if f'"{code}"' not in tests) == []
 
 
 def test_the_type_checker_sees_every_converter_runtime_and_source():

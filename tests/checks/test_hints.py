@@ -13,6 +13,7 @@ from converter_tests.checks.hints import outputs
 from converter_tests.checks.hints.trial import Trial
 from converter_tests.compare.tolerance import Rule
 
+TWO_CHANNELS = "2 of the 3 places along axis 1 (0-1)"
 SHAPES = st.sampled_from([(1, 10), (2, 24), (1, 9, 20), (1, 3, 6, 8), (1, 4, 4, 4)])
 
 
@@ -31,19 +32,29 @@ def hint(change, shape=(1, 3, 6, 8), seed=0):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "code", "data"),
     [
-        (lambda y: y / 320, "one factor: the file's values would match if multiplied by 320"),
-        (lambda y: y + 0.5, "one offset: the file's values would match if lowered by 0.5"),
-        (lambda y: y[:, ::-1], "axis 1 reversed"),
-        (lambda y: np.moveaxis(y, 1, -1), "channels last"),
-        (lambda y: special.softmax(y, 1), "a softmax along axis 1 in the file"),
-        (special.expit, "a sigmoid in the file"),
-        (lambda y: np.concatenate([y[:, :2] * 4, y[:, 2:]], 1), "only at 2 of the 3 places along axis 1 (0-1), where"),
+        (lambda y: y / 320, "hint-output-factor", {"factor": pytest.approx(320), "offset": 0}),
+        (lambda y: y + 0.5, "hint-output-factor", {"factor": 1, "offset": pytest.approx(-0.5)}),
+        (lambda y: y[:, ::-1], "hint-output-layout", {"change": "with axis 1 reversed, as from RGB to BGR"}),
+        (lambda y: np.moveaxis(y, 1, -1), "hint-output-layout", {"change": "if it were read as channels last"}),
+        (
+            lambda y: special.softmax(y, 1),
+            "hint-output-squashed",
+            {"function": "a softmax along axis 1", "side": "the file"},
+        ),
+        (special.expit, "hint-output-squashed", {"function": "a sigmoid", "side": "the file"}),
+        (
+            lambda y: np.concatenate([y[:, :2] * 4, y[:, 2:]], 1),
+            "hint-output-factor",
+            {"places": TWO_CHANNELS, "factor": pytest.approx(0.25)},
+        ),
+        (lambda y: np.concatenate([y[:, :2] ** 3, y[:, 2:]], 1), "hint-output-channels", {"places": TWO_CHANNELS}),
     ],
 )
-def test_a_true_relation_is_named(change, words):
-    assert words in hint(change).message
+def test_a_true_relation_is_named(change, code, data):
+    found = hint(change)
+    assert (found.code, {key: found.data[key] for key in data}) == (code, data)
 
 
 @given(SHAPES, st.integers(0, 1000), st.sampled_from(["noise", "slight", "zeros", "cubed", "shuffled", "nan", "gelu"]))

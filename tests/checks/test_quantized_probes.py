@@ -9,6 +9,9 @@ from torch import nn
 
 from converter_tests import verify
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 class Pooled(nn.Module):
     def __init__(self, masks=True):
@@ -36,6 +39,7 @@ def test_a_quantized_file_that_ignores_padding_fails_on_a_probe(static, masks):
     result = verify(Pooled(), "file.onnx", input=[f"text{number}.npy" for number in range(8)])
     assert (result.status, "probe-missed" in codes(result)) == ("pass" if masks else "mismatch", not masks)
     assert result.probes
+    assert ("probes-loosely" in codes(result), "not-calibrated-for-it" in codes(result)) == (True, static and not masks)
 
 
 def test_a_layer_norm_that_is_folded_into_the_next_weights_is_recognised():

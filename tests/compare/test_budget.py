@@ -32,6 +32,11 @@ def test_a_budget_fails_the_wrong_input_and_is_blind_when_a_constant_would_meet_
     assert status_of(quantized(expected, expected, budget=0)) == "blind"
 
 
+def test_an_output_that_ignores_its_input_is_named():
+    expected = logits()
+    assert "ignores-input" in codes(quantized(expected, [expected[0]] * 8))
+
+
 @pytest.mark.parametrize(("margin", "status"), [(0.01, "pass"), (2.0, "mismatch")])
 def test_a_top1_flip_counts_only_for_a_clear_winner(margin, status):
     expected = logits()
@@ -165,7 +170,8 @@ def test_a_mask_may_lose_neither_a_class_nor_an_input():
 def test_pixels_may_be_off_by_one():
     expected = list(np.random.default_rng(0).integers(0, 255, (8, 1, 3, 9, 9), np.uint8))
     assert status_of(quantized(expected, [e + 1 for e in expected], INT8)) == "pass"
-    assert status_of(quantized(expected, [e // 2 for e in expected], INT8)) == "mismatch"
+    halved = quantized(expected, [e // 2 for e in expected], INT8)
+    assert (status_of(halved), finding(halved, "integers-differ")["count"]) == ("mismatch", np.count_nonzero(expected))
 
 
 @pytest.mark.parametrize(

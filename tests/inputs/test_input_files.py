@@ -21,6 +21,9 @@ from converter_tests.inputs import input_files
 from converter_tests.sources.built import Hints
 from converter_tests.sources.media import read_sound, sound_losses
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def image(name):
     Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -333,6 +333,10 @@ def test_pytorchs_answers_say_which_class_a_category_is(ids, classes, kind):
     assert read(source, classes=classes, predict=finding_box(kind, classes))[0][0].classes.tolist() == [kind]
 
 
+def test_a_reading_that_pytorch_chose_is_reported():
+    assert "labels-read-as" in read(coco({"bbox": [10, 10, 40, 20]}), classes=None, predict=finding_box(7))[1]
+
+
 def test_categories_that_fit_in_no_way_are_refused():
     with pytest.raises(UsageError, match="--classes"):
         read(coco({"bbox": [10, 10, 40, 20]}), classes=None, predict=finding_box(40))

@@ -18,6 +18,9 @@ from converter_tests.inputs.images import Preparation
 from converter_tests.inputs.training_statistics import compare_with_training
 from converter_tests.sources.built import Hints
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 IMAGENET = Preparation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 BGR = Preparation(channels=Channels.BGR)
 OTHERS = [IMAGENET, BGR, Preparation((0.5,), (0.5,)), Preparation((0.0,), (0.003922,), Channels.BGR)]
@@ -64,6 +67,17 @@ def test_the_preparation_that_fits_is_named(wanted):
 def test_few_or_darker_pictures_are_no_fault(count, light):
     pictures(count, "val", light=light)
     assert compared(trained(IMAGENET), IMAGENET) == []
+
+
+def test_an_order_of_colours_that_fits_better_is_named_though_the_shift_is_allowed():
+    Path("val").mkdir()
+    pale = 0.11 * pictures(64) + 0.89 * pictures(64, seed=1)[:, 1:2]
+    for number, one in enumerate(pale[:20]):
+        Image.fromarray((255 * one).byte().permute(1, 2, 0).numpy()).save(f"val/{number}.png")
+    model = trained(BGR, steps=0).train()
+    model(BGR.apply(pale))
+    (found,) = compared(model.eval())
+    assert (found.code, found.data["channels"]) == ("other-colour-order", "bgr")
 
 
 def test_an_unusual_preparation_is_noticed_and_not_guessed():

@@ -14,6 +14,9 @@ from converter_tests.compare.tolerance import Rule
 from converter_tests.worker.app_data import met_by_reduced_file
 from converter_tests.worker.saving import met_by_float_file
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 TWO_WAYS = """
 class TwoWays(nn.Module):
     def example_inputs(self):
@@ -48,14 +51,15 @@ def is_right(folder, description, sample, spoil=lambda raw: raw):
 
 def test_several_inputs_and_outputs_of_a_float_file(cli):
     write("two.py", TWO_WAYS)
-    folder, description = described(cli("run", "two.py", "--target", "litert:runtime=litert", "--save-data").result)
+    run = cli("run", "two.py", "--target", "litert:runtime=litert", "--save-data")
+    folder, description = described(run.result)
+    assert "data-saved" in run.codes
     assert (folder.parts[-3], len(description["outputs"])) == ("kept", 3)
     assert {is_right(folder, description, sample) for sample in description["samples"]} == {True}
     assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_a_quantized_file_from_elsewhere_with_its_preprocessing(cli, converted, is_sound):
+def test_a_quantized_file_from_elsewhere_with_its_preprocessing(cli, converted):
     Path("photos").mkdir()
     for number in range(6):
         colour = np.random.default_rng(number).integers(0, 200, 3)
@@ -63,10 +67,8 @@ def test_a_quantized_file_from_elsewhere_with_its_preprocessing(cli, converted, 
         Image.fromarray(pixels.astype(np.uint8)).save(f"photos/{number}.png")
     flags = ("--input", "photos", "--mean", "0.5", "--std", "0.25", "--resize", "stretch", "--min-snr", "15")
     file = converted("net.py:fixed", "litert:precision=int8,io=uint8,runtime=litert", "--calibration", "photos", *flags)
-    if not is_sound:
-        write("net.py", FIXED.replace("manual_seed(5)", "manual_seed(6)"))
-    run = cli("verify", "net.py:fixed", file, "--save-data", "--runtime-options", "runtime=litert", *flags)
-    folder, description = described(run.result)
+    command = ("verify", "net.py:fixed", file, "--save-data", "--runtime-options", "runtime=litert", *flags)
+    folder, description = described(cli(*command).result)
     assert "RGB; stretched to 8 wide and 6 high" in description["preprocessing"]
     assert description["preprocessing"].endswith("divided by 255; minus 0.5; divided by 0.25")
     (given,) = description["inputs"]
@@ -74,11 +76,12 @@ def test_a_quantized_file_from_elsewhere_with_its_preprocessing(cli, converted, 
     stored = np.fromfile(folder / "0" / given["file"], given["dtype"]).reshape(given["shape"])
     real = given["scale"] * (stored.astype(int) - given["zero_point"])
     assert np.abs(real[0] - (pixels / 255 - 0.5) / 0.25).max() <= given["scale"]
-    if is_sound:
-        assert all(is_right(folder, description, sample) for sample in description["samples"])
-        assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
-    else:
-        assert (description["outputs"][0]["atol"], "did not pass" in (folder / "README.md").read_text()) == (None, True)
+    assert all(is_right(folder, description, sample) for sample in description["samples"])
+    assert not is_right(folder, description, description["samples"][0], spoil=lambda raw: raw[::-1])
+
+    write("net.py", FIXED.replace("manual_seed(5)", "manual_seed(6)"))
+    folder, description = described(cli(*command).result)
+    assert (description["outputs"][0]["atol"], "did not pass" in (folder / "README.md").read_text()) == (None, True)
 
 
 def test_a_quantized_file_with_labels_meets_its_own_data(cli):

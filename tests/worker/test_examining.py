@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 from conftest import QUICK, write
 from PIL import Image
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 DETECTOR = """
 class Net(nn.Module):

@@ -9,6 +9,9 @@ import torch
 from conftest import finding, write
 from onnxruntime import quantization
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 CNN = """
 class Cnn(nn.Module):
     custom_input_shape = (1, 3, 12, 16)
@@ -103,7 +106,7 @@ def quantized(model, pictures=PICTURES, **config):
 
 def test_a_pte_file_with_integers_at_both_ends(cli, cnn):
     run = verify(cli, save(quantized(cnn), PICTURES[0], delegated=True, integer_ends=True))
-    assert (run.status, run.result["quantization"]["precision"]) == (0, "int8")
+    assert (run.status, run.result["quantization"]["precision"], "no-float-file" in run.codes) == (0, "int8", True)
     assert [(one["dtype"], one["zero_point"]) for one in run.result["file_inputs"]] == [("int8", -128)]
 
 

@@ -1,5 +1,7 @@
 """Files that somebody else converted, through the Python API."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,9 @@ from conftest import QUICK, codes, finding
 from torch import nn
 
 from converter_tests import Status, assert_converts, check, verify
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 class Around(nn.Module):
@@ -29,18 +34,45 @@ def seeded():
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "hints"),
     [
-        (lambda net, x: net(x.flip(1) / 255), "multiplied by 255, and as BGR in place of RGB"),
-        (lambda net, x: net(x).softmax(1), "a softmax along axis 1 in the file"),
-        (lambda net, x: net(x.roll(1, 2)), None),
+        (lambda net, x: net(x.flip(1) / 255), {"hint-input": "multiplied by 255, and as BGR in place of RGB"}),
+        (lambda net, x: net(x).softmax(1), {"hint-output-squashed": "a softmax along axis 1"}),
+        (lambda net, x: net(x.roll(1, 2)), {}),
     ],
 )
-def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, words):
+def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, hints):
     net, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(48, 9)), torch.randn(1, 3, 5, 6)
     result = verify(net, exported(net, call, x), x)
     assert result.status is Status.MISMATCH
-    assert [words in hint for hint in result.hints] == ([True] if words else [])
+    assert [one.code for one in result.findings if one.is_hint] == list(hints)
+    assert all(change in finding(result, code).values() for code, change in hints.items())
+    assert len(result.hints) == len(hints)
+
+
+def test_swapped_inputs_are_named():
+    model, inputs = Around(nn.Identity(), lambda _, a, b: a - 2 * b), (torch.randn(2, 9), torch.randn(2, 9))
+    file = exported(model, lambda net, a, b: net(b, a), *inputs, input_names=["input_0", "input_1"])
+    hint = finding(verify(model, file, inputs, probes=False), "hint-inputs-swapped")
+    assert (hint["subject"], hint["other"]) == ("input_0", "input_1")
+
+
+def test_a_published_model_can_be_named_without_the_input_that_its_file_lacks(before_checks):
+    @before_checks
+    def publish(evidence):
+        model = evidence.case.model
+        evidence.case = replace(evidence.case, model=replace(model, source=replace(model.source, hub=True)))
+
+    model, inputs = Around(nn.Identity(), lambda _, a, b: a + b), (torch.randn(2, 9), torch.randn(9))
+    file = exported(nn.Identity(), lambda _, a: a + 1, inputs[0], input_names=["input_0"])
+    assert finding(verify(model, file, inputs, probes=False), "hint-without-input")["inputs"] == "input_1"
+
+
+def test_a_float_file_with_rounded_weights_is_said_to_be_held_to_the_strict_rule():
+    net, x = nn.Linear(32, 32), torch.randn(2, 32)
+    file = exported(net, lambda net, x: x @ (net.weight.detach().T * 300).round() / 300 + net.bias, x)
+    result = verify(net, file, x, probes=False, min_snr=20)
+    assert (result.status, {"not-quantized", "budget-idle"} <= set(codes(result))) == (Status.MISMATCH, True)
 
 
 def test_a_wrong_epsilon_is_not_put_down_to_the_range_of_the_input():
@@ -63,7 +95,7 @@ def test_a_file_that_takes_pixels_says_how_to_verify_it():
 def test_swapped_outputs_are_a_mismatch_with_the_flag_that_settles_it():
     model, x = Around(nn.Linear(4, 9), lambda net, x: (net(x), net(x).sin())), torch.randn(2, 4)
     file = exported(model, lambda net, x: net(x)[::-1], x, output_names=["a", "b"])
-    assert "--output-order b,a" in verify(model, file, x).hints[0]
+    assert finding(verify(model, file, x), "hint-output-order")["flag"].endswith("--output-order b,a")
     assert not verify(model, file, x, output_order=["b", "a"]).failed
 
 
@@ -73,7 +105,8 @@ def test_a_file_with_some_of_the_outputs():
     assert (result.failed, finding(result, "outputs-absent")["names"]) == (False, ["mean"])
     unnamed = exported(model, lambda net, x: net(x)["all"], x)
     assert "hint-some-outputs" in codes(verify(model, unnamed, x))
-    assert not verify(model, unnamed, x, outputs="all").failed
+    chosen = verify(model, unnamed, x, outputs="all")
+    assert (chosen.failed, finding(chosen, "outputs-left-out")["names"]) == (False, ["mean"])
 
 
 @pytest.mark.parametrize(("net", "shape"), [(nn.Conv1d(3, 4, 2), (1, 3, 9)), (nn.Conv3d(3, 2, 2), (1, 3, 4, 5, 6))])

@@ -6,15 +6,21 @@ from conftest import QUICK
 
 from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.mark.parametrize("target", ["litert", "litert:layout=nchw", f"{QUICK},dynamic=[0]"])
-def test_a_sound_file_passes_and_is_left_alone(cli, converted, target):
+def test_a_sound_file_passes_and_is_left_alone_and_a_truncated_one_fails(cli, converted, target):
     file = converted("net.py:fixed", target)
     assert cli("verify", "net.py:fixed", file).result["artifact"] == str(file.absolute())
     assert cli("verify", "net.py:fixed", file).status == 0
+    file.write_bytes(file.read_bytes()[:600])
+    run = cli("verify", "net.py:fixed", file)
+    assert (run.status, "truncated" in run.text) == (1, True)
 
 
-def test_weights_that_change_between_builds_need_a_checkpoint(cli, converted):
+def test_weights_that_change_between_builds_need_a_checkpoint(cli, converted, in_workers):
     file = converted("net.py:fixed", QUICK)
     for model in ("net.py:Net", "net.py:ready"):
         run = cli("verify", model, file)
@@ -59,11 +65,3 @@ def test_a_dynamic_batch_in_a_tflite_file(cli, converted):
     run = cli("verify", "custom/ExactGelu", file, "--input-shape", "5x24")
     assert (run.status, run.result["outputs"][0]["shape"]) == (0, [5, 24])
     assert "takes (-1, 24)" in cli("verify", "custom/ExactGelu", file, "--input-shape", "5x25").text
-
-
-@pytest.mark.parametrize("target", ["litert", QUICK])
-def test_a_truncated_file(cli, converted, target):
-    file = converted("net.py:fixed", target)
-    file.write_bytes(file.read_bytes()[:600])
-    run = cli("verify", "net.py:fixed", file)
-    assert (run.status, "truncated" in run.text) == (1, True)

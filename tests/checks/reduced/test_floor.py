@@ -1,5 +1,6 @@
 """What no task, flag or single quantized tensor may switch off. Each wrong file has a sound twin that passes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,11 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 from converter_tests import verify
+from converter_tests.checks.layers import Comparison
+from converter_tests.model.exam import Half
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 BOTH = pytest.mark.parametrize("is_wrong", [False, True])
 
@@ -108,12 +114,13 @@ def test_an_error_that_the_task_cannot_feel_still_fails(kind, code, is_wrong):
 
 class Noisy(Scores):
     def forward(self, x):
-        return {"logits": self.head(self.wide(x)) + self.is_wrong * 0.1 * (1e3 * x).sin()}
+        return {"logits": self.head(self.wide(x)) + self.is_wrong * 0.2 * (1e3 * x).sin()}
 
 
 def test_noise_past_the_budget_is_in_doubt_until_it_is_accepted():
     noisy = verified(Noisy, 1.0, one_hot(EVERY_CLASS), with_float16_weights)
-    assert (noisy.outputs[0].snr_db < 35, "noise-in-doubt" in codes(noisy), bool(noisy)) == (True, True, False)
+    (output,) = noisy.outputs
+    assert (output.snr_db < output.min_snr_db, "noise-in-doubt" in codes(noisy), bool(noisy)) == (True, True, False)
     assert "noise-in-doubt" not in codes(verified(Noisy, 1.0, one_hot(EVERY_CLASS), with_float16_weights, min_snr=20))
 
 
@@ -191,6 +198,44 @@ class Steeper(Scores):
 )
 def test_verify_compares_the_layers_of_a_quantized_file(kind, reduce, is_wrong):
     assert_verdict(verified(kind, is_wrong, one_hot(EVERY_CLASS), reduce), is_wrong, "layer-departs")
+
+
+class Faint(Scores):
+    def __init__(self, is_wrong=False):
+        super().__init__(is_wrong)
+        self.side = nn.Linear(10, 10)
+
+    def forward(self, x):
+        return {"logits": self.head(self.wide(x)) + 0.01 * self.side(x)}
+
+
+def test_layers_that_cannot_be_compared_stay_hidden_from_the_budget(monkeypatch):
+    monkeypatch.setattr(Comparison, "__init__", lambda *_: 1 / 0)
+    result = verified(Faint, False, one_hot(EVERY_CLASS))
+    assert (result.status, "layers-unseen" in codes(result)) == ("pass", True)
+    assert finding(result, "hidden-from-budget")["layers"] == ["side"]
+
+
+class Merged(Scores):
+    def forward(self, x):
+        if not self.is_wrong:
+            return super().forward(x)
+        return {"logits": F.linear(x, self.head.weight @ self.wide.weight, self.head(self.wide.bias))}
+
+
+def test_a_layer_that_the_file_has_merged_into_the_next_is_named():
+    result = verified(Merged, True, one_hot(EVERY_CLASS), with_one_rounded_tensor)
+    assert (result.status, finding(result, "layers-unpaired")["layers"]) == ("pass", ["wide (addmm)"])
+
+
+@pytest.mark.parametrize(("count", "status"), [(40, "blind"), (60, "pass")])
+def test_the_half_that_a_search_has_not_used_must_be_large_enough(before_checks, count, status):
+    @before_checks
+    def hold_out_a_half(evidence):
+        evidence.subject = replace(evidence.subject, exam=replace(evidence.subject.exam, half=Half.SECOND))
+
+    result = verified(Scores, False, one_hot(EVERY_CLASS[:count]))
+    assert (result.status, "too-few-to-confirm" in codes(result)) == (status, status == "blind")
 
 
 class Normalised(Scores):

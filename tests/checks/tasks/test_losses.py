@@ -11,6 +11,9 @@ from PIL import Image
 
 from converter_tests.model.untrained import is_as_initialised
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 FP16 = f"{QUICK},precision=fp16"
 INT8 = f"{QUICK},precision=int8"
 
@@ -112,6 +115,7 @@ def test_a_good_file_passes_with_its_limits_and_one_calibrated_on_nothing_fails(
     assert finding(good, "loss-unseen")["most"] == pytest.approx(0.07, abs=0.025)
     assert finding(good, "only-by-task")["count"] == 13
     assert finding(bad, "task-lost")["loss"] > 0.2
+    assert finding(bad, "saturates")["count"] > 0
 
 
 def test_max_loss_moves_the_line_and_diff_sees_a_drop_that_still_passes(cli):
@@ -132,6 +136,7 @@ def test_values_without_labels_are_blind_until_a_flag_settles_them(cli):
     scenes(12)
     unknown = run(cli, "Point", INT8, "--calibration", "images")
     assert (unknown.result["status"], finding(unknown.result, "task-in-doubt")["task"]) == ("blind", "values")
+    assert finding(unknown.result, "calibrated-on-inputs")["count"] == 12
     assert run(cli, "Point", INT8, "--calibration", "images", "--min-snr", "10").status == 0
 
 
@@ -159,6 +164,21 @@ def test_labels_that_pytorch_itself_misses_show_nothing(cli):
     assert "labels-misfit" in run(cli, "Colours", FP16, "--labels", "wrong.npy").codes
 
 
+def test_images_in_which_pytorch_finds_nothing_show_nothing(cli):
+    scenes(12, strength=0)
+    result = run(cli, "Raw", FP16, *DECODE, "--task", "boxes").result
+    assert (result["status"], finding(result, "nothing-to-measure")["task"]) == ("blind", "boxes")
+
+
+def test_max_errors_counts_the_errors_that_pytorch_makes_too(cli):
+    scenes(12)
+    Path("images/0_0.png").rename("images/1_0.png")
+    flags = ("--labels", "filename", "--max-errors")
+    errors = finding(run(cli, "Colours", FP16, *flags, "0").result, "recognition-errors")
+    assert (errors["errors"], errors["own"], errors["images"]) == (1, 1, 12)
+    assert run(cli, "Colours", FP16, *flags, "1").status == 0
+
+
 def test_an_overflow_on_the_last_of_many_inputs_fails(cli):
     write("m.py", MODELS)
     Path("images").mkdir()
@@ -167,7 +187,7 @@ def test_an_overflow_on_the_last_of_many_inputs_fails(cli):
     assert "39.npy" in finding(run(cli, "Mask", FP16).result, "fails-on-input")["error"]
 
 
-def test_a_changed_label_file_is_not_resumed(cli):
+def test_a_changed_label_file_is_not_resumed(cli, in_workers):
     scenes(6)
     Path("data.yaml").write_text("names: [red, green, blue]")
     flags = (*DECODE, "--labels", "data.yaml")
