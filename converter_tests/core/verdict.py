@@ -27,7 +27,7 @@ def message_of(findings: Sequence[Finding]) -> str:
     status = verdict(findings)
     if status is Status.PASS:
         return ""
-    severities = (Severity.BLIND,) if status is Status.BLIND else (Severity.FAULT, Severity.CAUSE)
+    severities = (Severity.BLIND if status is Status.BLIND else Severity.FAULT, Severity.CAUSE)
     shown = [finding for finding in findings if finding.severity in severities and not finding.is_hint]
     totals = Counter(finding.code for finding in shown)
     seen: Counter[str] = Counter()

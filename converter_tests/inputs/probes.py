@@ -125,8 +125,8 @@ def value_probes(
         inputs = (*base[:position], tensor.to(example.dtype), *base[position + 1 :])
         words = f"when `{name}` {variant.words}"
         sample = Sample(f"{name}/{variant.id}", SampleKind.PROBE, words, inputs, in_range=variant.in_range)
-        is_large = not generate.is_float(tensor) and int(tensor.max()) > _LARGE
-        return Probe(sample, frozenset(tensor.unique()[-4096:].tolist()) if is_large else frozenset())
+        large = () if generate.is_float(tensor) else tensor[tensor.long() > _LARGE].unique()[-4096:].tolist()
+        return Probe(sample, frozenset(large))
 
     return [list(map(probe, variants)) for variants in changes_of(name, example, base[position], sensitivity)]
 

@@ -25,7 +25,7 @@ _OFFSETS = {"eq": (0,), "ne": (0,), "isin": (0,), "gt": (1, 0), "le": (1, 0), "l
 
 
 class SpecialReason(StrEnum):
-    """SpecialReason a value is special, in words that follow it."""
+    """Why a value is special, in words that follow it."""
 
     LOOKED_FOR = "which the model looks for"
     LAST_ROW = "the last row of its table"

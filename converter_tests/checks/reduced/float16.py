@@ -10,6 +10,7 @@ from ...compare.float16 import Loss
 from ...core.arithmetic import Arithmetic
 from ...core.finding import Finding, FindingKind, Severity
 from ..evidence import Evidence, Observations
+from .budget import judge_by_budget
 
 _INPUTS = 64  # on which the file's tensors are looked at
 _HEADROOM = 4  # times
@@ -80,7 +81,8 @@ def check_float16_range(evidence: Evidence) -> Observations:
     loss = _first_loss(evidence, at_risk)
     if loss:
         yield evidence.figures.with_quantization(out_of_range=True)
-        yield from (loss, RIGHT_IN_FLOAT32())
+        yield loss
+        yield from _in_float32(evidence)
         return
     if largest.value * _HEADROOM > float16.LARGEST:
         risk = "another device" if largest.value > float16.LARGEST else "a louder input"
@@ -90,13 +92,19 @@ def check_float16_range(evidence: Evidence) -> Observations:
     if evidence.has_fault:
         worst = [next((output.sample for output in evidence.figures.outputs if output.problem), 0)]
         wrong = float16.wrong_layers(*evidence.traces(worst), *evidence.traces(worst, narrow=True))
-        yield RIGHT_IN_FLOAT32()
+        yield from _in_float32(evidence)
         yield FIRST_WRONG_LAYER(str(wrong[0])) if wrong else NO_WRONG_LAYER()
         return
     if evidence.file.tools.arithmetic is Arithmetic.FLOAT16 and not evidence.runner.gpu:
         yield from _use_of_float16(evidence)
     if evidence.strict is not None and len(subject.ordinary) < len(subject.samples):
         yield PROBES_IN_FLOAT32()
+
+
+def _in_float32(evidence: Evidence) -> Observations:
+    """Say that the file is right in float32, if it was seen to be."""
+    if evidence.on_cpu is None or not any(one.problem for one in judge_by_budget(evidence, evidence.on_cpu).outputs):
+        yield RIGHT_IN_FLOAT32()
 
 
 def _survey(evidence: Evidence) -> tuple[list[int], float16.Peak]:

@@ -18,5 +18,8 @@ def check_budget_on_cpu(evidence: Evidence) -> Observations:
             yield Figures(outputs=judgement.outputs)
             yield from judgement.findings
         yield MISSES_ON_CPU()
+    elif any(output.problem for output in judgement.outputs):  # it is in doubt there
+        if not any(output.problem for output in evidence.figures.outputs):
+            yield from judgement.findings
     elif evidence.has_fault and evidence.file.tools.arithmetic is Arithmetic.FLOAT32:
         yield MEETS_ON_CPU()

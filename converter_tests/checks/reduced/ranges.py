@@ -1,9 +1,11 @@
-"""Where an int8 file fails, whether its ranges were never calibrated, or calibrated on other data."""
+"""Where an int8 file does not pass, whether its ranges were never calibrated, or calibrated on other data."""
 
 import numpy as np
 
 from ...core.artifact import Precision
 from ...core.finding import FindingKind, Severity
+from ...core.result import Status
+from ...core.verdict import verdict
 from ..evidence import Evidence, Observations
 
 # An observer that has seen nothing gives a step of 1, or the smallest that it allows, which is at most 2 ** -12.
@@ -27,11 +29,8 @@ CALIBRATED_ELSEWHERE = FindingKind(
 
 
 def explain_ranges(evidence: Evidence) -> Observations:
-    if (
-        not evidence.judges_quantized
-        or evidence.file.artifact.precision is not Precision.INT8
-        or not evidence.has_fault
-    ):
+    is_int8 = evidence.judges_quantized and evidence.file.artifact.precision is Precision.INT8
+    if not is_int8 or verdict(evidence.findings) is Status.PASS:
         return
     grids = evidence.graph.activation_grids()
     if grids:

@@ -18,6 +18,7 @@ from .pictures import Canvas
 _AGREEMENT = Lines(fails=2)  # weighted, it is about the true loss; an overconfident model makes it harsher
 _PRESENT = 0.5  # the probability from which one of several classes counts as present
 _NEAR_CHANCE = 1.2  # times what a guess scores
+_LEAST_RIGHT = 0.1  # among many classes, labels in a wrong order still fit a few inputs
 
 
 def judge_for(task: Task, first: Sequence[Answer], names: Sequence[str]) -> "OneClass | SeveralClasses":
@@ -74,7 +75,7 @@ class OneClass(_Scores):
         if not self._has_labels:
             return [agreement]
         pytorch, converted = self._tally.total() / self._tally.inputs
-        is_chance = pytorch <= _NEAR_CHANCE / self._classes
+        is_chance = pytorch <= max(_NEAR_CHANCE / self._classes, _LEAST_RIGHT)
         return [Measure("top-1", pytorch, converted, agreement.loss, WITH_LABELS, is_chance=is_chance)]
 
     def recognition(self) -> Recognition:

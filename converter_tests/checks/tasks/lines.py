@@ -61,8 +61,8 @@ NOTHING_TO_MEASURE = FindingKind(
 LABELS_MISFIT = FindingKind(
     "labels-misfit",
     Severity.BLIND,
-    "output '{subject}' ({task}): PyTorch's own {metric} is {pytorch:.3g}, which is no better than a guess, so no loss "
-    "could show. Check the labels, --classes, --mean, --std and --resize",
+    "output '{subject}' ({task}): PyTorch's own {metric} is {pytorch:.3g}, which is hardly better than a guess, so no "
+    "loss could show. Check the labels, whose numbers start at 0, and --classes, --mean, --std and --resize",
 )
 
 

@@ -61,7 +61,7 @@ class Classes:
         found = self.find(label)
         if found:
             return found
-        hint = suggest(plain(label), self._indices) if self._indices else _NO_NAMES
+        hint = suggest(plain(label), self._indices) or _NO_NAMES
         raise UsageError(f"{place}: {label!r} is neither a class name nor an index below {self.count}.{hint}")
 
 

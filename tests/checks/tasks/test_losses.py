@@ -9,6 +9,10 @@ import torch
 from conftest import QUICK, finding, write
 from PIL import Image
 
+from converter_tests.checks.tasks.classes import OneClass
+from converter_tests.checks.tasks.judging import Answer
+from converter_tests.core.task import Chosen, TaskKind
+from converter_tests.model.exam import Labels, Task
 from converter_tests.model.untrained import is_as_initialised
 
 pytest_plugins = ["running"]
@@ -212,3 +216,12 @@ def test_the_report_shows_both_sides_of_the_worst_inputs(cli, browser):
     assert [picture.get_property("naturalWidth") for picture in pictures] == [256] * 6
     assert pictures[0].get_attribute("src") != pictures[1].get_attribute("src")
     assert "mAP50-95 1 0 100.0%" in browser.find_element("css selector", ".tasks").text
+
+
+def test_one_lucky_hit_does_not_make_wrong_labels_fit():
+    task = Task(TaskKind.CLASSES, (0,), "logits", Chosen.INFERRED, labels=Labels(lambda number: {0}, ""))
+    metric = OneClass(task, are_logits=True, names=(), factor=1.0)
+    for number in range(125):
+        scores = [np.eye(1000)[number]]
+        metric.add(Answer("", [], scores, scores, truth={number + (number > 0)}))
+    assert metric.measures()[0].is_chance
