@@ -79,7 +79,8 @@ def countable(size: np.ndarray) -> np.ndarray:
 
 def still_masked(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Where a mask such as -1e9 has become another, as it must in float16."""
-    return np.asarray((expected < 0) & (actual <= -0.99 * _MASK) & ~countable(np.abs(wide(expected))))
+    is_low = np.asarray((expected < 0) & (actual <= -0.99 * _MASK))
+    return is_low & ~countable(np.abs(wide(expected))) if is_low.any() else is_low
 
 
 def scale_of(expected: np.ndarray) -> np.ndarray:
