@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from converter_tests import targets
 from converter_tests.cli import main
+from converter_tests.run import pool
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "scripts" / folder) for folder in ("benchmarks", "families")]
@@ -218,6 +220,37 @@ def python(*arguments, **environ):
     )
     print(done.stdout, done.stderr)
     return Run(done.returncode, done.stdout + done.stderr)
+
+
+def preload(*modules):
+    """Import modules in the shared fork server, so that its workers need not. They stay there for all later tests."""
+    with pool.Pool(modules, jobs=1) as workers:
+        workers.submit(pool.Task("builtins:abs", 0, 60))
+        assert next(iter(workers)).failure is None
+
+
+@pytest.fixture(scope="session")
+def warm_address(tmp_path_factory):
+    address = tmp_path_factory.mktemp("warm") / "socket"
+    modules = ["converter_tests.worker.pipeline", *targets.flow_of(targets.resolve(QUICK)).preload]
+    with pool.Pool(modules, jobs=1) as workers:
+        workers.threads = 1
+        workers.submit(pool.Task("warm_server:serve", str(address), 600))
+        assert eventually(lambda: workers.poll() or address.exists())
+        yield address
+
+
+@pytest.fixture
+def warm_server(warm_address, monkeypatch):
+    """A command in a new process gets a copy of this process's fork server, which saves it seconds of imports.
+
+    The command and its workers are real. It does not suit a test of what a fork server imports, or of its variables.
+    """
+    monkeypatch.setenv("WARM_SERVER", str(warm_address))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/warm_server"), prepend=os.pathsep)
+    # pytest would load the plugins of unrelated packages, and compile those packages again for their assertions.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--assert=plain -p converter_tests")
 
 
 @pytest.fixture(scope="session")

@@ -9,11 +9,13 @@ from conftest import MISBEHAVING, NET, python, stored, write
 
 from converter_tests import Result, Status, check
 
+pytestmark = pytest.mark.usefixtures("warm_server")
+
 RUN = ("run", "net.py", "--target", "bad.py:Bad")
 SUITE = {"CONVERTER_TESTS_MODELS": "net.py", "CONVERTER_TESTS_TARGET": "bad.py:Bad"}
 UNITTEST = ("-m", "unittest", "converter_tests")
 PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "--pyargs", "converter_tests")
-XDIST = (*PYTEST, "-n", "1")
+XDIST = (*PYTEST, "-p", "xdist", "-n", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +73,7 @@ def test_a_model_that_is_picked_out_runs_and_shows_why_it_is_blacklisted(runner)
 
 def test_a_named_model_runs_and_shows_why_it_is_blacklisted(cli, monkeypatch):
     run = cli("run", "net.py:OldOne", *RUN[2:])
-    assert (run.result["status"], "it was too slow" in run.text) == ("pass", True)
+    assert (run.result["status"], "blacklisted" in run.codes, "it was too slow" in run.text) == ("pass", True, True)
     monkeypatch.setenv("CONVERTER_TESTS_MODELS", "net.py:OldOne")
     assert cli("run", *RUN[2:]).result["status"] == "pass"
 

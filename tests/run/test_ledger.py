@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import MISBEHAVING, NET, python, stored, write
+from conftest import MISBEHAVING, NET, codes, python, stored, write
 
 from converter_tests.core import store
 from converter_tests.core.result import OutputResult, Result, Stage, Status
+
+pytestmark = pytest.mark.usefixtures("warm_server")
 
 PASS = Result("a", "litert", Status.PASS, Stage.COMPARE)
 FAILURE = replace(PASS, status=Status.MISMATCH)
@@ -74,6 +76,7 @@ def test_two_suites_that_share_a_case_both_count(cli):
     assert (done.status, "Ran 2 tests" in done.text, "failures=1" in done.text) == (1, True, True)
     (result,) = stored()
     assert (result["status"], Path(result["artifact"]).is_file()) == ("mismatch", True)
+    assert "passed-elsewhere" in codes(result)
     assert cli("report", "out").status == 1
 
 
