@@ -1,5 +1,6 @@
 """``blacklist.yaml``: what is skipped and why."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,8 +46,17 @@ def find(entries: Iterable[Entry], model: ModelRef, target: TargetSpec) -> Entry
 
 def load_blacklist(path: Path | None = None) -> list[Entry]:
     """The named file, or the working directory's, or ours."""
-    if path is None:
-        path = Path("blacklist.yaml") if Path("blacklist.yaml").exists() else PACKAGE / "blacklist.yaml"
+    if path is None and not Path("blacklist.yaml").exists():
+        return list(_our_entries())
+    return _read_entries(path or Path("blacklist.yaml"))
+
+
+@functools.cache  # each suite of a process asks for them
+def _our_entries() -> list[Entry]:
+    return _read_entries(PACKAGE / "blacklist.yaml")
+
+
+def _read_entries(path: Path) -> list[Entry]:
     root = read_nodes(path, MAX_NESTING)
     if root is None or _is_null(root):
         return []
