@@ -12,6 +12,8 @@ from conftest import MISBEHAVING, NET, QUICK, python, stored, write
 import converter_tests
 from converter_tests import TestModelMeta, assert_converts, check
 
+pytestmark = pytest.mark.usefixtures("warm_server")
+
 
 def suite(**attributes):
     return TestModelMeta("TestMine", (unittest.TestCase,), attributes)
@@ -131,12 +133,12 @@ def test_fail_fast_stops_what_is_running():
     "command",
     [
         "unittest converter_tests -v -k CubeConv",
-        "unittest converter_tests.TestModel.test_custom_model_CubeConv_onnx",
+        "unittest converter_tests.TestModel.test_custom_model_CubeConv_onnx_exporter_torchscript",
         "pytest -p no:cacheprovider --pyargs converter_tests -k CubeConv",
     ],
 )
 def test_the_real_runners(command):
-    assert python("-m", *command.split(), CONVERTER_TESTS_TARGET="onnx").status == 0
+    assert python("-m", *command.split(), CONVERTER_TESTS_TARGET=QUICK).status == 0
     assert [(result["model"], result["status"]) for result in stored()] == [("custom/CubeConv", "pass")]
 
 
@@ -153,8 +155,8 @@ def test_check_takes_a_live_module_and_leaves_it_and_its_input_unchanged():
 
     model, x = Local(torch.nn.Conv2d(3, 2, 1), torch.nn.BatchNorm2d(2)).train(), torch.randn(1, 3, 4, 5)
     before = copy.deepcopy((model.state_dict(), x))
-    result = assert_converts(model, (x,), target="litert")
-    assert (result.status, result.target, result.outputs[0].shape) == ("pass", "litert", (1, 2, 4, 5))
+    result = assert_converts(model, (x,), target=QUICK)
+    assert (result.status, result.target, result.outputs[0].shape) == ("pass", QUICK, (1, 2, 4, 5))
     assert model.training
     torch.testing.assert_close((model.state_dict(), x), before, rtol=0, atol=0)
 

@@ -50,7 +50,7 @@ TORCH_ONNX = Converter(
         "exporter": choice("which of torch.onnx.export's two exporters", "dynamo", "torchscript"),
         "opset": TargetOption(None, "the opset version; by default the exporter's own", kind=int),
     },
-    preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops"),
+    preload=("onnx", "onnxscript", "onnxscript.function_libs.torch_lib.ops", "torch.export._trace"),
     takes=lambda options: Takes.EXPORTABLE if options["exporter"] == "dynamo" else Takes.TRACEABLE,
 )
 _RELAX = Converter(

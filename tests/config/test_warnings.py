@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from conftest import MISBEHAVING, NET, python, write
 
+pytestmark = pytest.mark.usefixtures("warm_server")
+
 RUN = ("run", "net.py", "--target", "bad.py:Bad")
 
 

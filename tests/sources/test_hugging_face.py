@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import QUICK
+from conftest import QUICK, preload
 from PIL import Image
 from scipy.io import wavfile
 
@@ -14,6 +14,11 @@ from converter_tests.inputs.validity import Invalid, evaluate_if_valid
 from converter_tests.model.flat import Flat
 from converter_tests.sources.hugging_face import families
 from converter_tests.sources.media import read_sentences, read_sound
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loaded_once():
+    preload("transformers.models.auto.processing_auto", "transformers.models.bert.modeling_bert")
 
 
 def saved(family, *processors):
@@ -49,7 +54,7 @@ def test_an_undefined_cast_makes_an_input_invalid_only_where_it_reaches_an_outpu
 
 def test_sentences_go_through_the_tokenizer_and_are_padded(cli):
     Path("lines.txt").write_text("the cat sat on a cat\r\n\r\ncafé\r\n", "utf-16")
-    result = cli("run", saved("distilbert", tokenizer()), "--input", "lines.txt", "--target", "onnx").result
+    result = cli("run", saved("distilbert", tokenizer()), "--input", "lines.txt", "--target", QUICK).result
     assert (result["status"], result["weights"]) == ("pass", "pretrained")
     assert [(one["name"], one["shape"]) for one in result["file_inputs"]] == [
         ("input_ids", [1, 8]),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import QUICK
+from conftest import QUICK, preload
 from scipy.io import wavfile
 
 from converter_tests.core.case import ModelRef
@@ -20,6 +20,11 @@ from converter_tests.sources.hugging_face import families
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = {**SMALL, "image_size": 16, "patch_size": 8}
 SIZE = {"height": 16, "width": 16}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def loaded_once():
+    preload("transformers.models.auto.processing_auto", "transformers.models.bert.modeling_bert")
 
 
 @pytest.fixture(autouse=True)
@@ -223,3 +228,12 @@ def test_llava_is_converted_and_compared(cli):
     save_llava()
     result = cli("run", "hf/./net", "--target", QUICK).result
     assert result["status"] == "pass"
+
+
+def test_weights_that_the_folder_lacks_are_named():
+    save(families.build("bert", {}).module, tokenizer())
+    assert load().findings == ()
+    edit("config.json", num_hidden_layers=3)
+    (missing,) = load().findings
+    assert missing.code == "weights-missing"
+    assert all(".layer.2." in key for key in missing.data["keys"])

@@ -218,3 +218,9 @@ def test_a_failed_download_is_reported_as_that(cli, monkeypatch):
     run = cli("run", "squeezenet1_1", "--weights", "pretrained", "--target", QUICK)
     assert (run.status, run.result["stage"]) == (1, "build")
     assert "could not be downloaded" in run.text
+
+
+def test_a_choice_among_a_checkpoints_weights_is_noted():
+    torch.save({"model": network().state_dict(), "ema": network().state_dict()}, "weights")
+    (choice,) = load_checkpoint(network(), Path("weights"))
+    assert (choice.code, {choice.subject, *choice.data["others"]}) == ("checkpoint-choice", {"model", "ema"})

@@ -68,7 +68,8 @@ def test_strings(cli, stored, status):
 def test_optional_sequences(cli, stored, status):
     kind = helper.make_optional_type_proto(helper.make_sequence_type_proto(helper.make_tensor_type_proto(1, [2])))
     identity(kind, *map(numpy_helper.from_optional, ([ONE], stored)))
-    assert cli("onnx-data", "m").result["status"] == status
+    run = cli("onnx-data", "m")
+    assert (run.result["status"], "output-structure" in run.codes) == (status, status == "mismatch")
 
 
 def test_a_wrong_output_fails_unless_data_json_allows_it(cli):

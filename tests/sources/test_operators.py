@@ -1,15 +1,19 @@
 import ast
+import shutil
 import unittest
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, stored, write
+from conftest import QUICK, codes, finding, stored, write
 
 from converter_tests import TestModelMeta
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import SAMPLE_FLOOR, Rule
+from converter_tests.config.settings import Settings
+from converter_tests.run.catalogue import Catalogue
+from converter_tests.sources import OPS
 from converter_tests.sources.ops.calls import LeftOut, OneCall, OperatorCall, real_call, require_answer
 
 # A converter that gets alpha wrong, refuses integers and crashes on booleans. It runs the model itself.
@@ -73,14 +77,31 @@ class Unsafe(Crowded):
 """
 
 
+@pytest.fixture(scope="module")
+def listing(tmp_path_factory):
+    out = tmp_path_factory.mktemp("listed")
+    Catalogue(Settings(out=out)).models_of(OPS)
+    return out
+
+
+@pytest.fixture
+def listed(listing):
+    """The operators are listed once, since that takes seconds."""
+    for out in ("out", "old", "new"):
+        shutil.copytree(listing, out)
+
+
 def supports(result):
     return {trial["call"]: trial["support"] for trial in result["trials"]}
 
 
-def test_one_sample_hides_no_other_and_a_refusal_is_no_pass(cli):
+def test_one_sample_hides_no_other_and_a_refusal_is_no_pass(cli, listed):
     write("picky.py", PICKY)
-    run = cli("run", "ops/add", "ops/bitwise_left_shift", "ops/randn_like", "--target", "picky.py:Picky", "--jobs=1")
-    add, shift, random = run.results
+    names = ("add", "bitwise_left_shift", "neg", "randn_like")
+    run = cli("run", *(f"ops/{name}" for name in names), "--target", "picky.py:Picky", "--jobs=1")
+    add, shift, neg, random = run.results
+    refused = list(supports(neg).values()).count("refused")
+    assert (neg["status"], finding(neg, "samples-refused")["count"]) == ("pass", refused)
     assert (run.status, add["status"], shift["status"], random["status"]) == (1, "mismatch", "skipped", "skipped")
     assert shift["message"].startswith("unsupported: TypeError: no int64 here")
     assert random["message"].startswith("left out: it is random")
@@ -95,16 +116,17 @@ def test_one_sample_hides_no_other_and_a_refusal_is_no_pass(cli):
     assert "<b>refused</b> torch.add(" in Path("out/report.html").read_text()
 
 
-def test_a_pack_is_blamed_only_where_being_alone_makes_the_difference(cli):
+def test_a_pack_is_blamed_only_where_being_alone_makes_the_difference(cli, listed):
     write("softmaxes.py", SOFTMAXES)
     targets = ("--target=softmaxes.py:Crowded", "--target=softmaxes.py:Unsafe")
     run = cli("run", "ops/torch.ops.aten._safe_softmax.default", *targets, "--jobs=1")
-    crowded, unsafe = (" ".join(result["unchecked"]) for result in run.results)
-    assert (run.status, "converted with others" in crowded) == (0, True)
-    assert ("nothing to attend to" in unsafe, "converted with others" in unsafe) == (True, False)
+    crowded, unsafe = run.results
+    assert (run.status, "wrong-only-together" in codes(crowded)) == (0, True)
+    assert "nothing to attend to" in " ".join(unsafe["unchecked"])
+    assert "wrong-only-together" not in codes(unsafe)
 
 
-def test_real_operators_cover_their_arguments_and_a_pass_leaves_no_folder(cli):
+def test_real_operators_cover_their_arguments_and_a_pass_leaves_no_folder(cli, listed):
     command = ("run", "ops/__getitem__", "--target", QUICK, "--jobs=1")
     indexing, conv = cli(*command, "ops/nn.functional.conv2d").results
     right = [call for call, support in supports(conv).items() if support == "right"]
@@ -115,14 +137,14 @@ def test_real_operators_cover_their_arguments_and_a_pass_leaves_no_folder(cli):
     assert cli(*command).result["cached"]
 
 
-def test_a_known_fault_is_found_and_its_sample_is_a_model_of_its_own(cli):
+def test_a_known_fault_is_found_and_its_sample_is_a_model_of_its_own(cli, listed):
     result = cli("run", "ops/nn.functional.interpolate.nearest", "--target", "litert:runtime=litert").result
     assert (result["status"], "right" in supports(result).values()) == ("mismatch", True)
     model = result["explain_command"].split()[2].strip("'")
     assert cli("run", model, "--target", "litert:runtime=litert").result["status"] == "mismatch"
 
 
-def test_every_sample_takes_one_conversion_together_and_diff_reports_lost_support(cli):
+def test_every_sample_takes_one_conversion_together_and_diff_reports_lost_support(cli, listed):
     write("picky.py", PICKY.replace('refuses="int64"', 'refuses=open("refuses").read()'))
     command = ("run", "ops/nn.functional.layer_norm", "--target", "picky.py:Picky", "--all-samples")
     Path("refuses").write_text("nothing")
@@ -134,7 +156,7 @@ def test_every_sample_takes_one_conversion_together_and_diff_reports_lost_suppor
     assert (run.status, "Lost support" in run.text, "is now refused" in run.text) == (1, True, True)
 
 
-def test_generated_tests_have_their_own_names():
+def test_generated_tests_have_their_own_names(listed):
     suite = TestModelMeta("Hunt", (unittest.TestCase,), {"models": ["ops/*", "random/3..4"], "targets": ["onnx"]})
     names = {"test_operator_nn_functional_conv2d_onnx", "test_random_model_3_onnx", "test_random_model_4_onnx"}
     assert names < set(dir(suite))
