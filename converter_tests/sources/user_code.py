@@ -11,6 +11,8 @@ from types import ModuleType
 from ..core.errors import is_users
 from ..core.files import digest
 
+_libraries: dict[int, object] = {}  # modules, by their ids
+
 
 def _search(folder: Path | str) -> None:
     if str(folder) not in sys.path:
@@ -73,8 +75,18 @@ def _leads_to(top: str, base: Path) -> bool:
     return str(base / top) in places or str(base / f"{top}.py") in places
 
 
+def _is_users(module: object) -> bool:
+    # vars(), since lazy modules answer a missing attribute by importing.
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return isinstance(file, str) and os.path.isabs(file) and is_users(file)
+
+
+def remember_libraries() -> None:
+    """In the fork server, so that `loaded_files` need not look at its thousands of modules in every worker."""
+    _libraries.update({id(module): module for module in list(sys.modules.values()) if not _is_users(module)})
+
+
 def loaded_files() -> tuple[str, ...]:
     """The source files in use that belong to no installed package."""
-    # vars(), since lazy modules answer a missing attribute by importing.
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    return tuple(sorted({file for file in files if isinstance(file, str) and os.path.isabs(file) and is_users(file)}))
+    modules = [module for module in list(sys.modules.values()) if id(module) not in _libraries]
+    return tuple(sorted({vars(module)["__file__"] for module in modules if _is_users(module)}))

@@ -11,6 +11,7 @@ import sys
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds
 
+from ..sources import user_code
 from . import process
 
 
@@ -27,10 +28,13 @@ def serve() -> None:
             continue
         preload, sys.path[:], environ, directory = arguments
         channel, lifeline = recvfds(control, 2)
+        modules_before = len(sys.modules)
         for name in preload:
             # A broken package fails again in the worker, where the error belongs to a case.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
+        if len(sys.modules) != modules_before:
+            user_code.remember_libraries()
         gc.freeze()
         pid = os.fork()
         if pid == 0:
