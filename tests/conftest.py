@@ -38,6 +38,15 @@ class Net(nn.Module):
         return self.head(self.body(x).mean((2, 3)))
 """
 
+# For `explain`, where the search is not the point.
+ONE_OPERATOR = """
+class Net(nn.Module):
+    custom_input_shape = (2, 3)
+
+    def forward(self, x):
+        return x.sin()
+"""
+
 # A "converter" that fails as it is told to.
 MISBEHAVING = """
 import ctypes, os, subprocess, sys, time

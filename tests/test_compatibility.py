@@ -8,6 +8,7 @@ tests/data, and what is expected of them, never change.
 import csv
 import inspect
 import json
+import os
 import re
 import shutil
 import unittest
@@ -234,7 +235,8 @@ def test_saved_test_data(cli):
     assert cli("onnx-data", folder).status == 1
 
 
-def test_a_plain_script_needs_only_common_utils():
+def test_a_plain_script_needs_only_common_utils(warm_server, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     Path("plain.py").write_text(
         "from common_utils import IS_CI, collect_custom_models, collect_torchvision_models, prepare_inputs\n"
         "zoo = {build.__name__: build for build in collect_torchvision_models()}\n"
@@ -244,7 +246,7 @@ def test_a_plain_script_needs_only_common_utils():
         "    model(*inputs)\n"
         "    print(build.__name__, [tuple(x.shape) for x in inputs], IS_CI)\n"
     )
-    run = python("plain.py", PYTHONPATH=str(ROOT), CI="true")
+    run = python("plain.py", CI="true")
     assert run.status == 0
     assert "quantized_shufflenet_v2_x0_5 [(1, 3, 224, 224)] True" in run.text
     assert "raft_small [(1, 3, 128, 160), (1, 3, 128, 160)]" in run.text

@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes on loopback."""
+"""Real Ray clusters on loopback."""
 
 import socket
 import threading
@@ -9,27 +9,27 @@ import numpy as np
 import pytest
 from conftest import MISBEHAVING, NET, QUICK, python, write
 
+NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "num_cpus": 1}
+
 
 @pytest.fixture
-def cluster(monkeypatch, request):
+def start_cluster(monkeypatch, request, warm_server):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray to loopback
     monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # with it, Ray's client server sometimes dies as it forks
     from ray.cluster_utils import Cluster
 
-    node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "num_cpus": 1}
-    head = {**node, "include_dashboard": False, "_system_config": getattr(request, "param", {})}
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    made = Cluster(initialize_head=True, head_node_args={**head, "ray_client_server_port": port})
-    try:
-        yield made, made.add_node(**node), port
-    finally:
-        made.shutdown()
+    def start(**head):
+        made = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False, **head})
+        request.addfinalizer(made.shutdown)
+        return made
+
+    return start
 
 
-def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, cluster, tmp_path):
-    made, second, _ = cluster
+def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, start_cluster, tmp_path):
+    made = start_cluster()
+    second = made.add_node(**NODE)
     marks = tmp_path / "marks"
     marks.mkdir()
     write("nets/parts.py", NET)
@@ -87,16 +87,21 @@ def test_files_travel_a_crash_is_a_crash_and_a_lost_nodes_case_runs_again(cli, c
     assert "Segmentation fault" in Path(run.results[2]["log"]).read_text()
 
 
-def test_a_client_outside_the_cluster_runs_a_users_model_anew_each_time(cluster):
+def test_a_client_outside_the_cluster_neither_takes_nor_leaves_a_pass(cli, start_cluster):
+    """Nothing tells it which packages the cluster has."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    start_cluster(ray_client_server_port=port)
     write("net.py", NET)
-    address = f"ray://127.0.0.1:{cluster[2]}"
-    for _ in range(2):  # Nothing tells the client that the packages of the cluster are still the same.
-        run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", address)
-        assert (run.status, run.result["cached"]) == (0, False)
+    command = ("run", "net.py", "--target", QUICK)
+    assert [cli(*command).result["cached"] for _ in range(2)] == [False, True]
+    run = python("-m", "converter_tests", *command, "--ray", f"ray://127.0.0.1:{port}")
+    assert (run.status, run.result["cached"]) == (0, False)
+    assert not cli(*command).result["cached"]
 
 
-@pytest.mark.parametrize("cluster", [{"memory_usage_threshold": 0.001}], indirect=True)
-def test_a_case_that_the_memory_monitor_kills_is_not_retried_for_ever(cluster):
+def test_a_case_that_the_memory_monitor_kills_is_not_retried_for_ever(start_cluster):
+    cluster = start_cluster(_system_config={"memory_usage_threshold": 0.001})
     write("net.py", NET)
-    run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", cluster[0].address)
+    run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", cluster.address)
     assert (run.result["status"], "Ray lost the case 4 times" in run.result["message"]) == ("crash", True)

@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage, not_compared
+from converter_tests.run.local import preload_for
 from converter_tests.run.pool import Pool, Task
 from converter_tests.run.server import Server
 from converter_tests.worker.building import build
@@ -63,7 +64,7 @@ def test_chatter_goes_to_the_log(cli):
 
 
 def test_a_hang_is_a_timeout_and_its_subprocess_dies_too(cli):
-    run = cli("run", "net.py", "--target", "bad.py:Bad:how=hang", "--timeout", "5")
+    run = cli("run", "net.py", "--target", "bad.py:Bad:how=hang", "--timeout", "2")
     assert (run.result["status"], run.result["stage"]) == ("timeout", "convert")
     assert eventually(lambda: gone(hung_pids()[:2]))
 
@@ -76,7 +77,9 @@ def test_a_hang_is_a_timeout_and_its_subprocess_dies_too(cli):
         (["unittest", "converter_tests", "-f"], signal.SIGINT),
     ],
 )
-def test_a_stopped_run_leaves_no_process_and_keeps_its_results(front_end, stop):
+def test_a_stopped_run_leaves_no_process_and_keeps_its_results(request, front_end, stop):
+    if stop != signal.SIGKILL:  # which leaves it to the fork server to end, so that one is the command's own
+        request.getfixturevalue("warm_server")
     write("net.py", NET, "class Stuck(Net):\n    how = 'hang'")
     settings = {"CONVERTER_TESTS_MODELS": "net.py", "CONVERTER_TESTS_TARGET": "bad.py:Bad", "CONVERTER_TESTS_JOBS": "1"}
     process = subprocess.Popen(
@@ -108,7 +111,7 @@ def test_tasks_run_together_only_while_their_memory_fits():
 
 def test_tasks_that_all_ask_for_too_much_take_turns():
     work = "from converter_tests.worker.process import reserve; reserve(100 << 30); import time; " + (
-        "print('begin', flush=True); time.sleep(0.5); print('end')"
+        "print('begin', flush=True); time.sleep(0.2); print('end')"
     )
     assert overlap([Task("builtins:exec", work, 60, Path("log").absolute())] * 3, 8) == 3
     assert Path("log").read_text().split() == ["begin", "end"] * 3
@@ -118,7 +121,7 @@ def test_tasks_that_all_ask_for_too_much_take_turns():
 def test_a_measured_need_counts_for_more_than_the_workers_estimate(known, waits):
     asking = "from converter_tests.worker.process import reserve; reserve(100 << 30)"
     with Pool(jobs=2, memory_gib=8) as pool:
-        pool.submit(Task("time:sleep", 60, 3))
+        pool.submit(Task("time:sleep", 60, 1 if waits else 60))
         pool.submit(Task("builtins:exec", asking, 60, memory_is_known=known))
         assert (next(iter(pool)).task.function == "time:sleep") == waits
 
@@ -205,7 +208,7 @@ def test_a_log_is_capped_and_keeps_both_ends(cli):
         class Loud(Net):
             def __init__(self):
                 print("first words")
-                for _ in range(100):
+                for _ in range(20):
                     print("x" * 1_000_000)
                 print("last words")
                 raise RuntimeError("no")
@@ -218,17 +221,26 @@ def test_a_log_is_capped_and_keeps_both_ends(cli):
 
 def test_list_obeys_the_timeout(cli):
     write("slow.py", "import time; time.sleep(200)")
-    run = cli("list", "slow.py", "--timeout", "3")
-    assert (run.status, "3 s" in run.text) == (1, True)
+    run = cli("list", "slow.py", "--timeout", "0.5")
+    assert (run.status, "0.5 s" in run.text) == (1, True)
 
 
-@pytest.mark.parametrize("target", ["litert", "onnx"])
-def test_the_model_is_freed_before_the_runtime_loads(target):
-    (job,) = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
+def weights_alive(job):
+    """Return whether they are, before the conversion and after it."""
     job.folder.mkdir(parents=True)
     origin = Converted(job, toolchain_for(job.case))
     subject = build(job.case, origin)
     weights = StorageWeakRef(subject.model.get().model.head.weight.untyped_storage())
-    assert not weights.expired()
+    before = not weights.expired()
     artifact = origin.supply(subject, Stages(not_compared(*job.case.key)))
-    assert (artifact.path.is_file(), weights.expired()) == (True, True)
+    assert artifact.path.is_file()
+    return before, not weights.expired()
+
+
+@pytest.mark.parametrize("target", ["litert", "onnx"])
+def test_the_model_is_freed_before_the_runtime_loads(target):
+    jobs = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
+    with Pool(preload_for(jobs), jobs=1) as pool:  # the fork server has the converters already
+        pool.submit(Task(f"{__name__}:weights_alive", jobs[0], 300))
+        (outcome,) = pool
+    assert (outcome.value, outcome.detail) == ((True, False), "")

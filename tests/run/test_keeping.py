@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import MISBEHAVING, NET, QUICK, write
+from conftest import MISBEHAVING, NET, ONE_OPERATOR, QUICK, write
 
 from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
@@ -31,16 +31,21 @@ def copies_of(text):
     return [path for path in Path().rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("command", ["run", "explain"])
-def test_the_failing_input_can_be_given_back_again_and_again(cli, command):
+def given_back(cli, command, times):
+    """Fail so many times, each with all the earlier failing inputs, which must stay. Return the last result."""
     given = {}
-    for _ in range(3):
-        run = cli(command, *FAILING[1:], *(f"--input={path}" for path in given))
-        assert run.result["status"] == "mismatch"
+    for _ in range(times):
+        result = cli(*command, *(f"--input={path}" for path in given)).result
+        assert result["status"] == "mismatch"
         assert {path: path.read_bytes() for path in given} == given
-        path = Path(run.result["failing_input"]["file"])
+        path = Path(result["failing_input"]["file"])
+        assert path not in given
         given[path] = path.read_bytes()
-    assert len(given) == 3
+    return result
+
+
+def test_the_failing_input_can_be_given_back_again_and_again(cli):
+    assert Path(given_back(cli, FAILING, 3)["failing_input"]["file"]).is_file()
 
 
 @pytest.mark.parametrize("folder", ["out", "."])
@@ -104,8 +109,9 @@ def test_a_kept_file_that_the_user_has_changed_is_not_overwritten(cli):
     assert (first.read_text(), second.read_bytes()) == ("with my metadata", original)
 
 
-def test_a_reproducer_outlasts_later_commands(cli):
-    folder = Path(cli("explain", *FAILING[1:], "--repeats", "1").result["culprit"]["reproducer"])
+def test_the_failing_input_and_the_reproducer_of_explain_outlast_later_commands(cli):
+    write("net.py", ONE_OPERATOR)
+    folder = Path(given_back(cli, ("explain", *FAILING[1:], "--repeats=1"), 2)["culprit"]["reproducer"])
     files = {path: path.read_bytes() for path in folder.iterdir()}
     cli(*FAILING)
     assert {path: path.read_bytes() for path in files} == files

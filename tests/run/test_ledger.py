@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import MISBEHAVING, NET, codes, python, stored, write
+from conftest import MISBEHAVING, NET, ONE_OPERATOR, codes, python, stored, write
 
 from converter_tests.core import store
 from converter_tests.core.result import OutputResult, Result, Stage, Status
@@ -92,11 +92,12 @@ def test_a_suite_with_a_wrong_setting_keeps_the_reports_from_being_green(cli, ru
 
 
 def test_explain_adds_to_the_results_and_keeps_the_failing_file(cli):
+    write("net.py", ONE_OPERATOR)
     cli("run", "net.py", "--target", "bad.py:Bad")
     failure = cli("run", "net.py", "--target", "bad.py:Bad", "--target", "bad.py:Bad:how=zeros").results[1]
     previous = Path("out/results.previous.json").read_text()
     for _ in range(2):
-        run = cli(*failure["explain_command"].split()[1:])
+        run = cli(*failure["explain_command"].split()[1:], "--repeats=1")
         assert [(result["status"], bool(result["culprit"])) for result in run.results] == [
             ("pass", False),
             ("mismatch", True),

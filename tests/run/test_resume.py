@@ -44,31 +44,18 @@ def resumed(cli, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda: write("helper.py", "FACTOR = 2.0"),
-        lambda: save_file({"bias": np.ones(5, np.float32)}, "bias.safetensors"),
-        lambda: np.save("x.npy", np.random.rand(1, 3, 6, 8)),
-        lambda: write("by_path.py", "def finish(x): return x.flip(0).flip(0)"),
-        lambda: sys.path.insert(0, os.path.abspath("second")),
-        lambda: next(Path("out").rglob("result.json")).write_text("{"),
-    ],
-    ids=[
-        "a neighbour",
-        "weights that the model reads",
-        "inputs",
-        "a file loaded by path",
-        "another checkout",
-        "a damaged record",
-    ],
-)
-def test_a_change_runs_the_case_again(resumed, change):
-    change()
-    assert [resumed(), resumed()] == [False, True]
-
-
-def test_options_and_force_run_the_case_again(resumed):
+def test_each_change_or_option_runs_the_case_again(resumed):
+    changes = {
+        "a neighbour": lambda: write("helper.py", "FACTOR = 2.0"),
+        "weights that the model reads": lambda: save_file({"bias": np.ones(5, np.float32)}, "bias.safetensors"),
+        "inputs": lambda: np.save("x.npy", np.random.rand(1, 3, 6, 8)),
+        "a file loaded by path": lambda: write("by_path.py", "def finish(x): return x.flip(0).flip(0)"),
+        "another checkout": lambda: sys.path.insert(0, os.path.abspath("second")),
+        "a damaged record": lambda: next(Path("out").rglob("result.json")).write_text("{"),
+    }
+    for name, change in changes.items():
+        change()
+        assert [resumed(), resumed()] == [False, True], name
     assert [resumed("--rtol=1e-5"), resumed("--rtol=1e-5"), resumed("--rtol=1e-5", "--force")] == [False, True, False]
 
 
@@ -164,7 +151,7 @@ def test_a_pass_leaves_no_file_unless_kept_and_then_the_very_one(cli):
 
 def test_no_later_run_takes_away_a_kept_file_with_the_models_own_weights(cli):
     write("a.py", FIXED, "def other():\n    torch.manual_seed(6)\n    return Net()\nmodel = fixed")
-    command = ("run", "a.py:model", "--target", "onnx")
+    command = ("run", "a.py:model", "--target", QUICK)
     first = Path(cli(*command, "--keep").result["artifact"])
     files = {path: path.read_bytes() for path in first.parent.glob("model.*")}
     assert cli(*command, "--keep").result["artifact"] == str(first)

@@ -1,6 +1,7 @@
 """However and whenever a run is stopped, no report calls it green, and no finished result is lost."""
 
 import csv
+import itertools
 import json
 import os
 import random
@@ -17,6 +18,8 @@ from conftest import MISBEHAVING, NET, eventually, python, stored, write
 from converter_tests.core import store
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.reports import write_reports
+
+pytestmark = pytest.mark.usefixtures("warm_server")
 
 FRONT_ENDS = {
     "cli": ["converter_tests", "run"],
@@ -96,11 +99,14 @@ def assert_not_green(cli):
     assert [cli("report", "out").status, cli("diff", "before", "out").status] == [1, 1]
 
 
-@pytest.mark.parametrize("stop", SIGNALS, ids=lambda number: number.name)
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+# Only the command line handles SIGTERM and SIGHUP. They end a test runner at once, as SIGKILL does.
+@pytest.mark.parametrize(
+    ("front_end", "stop"),
+    [("cli", signal.SIGTERM), ("cli", signal.SIGHUP), *itertools.product(FRONT_ENDS, (signal.SIGINT, signal.SIGKILL))],
+)
 def test_a_run_that_is_stopped_at_a_random_moment(cli, front_end, stop):
     rng = random.Random(f"{front_end} {stop.name} {os.environ.get('STOPPING_SEED', '')}")
-    moment, delay = rng.randint(1, len(MODELS) + 1), rng.uniform(0, 0.3)
+    moment, delay = rng.randint(1, len(MODELS) + 1), rng.uniform(0, 0.15)
     process = start(FRONT_ENDS[front_end])
     assert eventually(lambda: len(marks()) >= moment and has_its_cases())  # the moments before have their own tests
     time.sleep(delay)

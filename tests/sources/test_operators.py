@@ -122,7 +122,7 @@ def test_a_pack_is_blamed_only_where_being_alone_makes_the_difference(cli, liste
     run = cli("run", "ops/torch.ops.aten._safe_softmax.default", *targets, "--jobs=1")
     crowded, unsafe = run.results
     assert (run.status, "wrong-only-together" in codes(crowded)) == (0, True)
-    assert "nothing to attend to" in " ".join(unsafe["unchecked"])
+    assert "undefined-rows" in codes(unsafe)
     assert "wrong-only-together" not in codes(unsafe)
 
 
