@@ -75,7 +75,10 @@ def marks():
 
 
 def has_its_cases():
-    return any(target for _, target in json.loads(Path("out/results.json").read_text())["unfinished"])
+    try:
+        return any(target for _, target in json.loads(Path("out/results.json").read_text())["unfinished"])
+    except FileNotFoundError:  # the last run's results have just become the previous ones
+        return False
 
 
 def files():
