@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import torch
 
-from converter_tests.config.settings import is_ci, load_settings
 from converter_tests.core.case import Case, ModelRef, TargetSpec
 from converter_tests.core.model_settings import Recipe
 from converter_tests.inputs.feed import make_feed
 from converter_tests.inputs.preparing import prepare
 from converter_tests.run.catalogue import Catalogue
+from converter_tests.run.settings import is_ci, load_settings
 from converter_tests.sources import CUSTOM, TORCHVISION
 from converter_tests.sources.built import Hints
 

@@ -14,18 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .config.idle import idle_settings
-from .config.settings import MODEL_OPTIONS, OPTIONS, Settings, load_settings
-from .core.case import ModelRef
+from .core.case import Job, ModelRef
 from .core.errors import UsageError, describe, suggest
 from .core.files import folder_name, shown
-from .core.job import Job
 from .core.model_settings import Recipe, Weights
 from .core.result import Result
 from .reports.messages import failure_text, pass_summary
-from .run.selection import make_job, resolve_targets
+from .run.selection import describe_file, make_job, resolve_targets, verifying_job
 from .run.session import Session
-from .run.verifying import describe_file, verifying_job
+from .run.settings import MODEL_OPTIONS, OPTIONS, Settings, idle_settings, load_settings
 from .sources import LIVE
 
 if TYPE_CHECKING:

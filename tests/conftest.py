@@ -150,18 +150,18 @@ def class_labels(source, files, count, classes=None):
     from converter_tests.core.task import Chosen, TaskKind
     from converter_tests.inputs.labels import of_classes
     from converter_tests.inputs.labels.classes import class_names
-    from converter_tests.inputs.labels.request import Request
-    from converter_tests.model.exam import Task
+    from converter_tests.inputs.labels.request import LabelRequest
+    from converter_tests.model.evaluation import Task
 
     task = Task(TaskKind.CLASSES, (0,), "output", Chosen.INFERRED)
-    labels, findings = of_classes.read(Request(source, files, task, np.zeros(count), class_names(classes, count)))
+    labels, findings = of_classes.read(LabelRequest(source, files, task, np.zeros(count), class_names(classes, count)))
     return list(map(labels.truth, range(len(files)))), findings
 
 
 def status_of(judgement):
     """Return the status that a case would have if this were all that its checks found."""
-    from converter_tests.checks.blind_outputs import blindness
-    from converter_tests.core.verdict import verdict
+    from converter_tests.core.status import verdict
+    from converter_tests.verdict.blindness import blindness
 
     return verdict([*judgement.findings, *blindness(judgement.outputs)])
 
@@ -234,17 +234,17 @@ def python(*arguments, **environ):
 def preload(*modules):
     """Import modules in the shared fork server, so that its workers need not. They stay there for all later tests."""
     with pool.Pool(modules, jobs=1) as workers:
-        workers.submit(pool.Task("builtins:abs", 0, 60))
+        workers.submit(pool.WorkerTask("builtins:abs", 0, 60))
         assert next(iter(workers)).failure is None
 
 
 @pytest.fixture(scope="session")
 def warm_address(tmp_path_factory):
     address = tmp_path_factory.mktemp("warm") / "socket"
-    modules = ["converter_tests.worker.pipeline", *targets.flow_of(targets.resolve(QUICK)).preload]
+    modules = ["converter_tests.case.pipeline", *targets.flow_of(targets.resolve(QUICK)).preload]
     with pool.Pool(modules, jobs=1) as workers:
         workers.threads = 1
-        workers.submit(pool.Task("warm_server:serve", str(address), 600))
+        workers.submit(pool.WorkerTask("warm_server:serve", str(address), 600))
         assert eventually(lambda: workers.poll() or address.exists())
         yield address
 

@@ -9,13 +9,12 @@ from unittest import mock
 from conftest import QUICK
 
 from converter_tests import sources, targets
-from converter_tests.config.settings import load_settings
+from converter_tests.case import pipeline
 from converter_tests.core.case import ModelRef
 from converter_tests.core.files import clear
 from converter_tests.core.store import to_json
-from converter_tests.run.selection import make_job
-from converter_tests.run.verifying import describe_file, verifying_job
-from converter_tests.worker import pipeline
+from converter_tests.run.selection import describe_file, make_job, verifying_job
+from converter_tests.run.settings import load_settings
 
 
 def run(model, target=QUICK, **settings):

@@ -20,13 +20,13 @@ from unittest import mock
 import pytest
 import torch
 
-from converter_tests.checks import run_checks
+from converter_tests.case import pipeline
 from converter_tests.core.errors import describe
 from converter_tests.core.result import Status
 from converter_tests.explain.reproducers import watcher
 from converter_tests.run import session
 from converter_tests.run.pool import Outcome, Pool
-from converter_tests.worker import pipeline
+from converter_tests.verdict import run_checks
 
 _machine = functools.cache(session.machine)
 

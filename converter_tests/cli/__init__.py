@@ -7,7 +7,10 @@ import sys
 from typing import NoReturn
 
 from ..core.errors import UsageError, describe
-from . import inspecting, running  # noqa: F401 (importing them registers their commands)
+from . import (
+    inspecting,  # noqa: F401 (importing them registers their commands)
+    running,  # noqa: F401 (importing them registers their commands)
+)
 from .app import app
 
 

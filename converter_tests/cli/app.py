@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..config.settings import OPTIONS, load_settings, output_folder
 from ..core.errors import UsageError
+from ..run.settings import OPTIONS, load_settings, output_folder
 
 app = typer.Typer(
     help="Check that a converted model computes what its PyTorch model computes.\n\n"

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ..config.settings import Settings
 from ..core import store
 from ..core.files import shown
 from ..core.options import existing_path
 from ..core.syntax import format_value
+from ..run.settings import Settings
 from .app import command
 from .running import Models
 
@@ -17,8 +17,8 @@ from .running import Models
 @command("list")
 def list_models(settings: Settings, models: Models = None) -> int:
     """List the models, and why any is skipped."""
-    from ..config.blacklist import load_blacklist
     from ..core.text import printable
+    from ..run.blacklist import load_blacklist
     from ..run.catalogue import Catalogue
     from ..run.order import shard
     from ..run.selection import resolve_targets, select

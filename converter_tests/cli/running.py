@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..config.settings import Settings
-from ..core.case import ModelRef
+from ..core.case import Job, ModelRef
 from ..core.errors import UsageError, some
 from ..core.files import shown
-from ..core.job import Job
 from ..core.options import existing_path
 from ..core.result import Result
 from ..core.store import Report
+from ..run.settings import Settings
 from .app import command
 
 if TYPE_CHECKING:
@@ -54,8 +53,8 @@ def _session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
 
 
 def _warn(settings: Settings, jobs: Sequence[Job]) -> None:
-    from ..config.idle import idle_settings
     from ..reports.progress import say
+    from ..run.settings import idle_settings
 
     for line in idle_settings(settings, [job.case for job in jobs]):
         say(f"warning: {line}")
@@ -84,8 +83,8 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
 @command("run", replaces_results=True)
 def run(settings: Settings, models: Models = None) -> int:
     """Convert models, run them, and compare with PyTorch. By default, every torchvision and custom model."""
-    from ..config.blacklist import load_blacklist
     from ..run.audit import audit, hidden_jobs, unmatched
+    from ..run.blacklist import load_blacklist
     from ..run.catalogue import Catalogue
     from ..run.selection import is_one_skipped_model, resolve_targets, select
 
@@ -132,7 +131,7 @@ def verify(
     runtime_options: RuntimeOptions = "",
 ) -> int:
     """Compare an already converted file with its PyTorch model."""
-    from ..run.verifying import describe_file, verifying_job
+    from ..run.selection import describe_file, verifying_job
 
     settings = replace(settings, shard=None, ray="")
     with _session(settings) as session:
@@ -168,8 +167,8 @@ def explain(
 
 def _explain_file(settings: Settings, model: str, file: str, told: Sequence[str]) -> int:
     from ..reports.messages import failure_text
-    from ..reports.progress import Lines, say
-    from ..run.verifying import describe_file, verifying_job
+    from ..reports.progress import ProgressLines, say
+    from ..run.selection import describe_file, verifying_job
     from ..targets import flow_of
 
     with _session(replace(settings, shard=None)) as session:
@@ -179,7 +178,7 @@ def _explain_file(settings: Settings, model: str, file: str, told: Sequence[str]
         job = verifying_job(settings, _one_model(settings, model), replace(existing, by_layer=True), spec)
         _warn(settings, [job])
         say(f"verifying {file}, and comparing its layers with those of {job.case.model.name}")
-        results = list(session.run([job], Lines(1).running))
+        results = list(session.run([job], ProgressLines(1).running))
     print(f"\n{failure_text(results[0])}\n\nreport: {shown(settings.out / 'report.html')}")
     return _status(results)
 
@@ -209,11 +208,11 @@ def _explain_models(settings: Settings, models: list[str]) -> int:
 
 
 def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[str]) -> list[Result]:
-    from ..config.blacklist import load_blacklist
-    from ..explain.search.causes import distinct
-    from ..explain.search.hunt import explain_failures
+    from ..explain.search import explain_failures
+    from ..explain.search.description import distinct
     from ..reports.messages import fault_lines, tally
-    from ..reports.progress import Lines, say
+    from ..reports.progress import ProgressLines, say
+    from ..run.blacklist import load_blacklist
     from ..run.selection import resolve_targets, select
 
     settings = session.settings
@@ -221,7 +220,7 @@ def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[
         settings, catalogue, models, resolve_targets(settings.target), load_blacklist(settings.blacklist), True
     )
     _warn(settings, jobs)
-    lines = Lines(len(jobs), only_work=True)
+    lines = ProgressLines(len(jobs), only_work=True)
     results = []
     for result in session.run(jobs, lines.running):
         lines.finished(result)
@@ -240,7 +239,7 @@ def onnx_data(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders, folders of them, or archives.")],
 ) -> int:
     """Run ONNX test_data_set_* folders. The targets are onnx (the default), tvm and tensorrt."""
-    from ..config.blacklist import find, load_blacklist
+    from ..run.blacklist import find, load_blacklist
     from ..run.selection import make_job, onnx_data_targets
     from ..sources.onnx_data.finding import find_models
 

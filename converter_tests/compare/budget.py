@@ -2,8 +2,7 @@
 
 import math
 
-from ..core.arithmetic import Arithmetic
-from ..core.artifact import Precision
+from ..core.artifact import Arithmetic, Precision
 
 MIN_SNR = {Precision.FP16: 35.0, Precision.INT8_DYNAMIC: 6.0, Precision.INT8: 4.0}
 MIN_ARITHMETIC_SNR = {Arithmetic.FLOAT16_RESULTS: 30.0, Arithmetic.FLOAT16: 20.0}

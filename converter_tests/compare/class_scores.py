@@ -1,6 +1,7 @@
-"""Outputs that look like class scores, and whether a file picks PyTorch's class."""
+"""What an output's name says, whether it holds class scores, and whether a file picks PyTorch's class."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,29 @@ from scipy import special
 
 from ..core.task import TaskKind
 from . import metrics
-from .output_names import tasks_named, words_of
+
+# What the words of an output's name say that it holds.
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_MEANINGS = {
+    TaskKind.CLASSES: r"logits?|class(es|ifier|ification)?|scores?|(log)?prob(a|s|ability|abilities)?",
+    TaskKind.MASKS: r"masks?|(sem)?seg(s|map|mask|ments?|mentation)?",
+    TaskKind.EMBEDDING: r"emb(eds?|eddings?)?|feat(ure)?s?|hiddens?|pool(ed|er|ing)?|latents?|descriptors?",
+    TaskKind.VALUES: r"depth(s|map)?|disp(arity)?|(key)?points?|landmarks?|coord(inate)?s?|audio|wave(form)?|flows?",
+    TaskKind.BOXES: r"b?box(es)?|offsets?",
+}
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def tasks_named(name: str) -> list[TaskKind]:
+    """Return the task of each word that has one. The last says most: `audio_logits` are logits."""
+    return [kind for word in words_of(name) for kind, pattern in _MEANINGS.items() if re.fullmatch(pattern, word)]
+
+
+# Outputs that look like class scores, and whether a file picks PyTorch's class.
 
 _SURE = 0.75  # of the way from a guess to certainty
 _FLIP_MARGIN = 3.0  # in units of the noise that the budget allows
@@ -17,7 +40,7 @@ _TIED_APART = 0.5  # in units of the scores' spread: classes so far apart in PyT
 
 
 @dataclass(frozen=True)
-class Ranking:
+class TopClasses:
     top1: float  # the share of rows with PyTorch's top class
     top5: float  # the mean overlap of the top five
     changed: tuple[int, ...]  # for each of the other rows, its input
@@ -57,7 +80,7 @@ def look_like_class_scores(name: str, expected: Sequence[np.ndarray]) -> bool:
     return not (is_named_otherwise or normalised or is_width_of_features(rows.shape[1]))
 
 
-def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> Ranking:
+def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: float) -> TopClasses:
     """What counts as a clear winner depends on PyTorch's scores and the budget, and never on the file's noise."""
     inputs = np.repeat(np.arange(len(expected)), [len(one) for one in expected])
     wanted = metrics.wide(np.concatenate(expected))
@@ -77,7 +100,7 @@ def rank(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], budget: f
     lowest_tied = np.where(found == found.max(axis=1, keepdims=True), wanted, np.inf).min(axis=1)
     clipped = lost & tied & (top - lowest_tied > _TIED_APART * spread)
     changed, flips, ties = (tuple(inputs[rows].tolist()) for rows in (lost, flipped, clipped))
-    return Ranking(round(float(1 - lost.mean()), 4), round(float(overlap), 4), changed, flips, ties)
+    return TopClasses(round(float(1 - lost.mean()), 4), round(float(overlap), 4), changed, flips, ties)
 
 
 def sharpening(logits: np.ndarray) -> float:

@@ -8,8 +8,7 @@ import numpy as np
 
 from ..core.result import OutputResult
 from . import metrics
-from .leeway import WIDEST, Leeway
-from .tolerance import Rule, Usual, tolerance
+from .tolerance import WIDEST, Leeway, Rule, Usual, tolerance
 
 
 class Defect(Enum):

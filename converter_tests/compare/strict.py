@@ -10,9 +10,8 @@ from ..core.errors import CaseError
 from ..core.result import OutputResult
 from ..core.sample import Sample, SampleKind, by_output, ordinary
 from . import metrics, rows
-from .leeway import Leeway, Rerun, RerunKind
 from .output import Defect, Difference, compare_output
-from .tolerance import Rule, usual
+from .tolerance import Leeway, Rerun, RerunKind, Rule, usual
 
 Outputs = Sequence[np.ndarray]  # for one input
 # From a sample's place and the file's outputs there to PyTorch's other answers. It raises CaseError if it cannot tell.

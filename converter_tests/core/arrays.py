@@ -9,9 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from .atomic import written_whole
 from .errors import UsageError
-from .files import GIB, refuse_lfs_pointer, shown
+from .files import GIB, refuse_lfs_pointer, shown, written_whole
 
 MAX_BYTES = 4 * GIB
 

@@ -1,12 +1,39 @@
-"""What to test: plain frozen data that crosses processes."""
+"""What to test, and how one run handles it: plain frozen data that crosses processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from . import procedures
+from .files import LOG, RECORD
 from .model_settings import Criteria, Recipe, Weights
+from .result import Result, Stage
+
+# All that differs between `run`, `verify`, `onnx-data` and the hunts. `Case.procedure` says which a case follows.
+
+
+@dataclass(frozen=True)
+class Procedure:
+    entry: str  # the function that a worker calls with the job, as module:name inside this package
+    converts: bool = True  # otherwise the file was converted elsewhere
+    keeps_weights: bool = False  # `--weights auto` leaves the model's weights as they are
+    # The case is one of hundreds of tiny ones. It is not searched for hidden layers or for hints, it reserves little
+    # memory, and it keeps no folder unless it fails.
+    is_hunt: bool = False
+    has_samples: bool = False  # it stands for several samples of an operator, rather than for one model
+
+
+RUN = Procedure("case.pipeline:test_case")
+VERIFY = Procedure("case.pipeline:test_case", converts=False, keeps_weights=True)
+EXPLAIN_FILE = Procedure("explain.external:explain_file", converts=False, keeps_weights=True)
+STORED_DATA = Procedure("case.stored:test_stored_data")
+RANDOM_GRAPH = Procedure("case.trials:test_graph", is_hunt=True)
+OPERATOR_SAMPLE = Procedure("case.trials:test_sample", keeps_weights=True, is_hunt=True)
+OPERATOR = Procedure("case.operators:test_operator", keeps_weights=True, is_hunt=True, has_samples=True)
+
+
+# What to test: plain frozen data that crosses processes.
 
 
 class SourceKind(StrEnum):
@@ -95,17 +122,17 @@ class Case:
     only_probe: str = ""  # a probe's id; `explain` replays the one that failed
 
     @property
-    def procedure(self) -> procedures.Procedure:
+    def procedure(self) -> Procedure:
         source = self.model.source
         if self.existing:
-            return procedures.EXPLAIN_FILE if self.existing.by_layer else procedures.VERIFY
+            return EXPLAIN_FILE if self.existing.by_layer else VERIFY
         if source.kind is SourceKind.DATA:
-            return procedures.STORED_DATA
+            return STORED_DATA
         if not source.hunts:
-            return procedures.RUN
+            return RUN
         if source.numbered:
-            return procedures.RANDOM_GRAPH
-        return procedures.OPERATOR_SAMPLE if self.model.arguments else procedures.OPERATOR
+            return RANDOM_GRAPH
+        return OPERATOR_SAMPLE if self.model.arguments else OPERATOR
 
     @property
     def weights(self) -> Weights:
@@ -129,3 +156,40 @@ class Case:
     def key(self) -> tuple[str, str]:
         """What its result is filed under."""
         return self.model.name, self.target.label
+
+
+# A case, and how one run handles it.
+
+Count = tuple[int, int] | None  # during a long pass, the inputs that are done and all of them
+Running = Sequence[tuple[Case, Stage | None, Count]]
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    folder: Path  # for its log, its record and its files
+    keep: bool = False
+    save_data: bool = False
+    low_memory: bool = False
+    skip: str = ""  # the blacklist's reason
+    run_despite: str = ""  # that reason, where the case runs all the same because its model was named
+    resumable: bool = True
+    earlier_pass: Result | None = None  # it still holds if the worker arrives at the same fingerprint
+    shared_export: Path | None = None  # where this model's other targets leave and find their common export
+    measured_memory: int = 0  # its worker's peak when it last ran to the end
+
+    @property
+    def keeps_files(self) -> bool:
+        """Even if it passes."""
+        return self.keep or self.save_data
+
+    @property
+    def record(self) -> Path:
+        """Its result, for resuming. A hunt's cases are so many that one that passes keeps no folder."""
+        if self.case.procedure.is_hunt:
+            return self.folder.with_name(f"{self.folder.name}.json")
+        return self.folder / RECORD
+
+    @property
+    def log(self) -> Path:
+        return self.folder / LOG

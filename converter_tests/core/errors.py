@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import signal
 import sysconfig
 import textwrap
 import traceback
@@ -107,3 +108,17 @@ def cause_of(message: str) -> str:
     line = re.sub(r"(?<!\w)/[^\s'\"]+", "PATH", line)
     line = re.sub(r"0x[0-9a-f]+|(?<![A-Za-z\d])-?\d+(\.\d+)?(e[-+]?\d+)?|(?<=\bu)\d+", "N", line)
     return textwrap.shorten(re.sub(r"N([x,] ?N)+", "N", line), 180, placeholder=" ...")
+
+
+# How a worker ended, in words.
+
+
+def cause_of_death(code: int | None) -> str:
+    if code is None:
+        return "the worker died"
+    if code >= 0:
+        return f"the worker exited with status {code} before it had a result"
+    if code == -signal.SIGKILL:
+        return "the worker was killed (SIGKILL), most likely because memory ran out"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"the worker died of {name} ({signal.strsignal(-code)})"

@@ -1,5 +1,6 @@
-"""Reading text as people save it, and writing so that a file is whole or untouched."""
+"""Reading text as people save it, and writing so that a file or a folder is whole or untouched."""
 
+import contextlib
 import hashlib
 import math
 import os
@@ -10,8 +11,34 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from .atomic import written_whole
 from .errors import UsageError
+
+# A file or a folder gets its name only once it is whole.
+
+
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yield the name to write to. It becomes `path` when the block ends, and is removed if that fails."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        elif draft.exists():
+            draft.unlink()
+
+
+def copy_whole(source: Path, destination: Path) -> None:
+    with written_whole(destination) as draft:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, draft)
+
+
+# Reading text as people save it, and writing so that a file is whole or untouched.
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -2,14 +2,82 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
-from .agreement import Departure, LayerAgreement
-from .arithmetic import GpuUse
-from .artifact import TensorInfo
+from .artifact import GpuUse, TensorInfo
 from .errors import Fault
 from .finding import Finding
-from .repair import Repair
 from .task import TaskResult
+
+# How a file from elsewhere agrees with PyTorch, layer by layer. It is stored in ``results.json``.
+
+
+@dataclass(frozen=True)
+class LayerAgreement:
+    """What one of PyTorch's operators computes, against its twin in the file. Both start from the file's values."""
+
+    name: str  # of the module
+    op: str
+    file_op: str
+    snr_db: float
+    departs: bool = False
+
+
+@dataclass(frozen=True)
+class Departure:
+    """A place at which the file computes something else than PyTorch."""
+
+    layers: tuple[str, ...]  # those that the file computes together there, or between which the fault lies
+    file_ops: tuple[str, ...]
+    is_exact: bool  # one layer is to blame, rather than a span
+    is_confirmed: bool  # given the file's value there, PyTorch agrees with the file again
+    others: tuple[str, ...] = ()  # the other places that depart
+
+
+# What `explain` found when it searched for a quantized file that works.
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """What is lost when this layer alone is quantized. The figures are None if that file gives no numbers."""
+
+    name: str
+    ops: tuple[str, ...]
+    source: str
+    loss: float | None
+    noise: float | None  # against what the output varies by
+    share: float  # of the model's multiply-adds
+    is_kept: bool
+
+
+@dataclass(frozen=True)
+class FileFigures:
+    """One file, on the inputs that the search did not use."""
+
+    name: str  # float, failing, and fixed or best
+    size: int
+    latency_ms: float | None
+    reduced: float  # the share of its multiply-adds that lies in quantized layers
+    task: TaskResult | None
+
+
+@dataclass(frozen=True)
+class Repair:
+    options: dict[str, Any]  # of the target, which make the best file that was found
+    passes: bool  # on the inputs that the search did not use
+    problem: str  # why not
+    file: str
+    recipe: str  # the same options in the quantizer's own terms
+    calibration: str  # a folder of the inputs that it was calibrated on instead, if any
+    searched: int  # inputs
+    files: tuple[FileFigures, ...]
+    layers: tuple[LayerCost, ...]  # the costliest first
+    is_complete: bool
+    is_in_doubt: bool = False  # the best file does not fail, but nothing vouches for it
+    command: str = ""  # it makes that file again
+
+
+# What happened to a case: plain frozen data, stored as it is in ``results.json``.
 
 
 class Status(StrEnum):

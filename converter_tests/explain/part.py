@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..core.case import TargetSpec
+from ..core.case import Job, TargetSpec
 from ..core.errors import Fault
-from ..core.job import Job
 from ..core.result import OutputResult, Result
 
-WORKER = "converter_tests.explain.parts.answers"  # the module whose functions workers call
+WORKER = "converter_tests.explain.answers"  # the module whose functions workers call
 _SAME_SNR = 3  # dB
 _SAME_ERROR = 10  # times
 
@@ -49,7 +48,7 @@ class CallTree:
 
 
 @dataclass(frozen=True)
-class Request:
+class PartRequest:
     """A question to a worker about one part."""
 
     job: Job  # of the whole model

@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 from ..core.errors import CaseError, UsageError
 from ..core.model_settings import Recipe
 from ..core.syntax import InputShape, parse_sizes
-from ..model.exam import Further
+from ..model.evaluation import Further
 from ..model.flat import Flat, Tensors, positional_names, tensors_in
 from ..model.state import Snapshot
 from ..sources.built import Call, Hints
 from . import generate
-from .input_files import HELD, Listed, Reader, from_numpy, loaded
+from .input_files import HELD, ListedInput, Reader, from_numpy, loaded
 
 DEFAULT_SHAPE = (1, 3, 224, 224)
 CANDIDATES = 4  # draws for each generated input to compare on, so that those start at seeds 0, 4, 8 and so on
@@ -38,7 +38,7 @@ class Feed:
     files: list[Path] = field(default_factory=list)
     words: Sequence[str] = ()  # for each given input, where its source has any
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
-    unread: Sequence[Listed] = ()  # the user's inputs that follow the given ones
+    unread: Sequence[ListedInput] = ()  # the user's inputs that follow the given ones
     are_real: bool = False  # the given inputs are data, and were not made up
 
     @property
@@ -120,7 +120,7 @@ def _with_keywords(call: Call, hints: Hints) -> Call:
     return call[0], {**hints.keywords, **call[1]}
 
 
-def _load(listed: Listed, hints: Hints) -> Call:
+def _load(listed: ListedInput, hints: Hints) -> Call:
     return _with_keywords(listed.load(), hints)
 
 
@@ -149,7 +149,7 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
         origin = "its usual input"
     known = calls[0] if calls else _call_for(shapes, hints)
     reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
-    listed: list[Listed] = []
+    listed: list[ListedInput] = []
     are_made_up = hints.are_generated and hints.examples is None
     if recipe.input and hints.examples is None:
         listed = reader.listed(recipe.input, "--input")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -50,6 +51,16 @@ def is_binary(tensor: torch.Tensor) -> bool:
 
 def is_named_mask(name: str) -> bool:
     return "mask" in name.lower()
+
+
+def padded_positions(names: Sequence[str], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """From the first mask of a batch of sequences that has any padding, at either end."""
+    for name, mask in zip(names, arrays, strict=True):
+        if is_named_mask(name) and mask.ndim == 2 and mask.size and np.isin(mask, (0, 1)).all():
+            padded = mask == ("pad" in name.lower())  # `attention_mask` marks what counts, and `padding_mask` the rest
+            if padded.any() and not padded.all(axis=1).any() and np.diff(padded, axis=1).sum(axis=1).max() <= 1:
+                return np.asarray(padded)
+    return None
 
 
 def generate(

@@ -39,7 +39,7 @@ IMAGES_PREPARED = FindingKind("images-prepared", Severity.NOTE, "the images of {
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedInput:
     """An input that need not have been read yet."""
 
     file: Path
@@ -79,7 +79,7 @@ class Reader:
         listed = self.listed(paths, flag)
         return [(one.file, one.words, call) for one, call in zip(listed, loaded(listed), strict=True)]
 
-    def listed(self, paths: Sequence[Path], flag: str) -> list[Listed]:
+    def listed(self, paths: Sequence[Path], flag: str) -> list[ListedInput]:
         files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))
         self._findings.append(FILES_READ(flag, count=len(files), plural="s" if len(files) > 1 else ""))
         named = self.recipe.paths()
@@ -92,8 +92,10 @@ class Reader:
             if not suffixes.isdisjoint(_IMAGE_SUFFIXES):
                 self._image_steps[flag, "by the model's own processor"] = None
             if suffixes.isdisjoint(PROCESSED_SUFFIXES) and len(files) > HELD:
-                return [Listed(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files]
-            return [Listed(file, words, partial(tuple, call)) for file, words, call in self.hints.process(files)]
+                return [
+                    ListedInput(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files
+                ]
+            return [ListedInput(file, words, partial(tuple, call)) for file, words, call in self.hints.process(files)]
         count = max(len(self.required), len(self.example))
         if count > 1 and ".npz" not in suffixes:
             if len(files) != count:
@@ -101,8 +103,8 @@ class Reader:
                     f"the model takes {count} inputs, but {len(files)} files were given. Give one file for each, "
                     "in order, or .npz files that hold them all by name"
                 )
-            return [Listed(files[0], f"on {shown(files[0])}", partial(self._call, flag, *files))]
-        return [Listed(file, f"on {shown(file)}", partial(self._call, flag, file)) for file in files]
+            return [ListedInput(files[0], f"on {shown(files[0])}", partial(self._call, flag, *files))]
+        return [ListedInput(file, f"on {shown(file)}", partial(self._call, flag, file)) for file in files]
 
     def _losses(self, files: Sequence[Path]) -> list[Finding]:
         pictures = [tensor for tensor in self.example if tensor.ndim == 4]
@@ -156,7 +158,7 @@ class Reader:
         return tensor
 
 
-def loaded(listed: Sequence[Listed]) -> list[Call]:
+def loaded(listed: Sequence[ListedInput]) -> list[Call]:
     calls = []
     size = 0
     for one in listed:

@@ -56,6 +56,6 @@ def fingerprint(subject: Subject) -> str:
     samples = (*subject.samples, *subject.calibration)
     inputs = (to_numpy(tensor) for sample in samples for tensor in sample.inputs)
     outputs = (array for sample in samples for array in sample.expected)
-    labels = [task.labels.digest for task in subject.exam.tasks if task.labels] if subject.exam else []
+    labels = [task.labels.digest for task in subject.evaluation.tasks if task.labels] if subject.evaluation else []
     text = f"{subject.rule}{subject.weights.replaced}{labels}{_configuration(model)}"
     return digest_of(itertools.chain(weights_of(model), inputs, outputs), text)

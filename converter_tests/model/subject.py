@@ -14,7 +14,7 @@ from ..core.model_settings import Weights
 from ..core.result import Visibility
 from ..core.sample import Sample, ordinary
 from ..targets.interface import Model
-from .exam import Exam
+from .evaluation import Evaluation
 from .flat import Flat, Tensors, to_numpy
 
 Axes = Mapping[int, Mapping[int, str]]  # by input, its dynamic axes with their names. Axes of one name vary together
@@ -77,7 +77,7 @@ class Subject:
     calibration: Sequence[Sample] = ()
     dynamic_axes: Axes = field(default_factory=dict)
     layouts: Mapping[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
-    exam: Exam | None = None  # for trained weights in reduced precision, or with labels
+    evaluation: Evaluation | None = None  # for trained weights in reduced precision, or with labels
     steps: Steps | None = None
     preprocessing: str = ""  # of its images, in words
     source: str = ""  # of a generated model, as Python

@@ -1,16 +1,22 @@
-"""What a tracer says that it froze, with the line of the model's code."""
+"""What tracing a model freezes, and TorchScript in a form that a converter takes."""
 
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tag
+import torch
+from torch import Tag, nn
 
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.recording import CodeLine, Operation, dense_tensors, is_model_code, record, running_line, source_line
+from ..sources.programs import allow_eval
+from ..targets.flow import Takes
+from ..targets.interface import Model
 from .flat import Flat, Tensors
+
+# What a tracer says that it froze, with the line of the model's code.
 
 TracedLine = tuple[str, int, str]  # a file, a line of it, and the warning
 _SHOWN = 5
@@ -100,3 +106,23 @@ def findings_of(lines: Sequence[TracedLine]) -> Iterator[Finding]:
         yield FROZEN(source_line(filename, line), warning=text.partition(". ")[0])
     if len(lines) > _SHOWN:
         yield MORE_FROZEN(count=len(lines) - _SHOWN)
+
+
+# TorchScript in a form that a converter takes. The file is still compared with the original.
+
+
+def in_form(model: Model, takes: Takes) -> Model:
+    scripts = [module for module in model.module.modules() if isinstance(module, torch.jit.ScriptModule)]
+    # torch.export sees through a script that was compiled in this process, but refuses the weights of a loaded one.
+    loaded = any(not isinstance(weight, nn.Parameter) for script in scripts for weight in script.parameters())
+    if not scripts or takes is Takes.ANY or (takes is Takes.EXPORTABLE and not loaded):
+        return model
+    with torch.no_grad():
+        traced = torch.jit.trace(model.module, model.example, check_trace=False)  # it keeps the script's branches
+    if takes is Takes.TRACEABLE:
+        return replace(model, module=traced)
+    from torch._export.converter import TS2EPConverter
+
+    module = TS2EPConverter(traced, model.example).convert().module(check_guards=False)
+    allow_eval(module)
+    return replace(model, module=Flat(module.eval(), (model.example, {})))

@@ -10,7 +10,7 @@ import jinja2
 
 from ..core.result import Result, Status
 from ..core.store import Report
-from . import messages, pictures, plots, repairs, support
+from . import explanations, messages, pictures, plots
 
 _PLOTTED = 100  # results; the rest keep their text, so that the page still opens
 _LEADING = 3
@@ -44,9 +44,9 @@ def _leading(causes: Sequence[tuple[str, Sequence[Result]]]) -> list[Result]:
 def render(report: Report, folder: Path = Path()) -> str:
     """`folder` is where the page will lie, for its links."""
     matrix: dict[str, dict[str, Result]] = {}
-    operators = support.matrix(report.results)
+    operators = messages.matrix(report.results)
     for result in report.results:
-        if not (support.is_operator(result) and result.model.partition("/")[2] in operators):
+        if not (messages.is_operator(result) and result.model.partition("/")[2] in operators):
             matrix.setdefault(result.model, {})[result.target] = result
     causes = messages.by_cause(report.results)
     failures = [result for _, group in causes for result in group]
@@ -61,7 +61,7 @@ def render(report: Report, folder: Path = Path()) -> str:
         targets=sorted({result.target for result in report.results}),
         matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
         operators=operators,
-        support=support,
+        support=messages,
         causes=causes,
         remarks=remarks,
         anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},
@@ -71,6 +71,6 @@ def render(report: Report, folder: Path = Path()) -> str:
         links=lambda result: _links(result, folder),
         plots=plots,
         picture_of=pictures.picture_of,
-        cost_words=repairs.cost_words,
+        cost_words=explanations.cost_words,
     )
     return messages.printable(page)

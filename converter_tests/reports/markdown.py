@@ -5,7 +5,7 @@ from collections import Counter
 from ..core.result import Result, Status, Support
 from ..core.store import Report
 from ..core.text import escape
-from . import support
+from . import messages
 from .messages import by_cause, figure, machine, tally
 
 _ROWS = 200  # GitHub drops a summary past 1 MiB
@@ -46,7 +46,7 @@ def render(report: Report) -> str:
 
 
 def _support(report: Report) -> list[str]:
-    rows = support.matrix(report.results)
+    rows = messages.matrix(report.results)
     if not rows:
         return []
     targets = sorted({target for row in rows.values() for target in row})
@@ -63,4 +63,4 @@ def _cell(result: Result | None) -> str:
     others = [trial for trial in result.trials if trial.support is not Support.RIGHT]
     worst = min(others, key=lambda trial: trial.support is Support.REFUSED, default=None)
     shown = f": {escape(worst.call[:_CALL])}" if worst and result.status is not Status.SKIPPED else ""
-    return support.counts([result]) + shown
+    return messages.counts([result]) + shown

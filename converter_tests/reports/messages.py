@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.arithmetic import Arithmetic, GpuUse, Refusal
-from ..core.artifact import TensorInfo
+from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
 from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
 from ..core.model_settings import Weights
@@ -14,9 +13,31 @@ from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Suppo
 from ..core.store import SELECTION
 from ..core.task import Chosen, TaskKind, TaskResult, counted
 from ..core.text import printable
-from . import support
-from .departures import departure_lines, noisiest_line
-from .repairs import repair_lines
+from ..sources import OPS
+from .explanations import departure_lines, noisiest_line, repair_lines
+
+# The support matrix: operators by targets, with what became of each sample.
+
+
+def is_operator(result: Result) -> bool:
+    return result.model.startswith(f"{OPS.name}/") and (bool(result.trials) or result.status is Status.SKIPPED)
+
+
+def matrix(results: Iterable[Result]) -> dict[str, dict[str, Result]]:
+    """By operator and by target. An operator that has no sample on any target is not in it."""
+    rows: dict[str, dict[str, Result]] = {}
+    for result in filter(is_operator, results):
+        rows.setdefault(result.model.partition("/")[2], {})[result.target] = result
+    return {name: row for name, row in rows.items() if any(result.trials for result in row.values())}
+
+
+def counts(results: Iterable[Result]) -> str:
+    """Such as "7 right, 2 refused"."""
+    found = Counter(trial.support for result in results for trial in result.trials)
+    return ", ".join(f"{found[kind]} {kind}" for kind in Support if found[kind])
+
+
+# The phrases that every report shares.
 
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
@@ -234,7 +255,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
             f"{drift[-1]:.1e} on the last, {max(drift):.1e} at most"
         )
     if len(result.trials) > 1:
-        lines.append(f"samples: {support.counts([result])}")
+        lines.append(f"samples: {counts([result])}")
         refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
         if result.status is not Status.SKIPPED:
             for trial in refused[:_REFUSED]:

@@ -6,9 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..core.case import Case
+from ..core.case import Case, Count, Running
 from ..core.files import shown
-from ..core.job import Count, Running
 from ..core.result import Result, Stage, Status
 from ..core.text import printable
 from .messages import figure, outcome
@@ -34,7 +33,7 @@ def header(cases: Sequence[Case], out: Path, ci: bool) -> str:
     return printable(f"converter-tests: {count} on {', '.join(names)}{', IS_CI' * ci}; output in {shown(out)}")
 
 
-class Lines:
+class ProgressLines:
     """One line as each case ends, and one a minute while none does."""
 
     def __init__(self, total: int, only_work: bool = False) -> None:

@@ -4,7 +4,7 @@ import sys
 
 from ..core.result import Status
 from ..core.store import Report
-from . import support
+from . import messages
 from .messages import details, indented, named_figure, outcome, pass_summary, tally
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
@@ -37,7 +37,7 @@ def print_summary(report: Report, plain: bool = False) -> None:
         print("\n" + "\n".join(lines))
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
     ending = f"; {partly} passed with something not checked" if partly else ""
-    samples = support.counts(results)
+    samples = messages.counts(results)
     if samples:
         print(f"\nsamples and graphs: {samples}", end="")
     print(f"\n{tally(report.with_missing().results)}{ending}")

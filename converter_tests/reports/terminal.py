@@ -12,11 +12,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..core.job import Running
+from ..core.case import Running
 from ..core.result import Result, Status
 from ..core.text import printable
 from .messages import figure, outcome
-from .progress import Lines, activity
+from .progress import ProgressLines, activity
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
 
@@ -53,9 +53,9 @@ class _Display:
 
 
 @contextlib.contextmanager
-def progress(total: int, plain: bool) -> Iterator[Lines | _Display]:
+def progress(total: int, plain: bool) -> Iterator[ProgressLines | _Display]:
     if plain or not sys.stderr.isatty():
-        yield Lines(total)
+        yield ProgressLines(total)
         return
     with Live(console=Console(stderr=True), transient=True, refresh_per_second=4) as live:
         yield _Display(total, live)

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..config.blacklist import Entry
-from ..core.case import ModelRef
+from ..core.case import Job, ModelRef
 from ..core.environment import missing_extra
 from ..core.errors import some
-from ..core.job import Job
 from ..core.result import Result, Stage, Status
 from ..sources import CATALOGUES
+from .blacklist import Entry
 from .catalogue import Catalogue
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from .. import targets
 from ..core import store
-from ..core.case import Case, SourceKind
+from ..core.case import Case, Job, SourceKind
 from ..core.environment import cpu_name, installed_stamp, package_stamp, stamp, variables_stamp
 from ..core.errors import PACKAGE, UsageError
 from ..core.files import MIB, digest, write_text
-from ..core.job import Job
 from ..core.result import Result, Status
 from .keeping import is_intact
 

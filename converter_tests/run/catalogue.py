@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import sources
-from ..config.settings import Settings
 from ..core import store
 from ..core.case import ModelRef, Source, SourceKind
 from ..core.environment import installed_stamp, missing_extra, package_stamp, stamp
@@ -18,7 +17,8 @@ from ..core.errors import PACKAGE, UsageError, some, suggest
 from ..core.files import digest, refuse_lfs_pointer, shown, write_text
 from ..core.syntax import parse_arguments
 from ..sources import CATALOGUES, CUSTOM, EXPORTED, FILE, MODULE, TORCHSCRIPT, TORCHVISION, Listed, Listing
-from .pool import Pool, Task
+from .pool import Pool, WorkerTask
+from .settings import Settings
 
 USERS_MODULE = "models"
 MAX_NUMBERS = 10_000
@@ -174,7 +174,7 @@ class Catalogue:
 
     def _ask_worker(self, source: Source, location: str) -> Listing:
         with Pool(["torch", "torchvision"], jobs=1) as pool:
-            pool.submit(Task(f"{sources.__name__}.{source.module}:list_models", location, self._settings.timeout))
+            pool.submit(WorkerTask(f"{sources.__name__}.{source.module}:list_models", location, self._settings.timeout))
             outcome = next(iter(pool))
         place = shown(location.removesuffix(".*")) if location else source.name
         return Listing(problem=f"importing {place} failed: {outcome.detail}") if outcome.failure else outcome.value

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import targets
-from ..config.settings import Settings
+from ..core.case import Job, Running
 from ..core.environment import missing_extra
 from ..core.errors import PACKAGE, UsageError, describe
-from ..core.job import Job, Running
 from ..core.ownership import make_room
 from ..core.result import Result, Stage, Status
+from .keeping import Parcel, files_of, moved, pack, unpack
 from .local import Finished, memory_of, run_locally
-from .shipping import Parcel, files_of, moved, pack, unpack
+from .settings import Settings
 
 _RETRIES = 3
 

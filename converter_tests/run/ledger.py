@@ -15,7 +15,7 @@ from ..core.errors import UsageError
 from ..core.files import shown, write_bytes, write_text
 from ..core.finding import FindingKind, Severity
 from ..core.result import Key, Result
-from ..core.verdict import with_findings
+from ..core.status import with_findings
 from ..reports import FILES, set_aside_others, write_reports
 from ..reports.pictures import without_pictures
 

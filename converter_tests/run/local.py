@@ -1,24 +1,71 @@
 """Runs cases in worker processes on this machine, and turns whatever becomes of them into results."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .. import targets
-from ..config.settings import Settings
 from ..core import resources
-from ..core.case import SourceKind
+from ..core.case import Case, Count, Job, Running, SourceKind
 from ..core.errors import Fault
-from ..core.files import LOG, MIB, RECORD, clear
-from ..core.job import Count, Job, Running
+from ..core.files import LOG, MIB, RECORD, clear, digest
 from ..core.ownership import make_room, record_case
 from ..core.result import Result, Stage, Status, not_compared, with_failure
-from .exports import SharedExports
-from .pool import Outcome, Pool, Task
+from .pool import Outcome, Pool, WorkerTask
+from .settings import Settings
+
+# Lets the targets of one model that start from the same export make it only once.
+
+
+class SharedExports:
+    """`jobs` has those that share next to each other, so that few exports wait on the disk."""
+
+    def __init__(self, jobs: Sequence[Job], root: Path) -> None:
+        groups: dict[object, list[Job]] = {}
+        for index, job in enumerate(jobs):
+            groups.setdefault(_key(job.case) or index, []).append(job)
+        self.jobs = [
+            replace(job, shared_export=root / str(key)) if len(group) > 1 else job
+            for key, group in groups.items()
+            for job in group
+        ]
+        self._root = root
+        self._users = Counter(job.shared_export for job in self.jobs if job.shared_export)
+
+    def __enter__(self) -> SharedExports:
+        self.__exit__()  # what a killed run left may be of another version
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._users:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def release(self, job: Job) -> None:
+        if job.shared_export:
+            self._users[job.shared_export] -= 1
+            if not self._users[job.shared_export]:
+                shutil.rmtree(job.shared_export, ignore_errors=True)
+
+
+def _key(case: Case) -> str:
+    """Equal for cases whose flows start with the same converter and the same options for it."""
+    flow = targets.flow_of(case.target)
+    # Users' code need not build the same weights in two processes, nor convert them alike.
+    if not case.model.in_catalogue or case.procedure.has_samples or case.target.file or not case.procedure.converts:
+        return ""
+    first = flow.converters[0]
+    options = [(key, value) for key, value in case.target.options if key in first.options or key not in flow.options]
+    return digest(case.model.name, case.recipe, case.criteria, first.module, options, targets.may_shrink(case))
+
+
+# Runs cases in worker processes on this machine, and turns whatever becomes of them into results.
 
 _NO_ROOM = MIB
 _HUNTER = 600 * MIB  # beyond what the workers share
@@ -33,7 +80,7 @@ class Finished:
 
 
 def preload_for(jobs: Sequence[Job]) -> list[str]:
-    modules = ["converter_tests.worker.pipeline"]
+    modules = ["converter_tests.case.pipeline"]
     modules += [package for job in jobs for package in job.case.model.source.packages]
     for spec in dict.fromkeys(job.case.target for job in jobs):
         modules += targets.flow_of(spec).preload
@@ -48,7 +95,7 @@ def _late_imports(jobs: Sequence[Job]) -> tuple[str, ...]:
     return tuple(modules)
 
 
-def largest_first(tasks: Sequence[Task], runtimes: tuple[str, ...]) -> list[Task]:
+def largest_first(tasks: Sequence[WorkerTask], runtimes: tuple[str, ...]) -> list[WorkerTask]:
     """The tasks that set the peak go first, and import their runtime only once the model is converted and freed."""
     near_peak = max((task.memory for task in tasks), default=0) - _RUNTIME
     if not runtimes or near_peak <= resources.memory_for(0):
@@ -64,7 +111,7 @@ def memory_of(job: Job) -> int:
     return resources.with_margin(job.measured_memory) or resources.memory_for(4 * job.case.model.parameters)
 
 
-def task_for(job: Job, timeout: float, function: str = "", argument: Any = None) -> Task:
+def task_for(job: Job, timeout: float, function: str = "", argument: Any = None) -> WorkerTask:
     """Return the task that tests the job, or that calls another function with the job's needs."""
     model = job.case.model
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
@@ -72,7 +119,7 @@ def task_for(job: Job, timeout: float, function: str = "", argument: Any = None)
         code += str(job.case.recipe.decode[0])
     if job.case.procedure.has_samples:  # its worker must be one that has never converted
         code = model.source.name
-    return Task(
+    return WorkerTask(
         function or f"converter_tests.{job.case.procedure.entry}",
         argument or job,
         timeout,
@@ -147,10 +194,10 @@ def run_locally(
         fresh = settings.ci and not case.procedure.is_hunt
         return not (fresh or outcome.value[0].status is not Status.PASS or outcome.task.user_code)
 
-    def tick(running: Sequence[tuple[Task, Any, Count]]) -> None:
+    def tick(running: Sequence[tuple[WorkerTask, Any, Count]]) -> None:
         on_tick([(task.argument.case, progress[0] if progress else None, count) for task, progress, count in running])
 
-    def start(task: Task) -> None:
+    def start(task: WorkerTask) -> None:
         if task.argument.folder in under_way:  # it was killed, and gets a second try
             record_case(task.argument.folder)
         make_room(task.argument.folder, settings.out)

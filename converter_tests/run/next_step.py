@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import targets
-from ..config.settings import Settings
 from ..core.case import Case, SourceKind
 from ..core.files import shown
 from ..core.options import as_flags
 from ..core.result import Result, Stage, Support
+from .settings import Settings
 
 
 def with_next_step(case: Case, result: Result, out: Path) -> Result:

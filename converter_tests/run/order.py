@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 from .. import targets
-from ..core.job import Job
+from ..core.case import Job
 
 
 def estimate(job: Job) -> float:

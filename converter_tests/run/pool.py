@@ -1,35 +1,162 @@
-"""Runs tasks in worker processes, as many at once as cores and memory allow. A dead worker costs one task."""
+"""Runs tasks in worker processes, as many at once as cores and memory allow. A dead worker costs only its task."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import signal
+import socket
+import subprocess
+import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import sendfds
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ..core import resources
-from ..core.errors import UsageError
-from ..core.exits import cause_of_death
-from ..core.files import GIB
-from ..core.job import Count
+from ..core.case import Count
+from ..core.errors import PACKAGE, UsageError, cause_of_death
+from ..core.files import GIB, MIB
 from ..core.result import Status
-from . import server
-from .logs import cap_log
+
+# Keeps a case's log within a limit, while its worker is still writing.
+
+MAX_BYTES = 8 * MIB
+_END = 2 * MIB  # what is kept of each end
+
+
+def cap_log(log: Path | None, writer: int | None = None) -> None:
+    """`writer` is the process group that appends to it. It is paused meanwhile, so that its last words are not lost."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if log is None or log.stat().st_size <= MAX_BYTES:
+            return
+        if writer:
+            os.killpg(writer, signal.SIGSTOP)
+            stack.callback(os.killpg, writer, signal.SIGCONT)
+        file = stack.enter_context(log.open("a+b"))
+        file.seek(-_END, os.SEEK_END)
+        tail = file.read()
+        file.truncate(_END)
+        file.write(f"\n[the middle is left out, since a log is limited to {MAX_BYTES // MIB} MiB]\n".encode() + tail)
+
+
+# The fork server: it imports the heavy packages once, and each worker starts as a copy of it.
+#
+# multiprocessing's own is one per program and shared with the user's code, fixes its imports at its first start, and
+# runs the user's main script again in every child. ``case/forking.py`` is the code that it runs.
+
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.case.forking import serve; serve()"
+# The environment of the server and its workers is the caller's, plus these.
+_DEFAULTS = {
+    # Workers run side by side and set their own thread counts; a pool started at import would only compete.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Huge pages for large allocations. Page faults are otherwise a quarter of a large model's time.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    # CUDA does not survive a fork. torchao and TVM ask torch about it as they are imported, which would start it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "JAX_PLATFORMS": "cpu",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def _search_path() -> list[str]:
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return path if str(PACKAGE.parent) in path else [*path, str(PACKAGE.parent)]
+
+
+class Server:
+    """The caller's handle on a fork server."""
+
+    def __init__(self) -> None:
+        # Where a standard stream is closed, a socket would get its number, and then be replaced in the child.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+            pass
+        os.close(spare)
+        self._socket, childs_end = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(childs_end.fileno()), str(lifeline), *_search_path()],
+            pass_fds=(childs_end.fileno(), lifeline),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={**_DEFAULTS, **os.environ},
+            start_new_session=True,
+        )
+        childs_end.close()
+        os.close(lifeline)
+        self.pid = self._process.pid
+        atexit.register(self.stop)
+
+    @property
+    def usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def _ask(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int:
+        with self._lock:
+            try:
+                self._connection.send(request)
+                if descriptors:
+                    sendfds(self._socket, list(descriptors))
+                return int(self._connection.recv())
+            except BaseException:
+                self.stop()  # its answer would otherwise reach the next question
+                raise
+
+    def fork(self, preload: Sequence[str], environ: Mapping[str, str], channel: int, lifeline: int) -> int:
+        """Start a worker on the two descriptors, and return its process id."""
+        request = "fork", preload, _search_path(), {**_DEFAULTS, **os.environ, **environ}, os.getcwd()
+        return self._ask(request, (channel, lifeline))
+
+    def reap(self, pid: int) -> int | None:
+        """Kill a worker and all that it started, and return its exit code: negative for a signal."""
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                kill(pid, signal.SIGKILL)
+        try:
+            return self._ask(("reap", pid))
+        except (OSError, EOFError):
+            return None
+
+    def stop(self) -> None:
+        if self.usable:
+            self._process.kill()
+            self._process.wait()
+
+
+_shared: Server | None = None
+
+
+def shared() -> Server:
+    """The server of this process, kept between runs so that only the first pays for the imports."""
+    global _shared
+    if _shared is None or not _shared.usable:
+        _shared = Server()
+    return _shared
+
+
+# Runs tasks in worker processes, as many at once as cores and memory allow. A dead worker costs one task.
 
 _TICK = 0.25
 _BLOAT = GIB  # a worker that has grown by this much is replaced
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerTask:
     function: str  # module:name, imported in the worker
     argument: Any
     timeout: float
@@ -47,7 +174,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
-    task: Task
+    task: WorkerTask
     value: Any = None
     failure: Status | None = None  # when the task returned nothing: ERROR, CRASH or TIMEOUT
     detail: str = ""
@@ -65,11 +192,11 @@ class _Worker:
         lifeline, self._lifeline = os.pipe()
         try:
             try:
-                self._server = server.shared()
+                self._server = shared()
                 self.pid = self._server.fork(preload, environ, childs_end.fileno(), lifeline)
             except (OSError, EOFError):
                 # An import killed the server. Without preloading it kills a worker, whose log shows why.
-                self._server = server.shared()
+                self._server = shared()
                 self.pid = self._server.fork((), environ, childs_end.fileno(), lifeline)
         except (OSError, EOFError) as error:
             raise UsageError(f"cannot start a worker process: {error!r}") from None
@@ -95,7 +222,7 @@ class _Worker:
 
 @dataclass
 class _Running:
-    task: Task
+    task: WorkerTask
     started: float
     memory: int
     wants: int = 0  # more memory, for which it is waiting
@@ -114,8 +241,8 @@ class Pool:
         jobs: int | None = None,
         memory_gib: float | None = None,
         reuse: Callable[[Outcome], bool] = lambda outcome: True,
-        on_tick: Callable[[Sequence[tuple[Task, Any, Count]]], None] = lambda running: None,
-        on_start: Callable[[Task], None] = lambda task: None,
+        on_tick: Callable[[Sequence[tuple[WorkerTask, Any, Count]]], None] = lambda running: None,
+        on_start: Callable[[WorkerTask], None] = lambda task: None,
     ) -> None:
         self.jobs = jobs or resources.cores()
         self._preload = preload
@@ -123,7 +250,7 @@ class Pool:
         self._on_tick = on_tick
         self._on_start = on_start
         self._memory = memory_gib * GIB if memory_gib else resources.free_memory()
-        self._pending: deque[Task] = deque()
+        self._pending: deque[WorkerTask] = deque()
         self._running: dict[_Worker, _Running] = {}
         self._idle: list[_Worker] = []
         self.threads = max(resources.cores() // self.jobs, 1)
@@ -136,7 +263,7 @@ class Pool:
         while self._idle:
             self._idle.pop().stop()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: WorkerTask) -> None:
         self._pending.append(task)
 
     def cancel(self) -> None:
@@ -178,7 +305,7 @@ class Pool:
                 with contextlib.suppress(OSError):
                     worker.connection.send(None)
 
-    def _next_that_fits(self) -> Task | None:
+    def _next_that_fits(self) -> WorkerTask | None:
         if not self._running:
             return self._pending.popleft()
         if self._pending[0].alone or any(state.wants or state.task.alone for state in self._running.values()):
@@ -200,7 +327,7 @@ class Pool:
         taken = {worker.gpu for worker in self._running}
         return [gpu for gpu in resources.gpus() or [""] if gpu not in taken]
 
-    def _start(self, task: Task) -> None:
+    def _start(self, task: WorkerTask) -> None:
         self._on_start(task)
         worker = None
         while self._idle and worker is None and not task.gpu:

@@ -1,18 +1,62 @@
-"""From models and targets as typed to jobs."""
+"""From models, targets and files as typed to jobs."""
 
-from collections.abc import Sequence
+import contextlib
+import difflib
+import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .. import targets
-from ..config.blacklist import Entry, find
-from ..config.settings import Settings
-from ..core.case import Case, ModelRef, TargetSpec
-from ..core.errors import UsageError
+from ..core.artifact import NCHW, NHWC
+from ..core.case import Case, Existing, Job, ModelRef, TargetSpec
+from ..core.errors import UsageError, suggest
 from ..core.files import folder_name
-from ..core.job import Job
 from ..core.model_settings import Criteria, Recipe
+from ..core.options import existing_path
+from ..core.syntax import parse_options, split
+from ..sources import CATALOGUES
+from ..targets import runs_tflite, spec_for_file
+from .blacklist import Entry, find
 from .catalogue import Catalogue, is_pattern
-from .sections import refuse_misspelt_sections
+from .settings import SECTION, Settings, section_matches
+
+# Refuses a model's section of ``setup.cfg`` whose name is misspelt, since its settings would be left out.
+
+
+def refuse_misspelt_sections(settings: Settings, catalogue: Catalogue, selected: Sequence[ModelRef]) -> None:
+    """A section may well be for a model that another run selects, so one that names any known model stands."""
+    for pattern, _ in settings.sections:
+        if any(section_matches(pattern, model) for model in selected):
+            continue
+        names = sorted({name for model in selected for name in (model.name, model.short_name)})
+        file = re.fullmatch(r"([\w./~ -]+\.py)(:.*)?", pattern, flags=re.IGNORECASE)
+        if file and os.path.isfile(os.path.expanduser(file[1])):
+            is_suspect = any(section_matches(file[1], model) for model in selected)  # no other file is imported
+        else:
+            # A bare name may be a class in any file, so only its likeness to a selected model gives it away.
+            lowered = [name.lower() for name in names]
+            is_suspect = bool(file or difflib.get_close_matches(pattern.lower(), lowered, cutoff=0.7))
+        known = _known_models(settings, catalogue, selected, pattern)
+        if is_suspect and not any(model.problem or section_matches(pattern, model) for model in known):
+            hint = suggest(pattern, names) or " Correct it, or remove the section."
+            raise UsageError(f"setup.cfg: [{SECTION}:{pattern}] names no model that can be found.{hint}")
+
+
+def _known_models(
+    settings: Settings, catalogue: Catalogue, selected: Sequence[ModelRef], pattern: str
+) -> Iterator[ModelRef]:
+    """Those that are quickest to list come first."""
+    yield from catalogue.defined_beside(selected)
+    texts = [pattern, *settings.models]
+    if ".py" not in pattern.lower():
+        texts += [f"{source.name}/*" for source in CATALOGUES]
+    for text in texts:
+        with contextlib.suppress(UsageError):
+            yield from (model for model in catalogue.resolve(text) if text == pattern or not model.problem)
+
+
+# From models and targets as typed to jobs.
 
 
 def resolve_targets(texts: Sequence[str], must_be_installed: bool = True) -> list[TargetSpec]:
@@ -98,3 +142,35 @@ def select(
             # One pass says little about a case that is known to fail on some runs.
             jobs.append(replace(job, resumable=False) if entry and entry.flaky else job)
     return jobs
+
+
+# What the command line and the Python API share of `verify`.
+
+_LAYOUTS = {"nchw": NCHW, "ncw": NCHW, "ncdhw": NCHW, "nhwc": NHWC, "nwc": NHWC, "ndhwc": NHWC}
+
+
+def describe_file(
+    file: str, layout: str, input_order: str, output_order: str, signature: str, runtime_options: str
+) -> tuple[Existing, TargetSpec]:
+    """From the flags' texts."""
+    path = existing_path(file)
+    items = [item.rpartition("=") for item in split(layout, ",")]
+    usual = tuple(word.lower() for name, _, word in items if not name)
+    own = tuple((name.strip(), _LAYOUTS.get(word.strip().lower(), "")) for name, _, word in items if name)
+    if len(usual) > 2 or set(usual) - {NCHW, NHWC} or not all(word for _, word in own):
+        raise UsageError(
+            "--layout: expected nchw, nhwc, or one for inputs and one for outputs, and NAME=nchw or NAME=nhwc for "
+            f"single tensors, not {layout!r}"
+        )
+    typed = {"layout": layout, "input-order": input_order, "output-order": output_order, "signature": signature}
+    flags = tuple(f"--{name}={text}" for name, text in {**typed, "runtime-options": runtime_options}.items() if text)
+    orders = [tuple(split(order, ",")) for order in (input_order, output_order)]
+    existing = Existing(path, usual, orders[0], orders[1], signature, own, flags)
+    return existing, spec_for_file(path, parse_options(runtime_options))
+
+
+def verifying_job(settings: Settings, model: ModelRef, existing: Existing, spec: TargetSpec) -> Job:
+    # In setup.cfg it is a standing setting, which is meant for the files that it can apply to.
+    saves_data = settings.save_data and (runs_tflite(spec) or "save_data" in settings.overrides)
+    job = make_job(replace(settings, save_data=saves_data), model, spec)
+    return replace(job, case=replace(job.case, existing=existing), resumable=False)

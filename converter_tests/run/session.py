@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import targets
-from ..config.settings import Settings
 from ..core import store
+from ..core.case import Job, Running
 from ..core.environment import describe_machine
 from ..core.errors import UsageError
 from ..core.files import digest, folder_name
 from ..core.finding import FindingKind, Severity
-from ..core.job import Job, Running
 from ..core.result import Result, Stage, Status
-from ..core.verdict import with_findings
+from ..core.status import with_findings
 from ..reports import FILES
 from ..reports.pictures import with_pictures, without_pictures
 from ..sources import CATALOGUES
@@ -32,6 +31,7 @@ from .keeping import folder_clear_of, named_files, with_lasting_file
 from .ledger import Ledger, claim
 from .local import Finished, run_locally
 from .next_step import with_next_step
+from .settings import Settings
 
 # Those whose versions the results name.
 PACKAGES = (*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES)

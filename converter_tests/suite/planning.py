@@ -8,16 +8,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..config.blacklist import load_blacklist
-from ..config.settings import OPTIONS, Settings, load_settings
 from ..core import store
-from ..core.case import Case
+from ..core.case import Case, Job
 from ..core.errors import UsageError
-from ..core.job import Job
+from ..run.blacklist import load_blacklist
 from ..run.catalogue import Catalogue
 from ..run.order import shard
 from ..run.selection import resolve_targets, select
 from ..run.session import Session
+from ..run.settings import OPTIONS, Settings, load_settings
 from ..sources import OPS
 from ..targets import DEFAULT
 from .running import Suite, has_session, usual_folder

@@ -7,17 +7,16 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..config.idle import idle_settings
-from ..config.settings import Settings, output_folder
+from ..core.case import Job
 from ..core.errors import UsageError, some
-from ..core.job import Job
 from ..core.model_settings import Weights
 from ..core.result import Key, Result
 from ..core.text import printable
 from ..reports.messages import pass_summary
-from ..reports.progress import Lines, header, say
+from ..reports.progress import ProgressLines, header, say
 from ..run.selection import despite_blacklist, is_one_skipped_model
 from ..run.session import Session, record_refusal
+from ..run.settings import Settings, idle_settings, output_folder
 
 # There is one session for each output folder, so that results.json covers every suite of this process.
 _sessions: dict[Path, Session] = {}
@@ -137,7 +136,7 @@ class Suite:
         jobs = list(selected.values())
         self._warnings += self.unlisted(besides=jobs)
         self._warnings += [f"{job.case.model.name} is {job.run_despite}" for job in jobs if job.run_despite]
-        self._progress = Lines(len(jobs), only_work=True)
+        self._progress = ProgressLines(len(jobs), only_work=True)
         say(f"\n{header([job.case for job in jobs], self.settings.out, self.settings.ci)}")
         self._results = session.run(jobs, self._progress.running, self.fail_fast, self.name)
 

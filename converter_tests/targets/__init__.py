@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.arithmetic import Arithmetic
-from ..core.artifact import Precision
+from ..core.artifact import Arithmetic, Precision
 from ..core.case import Case, TargetSpec
 from ..core.errors import UsageError, suggest
 from ..core.files import shown

@@ -9,8 +9,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from ..core.arithmetic import Arithmetic
-from ..core.artifact import Precision
+from ..core.artifact import Arithmetic, Precision
 from ..core.environment import missing_extra
 from ..core.errors import UsageError, suggest
 from ..core.syntax import format_value

@@ -12,7 +12,7 @@ from ..core.artifact import Port, TensorInfo
 if TYPE_CHECKING:
     import torch
 
-    from ..core.arithmetic import GpuUse, Saturating
+    from ..core.artifact import GpuUse, Saturating
 
 Options = Mapping[str, Any]  # all of a target's, with their defaults
 

@@ -4,8 +4,7 @@ import ctypes
 import platform
 
 from ..core import resources
-from ..core.arithmetic import Arithmetic
-from ..core.artifact import Precision
+from ..core.artifact import Arithmetic, Precision
 from ..core.environment import missing_extra, package_folder
 from ..core.errors import UsageError
 from .interface import Options

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.arithmetic import Arithmetic
-from ..core.artifact import Artifact, Precision
+from ..core.artifact import Arithmetic, Artifact, Precision
 from .flow import Flow
 from .interface import OpenFile, Options
 from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, Tracer

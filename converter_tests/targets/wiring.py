@@ -12,7 +12,7 @@ from ..core.errors import CannotHold, CaseError, some
 from .interface import OpenFile
 
 if TYPE_CHECKING:
-    from ..core.arithmetic import GpuUse, Saturating
+    from ..core.artifact import GpuUse, Saturating
 
 # The ranks that may be channels last. Shapes are matched with the first, and then with the second.
 LAYOUT_RANKS = ((4,), (3, 4, 5))

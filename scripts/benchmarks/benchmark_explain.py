@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.job import Job
+from converter_tests.core.case import Job
 
 MODELS = "resnet18 squeezenet1_1 alexnet shufflenet_v2_x0_5 mnasnet0_5 regnet_x_400mf"
 FAULTS = 5  # in each model
@@ -43,9 +43,9 @@ def choose_victims(job: Job) -> tuple[str, list[tuple[str, float, str]]]:
     """Operators at random places, each with the module that calls it."""
     from faulty_converter import calls_of
 
-    from converter_tests.worker.building import build
-    from converter_tests.worker.converted import Converted
-    from converter_tests.worker.toolchain import toolchain_for
+    from converter_tests.case.building import build
+    from converter_tests.case.converted import Converted
+    from converter_tests.case.origin import toolchain_for
 
     subject = build(job.case, Converted(job, toolchain_for(job.case)))
     stack = [""]

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 from benchmarking import in_workers, print_table
 
-from converter_tests.core.job import Job
+from converter_tests.core.case import Job
 from converter_tests.core.model_settings import Recipe, Weights
 
 MODELS = (
@@ -45,18 +45,18 @@ def try_model(job: Job) -> list[Trial]:
     import numpy as np
     import torch
 
-    from converter_tests.checks.file_run import run_file
-    from converter_tests.checks.strict.rule import judge
-    from converter_tests.compare.leeway import Rerun
+    from converter_tests.case.building import build
+    from converter_tests.case.converted import Converted
+    from converter_tests.case.origin import toolchain_for
+    from converter_tests.compare.tolerance import Rerun
     from converter_tests.core.artifact import Artifact
     from converter_tests.inputs.preparing import prepare
     from converter_tests.model.flat import to_numpy
     from converter_tests.model.rounding.reruns import reruns
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.building import build
-    from converter_tests.worker.converted import Converted
-    from converter_tests.worker.toolchain import toolchain_for
+    from converter_tests.verdict.evidence import run_file
+    from converter_tests.verdict.strict import judge
 
     tools = toolchain_for(job.case)
     subject = build(job.case, Converted(job, tools))

@@ -25,10 +25,9 @@ from typing import Any
 from benchmarking import in_workers, print_table
 
 from converter_tests import targets
-from converter_tests.core.case import Existing
+from converter_tests.core.case import Existing, Job
 from converter_tests.core.errors import CaseError
 from converter_tests.core.files import folder_name
-from converter_tests.core.job import Job
 from converter_tests.core.model_settings import Weights
 from converter_tests.core.result import Result, Stage
 from converter_tests.core.syntax import InputShape
@@ -78,15 +77,15 @@ def _faults(flat: Any, inputs: Any, draw: random.Random) -> Iterator[tuple[str, 
 
 
 def try_model(job: Job) -> list[Trial]:
-    from converter_tests.explain.handed import check_and_blame
-    from converter_tests.inputs.calibration import generate_calibration
+    from converter_tests.case.building import build
+    from converter_tests.case.converted import Converted, compiled
+    from converter_tests.case.external import ExternalFile
+    from converter_tests.case.origin import toolchain_for
+    from converter_tests.case.pipeline import run_case
+    from converter_tests.explain.external import check_and_blame
     from converter_tests.inputs.preparing import prepare
+    from converter_tests.inputs.samples import generate_calibration
     from converter_tests.targets.interface import Workspace
-    from converter_tests.worker.building import build
-    from converter_tests.worker.converted import Converted, compiled
-    from converter_tests.worker.handed import Handed
-    from converter_tests.worker.pipeline import run_case
-    from converter_tests.worker.toolchain import toolchain_for
 
     shapes = (_SIZE,) if job.case.model.source.name == "torchvision" else ()
     recipe = replace(job.case.recipe, weights=Weights.CONDITIONED, input_shape=shapes, native_size=True, probes=False)
@@ -106,7 +105,7 @@ def try_model(job: Job) -> list[Trial]:
 
     def explain(path: Path) -> Result:
         handed = replace(case, target=targets.spec_for_file(path, {}), existing=Existing(path, by_layer=True))
-        origin = Handed.of(handed)
+        origin = ExternalFile.of(handed)
         if origin.tools.precision not in subjects:
             subjects[origin.tools.precision] = build(handed, origin)
         subject = subjects[origin.tools.precision]

@@ -19,9 +19,9 @@ from typing import Any
 from benchmarking import in_workers, print_table
 
 from converter_tests.core.artifact import Artifact, Precision
-from converter_tests.core.job import Job
+from converter_tests.core.case import Job
 from converter_tests.core.result import Status
-from converter_tests.core.verdict import message_of, verdict
+from converter_tests.core.status import message_of, verdict
 
 MODELS = (
     "efficientnet_b0 googlenet regnet_y_400mf mobilenet_v3_small mobilenet_v2 mnasnet0_5 shufflenet_v2_x0_5 "
@@ -79,15 +79,14 @@ def _spoilers() -> dict[str, Spoiler]:
 
 
 def try_model(job: Job) -> list[Trial]:
-    from converter_tests.checks import run_checks
-    from converter_tests.checks.evidence import Evidence
-    from converter_tests.checks.file_run import open_and_run, run_file
+    from converter_tests.case.building import build
+    from converter_tests.case.converted import Converted
+    from converter_tests.case.origin import toolchain_for
     from converter_tests.core.errors import CaseError
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.building import build
-    from converter_tests.worker.converted import Converted
-    from converter_tests.worker.toolchain import toolchain_for
+    from converter_tests.verdict import run_checks
+    from converter_tests.verdict.evidence import Evidence, open_and_run, run_file
 
     case = job.case
     target = case.target.name

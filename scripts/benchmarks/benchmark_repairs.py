@@ -16,11 +16,11 @@ import torch
 from benchmark_tasks import true_loss
 from benchmarking import print_table
 
-from converter_tests.config.settings import load_settings
 from converter_tests.core.result import Stage
 from converter_tests.explain.search import explain_case
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.selection import resolve_targets, select
+from converter_tests.run.settings import load_settings
 
 CALIBRATIONS = {"good": 1.0, "dim": 0.5, "loud": 6.0}
 NEAR, MOSTLY = 0.02, 0.7

@@ -18,17 +18,17 @@ from pathlib import Path
 from benchmarking import jobs_for, print_table
 
 from converter_tests import sources
-from converter_tests.config.blacklist import load_blacklist
-from converter_tests.config.settings import Settings
 from converter_tests.core import store
 from converter_tests.core.result import OutputResult, Result, Stage, Status
 from converter_tests.reports import write_reports
 from converter_tests.reports.changes import compare_runs
 from converter_tests.reports.merging import merge
 from converter_tests.run import order
+from converter_tests.run.blacklist import load_blacklist
 from converter_tests.run.catalogue import Catalogue
-from converter_tests.run.pool import Pool, Task
+from converter_tests.run.pool import Pool, WorkerTask
 from converter_tests.run.selection import resolve_targets, select
+from converter_tests.run.settings import Settings
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -54,7 +54,7 @@ def growth(count: int, out: Path) -> dict[str, float]:
     def schedule() -> None:
         with Pool(memory_gib=16) as pool:
             for number in range(count):
-                pool.submit(Task("builtins:abs", number, 60))
+                pool.submit(WorkerTask("builtins:abs", number, 60))
             assert sum(1 for _ in pool) == count
 
     def render() -> None:

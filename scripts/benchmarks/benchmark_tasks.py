@@ -17,18 +17,17 @@ from typing import Any
 
 from benchmarking import print_table
 
-from converter_tests.config.settings import load_settings
 from converter_tests.core.artifact import TensorInfo
+from converter_tests.core.case import Job
 from converter_tests.core.files import clear
-from converter_tests.core.job import Job
 from converter_tests.core.resources import cores
 from converter_tests.core.result import Result, Status
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.local import preload_for, result_of, task_for
 from converter_tests.run.pool import Pool
-from converter_tests.run.selection import resolve_targets, select
+from converter_tests.run.selection import describe_file, resolve_targets, select, verifying_job
 from converter_tests.run.session import Session
-from converter_tests.run.verifying import describe_file, verifying_job
+from converter_tests.run.settings import load_settings
 
 SOUND, RUINED = 0.01, 0.1
 GROUPS = ("under 1%", "1% to 10%", "10% or more")

@@ -20,15 +20,14 @@ from pathlib import Path
 from benchmarking import print_table
 
 from converter_tests import sources, targets
-from converter_tests.config.settings import Settings
-from converter_tests.core.case import ModelRef
+from converter_tests.core.case import Job, ModelRef
 from converter_tests.core.files import clear
-from converter_tests.core.job import Job
 from converter_tests.core.model_settings import Recipe, Weights
 from converter_tests.core.result import Result, Stage, Status
 from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import make_job
+from converter_tests.run.settings import Settings
 
 CASES = Path(__file__).absolute().parents[2] / "tests" / "verdict_cases"
 GROUPS = sorted(path.stem for path in CASES.glob("*.py") if path.stem != "labels")
@@ -49,7 +48,7 @@ class Trial:
 
 
 def try_case(job: Job) -> tuple[bool, Result]:
-    from converter_tests.worker.pipeline import test_case
+    from converter_tests.case.pipeline import test_case
 
     result = test_case(job)[0]
     clear(job.folder)
@@ -60,14 +59,14 @@ def _conventional(job: Job) -> bool:
     import numpy as np
     import torch
 
+    from converter_tests.case.converted import Converted
+    from converter_tests.case.origin import toolchain_for
     from converter_tests.core.sample import Sample, SampleKind
     from converter_tests.inputs.preparing import prepare
     from converter_tests.model.state import Snapshot
     from converter_tests.model.subject import Subject
     from converter_tests.targets.interface import Workspace
     from converter_tests.targets.wiring import connect
-    from converter_tests.worker.converted import Converted
-    from converter_tests.worker.toolchain import toolchain_for
 
     prepared = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED)))
     feed, tools = prepared.feed, toolchain_for(job.case)

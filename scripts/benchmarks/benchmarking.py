@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from converter_tests.config.settings import Settings
+from converter_tests.core.case import Job
 from converter_tests.core.files import clear
-from converter_tests.core.job import Job
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.local import preload_for, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import resolve_targets, select
+from converter_tests.run.settings import Settings
 
 
 def jobs_for(models: Sequence[str], targets: Sequence[str], out: Path) -> list[Job]:

@@ -21,11 +21,11 @@ from graph_features import features
 from scipy import optimize
 
 from converter_tests import targets
-from converter_tests.config.blacklist import find, load_blacklist
 from converter_tests.core import store
 from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import PACKAGE, some
 from converter_tests.core.result import Status
+from converter_tests.run.blacklist import find, load_blacklist
 from converter_tests.sources import TORCHVISION
 from converter_tests.sources.torchvision import load
 

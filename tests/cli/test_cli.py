@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests import sources, targets
-from converter_tests.config.settings import OPTIONS
-from converter_tests.core.case import Case, ModelRef, TargetSpec
-from converter_tests.core.job import Job
+from converter_tests.core.case import Case, Job, ModelRef, TargetSpec
 from converter_tests.run import order
 from converter_tests.run.session import claim
+from converter_tests.run.settings import OPTIONS
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from task_metrics import coco_map
 
-from converter_tests.compare.average_precision import Boxes, Ranking
+from converter_tests.compare.boxes import Boxes, Ranking
 from converter_tests.compare.intervals import GROUPS, Tally, interval
 
 

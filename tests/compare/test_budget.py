@@ -4,8 +4,8 @@ from conftest import codes, finding, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.checks.reduced.budget_rule import Standard, judge_quantized
 from converter_tests.compare import metrics
+from converter_tests.verdict.budget import Standard, judge_quantized
 
 seeds = st.integers(0, 10_000)
 INT8 = 4.0

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converter_tests.compare import metrics
-from converter_tests.compare.kept_classes import KeptClasses
-from converter_tests.compare.output_names import tasks_named
+from converter_tests.compare.class_scores import tasks_named
+from converter_tests.tasks.metric import KeptClasses
 
 
 def lost_among(classes, is_lost, lead):

@@ -6,9 +6,9 @@ from conftest import codes, samples_of, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.checks.strict.rule import judge
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core.errors import UsageError
+from converter_tests.verdict.strict import judge
 
 seeds = st.integers(0, 10_000)
 

@@ -4,9 +4,8 @@ from conftest import codes, finding, samples_of, status_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from converter_tests.checks.strict.rule import judge
-from converter_tests.compare.leeway import Rerun, RerunKind
-from converter_tests.compare.tolerance import Rule
+from converter_tests.compare.tolerance import Rerun, RerunKind, Rule
+from converter_tests.verdict.strict import judge
 
 seeds = st.integers(0, 10_000)
 shapes = st.lists(st.integers(1, 6), min_size=0, max_size=4).map(tuple)

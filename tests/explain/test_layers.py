@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from onnxruntime import quantization
 from torch import nn
 
-from converter_tests.compare.arrangements import arrangements
+from converter_tests.verdict.layers.nearness import arrangements
 
 pytest_plugins = ["running"]
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -13,7 +13,7 @@ from conftest import QUICK, python, write
 from converter_tests import targets
 from converter_tests.core.errors import CaseError, Fault
 from converter_tests.core.result import Result, Stage, Status
-from converter_tests.explain.reproducers.rehearsal import require_same_failure
+from converter_tests.explain.reproducers.writing import require_same_failure
 
 pytest_plugins = ["running"]
 pytestmark = pytest.mark.usefixtures("in_process")

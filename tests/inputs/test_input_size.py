@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from converter_tests import targets
-from converter_tests.config.settings import load_settings
 from converter_tests.core.case import Case, ModelRef
 from converter_tests.inputs.input_size import InputSize, choose_input_size
-from converter_tests.run.exports import SharedExports
+from converter_tests.run.local import SharedExports
 from converter_tests.run.selection import make_job
+from converter_tests.run.settings import load_settings
 from converter_tests.sources import TORCHVISION
 from converter_tests.sources.built import Built, Hints
 

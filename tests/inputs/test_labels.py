@@ -10,15 +10,14 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from converter_tests.compare.box_forms import BoxForm
+from converter_tests.compare.boxes import BoxForm
 from converter_tests.core.errors import UsageError
 from converter_tests.core.model_settings import Resize
 from converter_tests.core.task import Chosen, TaskKind
 from converter_tests.inputs.images import Frame
 from converter_tests.inputs.labels import format_of
-from converter_tests.inputs.labels.geometry import Placement
-from converter_tests.inputs.labels.request import Request
-from converter_tests.model.exam import Task
+from converter_tests.inputs.labels.request import LabelRequest, Placement
+from converter_tests.model.evaluation import Task
 
 FILES = [Path("images/a.jpg"), Path("images/b.png")]
 SIDES = st.integers(40, 200)
@@ -50,7 +49,7 @@ def read(source, kind=TaskKind.BOXES, shape=(1, 6, 9), resize=Resize.LETTERBOX, 
     form = BoxForm(0, classes=classes, has_id_field=classes is None, background=more.pop("background", None))
     task = Task(kind, (0,), "output", Chosen.INFERRED, form if kind == "boxes" else None)
     source = source if source == "folder" else Path(source)
-    request = Request(source, files, task, np.zeros(shape), names, (40, 40), resize, **more)
+    request = LabelRequest(source, files, task, np.zeros(shape), names, (40, 40), resize, **more)
     labels, findings = format_of(source, files).read(request)
     return list(map(labels.truth, range(len(files)))), [finding.code for finding in findings]
 

@@ -13,13 +13,13 @@ from conftest import QUICK, codes, finding, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from converter_tests.case.converted import convert_once
 from converter_tests.core.artifact import Artifact
 from converter_tests.inputs.generate import vary
 from converter_tests.inputs.probes import value_probes
 from converter_tests.inputs.sensitivity import Sensitivity, find_sensitivities
 from converter_tests.model.flat import Flat
 from converter_tests.model.tracing import traced_lines
-from converter_tests.worker.sharing import convert_once
 
 FROZEN = """
 import warnings

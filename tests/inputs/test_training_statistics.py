@@ -12,9 +12,9 @@ from torch import nn
 
 from converter_tests.core.model_settings import Channels, Criteria, Recipe
 from converter_tests.core.sample import Sample, SampleKind
-from converter_tests.inputs.calibration import read_calibration
 from converter_tests.inputs.feed import make_feed
 from converter_tests.inputs.images import Preparation
+from converter_tests.inputs.samples import read_calibration
 from converter_tests.inputs.training_statistics import compare_with_training
 from converter_tests.sources.built import Hints
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from conftest import codes, status_of
 from torch import nn
 
-from converter_tests.checks.strict.rule import judge
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core.recording import intercept
 from converter_tests.core.sample import Sample, SampleKind
@@ -15,6 +14,7 @@ from converter_tests.model.flat import Flat
 from converter_tests.model.rounding.arithmetic import RoundingNoise, in_float64
 from converter_tests.model.rounding.reruns import reruns
 from converter_tests.model.rounding.ties import OperatorUse
+from converter_tests.verdict.strict import judge
 
 
 def noise(*shape, seed=0):

@@ -17,9 +17,9 @@ from converter_tests import check
 from converter_tests.compare.strict import agree
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core.sample import Sample, SampleKind
-from converter_tests.model.conditioning import condition
 from converter_tests.model.flat import Flat
 from converter_tests.model.visibility import measure
+from converter_tests.model.weights import condition
 
 # Both exporters drop the pool's divisor, which shows only once `out` is more than zeros.
 ADAPTER = """

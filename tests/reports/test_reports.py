@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from converter_tests.checks.differences import figures_of, finding_of
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import Rule
 from converter_tests.core import store
@@ -16,6 +15,7 @@ from converter_tests.core.result import Culprit, OutputResult, Result, Stage, St
 from converter_tests.reports import write_reports
 from converter_tests.reports.changes import Kind
 from converter_tests.reports.messages import unchecked_summary
+from converter_tests.verdict.differences import figures_of, finding_of
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* \x1b[2J\x00 ]]>'
 

@@ -5,7 +5,7 @@ from conftest import python, write
 
 from converter_tests import targets
 from converter_tests.core import resources
-from converter_tests.run.pool import Pool, Task
+from converter_tests.run.pool import Pool, WorkerTask
 
 
 def test_a_gpu_serves_one_case_at_a_time(monkeypatch):
@@ -13,7 +13,7 @@ def test_a_gpu_serves_one_case_at_a_time(monkeypatch):
     counts = []
     with Pool(jobs=4, memory_gib=1000, on_tick=lambda running: counts.append(len(running))) as pool:
         for _ in range(4):
-            pool.submit(Task("os:getenv", "CUDA_VISIBLE_DEVICES", 60, gpu=True))
+            pool.submit(WorkerTask("os:getenv", "CUDA_VISIBLE_DEVICES", 60, gpu=True))
         assert {outcome.value for outcome in pool} == {"2", "5"}
     assert max(counts) == 2
 

@@ -12,16 +12,15 @@ from benchmarking import jobs_for
 from conftest import MISBEHAVING, NET, QUICK, eventually, stored, write
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from converter_tests.case.building import build
+from converter_tests.case.converted import Converted
+from converter_tests.case.origin import toolchain_for
+from converter_tests.case.stages import Stages
 from converter_tests.core import resources
 from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage, not_compared
 from converter_tests.run.local import preload_for
-from converter_tests.run.pool import Pool, Task
-from converter_tests.run.server import Server
-from converter_tests.worker.building import build
-from converter_tests.worker.converted import Converted
-from converter_tests.worker.stages import Stages
-from converter_tests.worker.toolchain import toolchain_for
+from converter_tests.run.pool import Pool, Server, WorkerTask
 
 
 @pytest.fixture(autouse=True)
@@ -105,24 +104,24 @@ def overlap(tasks, memory):
 
 
 def test_tasks_run_together_only_while_their_memory_fits():
-    tasks = [Task("time:sleep", 0.1, 60, memory=4 * GIB)] * 3
+    tasks = [WorkerTask("time:sleep", 0.1, 60, memory=4 * GIB)] * 3
     assert [overlap(tasks, memory) for memory in (1, 9, 12)] == [1, 2, 3]
 
 
 def test_tasks_that_all_ask_for_too_much_take_turns():
-    work = "from converter_tests.worker.process import reserve; reserve(100 << 30); import time; " + (
+    work = "from converter_tests.case.process import reserve; reserve(100 << 30); import time; " + (
         "print('begin', flush=True); time.sleep(0.2); print('end')"
     )
-    assert overlap([Task("builtins:exec", work, 60, Path("log").absolute())] * 3, 8) == 3
+    assert overlap([WorkerTask("builtins:exec", work, 60, Path("log").absolute())] * 3, 8) == 3
     assert Path("log").read_text().split() == ["begin", "end"] * 3
 
 
 @pytest.mark.parametrize(("known", "waits"), [(True, False), (False, True)])
 def test_a_measured_need_counts_for_more_than_the_workers_estimate(known, waits):
-    asking = "from converter_tests.worker.process import reserve; reserve(100 << 30)"
+    asking = "from converter_tests.case.process import reserve; reserve(100 << 30)"
     with Pool(jobs=2, memory_gib=8) as pool:
-        pool.submit(Task("time:sleep", 60, 1 if waits else 60))
-        pool.submit(Task("builtins:exec", asking, 60, memory_is_known=known))
+        pool.submit(WorkerTask("time:sleep", 60, 1 if waits else 60))
+        pool.submit(WorkerTask("builtins:exec", asking, 60, memory_is_known=known))
         assert (next(iter(pool)).task.function == "time:sleep") == waits
 
 
@@ -137,11 +136,11 @@ def test_a_case_that_ends_before_its_comparison_is_no_pass():
 
 def test_a_worker_killed_while_idle_is_replaced():
     with Pool(jobs=1) as pool:
-        pool.submit(Task("builtins:eval", "__import__('os').getpid()", 60))
+        pool.submit(WorkerTask("builtins:eval", "__import__('os').getpid()", 60))
         pid = next(iter(pool)).value
         os.kill(pid, signal.SIGKILL)
         assert eventually(lambda: gone([pid]))
-        pool.submit(Task("builtins:abs", -1, 60))
+        pool.submit(WorkerTask("builtins:abs", -1, 60))
         assert next(iter(pool)).value == 1
 
 
@@ -241,6 +240,6 @@ def weights_alive(job):
 def test_the_model_is_freed_before_the_runtime_loads(target):
     jobs = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
     with Pool(preload_for(jobs), jobs=1) as pool:  # the fork server has the converters already
-        pool.submit(Task(f"{__name__}:weights_alive", jobs[0], 300))
+        pool.submit(WorkerTask(f"{__name__}:weights_alive", jobs[0], 300))
         (outcome,) = pool
     assert (outcome.value, outcome.detail) == ((True, False), "")

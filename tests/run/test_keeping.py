@@ -7,11 +7,9 @@ from pathlib import Path
 import pytest
 from conftest import MISBEHAVING, NET, ONE_OPERATOR, QUICK, write
 
-from converter_tests.core.case import Case, ModelRef, TargetSpec
+from converter_tests.core.case import Case, Job, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
-from converter_tests.core.job import Job
-from converter_tests.core.repair import Repair
-from converter_tests.core.result import Culprit, Result, Status
+from converter_tests.core.result import Culprit, Repair, Result, Status
 from converter_tests.run.keeping import keep, with_lasting_answer
 from converter_tests.run.ledger import claim
 from converter_tests.sources import FILE

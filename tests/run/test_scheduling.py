@@ -7,13 +7,12 @@ import pytest
 from benchmarking import jobs_for
 from conftest import MISBEHAVING, NET, QUICK, python, write
 
+from converter_tests.case.converted import convert_once
 from converter_tests.core.artifact import Artifact, Port
 from converter_tests.core.files import MIB
 from converter_tests.run import local
-from converter_tests.run.exports import SharedExports
-from converter_tests.run.local import largest_first, task_for
-from converter_tests.run.pool import Pool, Task
-from converter_tests.worker.sharing import convert_once
+from converter_tests.run.local import SharedExports, largest_first, task_for
+from converter_tests.run.pool import Pool, WorkerTask
 
 TVM = "tvm:exporter=torchscript"
 
@@ -89,7 +88,7 @@ def test_a_groups_tasks_take_turns_only_while_there_is_other_work():
         started = []
         with Pool(jobs=2, memory_gib=1000, on_start=lambda task: started.append(task.group)) as pool:
             for group in groups:
-                pool.submit(Task("time:sleep", 60, 120, group=group))
+                pool.submit(WorkerTask("time:sleep", 60, 120, group=group))
             pool.poll()
         return "".join(started)
 

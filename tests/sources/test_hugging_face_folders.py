@@ -13,7 +13,7 @@ from scipy.io import wavfile
 
 from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import UsageError
-from converter_tests.inputs.labels.geometry import Placement
+from converter_tests.inputs.labels.request import Placement
 from converter_tests.sources import HUGGING_FACE, hugging_face
 from converter_tests.sources.hugging_face import families
 

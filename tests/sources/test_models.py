@@ -13,10 +13,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from converter_tests import sources
-from converter_tests.config.settings import Settings
-from converter_tests.core.case import Case, ModelRef, TargetSpec
+from converter_tests.case.building import build
+from converter_tests.case.converted import Converted
+from converter_tests.case.origin import toolchain_for
+from converter_tests.core.case import Case, Job, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
-from converter_tests.core.job import Job
 from converter_tests.core.model_settings import Recipe
 from converter_tests.inputs import generate
 from converter_tests.inputs.input_files import Reader
@@ -24,10 +25,8 @@ from converter_tests.model.checkpoint import load_checkpoint
 from converter_tests.model.fingerprint import fingerprint
 from converter_tests.model.rounding.reruns import reruns
 from converter_tests.run.catalogue import Catalogue
+from converter_tests.run.settings import Settings
 from converter_tests.sources.built import Hints
-from converter_tests.worker.building import build
-from converter_tests.worker.converted import Converted
-from converter_tests.worker.toolchain import toolchain_for
 
 
 def subject(name):

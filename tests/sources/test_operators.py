@@ -11,8 +11,8 @@ from conftest import QUICK, codes, finding, stored, write
 from converter_tests import TestModelMeta
 from converter_tests.compare.output import compare_output
 from converter_tests.compare.tolerance import SAMPLE_FLOOR, Rule
-from converter_tests.config.settings import Settings
 from converter_tests.run.catalogue import Catalogue
+from converter_tests.run.settings import Settings
 from converter_tests.sources import OPS
 from converter_tests.sources.ops.calls import LeftOut, OneCall, OperatorCall, real_call, require_answer
 

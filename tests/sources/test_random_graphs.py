@@ -8,7 +8,7 @@ from conftest import QUICK, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from converter_tests.sources.random_graphs.writer import write_graph
+from converter_tests.sources.random_graphs import write_graph
 
 # It runs the model itself, but takes `1 - x` for `x - 1`, and refuses LayerNorm.
 NEGATING = """

@@ -14,17 +14,16 @@ import pytest
 from conftest import NET, QUICK, ROOT, python, write
 
 from converter_tests import sources, targets
+from converter_tests.case.building import build
+from converter_tests.case.converted import Converted, compiled
+from converter_tests.case.origin import toolchain_for
 from converter_tests.core.artifact import Artifact
-from converter_tests.core.case import Case, ModelRef
+from converter_tests.core.case import Case, Job, ModelRef
 from converter_tests.core.errors import CaseError
-from converter_tests.core.job import Job
 from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
 from converter_tests.targets.wiring import connect
-from converter_tests.worker.building import build
-from converter_tests.worker.converted import Converted, compiled
-from converter_tests.worker.toolchain import toolchain_for
 
 AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
 NO_TINYNN, NO_TENSORRT = (targets.BUILTIN[name].missing() for name in ("tinynn", "tensorrt"))

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from converter_tests.case.external import pair_inputs
 from converter_tests.core.artifact import Artifact, Port, TensorInfo, held_as
 from converter_tests.core.case import Existing
 from converter_tests.core.errors import CaseError, UsageError
 from converter_tests.targets.interface import OpenFile
 from converter_tests.targets.wiring import connect, from_file, shape_in, to_file
-from converter_tests.worker.pairing import pair_inputs
 
 
 @given(st.lists(st.integers(1, 4), max_size=5).map(tuple), st.sampled_from(["nchw", "nhwc", ""]))

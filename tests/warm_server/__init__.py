@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from converter_tests.worker import forking
+from converter_tests.case import forking
 
 
 def serve(address):

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-if "converter_tests.worker.forking" in "".join(sys.orig_argv[2:3]):
+if "converter_tests.case.forking" in "".join(sys.orig_argv[2:3]):
     descriptors = [int(word) for word in sys.orig_argv[3:5]]
     with socket.socket(socket.AF_UNIX) as warm:
         warm.connect(os.environ["WARM_SERVER"])

@@ -8,32 +8,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...checks.evidence import Evidence
-from ...checks.file_run import run_file
+from ...case import process
+from ...case.building import build
+from ...case.converted import Converted
+from ...case.origin import toolchain_for
+from ...case.pipeline import run_case
+from ...case.stages import Stages
 from ...core.arrays import write_npz
 from ...core.artifact import Artifact, Precision
-from ...core.atomic import copy_whole, written_whole
 from ...core.errors import UsageError
-from ...core.files import clear
-from ...core.repair import FileFigures, LayerCost, Repair
-from ...core.result import Result, Status
+from ...core.files import clear, copy_whole, written_whole
+from ...core.result import FileFigures, LayerCost, Repair, Result, Status
 from ...core.sample import Sample
-from ...model.exam import Half
+from ...model.evaluation import Half
 from ...model.fingerprint import digest_of
 from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...targets.interface import Workspace
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
-from ...worker import process
-from ...worker.building import build
-from ...worker.converted import Converted
-from ...worker.pipeline import run_case
-from ...worker.stages import Stages
-from ...worker.toolchain import toolchain_for
-from ..part import Request
-from .quantized_layers import FileLayer, find_layers, source_of
-from .scoring import FAILED, Score, Scorer
+from ...verdict.evidence import Evidence, run_file
+from ..part import PartRequest
+from .scoring import FAILED, FileLayer, Score, Scorer, find_layers, source_of
 
 _MOST_IN_FLOAT = 0.5  # of the multiply-adds. With more, the file is hardly a quantized one
 _FREE = 0.01  # of the multiply-adds, added to each layer's own: even a light one costs its casts
@@ -68,7 +64,7 @@ class _Quantized(Converted):
 
 
 class _Search:
-    def __init__(self, request: Request, subject: Subject, tools: Toolchain, source: Artifact) -> None:
+    def __init__(self, request: PartRequest, subject: Subject, tools: Toolchain, source: Artifact) -> None:
         self._deadline = time.monotonic() + request.seconds
         self._subject = subject
         self._tools = tools
@@ -169,7 +165,7 @@ def _doubling(most: int) -> Iterator[int]:
     yield most
 
 
-def repair(request: Request) -> Repair | None:
+def repair(request: PartRequest) -> Repair | None:
     """Return None for a model whose file this search cannot judge."""
     job = request.job
     failure = request.failure
@@ -178,7 +174,12 @@ def repair(request: Request) -> Repair | None:
     tools = toolchain_for(job.case)
     origin = Converted(job, tools)
     subject = build(replace(job.case, recipe=replace(job.case.recipe, probes=False)), origin)
-    if subject.exam is None or not subject.exam.decides or subject.exam.inputs < _FEWEST or subject.state:
+    if (
+        subject.evaluation is None
+        or not subject.evaluation.decides
+        or subject.evaluation.inputs < _FEWEST
+        or subject.state
+    ):
         return None
     fixed = job.folder / "fixed"
     clear(request.folder / "float")
@@ -189,7 +190,7 @@ def repair(request: Request) -> Repair | None:
     search = _Search(request, subject, tools, source)
     is_complete = search.run()
     assert search.best is not None
-    held_out = replace(subject, exam=replace(subject.exam, half=Half.SECOND))
+    held_out = replace(subject, evaluation=replace(subject.evaluation, half=Half.SECOND))
 
     def examined(remedy: _Remedy, folder: Path) -> Result:
         artifact = search.quantized(remedy, Workspace(folder, tools.threads, writes_recipe=True))

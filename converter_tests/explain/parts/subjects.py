@@ -4,15 +4,15 @@ import copy
 import functools
 from dataclasses import replace
 
+from ...case.building import build
+from ...case.converted import Converted
+from ...case.origin import toolchain_for
+from ...core.case import Job
 from ...core.errors import CaseError
-from ...core.job import Job
 from ...core.sample import SampleKind
 from ...model.flat import Flat, Tensors
 from ...model.state import Snapshot
 from ...model.subject import Axes, Subject, axis_name
-from ...worker.building import build
-from ...worker.converted import Converted
-from ...worker.toolchain import toolchain_for
 from ..part import Part
 from . import modules
 from .graphs import Exported

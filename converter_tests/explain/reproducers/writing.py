@@ -1,33 +1,116 @@
 """Writes a folder to attach to a bug report. It is kept only if its script fails as the part did."""
 
+import json
+import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ... import targets
+from ...case.origin import toolchain_for
 from ...compare import metrics
 from ...compare.budget import default_budget
+from ...compare.metrics import MAX_DB
 from ...compare.tolerance import RTOL, tolerance, usual
-from ...core.artifact import Precision
+from ...core import store
+from ...core.arrays import read_npz
+from ...core.artifact import Artifact, Precision
 from ...core.environment import describe_machine
-from ...core.errors import CaseError, describe
+from ...core.errors import PACKAGE, CaseError, Fault, describe
 from ...core.files import write_text
 from ...core.result import Result, Stage, Status
 from ...core.sample import Sample, by_output
 from ...core.text import render
 from ...model.subject import Subject
 from ...reports.messages import machine, outcome
+from ...targets import onnx2tf_program
 from ...targets.toolchain import Toolchain
-from ...worker.toolchain import toolchain_for
-from ..part import Request
+from ...verdict.budget import Standard, judge_quantized
+from ...verdict.evidence import FileRun
+from ...verdict.strict import judge_file
+from ..part import PartRequest, same_difference, same_fault
 from ..parts.subjects import subject_of
 from . import script
-from .rehearsal import require_same_failure
-from .tools import add_tools
+from .script import add_tools
+
+# Runs a reproducer's script, to see that it fails in the same way as the part that it was written for.
+
+_HANG_SECONDS = 60  # how long a script must hang to reproduce a timeout
+
+
+def require_same_failure(
+    folder: Path, scratch: Path, failure: Result, subject: Subject, chosen: list[int], tools: Toolchain
+) -> None:
+    """Raises unless it does. `chosen` are the samples that the script holds."""
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
+        record = Path(name)
+        (record / "outcome.json").write_text('{"stage": "build"}')
+        exit_code, last_line = _run(folder, record, _HANG_SECONDS if failure.status is Status.TIMEOUT else None)
+        outcome = json.loads((record / "outcome.json").read_text())
+        if outcome["stage"] != failure.stage:
+            alike = False
+        elif "fault" in outcome:
+            is_in_our_words = failure.fault is not None and failure.fault.kind == CaseError.__name__
+            alike = is_in_our_words or same_fault(failure.fault, store.decode(Fault, outcome["fault"]))
+        elif "differs" in outcome:
+            actual = [list(read_npz(record / f"{index}.npz").values()) for index in range(len(chosen))]
+            alike = _differs_alike(failure, subject, tools, dict(zip(chosen, actual, strict=True)))
+        elif exit_code is None:
+            alike = failure.status is Status.TIMEOUT
+        else:
+            alike = failure.fault == Fault(str(exit_code))
+    if not alike:
+        raise CaseError(f"the script does not fail in the same way; it ended with: {last_line[:300]}")
+
+
+def _run(folder: Path, record: Path, timeout: float | None) -> tuple[int | None, str]:
+    """The exit code, or None for a hang, and what the script had to say."""
+    search_path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if "site-packages" not in PACKAGE.parts:  # it may not be installed
+        search_path.append(str(PACKAGE.parent))
+    onnx2tf = onnx2tf_program.program()
+    programs = [os.environ.get("PATH", ""), *([str(onnx2tf.parent)] if onnx2tf else [])]
+    try:
+        run = subprocess.run(
+            [sys.executable, "-B", "-P", "-m", f"{__package__}.watcher", record],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "PATH": os.pathsep.join(programs)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        return None, "a hang"
+    print(run.stdout, run.stderr)
+    return run.returncode, " ".join((run.stdout.strip() or run.stderr.strip()).splitlines()[-2:])
+
+
+def _differs_alike(failure: Result, subject: Subject, tools: Toolchain, actual: dict[int, list[np.ndarray]]) -> bool:
+    """By the suite's own verdict on the script's outputs, since the script's knows nothing of rounding."""
+    if failure.status is not Status.MISMATCH:
+        return False
+    expected = [list(sample.expected) for sample in subject.ordinary]
+    if failure.quantization and not failure.quantization.float_failed:
+        standards = dict.fromkeys(subject.names, Standard(MAX_DB))
+        judgement = judge_quantized(standards, expected, list(actual.values()), subject.rule)
+    else:
+        # Ordinary inputs that the script does not hold count as right.
+        known = {**dict(enumerate(expected)), **actual}
+        outputs = [known.get(place) for place in range(len(subject.samples))]
+        judgement = judge_file(subject, FileRun(tools, Artifact(Path()), outputs))
+    return judgement.has_fault and same_difference(failure.outputs, judgement.outputs)
+
+
+# Writes a folder to attach to a bug report. It is kept only if its script fails as the part did.
 
 _INLINE = 16  # lines of a part's class. A longer one gets a file of its own
 _PART = """import os
@@ -38,7 +121,7 @@ data = torch.load(os.path.join(os.path.dirname(__file__), "data.pt"))
 _SMALL = 65536  # bytes
 
 
-def write_reproducer(request: Request) -> tuple[str | None, str]:
+def write_reproducer(request: PartRequest) -> tuple[str | None, str]:
     """The folder, or else a note on why there is none."""
     failure = request.failure
     folder = request.job.folder / "reproducer"
@@ -74,7 +157,7 @@ def write_reproducer(request: Request) -> tuple[str | None, str]:
     return None, f"no script without the model's own code shows the fault, so there is no reproducer: {problems[0]}"
 
 
-def _budget(request: Request, tools: Toolchain, failure: Result) -> float | None:
+def _budget(request: PartRequest, tools: Toolchain, failure: Result) -> float | None:
     """The SNR that the script asks in reduced precision. None if it fails in float32, where that would only blur."""
     figures = failure.quantization
     if not tools.is_reduced or failure.stage is Stage.CONVERT or (figures and figures.float_failed):

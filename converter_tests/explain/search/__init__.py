@@ -6,24 +6,24 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
-from ...config.settings import Settings
-from ...core.case import Case
+from ...core.case import Case, Count, Job
 from ...core.files import clear
 from ...core.finding import FindingKind, Severity
-from ...core.job import Count, Job
 from ...core.model_settings import Weights
 from ...core.ownership import make_room, record_case
 from ...core.result import Result, Stage, Status
-from ...core.verdict import with_findings
+from ...core.status import with_findings
 from ...reports.messages import outcome
 from ...reports.pictures import without_pictures
 from ...run.cache import write_record
 from ...run.keeping import folder_clear_of, named_files, with_lasting_answer
 from ...run.ledger import Ledger
 from ...run.local import finish, preload_for, task_for
-from ...run.pool import Outcome, Pool, Task
+from ...run.next_step import failing_sample
+from ...run.pool import Outcome, Pool, WorkerTask
+from ...run.settings import Settings
 from ..part import WORKER, CallTree, Part
-from .description import Description
+from .description import Description, cause_of
 from .narrowing import candidates, narrow
 from .repairing import is_repairable, repaired
 from .searcher import OutOfTime, Searcher
@@ -93,7 +93,7 @@ class _Ticker:
         self._say = say
         self._last = time.monotonic()
 
-    def __call__(self, running: Sequence[tuple[Task, object, Count]]) -> None:
+    def __call__(self, running: Sequence[tuple[WorkerTask, object, Count]]) -> None:
         counts = [count for *_, count in running if count]
         if counts and time.monotonic() - self._last > _QUIET:
             self._say("  {} of {}".format(*counts[0]))
@@ -159,3 +159,32 @@ def _replaying(case: Case, failure: Result) -> Case:
     if failure.failing_input and failure.failing_input.probe:
         case = replace(case, only_probe=failure.failing_input.id)
     return case
+
+
+# `explain` for a selection: its failures are shrunk one after another, within one budget.
+
+_LEAST = 90  # seconds that one failure may take, however many there are
+
+
+def explain_failures(
+    jobs: Sequence[Job], results: Sequence[Result], settings: Settings, ledger: Ledger, say: Callable[[str], None]
+) -> list[Result]:
+    """The failures, each with its culprit if there was time. Only the first with each cause gets a reproducer."""
+    by_key = {job.case.key: job for job in jobs}
+    deadline = time.monotonic() + settings.budget
+    failures = [one for one in results if one.failed and not one.wrong_call and one.stage is not Stage.BUILD]
+    known: set[object] = set()
+    for place, failure in enumerate(failures):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            break
+        job = by_key[failure.key]
+        share = min(left, max(_LEAST, 2 * left / (len(failures) - place)))
+        say(f"failure {place + 1} of {len(failures)}")
+        job = replace(job, case=failing_sample(job.case, failure))
+        answer = explain_case(job, replace(settings, budget=share), say, known)
+        if answer.culprit and answer.culprit.reproducer:
+            known.add(cause_of(answer, answer.culprit))
+        failures[place] = ledger.add(replace(failure, culprit=answer.culprit))
+        ledger.save()
+    return failures

@@ -1,16 +1,92 @@
 """Once the search has ended: where the part is, who is at fault, what else fails, a fix, and a reproducer."""
 
 import contextlib
-from collections.abc import Container
-from dataclasses import replace
+import re
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+from ... import targets
 from ...core.errors import NoOutputs
 from ...core.result import Culprit, Result, Stage, Status
 from ...reports.messages import outcome
 from ..part import Part
-from .causes import cause_of
-from .fixes import Fix, find_fix, passes, same_line_again
 from .searcher import OutOfTime, Searcher
+
+# Groups explained failures, so that a hunt ends with distinct faults and not with failing seeds.
+
+# Operators that only carry values to the faulty one.
+_NEUTRAL = {"clone", "contiguous", "alias", "detach"}
+
+
+def cause_of(result: Result, culprit: Culprit) -> tuple[object, ...] | None:
+    """Equal for failures that one remedy cures, or else whose smallest failing parts have the same operators.
+
+    None where the search did not end.
+    """
+    if culprit.cause:
+        return result.target, culprit.cause
+    if not culprit.complete or not culprit.ops:
+        return None
+    names = {match[1].rstrip("_") for line in culprit.ops if (match := re.match(r"(?:\w+\.)?(\w+)", line))}
+    return result.target, result.status, result.stage, *sorted(names - _NEUTRAL)
+
+
+def distinct(results: Iterable[Result]) -> list[list[Result]]:
+    """The explained ones by cause, commonest first. In each group, one with a reproducer comes first."""
+    groups: dict[object, list[Result]] = {}
+    for result in results:
+        if result.culprit:
+            groups.setdefault(cause_of(result, result.culprit) or result.key, []).append(result)
+    ordered = (sorted(group, key=lambda one: not (one.culprit and one.culprit.reproducer)) for group in groups.values())
+    return sorted(ordered, key=lambda group: -len(group))
+
+
+# From a culprit to a way round it. Nothing is advised that the part has not been seen to pass with.
+
+
+@dataclass(frozen=True)
+class Fix:
+    cause: str  # the name of a known fault. Empty for an option, which says nothing of the cause
+    text: str
+    whole: Part  # the whole model with the fix
+
+
+def find_fix(searcher: Searcher, part: Part, attempts: int) -> Fix | None:
+    for fixed, fix in _candidates(searcher, part):
+        if passes(searcher, fixed, attempts):
+            return fix
+    return None
+
+
+def passes(searcher: Searcher, part: Part, attempts: int) -> bool:
+    for _ in range(attempts):
+        searcher.try_part(part)
+        searcher.settle([part])
+        if searcher.history[part][-1].status is not Status.PASS:
+            return False
+    return True
+
+
+def _candidates(searcher: Searcher, part: Part) -> Iterator[tuple[Part, Fix]]:
+    nodes, remedies = searcher.ask("remedies", part).value or ((), {})
+    # A remedy is applied to the part's exported graph, so that graph must fail without it.
+    graph = replace(part, nodes=nodes)
+    if remedies and searcher.first_failing([graph], 6 if searcher.intermittent else 1):
+        for name, text in remedies.items():
+            yield replace(graph, remedy=name), Fix(name, text, Part(remedy=name))
+    for target in targets.workarounds(searcher.job.case.target):
+        yield replace(part, target=target), Fix("", f"convert with --target {target.label}", Part(target=target))
+
+
+def same_line_again(searcher: Searcher, part: Part, attempts: int) -> str:
+    """A note, if the model passes without the other calls of the culprit's own operators on its own lines."""
+    count, rest = searcher.ask("same_lines", part).value or (0, ())
+    if count > 1 and (not rest or passes(searcher, Part(nodes=rest), attempts)):
+        return f"the other faults are this same line again: it runs {count} times, and the rest of the model passes"
+    return ""
+
+
+# Once the search has ended: where the part is, who is at fault, what else fails, a fix, and a reproducer.
 
 
 class Description:

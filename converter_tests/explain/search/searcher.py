@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from ...core import resources
+from ...core.case import Job
 from ...core.files import clear
-from ...core.job import Job
 from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
 from ...run.local import result_of, task_for
-from ...run.pool import Outcome, Pool, Task
-from ..part import WORKER, Part, Request, fails_alike
+from ...run.pool import Outcome, Pool, WorkerTask
+from ..part import WORKER, Part, PartRequest, fails_alike
 from .narrowing import Effort, Test
 
 
@@ -37,15 +37,15 @@ class Searcher:
         self._answers: dict[int, Outcome] = {}
         self._tasks = 0
 
-    def _start(self, function: str, part: Part, **fields: Any) -> Task:
+    def _start(self, function: str, part: Part, **fields: Any) -> WorkerTask:
         folder = self.job.folder / "search" / str(next(self._numbers))
         clear(folder)
-        request = Request(self.job, part, folder, **fields)
+        request = PartRequest(self.job, part, folder, **fields)
         task = task_for(self.job, self.timeout + request.seconds, function, request)
         return self.submit(replace(task, log=folder / "log.txt"))
 
     def ask(self, function: str, part: Part, **fields: Any) -> Outcome:
-        """Have a worker call that function of `parts.answers` on a request with these fields."""
+        """Have a worker call that function of `explain.answers` on a request with these fields."""
         return self.wait(self._start(f"{WORKER}:{function}", part, **fields))
 
     def operators(self, part: Part) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class Searcher:
     def use_every_core(self) -> None:
         self._pool.threads = resources.cores()
 
-    def submit(self, task: Task) -> Task:
+    def submit(self, task: WorkerTask) -> WorkerTask:
         self._tasks += 1
         self._pool.submit(task)
         return task
@@ -85,7 +85,7 @@ class Searcher:
             f"  {request.part}: {'cannot be run alone' if result.stage is Stage.BUILD else describe_outcome(result)}"
         )
 
-    def wait(self, task: Task, meanwhile: Iterable[Part] = ()) -> Outcome:
+    def wait(self, task: WorkerTask, meanwhile: Iterable[Part] = ()) -> Outcome:
         """`meanwhile` are parts that idle workers may try, until one of them fails."""
         ahead = iter(meanwhile)
         tried: list[Part] = []

@@ -8,14 +8,14 @@ from ...core.errors import UsageError
 from ...core.files import shown, walk
 from ...core.task import TaskKind
 from . import arrays, coco, masks, of_classes, yolo
-from .request import Read, Request
+from .request import LabelRequest, Read
 
 
 @dataclass(frozen=True)
 class Format:
     words: str
     tasks: tuple[TaskKind, ...]  # that its labels can serve, the likeliest first
-    read: Callable[[Request], Read]
+    read: Callable[[LabelRequest], Read]
 
 
 CLASSES = Format("classes", (TaskKind.CLASSES, TaskKind.EMBEDDING), of_classes.read)

@@ -13,20 +13,19 @@ from ...core.errors import UsageError
 from ...core.files import shown
 from ...core.finding import Finding
 from ...core.task import TaskKind
-from ...model.exam import Labels
-from .geometry import cropped
+from ...model.evaluation import Labels
 from .masks import VOID, meaning_of_255
-from .request import Read, Request
+from .request import LabelRequest, Read, cropped
 
 Rows = Callable[[int], tuple[np.ndarray, str]]  # by an input's number, its array and where that is from
 
 
-def read_next(request: Request) -> Read:
+def read_next(request: LabelRequest) -> Read:
     """A language model's labels are its own inputs."""
     return Labels(lambda number: None, "next"), []
 
 
-def read(request: Request) -> Read:
+def read(request: LabelRequest) -> Read:
     rows, findings = _rows(request)
     are_masks = request.task.kind is TaskKind.MASKS
     every = (array for array, _ in map(rows, range(len(request.files))) if array.dtype.kind in "iuf")
@@ -50,7 +49,7 @@ def read(request: Request) -> Read:
     return Labels(truth, stamp([request.path])), [*findings, *cropped(placements)]
 
 
-def _rows(request: Request) -> tuple[Rows, list[Finding]]:
+def _rows(request: LabelRequest) -> tuple[Rows, list[Finding]]:
     path = request.path
     if path.is_dir():
         files, findings = request.pair_files(".npy")

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from ...compare.average_precision import Boxes
+from ...compare.boxes import Boxes
 from ...core.errors import UsageError
 from ...core.files import MIB, digest, read_text, shown
 from ...core.task import TaskKind
-from ...model.exam import Labels
-from .categories import with_model_classes
-from .geometry import Placement, cropped
-from .request import Read, Request
+from ...model.evaluation import Labels
+from .readings import with_model_classes
+from .request import LabelRequest, Placement, Read, cropped
 
 MAX_SIZE = 512 * MIB
 _Entry = TypeVar("_Entry")
@@ -89,7 +88,7 @@ class _File:
 Annotations = Sequence[tuple[msgspec.Raw, _Annotation]]
 
 
-def read(request: Request) -> Read:
+def read(request: LabelRequest) -> Read:
     file = _File(request.path)
     images: dict[str, tuple[msgspec.Raw, _Image]] = {}
     by_image: dict[int | str, list[tuple[msgspec.Raw, _Annotation]]] = {}
@@ -123,7 +122,7 @@ def read(request: Request) -> Read:
     return labels, [*findings, *cropped(placements)]
 
 
-def _placement(request: Request, path: Path, file: _File, raw: msgspec.Raw, image: _Image) -> Placement:
+def _placement(request: LabelRequest, path: Path, file: _File, raw: msgspec.Raw, image: _Image) -> Placement:
     stated = (round(image.width), round(image.height)) if image.width > 0 and image.height > 0 else None
     placement = request.placement(path, stated)
     if stated and stated != placement.source:

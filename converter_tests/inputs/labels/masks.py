@@ -6,21 +6,20 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
-from ...compare.box_forms import Outputs
+from ...compare.boxes import Outputs
 from ...compare.masks import IGNORED, class_count, classes_of, nearest
 from ...core.environment import stamp
 from ...core.errors import UsageError
 from ...core.files import shown, walk
-from ...model.exam import Labels
+from ...model.evaluation import Labels
 from ...sources.media import image_size, open_image
-from .geometry import cropped
 from .readings import choose
-from .request import Read, Request
+from .request import LabelRequest, Read, cropped
 
 VOID = 255  # as Pascal VOC and Cityscapes mark the pixels that do not count
 
 
-def read(request: Request) -> Read:
+def read(request: LabelRequest) -> Read:
     paired, findings = request.pair_files(".png")
     masks = [mask for mask in paired if mask]
     placements = [request.placement(file, image_size(mask)) for file, mask in zip(request.files, masks, strict=True)]

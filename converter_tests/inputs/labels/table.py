@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ...core.errors import UsageError, some
 from ...core.files import INPUT_SUFFIXES, MIB, read_text, shown
-from .classes import Classes, name_key, plain
-from .pairing import Pairing
+from .classes import Classes, Pairing, name_key, plain
 
 _MAX_LINE = 10_000
 _LABEL_TITLES = (

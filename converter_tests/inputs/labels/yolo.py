@@ -8,17 +8,14 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from ...compare.average_precision import Boxes
-from ...compare.box_forms import Outputs
+from ...compare.boxes import Boxes, Outputs
 from ...core.errors import UsageError
 from ...core.files import digest, read_text, shown
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.yaml_files import read_nodes
-from ...model.exam import Labels
-from .categories import with_model_classes
-from .geometry import Placement, cropped
-from .readings import SAME_OBJECT, choose, detections
-from .request import Read, Request
+from ...model.evaluation import Labels
+from .readings import SAME_OBJECT, choose, detections, with_model_classes
+from .request import LabelRequest, Placement, Read, cropped
 
 _NESTING = 8
 _MOST_CLASSES = 100_000
@@ -30,7 +27,7 @@ NO_LABEL_FILE = FindingKind(
 
 
 @dataclass(frozen=True)
-class _Row:
+class _YoloRow:
     """A class, and then a box, an outline, or a box with its keypoints."""
 
     place: str
@@ -38,7 +35,7 @@ class _Row:
     numbers: tuple[float, ...]
 
 
-def read(request: Request) -> Read:
+def read(request: LabelRequest) -> Read:
     names: dict[int, str] = {}
     pose_length = None
     if request.path.is_dir():
@@ -109,7 +106,7 @@ def _file_of(image: Path) -> Path | None:
     return next((one for one in candidates if one.is_file()), None)
 
 
-def _rows(file: Path, classes: int, pose_length: int | None) -> list[_Row]:
+def _rows(file: Path, classes: int, pose_length: int | None) -> list[_YoloRow]:
     rows = []
     for number, words in enumerate(map(str.split, read_text(file).split("\n")), 1):
         if not words or words[0].startswith("#"):
@@ -124,12 +121,12 @@ def _rows(file: Path, classes: int, pose_length: int | None) -> list[_Row]:
             raise UsageError(f"{place}: `kpt_shape` asks for a class and {pose_length} numbers, not {len(numbers)}")
         if not (kind.is_integer() and 0 <= kind < (classes or _MOST_CLASSES)):
             raise UsageError(f"{place}: {words[0]} is not a class's number" + (f" below {classes}" if classes else ""))
-        rows.append(_Row(place, int(kind), tuple(numbers)))
+        rows.append(_YoloRow(place, int(kind), tuple(numbers)))
     return rows
 
 
 def _are_poses(
-    request: Request, rows: Sequence[Sequence[_Row]], placements: Sequence[Placement]
+    request: LabelRequest, rows: Sequence[Sequence[_YoloRow]], placements: Sequence[Placement]
 ) -> tuple[bool, list[Finding]]:
     """Without a `kpt_shape`, long rows may be poses or outlines. The poses of a set all have one length."""
     every = [row.numbers for own in rows for row in own]
@@ -153,13 +150,13 @@ def _are_poses(
     return choose(request, {"as outlines": False, "as boxes with keypoints": True}, fit, advice)
 
 
-def _boxes(rows: Sequence[_Row], are_poses: bool, placement: Placement) -> Boxes:
+def _boxes(rows: Sequence[_YoloRow], are_poses: bool, placement: Placement) -> Boxes:
     """A row that is there twice counts once, as in Ultralytics."""
     table = np.array(list(dict.fromkeys((row.kind, *_corners(row, are_poses)) for row in rows)), float).reshape(-1, 5)
     return placement.boxes(Boxes.of(table[:, 1:] * np.tile(placement.source, 2), table[:, 0]))
 
 
-def _corners(row: _Row, is_pose: bool) -> tuple[float, float, float, float]:
+def _corners(row: _YoloRow, is_pose: bool) -> tuple[float, float, float, float]:
     numbers = row.numbers[:4] if is_pose else row.numbers
     if len(numbers) < 4 or len(numbers) % 2:
         raise UsageError(

@@ -10,8 +10,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...compare import metrics
-from ...compare.leeway import Rerun, RerunKind
 from ...compare.strict import Outputs
+from ...compare.tolerance import Rerun, RerunKind
 from ...core.errors import CaseError, describe
 from ...core.files import MIB
 from ...core.recording import Handler, Operation, intercept

@@ -1,8 +1,9 @@
-"""From sentences, images and sound to a model's arguments, through its own tokenizer and processors."""
+"""From sentences, images and sound to a model's arguments, through its own tokenizer and processor."""
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,131 @@ from ...core.files import shown
 from ...core.finding import Finding, FindingKind, Severity
 from ..built import Call
 from ..media import read_image, read_sentences, read_sound
-from . import samples
-from .limits import image_mode, most_tokens
-from .prompts import Prompter, placeholder_id
+
+# What a model says of its inputs: how many tokens fit, and how many channels a picture has.
+
+_POSITIONS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
+
+
+def most_tokens(module: Any) -> int | None:
+    """Return the length of the longest text that the model has positions for, or None if it has no limit."""
+    reader = module.get_encoder() if module.config.is_encoder_decoder else module
+    config = getattr(reader, "config", module.config).get_text_config()
+    stated = [getattr(config, name, None) for name in _POSITIONS]
+    limits = [size for size in stated if isinstance(size, int) and size > 0]  # XLNet says -1 for none
+    for part in reader.modules():
+        # RoBERTa and its kin count positions from just after the padding index, so the first rows are never used.
+        table = getattr(part, "position_embeddings", None)
+        if getattr(table, "padding_idx", None) is not None and hasattr(part, "padding_idx"):
+            limits.append(len(part.position_embeddings.weight) - part.padding_idx - 1)
+    return min(limits, default=None)
+
+
+def image_mode(module: Any) -> str:
+    """Return Pillow's name for the channels that the model, or the vision model inside it, takes."""
+    for part in module.modules():
+        config = getattr(part, "config", None)
+        channels = getattr(config, "num_channels", None)
+        if isinstance(channels, int):
+            return {1: "L", 2: "LA", 4: "RGBA"}.get(channels, "RGB")
+    return "RGB"
+
+
+# Built-in sentences, pictures and sounds. Their lengths differ, so that some are padded.
+
+
+def sentences() -> list[str]:
+    return [
+        "On 14 March the harbour's old crane lifted 3,200 crates, and nobody thought that it would last the winter.",
+        "Is the library open on Sundays?",
+        "Stir the flour into the warm milk, then wait until it thickens.",
+    ]
+
+
+def pictures() -> list[Image.Image]:
+    """Patches of colour at three scales, with grain."""
+    random = np.random.default_rng(0)
+    made = []
+    for _ in range(2):
+        coarse = (random.integers(0, 256, (cells, cells, 3), np.uint8) for cells in (3, 12, 60))
+        layers = [np.asarray(Image.fromarray(one).resize((320, 240), Image.Resampling.BICUBIC)) for one in coarse]
+        pixels = np.average(layers, axis=0, weights=(4, 3, 1)) + random.normal(0, 4, (240, 320, 3))
+        made.append(Image.fromarray((1.5 * pixels - 64).clip(0, 255).astype(np.uint8)))
+    return made
+
+
+def sounds(rate: int) -> list[np.ndarray]:
+    """A gliding voice-like tone in syllables, over faint noise."""
+    random = np.random.default_rng(0)
+    made = []
+    for seconds, pitch in ((2.0, 120), (1.2, 210)):
+        time = np.arange(int(seconds * rate)) / rate
+        phase = 2 * np.pi * pitch * (time + 0.1 * time**2)
+        voice = sum(np.sin(order * phase) / order for order in range(1, 16)) * np.sin(2 * np.pi * 2 * time) ** 2
+        made.append((0.2 * voice + random.normal(0, 0.005, time.shape)).astype(np.float32))
+    return made
+
+
+# Inputs for a model such as LLaVA, whose text holds a placeholder token for each patch of a picture or a sound.
+
+# By the processor's argument: the setting with the placeholder's id, and where a processor keeps its mark in the text.
+_PLACEHOLDERS = {
+    "images": ("image_token_id", ("image_token", "boi_token")),
+    "audio": ("audio_token_id", ("audio_token", "boa_token")),
+}
+
+
+def placeholder_id(config: Any, argument: str) -> int | None:
+    """Return the token that stands for the processor's `argument` in the model's text, if there is one."""
+    return getattr(config, _PLACEHOLDERS[argument][0], None)
+
+
+class Prompter:
+    """Gives a sentence and its media to the model's processor together, since only that knows how many tokens."""
+
+    def __init__(self, processor: Any, config: Any) -> None:
+        self._processor = processor
+        self._config = config
+
+    def tensors(
+        self, sentences: Sequence[str], media: Sequence[Mapping[str, Any]], length: int | None, most: int | None
+    ) -> tuple[list[dict[str, torch.Tensor]], list[str]]:
+        """Return an example for each sentence, and the sentences that were cut.
+
+        All have `length` tokens, or else as many as the longest but `most`.
+        """
+        marks = [self._mark(argument, item) for argument, item in media[0].items()]
+        texts = ["".join(mark for mark in marks if mark not in sentence) + sentence for sentence in sentences]
+        pairs = list(zip(texts, media, strict=True))
+        try:
+            lengths = [self._process(text, items, truncation=False)["input_ids"].shape[1] for text, items in pairs]
+            length = length or min(max(lengths), most or max(lengths))
+            examples = [
+                self._process(text, items, padding="max_length", truncation=True, max_length=length)
+                for text, items in pairs
+            ]
+        except ValueError as error:
+            raise UsageError(f"the model's processor cannot fit the text to its media: {describe(error)}") from None
+        return examples, [sentence for sentence, own in zip(sentences, lengths, strict=True) if own > length]
+
+    def _process(self, text: str, items: Mapping[str, Any], **how: Any) -> dict[str, torch.Tensor]:
+        media = {argument: [item] for argument, item in items.items()}
+        return dict(self._processor(text=[text], **media, **how, return_tensors="pt"))
+
+    def _mark(self, argument: str, item: Any) -> str:
+        """Return what a sentence must hold to get its placeholders. Some processors add those unasked."""
+        tokens = [getattr(self._processor, name, None) for name in _PLACEHOLDERS[argument][1]]
+        for mark in ("", *(str(token) for token in tokens if token)):
+            with contextlib.suppress(ValueError):  # it is how a processor says that the mark is missing
+                if placeholder_id(self._config, argument) in self._process(f"{mark}a", {argument: item})["input_ids"]:
+                    return mark
+        raise UsageError(
+            f"{type(self._processor).__name__} puts no placeholder for {argument} in the text. "
+            "Save the model's own processor beside it, with processor.save_pretrained"
+        )
+
+
+# From sentences, images and sound to a model's arguments, through its own tokenizer and processors.
 
 MAX_EXAMPLES = 5000
 _TEXT = "text"
@@ -150,8 +273,8 @@ class Processor:
 
     def _samples(self, kind: str) -> list[Any]:
         if kind == _SOUND:
-            return samples.sounds(self._tools[_SOUND].sampling_rate)
-        return samples.sentences() if kind == _TEXT else samples.pictures()
+            return sounds(self._tools[_SOUND].sampling_rate)
+        return sentences() if kind == _TEXT else pictures()
 
     def _most_tokens(self) -> int | None:
         stated = self._tools[_TEXT].model_max_length

@@ -5,12 +5,12 @@ from ...core.errors import UsageError
 from ...core.syntax import parse_arguments
 from .. import Listed, Listing
 from ..built import Built, Hints
-from . import opinfo, sampling
+from . import calls, sampling
 from .calls import LeftOut, OneCall, OperatorCall
 
 
 def list_models(location: str) -> Listing:
-    return Listing(tuple(map(Listed, opinfo.names())))
+    return Listing(tuple(map(Listed, calls.names())))
 
 
 def call_named(model: ModelRef) -> OperatorCall:

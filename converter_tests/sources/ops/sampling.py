@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...core.recording import tensors_of
-from . import opinfo
+from . import calls
 from .calls import LeftOut, OperatorCall, real_call, require_answer, with_tensors
 
 # The most samples of each kind. A layer's weights are constants in a model, so those get most.
@@ -29,15 +29,15 @@ class Candidate:
     number: int  # among all of the operator's, whichever are chosen
     dtype: torch.dtype
     only_input: int | None  # the place of the one tensor that is no constant. None if all are inputs
-    arguments: opinfo.Arguments
-    again: opinfo.Arguments | None  # with other values
+    arguments: calls.Arguments
+    again: calls.Arguments | None  # with other values
 
 
 @functools.lru_cache(maxsize=1)
 def _candidates(name: str) -> list[Candidate]:
     candidates: list[Candidate] = []
-    for dtype in opinfo.DTYPES:
-        first, second = (list(opinfo.arguments(name, dtype, seed)) for seed in (0, 1))
+    for dtype in calls.DTYPES:
+        first, second = (list(calls.arguments(name, dtype, seed)) for seed in (0, 1))
         for has_constants in (False, True) if dtype is torch.float32 else (False,):
             for arguments, again in zip(first, [*second, *[None] * len(first)], strict=False):
                 if not has_constants:
@@ -60,7 +60,7 @@ def call_of(name: str, number: int) -> OperatorCall:
     unsorted = name == "topk" and not kwargs.get("sorted", [*args[4:], True][0])
     if name in _AMBIGUOUS or unsorted or (name in _TIED and candidate.dtype is not torch.float32):
         raise LeftOut("has several right answers")
-    function, arguments = real_call(opinfo.function(name), candidate.arguments)
+    function, arguments = real_call(calls.function(name), candidate.arguments)
     tensors = tensors_of(arguments)
     call = OperatorCall(
         function, arguments, tuple(candidate.only_input not in (None, place) for place in range(len(tensors)))
@@ -70,7 +70,7 @@ def call_of(name: str, number: int) -> OperatorCall:
     require_answer(function, arguments, call.constant)
     # A second input shows a converter that took the first for a constant.
     with contextlib.suppress(LeftOut):
-        others = tensors_of(real_call(opinfo.function(name), candidate.again)[1]) if candidate.again else []
+        others = tensors_of(real_call(calls.function(name), candidate.again)[1]) if candidate.again else []
         if [(x.shape, x.dtype) for x in others] == [(x.shape, x.dtype) for x in tensors]:
             mixed = [old if held else new for old, new, held in zip(tensors, others, call.constant, strict=True)]
             require_answer(function, with_tensors(arguments, mixed), call.constant)
@@ -112,7 +112,7 @@ def choose(name: str, everything: bool) -> tuple[dict[int, OperatorCall], Counte
     return dict(sorted(chosen.items())), left_out
 
 
-def _features(arguments: opinfo.Arguments) -> Iterator[object]:
+def _features(arguments: calls.Arguments) -> Iterator[object]:
     """What makes a sample distinct: each tensor's rank and type, and the plain arguments, singly and in pairs."""
     args, kwargs = arguments
     yield len(args), tuple(kwargs), len({x.shape for x in tensors_of(arguments)}) > 1

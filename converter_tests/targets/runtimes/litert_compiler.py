@@ -17,7 +17,7 @@ import ai_edge_litert
 import numpy as np
 from ai_edge_litert import compiled_model as litert
 
-from ...core.arithmetic import GpuUse, Refusal
+from ...core.artifact import GpuUse, Refusal
 from ...core.errors import CaseError, UsageError
 from ..formats.tflite import adder, only_operator, only_signature
 from ..formats.tflite_graph import read_graph

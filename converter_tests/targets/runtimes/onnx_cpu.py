@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ...core.arithmetic import Saturating
+from ...core.artifact import Saturating
 from ..formats.onnx import IndexedModel
 from ..formats.onnx_editing import can_saturate, make_unsigned, round_every_result
 

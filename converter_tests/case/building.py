@@ -1,0 +1,265 @@
+"""The build stage: from a case to its subject, with the model's weights, its samples and PyTorch's outputs."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ..compare.budget import default_budget
+from ..compare.tolerance import Rule, usual
+from ..core import resources
+from ..core.artifact import Precision
+from ..core.case import Case
+from ..core.errors import CaseError, UsageError, some, suggest
+from ..core.finding import Finding, FindingKind, Severity
+from ..core.model_settings import Weights
+from ..core.sample import Sample, by_output
+from ..core.syntax import require_named
+from ..inputs.preparing import Prepared, prepare
+from ..inputs.probes import MAX_PROBES, make_probes
+from ..inputs.samples import choose_samples, generate_calibration, read_calibration, same
+from ..inputs.sequences import find_state, plan_steps, single_steps
+from ..inputs.training_statistics import compare_with_training
+from ..model import visibility
+from ..model import weights as untrained
+from ..model.flat import Flat
+from ..model.state import Snapshot
+from ..model.subject import Subject, WeightsInUse
+from ..verdict.strict import judge
+from . import process
+from .evaluating import with_evaluation
+from .origin import Origin
+
+_REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
+
+OUTPUTS_LEFT_OUT = FindingKind("outputs-left-out", Severity.UNCHECKED, "the outputs that --outputs leaves out: {names}")
+OUTPUTS_ABSENT = FindingKind("outputs-absent", Severity.UNCHECKED, "the outputs that the file does not have: {names}")
+NOT_TENSORS = FindingKind("outputs-not-tensors", Severity.UNCHECKED, "outputs that are not tensors: {names}")
+HAS_STATE = FindingKind(
+    "has-state", Severity.NOTE, "it keeps state in {names}, so the inputs were compared as consecutive calls"
+)
+SLOW_STATE = FindingKind(
+    "slow-state", Severity.UNCHECKED, "long sequences: each call changes {names}, to no effect in a short one"
+)
+NO_VALID_PROBE = FindingKind(
+    "no-valid-probe", Severity.UNCHECKED, "probes, since PyTorch itself gives no result on any of them"
+)
+INVALID_PROBES = FindingKind(
+    "invalid-probes", Severity.UNCHECKED, "the probes on which PyTorch itself gives no result: {inputs:;}"
+)
+PROBES_PAST_LIMIT = FindingKind(
+    "probes-past-limit", Severity.UNCHECKED, "{count} probes, which are past the limit of {limit} or of 1 GiB"
+)
+NEVER_VARIED = FindingKind(
+    "never-varied", Severity.UNCHECKED, "inputs that never varied: {names}; give examples that differ there"
+)
+ONE_SIZE = FindingKind("one-size", Severity.UNCHECKED, "dynamic axes that had only one size: {axes}")
+BUDGET_IDLE = FindingKind(
+    "budget-idle",
+    Severity.UNCHECKED,
+    "--min-snr and --max-flips, which do not apply: the file got the strict rule instead",
+)
+TOLERANCES_IDLE = FindingKind(
+    "tolerances-idle",
+    Severity.UNCHECKED,
+    "--rtol and --atol, which do not apply: the file is quantized, so it got a budget",
+)
+
+
+def build(case: Case, origin: Origin) -> Subject:
+    prepared = prepare(case, functools.partial(_reserve, case))
+    task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
+    if not task_decides:  # every input gets every check
+        prepared.feed.read_all()
+    subject = _ordinary_subject(case, origin, prepared)
+    if case.recipe.probes and subject.rule.needs_variation:
+        subject = _with_probes(subject, case, origin, prepared.is_plain)
+    if not (case.only_probe or case.procedure.is_hunt):
+        subject = _with_visibility(subject, case, origin, prepared)
+    if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
+        subject = _with_calibration(subject, case, prepared)
+    if prepared.weights is not Weights.CONDITIONED:
+        unlike = compare_with_training(prepared.feed, subject.calibration, case.criteria)
+        # Beside weights that look untrained, statistics count only if some preparation fits them.
+        subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
+    if task_decides or case.recipe.labels:
+        subject = with_evaluation(subject, case, prepared.feed, task_decides)
+    reader = prepared.feed.reader
+    return _adding(subject, [*reader.findings, *reader.hints.cut_inputs(), *_limits(subject, case, origin, prepared)])
+
+
+def _adding(subject: Subject, findings: Iterable[Finding]) -> Subject:
+    return replace(subject, findings=(*subject.findings, *findings))
+
+
+def _reserve(case: Case, weight_bytes: int) -> None:
+    if not case.procedure.is_hunt:
+        process.reserve(resources.memory_for(weight_bytes))
+
+
+def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject:
+    """Return the subject with its ordinary samples, and with what the file asks of its tensors."""
+    flat = prepared.feed.flat
+    rule = prepared.rule
+    flat.initial = Snapshot(flat.model)
+    count = _REDUCED_INPUTS if origin.tools.is_reduced else 2
+    samples = choose_samples(prepared.feed, rule, count, keep_repeats=bool(case.recipe.labels or prepared.feed.unread))
+    _require_outputs("row_axis", dict(rule.row_axes), flat.output_names)
+    samples, left_out = _select_outputs(flat, samples, case, origin)
+    if origin.tools.is_reduced:
+        _require_outputs("--min-snr", dict(case.criteria.min_snr), flat.output_names)
+    if not case.model.in_catalogue:
+        _require_repeatable(flat, samples[0], rule)
+    samples = find_state(flat, samples, rule)
+    steps = plan_steps(flat, samples, case.recipe.feedback) if case.recipe.feedback else None
+    if steps:
+        samples += single_steps(steps)
+    subject = Subject.of(flat, functools.partial(_rebuild, case, flat.state, flat.selected), samples, rule)
+    subject = replace(subject, layouts=origin.layouts((*subject.inputs, *subject.outputs), flat.in_objects))
+    subject = replace(
+        subject,
+        dynamic_axes=origin.dynamic_axes(subject.inputs),
+        weights=WeightsInUse(
+            prepared.weights,
+            prepared.replaced,
+            are_trained=prepared.is_trained,
+            lack_real_inputs=prepared.has_own_weights and not prepared.feed.are_real,
+        ),
+        steps=steps,
+        preprocessing=prepared.feed.reader.preprocessing,
+        source=prepared.source,
+        findings=(*prepared.findings, *left_out),
+    )
+    for sample in samples:
+        subject.require_fitting(sample)
+    if flat.state:
+        return _adding(subject, [HAS_STATE(names=list(flat.state))])
+    return _adding(subject, [SLOW_STATE(names=list(flat.changed))] if flat.changed else [])
+
+
+def _rebuild(case: Case, state: tuple[str, ...], selected: Sequence[int] | None) -> Flat:
+    flat = prepare(case, functools.partial(_reserve, case)).feed.flat
+    flat.initial = Snapshot(flat.model)
+    flat.state = state
+    if selected is not None:
+        flat.select(selected)
+    return flat
+
+
+def _require_outputs(setting: str, given: Iterable[str], names: Sequence[str]) -> None:
+    unknown = set(given) - {"", *names}
+    if unknown:
+        hint = suggest(min(unknown), names) or f" They are: {some(names)}"
+        raise UsageError(f"{setting} names no output: {min(unknown)}.{hint}")
+
+
+def _select_outputs(
+    flat: Flat, samples: list[Sample], case: Case, origin: Origin
+) -> tuple[list[Sample], list[Finding]]:
+    """Keep only the outputs that are to be compared, in the model and in the samples."""
+    names = flat.output_names
+    chosen = {place for name in case.recipe.outputs for place in require_named(name, names, "--outputs", "output")}
+    places = sorted(chosen) or origin.outputs(names, flat.in_objects)
+    others = [name for place, name in enumerate(names) if place not in places]
+    if not others:
+        return samples, []
+    flat.select(places)
+    samples = [replace(sample, expected=[sample.expected[place] for place in places]) for sample in samples]
+    return samples, [OUTPUTS_LEFT_OUT(names=others) if chosen else OUTPUTS_ABSENT(names=others)]
+
+
+def _require_repeatable(flat: Flat, first: Sample, rule: Rule) -> None:
+    strict = replace(rule, rtol=1e-5, atol=None)
+    again = judge(flat.output_names, [replace(first, words="")], [flat.evaluate(first.inputs)], strict)
+    if again.has_fault:
+        raise CaseError(
+            "the model is random even in eval mode, or keeps state outside its modules: PyTorch gives two results for "
+            "one input, so no converter is to blame. Look for F.dropout without training=self.training, torch.rand, "
+            f"or a global variable.\n{again.findings[0].message}"
+        )
+
+
+def _with_probes(subject: Subject, case: Case, origin: Origin, is_plain: bool) -> Subject:
+    first = subject.samples[0]
+
+    def wanted(probe: Sample) -> bool:
+        if case.only_probe and not subject.state:  # with state, the calls before the one that failed are part of it
+            return probe.id == case.only_probe
+        if origin.has_float_file or not origin.tools.has_ranges:
+            return True
+        # Any file must take the sizes that it declares, though its values there may leave its ranges.
+        is_resized = any(one.shape != other.shape for one, other in zip(probe.inputs, first.inputs, strict=True))
+        return probe.in_range or is_resized
+
+    bounds = origin.largest_sizes(subject.inputs)
+    probing = make_probes(subject.model.get(), subject.samples, subject.dynamic_axes, wanted, is_plain, bounds)
+    if probing.fixed_axes and case.procedure.converts and not case.only_probe:
+        label, error = probing.fixed_axes[0]
+        raise UsageError(f"{label} cannot be dynamic: PyTorch itself fails at other sizes: {error}")
+    findings = []
+    if probing.invalid:
+        findings.append(INVALID_PROBES(inputs=probing.invalid) if probing.samples else NO_VALID_PROBE())
+    if probing.left_out:
+        findings.append(PROBES_PAST_LIMIT(count=probing.left_out, limit=MAX_PROBES))
+    return _adding(replace(subject, samples=[*subject.samples, *probing.samples]), findings)
+
+
+def _with_visibility(subject: Subject, case: Case, origin: Origin, prepared: Prepared) -> Subject:
+    """Measure what the comparison can see, and whether other weights could show more."""
+    model = subject.model.get()
+    rules = [subject.rule] * len(subject.names)
+    samples = subject.samples
+    if not origin.has_float_file:  # only a fault that is louder than the budget's noise shows
+        tools = origin.tools
+        budget = dict(case.criteria.min_snr).get("", default_budget(tools.precision, tools.arithmetic))
+        samples = subject.ordinary
+        levels = [one.varying * 10 ** (-budget / 20) if one else 0.0 for one in map(usual, by_output(samples))]
+        rules = [replace(subject.rule, rtol=0.0, atol=level) if level else subject.rule for level in levels]
+    sight = visibility.measure(model, samples, rules)
+    may_be_conditioned = prepared.has_own_weights and case.recipe.weights is not Weights.UNTOUCHED
+    weights = replace(
+        subject.weights,
+        may_be_conditioned=may_be_conditioned,
+        may_be_untrained=may_be_conditioned and case.weights is Weights.AUTO,
+        hide_layers=sight.faint or untrained.has_default_layers(model),
+    )
+    return replace(subject, visibility=sight.visibility, weights=weights)
+
+
+def _with_calibration(subject: Subject, case: Case, prepared: Prepared) -> Subject:
+    if case.recipe.calibration:
+        samples, findings = read_calibration(prepared.feed, case.recipe.calibration, subject.samples[0])
+        return _adding(replace(subject, calibration=samples), findings)
+    if prepared.weights is not Weights.CONDITIONED or prepared.partly:
+        raise UsageError(
+            "int8 needs real data to calibrate trained weights on: give --calibration. "
+            "Generated data will do only with --weights conditioned."
+        )
+    return replace(subject, calibration=generate_calibration(prepared.feed))
+
+
+def _limits(subject: Subject, case: Case, origin: Origin, prepared: Prepared) -> Iterator[Finding]:
+    """Yield what these samples and settings cannot show."""
+    first = subject.samples[0].inputs
+    names = subject.input_names
+    constant = [
+        f"`{name}`"
+        for index, name in enumerate(names)
+        if first[index].numel() and all(same((first[index],), (one.inputs[index],)) for one in subject.samples)
+    ]
+    if constant:
+        yield NEVER_VARIED(names=constant)
+    fixed = [
+        f"axis {axis} of `{names[index]}`"
+        for index, axes in subject.dynamic_axes.items()
+        for axis in axes
+        if len({sample.inputs[index].shape[axis] for sample in subject.samples}) == 1
+    ]
+    if fixed:
+        yield ONE_SIZE(axes=fixed)
+    if prepared.feed.flat.ignored:
+        yield NOT_TENSORS(names=list(prepared.feed.flat.ignored))
+    criteria = case.criteria
+    if not case.procedure.converts and not origin.tools.is_reduced and (criteria.min_snr or criteria.max_flips):
+        yield BUDGET_IDLE()
+    if not origin.has_float_file and (criteria.rtol is not None or criteria.atol is not None):
+        yield TOLERANCES_IDLE()

@@ -1,1 +1,0 @@
-"""What the user asked for: the settings and the blacklist."""

@@ -1,0 +1,28 @@
+"""The worker's entry for `explain MODEL FILE`. `verdict.layers` finds the layer, and this may blame the runtime."""
+
+from dataclasses import replace
+
+from ..case.pipeline import Answer, measured, run_case
+from ..core.case import Job
+from ..core.result import Departure
+from ..verdict import run_checks
+from ..verdict.evidence import Evidence
+from ..verdict.layers import LAYERS_UNPAIRED, NO_DEPARTURE
+from .parts.blame import blame
+
+
+def explain_file(job: Job) -> Answer:
+    return measured(lambda: run_case(job, compare=check_and_blame))
+
+
+def check_and_blame(evidence: Evidence) -> None:
+    """The layers are traced without the runtime's optimisations, so a file can fail although each of them is right."""
+    run_checks(evidence)
+    if evidence.strict is None or evidence.figures.culprit or not evidence.has_fault:
+        return
+    found = blame(evidence.file.tools, evidence.subject, evidence.file.artifact)
+    if found and found.blame == "runtime":
+        culprit = replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))
+        evidence.figures = replace(evidence.figures, culprit=culprit)
+        answered = (NO_DEPARTURE.code, LAYERS_UNPAIRED.code)
+        evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
