@@ -20,10 +20,10 @@ from ..inputs.samples import choose_samples, generate_calibration, read_calibrat
 from ..inputs.sequences import find_state, plan_steps, single_steps
 from ..inputs.training_statistics import compare_with_training
 from ..model import visibility
-from ..model import weights as untrained
 from ..model.flat import Flat
 from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
+from ..model.weights import has_default_layers
 from ..verdict.strict import judge
 from . import process
 from .evaluating import with_evaluation
@@ -220,7 +220,7 @@ def _with_visibility(subject: Subject, case: Case, origin: Origin, prepared: Pre
         subject.weights,
         may_be_conditioned=may_be_conditioned,
         may_be_untrained=may_be_conditioned and case.weights is Weights.AUTO,
-        hide_layers=sight.faint or untrained.has_default_layers(model),
+        hide_layers=sight.faint or has_default_layers(model),
     )
     return replace(subject, visibility=sight.visibility, weights=weights)
 

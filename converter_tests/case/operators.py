@@ -21,9 +21,9 @@ from ..core.sample import Sample, SampleKind
 from ..core.status import with_findings
 from ..model.flat import Flat
 from ..model.subject import Subject
-from ..sources.ops import calls as opinfo
 from ..sources.ops import sampling
 from ..sources.ops.calls import OneCall, OperatorCall
+from ..sources.ops.calls import names as operator_names
 from ..verdict import run_checks
 from ..verdict.evidence import Evidence
 from . import process
@@ -113,7 +113,7 @@ ONLY_TOGETHER = FindingKind(
 
 def test_operator(job: Job) -> tuple[Result, tuple[str, ...]]:
     torch.set_num_threads(1)
-    opinfo.names()  # imported here, so that every child starts with it
+    operator_names()  # imported here, so that every child starts with it
     chosen = _sandbox.call(_choose, (job,), _SECONDS)
     if isinstance(chosen, Death):
         return _death(job, chosen), ()

@@ -25,8 +25,7 @@ from ..targets.wiring import Runner, connect
 from ..verdict import run_checks
 from ..verdict.blindness import COPY_COMPARED
 from ..verdict.evidence import Evidence, Figures, open_and_run, run_file
-from . import process
-from .building import build
+from . import building, process
 from .converted import Converted
 from .external import ExternalFile
 from .origin import Origin, toolchain_for
@@ -57,13 +56,13 @@ def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
     origin: Origin
     if case.existing:
         origin = external = ExternalFile.of(case)
-        subject = build(case, origin)
+        subject = building.build(case, origin)
         if external.is_float_after_all(subject):
             origin = replace(external, tools=replace(external.tools, precision=Precision.FP32))
-            subject = build(case, origin)
+            subject = building.build(case, origin)
     else:
         origin = Converted(job, toolchain_for(case))
-        subject = build(case, origin)
+        subject = building.build(case, origin)
         if not (case.self_contained or case.target.file):  # the parent has settled whether the others resume
             stages.record(fingerprint=fingerprint(subject))
     _describe(job, subject, stages)

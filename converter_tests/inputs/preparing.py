@@ -16,11 +16,17 @@ from ..core.case import Case
 from ..core.errors import CaseError, UsageError
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Matching, Weights
-from ..model import weights as untrained
 from ..model.fingerprint import digest_of, weights_of
 from ..model.flat import Tensors, to_numpy
 from ..model.loading import load_model
-from ..model.weights import condition, has_batch_norm
+from ..model.weights import (
+    condition,
+    find_untrained,
+    has_batch_norm,
+    is_as_initialised,
+    require_fixed_weights,
+    try_building_again,
+)
 from ..sources.built import Built
 from .feed import CANDIDATES, Feed, make_feed
 from .input_size import choose_input_size
@@ -171,7 +177,7 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
     materialise(feed)
     reserve(sum(parameter.nbytes for parameter in model.parameters()))
     if not case.procedure.converts and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:
-        untrained.require_fixed_weights(case, model)
+        require_fixed_weights(case, model)
     if built.hints.exact:
         feed.styles = [lambda seed: feed.given[0]]
     elif not built.hints.shapes or feed.given:
@@ -182,13 +188,13 @@ def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: No
         case.weights,
         source=built.source,
         is_plain=size.is_plain,
-        is_initial=(case.self_contained and not case.recipe.checkpoint) or untrained.is_as_initialised(model),
+        is_initial=(case.self_contained and not case.recipe.checkpoint) or is_as_initialised(model),
         findings=(*built.findings, *size.findings),
     )
     if case.weights is Weights.AUTO:
         return _conditioned_if_untrained(case, prepared)
     if case.weights is Weights.CONDITIONED:
-        if not case.model.in_catalogue and untrained.try_building_again(case, model).shared:
+        if not case.model.in_catalogue and try_building_again(case, model).shared:
             feed.flat.model = copy.deepcopy(model)
         condition_on_generated(feed)
     return prepared
@@ -215,7 +221,7 @@ def _row_axes(model: nn.Module) -> tuple[tuple[str, int], ...]:
 
 def _conditioned_if_untrained(case: Case, prepared: Prepared) -> Prepared:
     model = prepared.feed.flat.model
-    found = untrained.find_untrained(model, untrained.try_building_again(case, model).random)
+    found = find_untrained(model, try_building_again(case, model).random)
     if not (found.whole or found.modules):
         return replace(prepared, weights=Weights.UNTOUCHED)
     replaced = digest_of(weights_of(model))

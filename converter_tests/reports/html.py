@@ -61,7 +61,6 @@ def render(report: Report, folder: Path = Path()) -> str:
         targets=sorted({result.target for result in report.results}),
         matrix=sorted(matrix.items(), key=lambda row: not any(result.failed for result in row[1].values())),
         operators=operators,
-        support=messages,
         causes=causes,
         remarks=remarks,
         anchors={result.key: f"r{index}" for index, result in enumerate([*failures, *remarks])},

@@ -63,4 +63,4 @@ def _cell(result: Result | None) -> str:
     others = [trial for trial in result.trials if trial.support is not Support.RIGHT]
     worst = min(others, key=lambda trial: trial.support is Support.REFUSED, default=None)
     shown = f": {escape(worst.call[:_CALL])}" if worst and result.status is not Status.SKIPPED else ""
-    return messages.counts([result]) + shown
+    return messages.sample_counts([result]) + shown

@@ -31,7 +31,7 @@ def matrix(results: Iterable[Result]) -> dict[str, dict[str, Result]]:
     return {name: row for name, row in rows.items() if any(result.trials for result in row.values())}
 
 
-def counts(results: Iterable[Result]) -> str:
+def sample_counts(results: Iterable[Result]) -> str:
     """Such as "7 right, 2 refused"."""
     found = Counter(trial.support for result in results for trial in result.trials)
     return ", ".join(f"{found[kind]} {kind}" for kind in Support if found[kind])
@@ -255,7 +255,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
             f"{drift[-1]:.1e} on the last, {max(drift):.1e} at most"
         )
     if len(result.trials) > 1:
-        lines.append(f"samples: {counts([result])}")
+        lines.append(f"samples: {sample_counts([result])}")
         refused = [trial for trial in result.trials if trial.support is Support.REFUSED]
         if result.status is not Status.SKIPPED:
             for trial in refused[:_REFUSED]:

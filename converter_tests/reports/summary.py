@@ -37,7 +37,7 @@ def print_summary(report: Report, plain: bool = False) -> None:
         print("\n" + "\n".join(lines))
     partly = sum(result.status is Status.PASS and bool(result.unchecked) for result in results)
     ending = f"; {partly} passed with something not checked" if partly else ""
-    samples = messages.counts(results)
+    samples = messages.sample_counts(results)
     if samples:
         print(f"\nsamples and graphs: {samples}", end="")
     print(f"\n{tally(report.with_missing().results)}{ending}")
