@@ -101,8 +101,6 @@ def convert_once(folder: Path, shared: Path | None, convert: Callable[[], Artifa
     return artifact
 
 
-# The origin of a file that the target's own converters make.
-
 _WORTH_COLLECTING = 10_000_000  # weights. A full collection is a large part of a small case's time
 
 

@@ -149,9 +149,6 @@ def _by_number(ports: Sequence[Port], names: Sequence[str]) -> list[int] | None:
     return [named[name] if name in named else next(rest) for name in wanted]
 
 
-# The origin of a file that was converted elsewhere, and is handed to `verify`.
-
-
 @dataclass(frozen=True)
 class ExternalFile:
     told: Existing

@@ -98,8 +98,6 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
     return result, [] if result.failed else right
 
 
-# The test of one operator. Samples are converted together, and a pack that fails is split.
-
 _PACK = 24  # samples
 _SECONDS = 120  # for one stage of one pack
 _sandbox = Sandbox()

@@ -1,6 +1,6 @@
 """One case, from model to result: build, convert, quantize, check, load, run, compare. It runs in a worker.
 
-Every case goes through `run_case`, and `run` and `verify` differ only in their `Origin`.
+Every case goes through `run_case`. Its `Origin` makes the file for `run`, and takes the given one for `verify`.
 What is compared, and how, is the list in `verdict`.
 """
 
@@ -32,12 +32,12 @@ from .origin import Origin, toolchain_for
 from .saved_data import DATA_SAVED, save_data, save_for_app
 from .stages import Stages
 
-Answer = tuple[Result, tuple[str, ...]]  # with the user's Python files that the result depends on
+Answer = tuple[Result, tuple[str, ...]]  # a result, and the user's Python files that it depends on
 Build = Callable[[Job, Stages], tuple[Origin, Subject]]  # the first stage: where the file comes from, and its reference
 Compare = Callable[[Evidence], None]
 
 
-def test_case(job: Job) -> Answer:
+def answer_job(job: Job) -> Answer:
     """The worker's entry for `run` and `verify`."""
     return measured(lambda: run_case(job))
 
@@ -63,7 +63,8 @@ def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
     else:
         origin = Converted(job, toolchain_for(case))
         subject = building.build(case, origin)
-        if not (case.self_contained or case.target.file):  # the parent has settled whether the others resume
+        # The parent can tell whether a zoo model has changed, and a user's own target never resumes.
+        if not (case.self_contained or case.target.file):
             stages.record(fingerprint=fingerprint(subject))
     _describe(job, subject, stages)
     return origin, subject
@@ -76,12 +77,12 @@ def run_case(job: Job, build: Build = build_case, compare: Compare = run_checks,
         with stages(Stage.BUILD):
             origin, subject = build(job, stages)
         if job.case.model.in_catalogue:
-            stages.resume(job.earlier_pass)
+            stages.end_if_unchanged(job.earlier_pass)
         artifact = origin.supply(subject, stages)
         if stages.result.fingerprint and not job.case.model.in_catalogue:
             # A user's code may read anything while it is exported, so only the file shows that nothing has changed.
             stages.record(fingerprint=digest(stages.result.fingerprint, contents_digest(case_files(job.folder))))
-            stages.resume(job.earlier_pass)
+            stages.end_if_unchanged(job.earlier_pass)
         _test_file(job, origin, subject, artifact, stages, compare)
     return stages.result
 
@@ -112,6 +113,7 @@ def _test_file(
             compare(evidence)
             stages.record(**evidence.figures.measured)
             stages.conclude(evidence.findings)
+            # An app's data helps to debug a failure too. ONNX test data has no way to say that its file failed.
             if job.save_data and artifact.suffix == ".tflite":
                 stages.record(artifact=str(save_for_app(evidence, stages.result.status)))
                 stages.add([DATA_SAVED("test_data, which has a README.md")])

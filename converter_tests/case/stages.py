@@ -41,7 +41,7 @@ class Stages:
         """Add the last findings, and give the case the status that all of them call for."""
         self.result = concluded(with_findings(self.result, findings))
 
-    def resume(self, earlier_pass: Result | None) -> None:
+    def end_if_unchanged(self, earlier_pass: Result | None) -> None:
         """End the case with the earlier pass, if that has the same fingerprint."""
         if earlier_pass is not None and earlier_pass.fingerprint == self.result.fingerprint:
             self.result = earlier_pass

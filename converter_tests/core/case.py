@@ -24,8 +24,8 @@ class Procedure:
     has_samples: bool = False  # it stands for several samples of an operator, rather than for one model
 
 
-RUN = Procedure("case.pipeline:test_case")
-VERIFY = Procedure("case.pipeline:test_case", converts=False, keeps_weights=True)
+RUN = Procedure("case.pipeline:answer_job")
+VERIFY = Procedure("case.pipeline:answer_job", converts=False, keeps_weights=True)
 EXPLAIN_FILE = Procedure("explain.external:explain_file", converts=False, keeps_weights=True)
 STORED_DATA = Procedure("case.stored:test_stored_data")
 RANDOM_GRAPH = Procedure("case.trials:test_graph", is_hunt=True)

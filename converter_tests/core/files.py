@@ -38,8 +38,6 @@ def copy_whole(source: Path, destination: Path) -> None:
         shutil.copyfile(source, draft)
 
 
-# Reading text as people save it, and writing so that a file is whole or untouched.
-
 MIB = 1 << 20
 GIB = 1 << 30
 RECORD = "result.json"  # in a case's folder

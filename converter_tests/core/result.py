@@ -77,9 +77,6 @@ class Repair:
     command: str = ""  # it makes that file again
 
 
-# What happened to a case: plain frozen data, stored as it is in ``results.json``.
-
-
 class Status(StrEnum):
     PASS = "pass"
     MISMATCH = "mismatch"

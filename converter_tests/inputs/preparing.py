@@ -126,8 +126,6 @@ def _grew(usual: Sequence[np.ndarray], feed: Feed, seed: int) -> bool:
     return False
 
 
-# A model with its final weights, and a supply of inputs for it. Every call gives the same.
-
 CONDITIONED = FindingKind(
     "conditioned",
     Severity.NOTE,

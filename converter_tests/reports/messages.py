@@ -37,8 +37,6 @@ def sample_counts(results: Iterable[Result]) -> str:
     return ", ".join(f"{found[kind]} {kind}" for kind in Support if found[kind])
 
 
-# The phrases that every report shares.
-
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB

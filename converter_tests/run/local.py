@@ -65,8 +65,6 @@ def _key(case: Case) -> str:
     return digest(case.model.name, case.recipe, case.criteria, first.module, options, targets.may_shrink(case))
 
 
-# Runs cases in worker processes on this machine, and turns whatever becomes of them into results.
-
 _NO_ROOM = MIB
 _HUNTER = 600 * MIB  # beyond what the workers share
 _RUNTIME = 750 * MIB  # TensorFlow, on the generous scale of `memory_for`

@@ -149,8 +149,6 @@ def shared() -> Server:
     return _shared
 
 
-# Runs tasks in worker processes, as many at once as cores and memory allow. A dead worker costs one task.
-
 _TICK = 0.25
 _BLOAT = GIB  # a worker that has grown by this much is replaced
 

@@ -29,8 +29,8 @@ class TestModelMeta(type):
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
-        cls.__test__ = namespace.get("__test__", True)
-        for inherited in getattr(cls, "_generated", ()):  # a subclass has its own selection
+        cls.__test__ = namespace.get("__test__", True)  # its classes would otherwise inherit that
+        for inherited in getattr(cls, "_generated", ()):  # a subclass has its own selection, so these become None
             setattr(cls, inherited, namespace.get(inherited))
         suite = plan(cls)
         tests = _tests_of(suite)
@@ -64,7 +64,7 @@ def _case_test(suite: Suite, name: str) -> Test:
             raise self.failureException(str(error)) from None
         if result.status is Status.SKIPPED and suite.checked_nothing:
             self.fail(f"{ALL_SKIPPED}\n{failure_text(result)}")
-        if result.status is Status.SKIPPED or result.cached:
+        if result.status is Status.SKIPPED or result.cached:  # TESTED: it passed in an earlier run
             self.skipTest("TESTED" if result.cached else result.message)
         if result.failed:
             self.fail(failure_text(result))

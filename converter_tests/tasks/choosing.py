@@ -153,9 +153,6 @@ def _look_like_logits(rows: np.ndarray) -> bool:
     return bool(is_sure and (stands_out or not class_scores.is_width_of_features(width)))
 
 
-# Gives each output its task: the one that the user names, that the labels fit, or that it looks like.
-
-
 class Chooser:
     """Each step takes some of the outputs that have no task yet."""
 

@@ -26,13 +26,15 @@ from .strict import check_gpu_against_cpu, check_lacking_inputs, check_outputs
 from .task_loss import check_real_inputs, check_recognition, check_tasks
 from .weights import check_rounded_weights, check_weights
 
+# In the comments, "it" is the file.
 CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     # The strict rule, for a float file and for the float file behind a quantized one.
     check_outputs,  # its outputs are PyTorch's on every input and probe, up to rounding
     check_gpu_against_cpu,  # where they are not on a GPU, whether they are on the CPU
     check_lacking_inputs,  # it lacks only inputs that PyTorch does not read
-    measure_cost,  # in reduced precision: size, latency, saturated tensors and operators left in float
-    # A trained model's job, in reduced precision or with labels. It only adds to what the file must meet.
+    # `judges_reduced` is true only from here on, once it is known that the float file has not failed.
+    measure_cost,  # size, latency, saturated tensors and operators left in float
+    # A trained model's job, in reduced precision or with labels. No result here excuses a later check.
     check_tasks,  # it loses little of each output's metric, and no class
     check_recognition,  # it makes no more errors on labelled images than it may
     check_real_inputs,  # the inputs were not made up
@@ -56,11 +58,11 @@ CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     note_untried_sizes,  # which dynamic inputs had only their largest size
     note_unheld_probes,  # which probes its input types cannot hold
     find_hints,  # what would explain a mismatch
-    # Whether a pass means anything.
+    # Whether a pass means anything. A fault that is found here names its own cause, and gets no hint.
     check_conditioned_copy,  # weights that may hide a fault are tested again, conditioned
     check_blind_outputs,  # the outputs tell the inputs apart
     check_hidden_layers,  # a fault would show in most layers
-    check_layers,  # without a float file, each layer computes what PyTorch's does
+    check_layers,  # without a float file, and for `explain MODEL FILE`: each layer computes what PyTorch's does
 )
 
 CHECK_FAILED = FindingKind(

@@ -8,8 +8,6 @@ from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import OutputResult, Result, Stage, Status, Visibility
 from .evidence import Evidence, Figures, Observations
 
-# A comparison that could not have failed is no pass.
-
 ALL_BLIND = FindingKind(
     "all-outputs-blind",
     Severity.BLIND,
@@ -22,6 +20,7 @@ SOME_BLIND = FindingKind(
 
 
 def check_blind_outputs(evidence: Evidence) -> Observations:
+    """A comparison that could not have failed is no pass."""
     if evidence.has_fault:
         return
     quantization = evidence.figures.quantization
@@ -37,8 +36,6 @@ def blindness(outputs: Sequence[OutputResult]) -> Iterator[Finding]:
     elif blind:
         yield SOME_BLIND(outputs=blind)
 
-
-# A pass says in which layers no fault would have shown. If that is half of them, it is no pass.
 
 MOSTLY_HIDDEN = FindingKind(
     "mostly-hidden",
@@ -66,6 +63,7 @@ _CLOSER_LOOK = "The budget of noise is too wide for them. Raise --min-snr, or gi
 
 
 def check_hidden_layers(evidence: Evidence) -> Observations:
+    """A pass says in which layers no fault would have shown. If that is half of them, it is no pass."""
     seen = evidence.figures.visibility
     if seen is None or evidence.has_fault:
         return

@@ -236,8 +236,6 @@ def _real(array: np.ndarray) -> np.ndarray:
     return np.stack([array.real, array.imag], -1) if metrics.kind(array) == "complex" else array
 
 
-# Each output's noise is within its budget, and is only noise. That holds whatever its task measures.
-
 PADDING_LEFT_OUT = FindingKind(
     "padding-left-out", Severity.UNCHECKED, "the budget leaves out the padded positions of {outputs}"
 )
@@ -247,6 +245,7 @@ AVERAGED_RANGES = FindingKind(
 
 
 def check_budget(evidence: Evidence) -> Observations:
+    """Each output's noise is within its budget, and is only noise. That holds whatever its task measures."""
     if not evidence.judges_reduced:
         return
     judgement = judge_by_budget(evidence, evidence.file)
@@ -289,13 +288,12 @@ def judge_by_budget(evidence: Evidence, file: FileRun) -> Judgement:
     return replace(judgement, findings=[*judgement.findings, *padded], outputs=outputs)
 
 
-# A quantized file that ran on a GPU or in float16 must also meet its own budget on the CPU in float32.
-
 MISSES_ON_CPU = FindingKind("misses-budget-on-cpu", Severity.FAULT, "it misses its budget on the CPU in float32")
 MEETS_ON_CPU = FindingKind("meets-budget-on-cpu", Severity.CAUSE, "the same file meets its budget on the CPU")
 
 
 def check_budget_on_cpu(evidence: Evidence) -> Observations:
+    """A quantized file that ran on a GPU or in float16 must also meet its own budget on the CPU in float32."""
     if not evidence.judges_quantized or evidence.on_cpu is None:
         return
     judgement = judge_by_budget(evidence, evidence.on_cpu)

@@ -96,9 +96,6 @@ def _latency(runner: Runner, arrays: Sequence[np.ndarray]) -> float:
     return round(1000 * statistics.median(times), 2)
 
 
-# All that a check may look at.
-
-
 @dataclass(frozen=True)
 class Figures:
     """What checks have measured. Each field that is not empty becomes the result's field of that name."""

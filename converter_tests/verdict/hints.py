@@ -337,8 +337,6 @@ def _ranges(numbers: Sequence[int]) -> str:
     return some(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs)
 
 
-# What would explain a mismatch. A hint is given only if undoing the difference removes nearly all of the error.
-
 _OUTPUTS = 3  # the most that get a hint
 _REORDERED = 32  # the most outputs whose order is looked into
 
@@ -361,6 +359,7 @@ NOT_QUANTIZED = FindingKind(
 
 
 def find_hints(evidence: Evidence) -> Observations:
+    """What would explain a mismatch. A hint is given only if undoing the difference removes nearly all of the error."""
     if verdict(evidence.findings) is not Status.MISMATCH or evidence.case.procedure.is_hunt:
         return
     found = list(_hints(evidence))

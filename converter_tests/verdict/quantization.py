@@ -17,8 +17,6 @@ from ..inputs.training_statistics import UNLIKE_TRAINING
 from .budget import MISSES_ON_CPU
 from .evidence import Evidence, Figures, Observations
 
-# What reduced precision costs and saves: size, latency, saturated tensors, and operators that stayed in float.
-
 SATURATES = FindingKind("saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs")
 LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {operators:100}")
 NOT_INTEGER_ONLY = FindingKind(
@@ -32,6 +30,7 @@ NO_FLOAT_FILE = FindingKind(
 
 
 def measure_cost(evidence: Evidence) -> Observations:
+    """What reduced precision costs and saves: size, latency, saturated tensors, and operators that stayed in float."""
     if not evidence.file.tools.is_reduced:
         return
     file = evidence.file
@@ -114,8 +113,6 @@ def check_flattened_layers(evidence: Evidence) -> Observations:
             yield FLATTENED(str(layer), step=grid.step, extreme=max(grid.low, grid.high, key=abs))
 
 
-# Each quantized layer computes what the float file's does from the same input.
-
 _LAYER_INPUTS = 2
 _KEPT = 20  # of the noisiest layers, in the result
 _NAMED = 3
@@ -129,6 +126,7 @@ NOISIEST_LAYERS = FindingKind("noisiest-layers", Severity.CAUSE, "the noisiest l
 
 
 def check_layer_noise(evidence: Evidence) -> Observations:
+    """Each quantized layer computes what the float file's does from the same input."""
     if not evidence.judges_quantized or evidence.file.artifact.unquantized is None:
         return
     tools = evidence.file.tools
@@ -174,8 +172,6 @@ def check_preparation(evidence: Evidence) -> Observations:
         )
 
 
-# Where an int8 file does not pass, whether its ranges were never calibrated, or calibrated on other data.
-
 # An observer that has seen nothing gives a step of 1, or the smallest that it allows, which is at most 2 ** -12.
 _SMALLEST_STEP = 2.0**-12
 _ALL_ALIKE = 3  # ranges, from which it is no accident that they are all the same
@@ -197,6 +193,7 @@ CALIBRATED_ELSEWHERE = FindingKind(
 
 
 def explain_ranges(evidence: Evidence) -> Observations:
+    """Where an int8 file does not pass, whether its ranges were never calibrated, or calibrated on other data."""
     is_int8 = evidence.judges_quantized and evidence.file.artifact.precision is Precision.INT8
     if not is_int8 or verdict(evidence.findings) is Status.PASS:
         return

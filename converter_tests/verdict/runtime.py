@@ -4,8 +4,6 @@ from ..core.artifact import NHWC
 from ..core.finding import FindingKind, Severity
 from .evidence import Evidence, Observations
 
-# How much of the file the GPU ran. What it refuses falls back to the CPU, where the GPU is not being tested.
-
 NOT_ON_GPU = FindingKind("not-on-gpu", Severity.BLIND, "this shows nothing about a GPU: all of the file ran on the CPU")
 PARTLY_ON_CPU = FindingKind(
     "partly-on-cpu", Severity.UNCHECKED, "the GPU for {count} of {total} operators, which ran on the CPU in float32"
@@ -13,6 +11,7 @@ PARTLY_ON_CPU = FindingKind(
 
 
 def check_gpu_share(evidence: Evidence) -> Observations:
+    """How much of the file the GPU ran. What it refuses falls back to the CPU, where the GPU is not being tested."""
     gpu = evidence.runner.gpu
     if gpu is None:
         return
@@ -21,8 +20,6 @@ def check_gpu_share(evidence: Evidence) -> Observations:
     elif gpu.on_gpu < gpu.operators:
         yield PARTLY_ON_CPU(count=gpu.operators - gpu.on_gpu, total=gpu.operators)
 
-
-# Names the tensors that the file holds in a way that few apps expect.
 
 CHANNELS_LAST = FindingKind("channels-last", Severity.NOTE, "the file has channels last in {tensors}")
 MEMORY_ORDER = FindingKind(
@@ -33,6 +30,7 @@ MEMORY_ORDER = FindingKind(
 
 
 def note_layouts(evidence: Evidence) -> Observations:
+    """Names the tensors that the file holds in a way that few apps expect."""
     runner = evidence.runner
     unusual = [one.name for one in (*runner.inputs, *runner.outputs) if one.layout == NHWC and len(one.shape) != 4]
     if unusual:
@@ -62,14 +60,13 @@ def note_untried_sizes(evidence: Evidence) -> Observations:
         yield ONLY_LARGEST_SIZE(inputs=inputs)
 
 
-# Names the probes that a file was not given, since its input has a narrower type than the model's.
-
 PROBES_NOT_HELD = FindingKind(
     "probes-not-held", Severity.UNCHECKED, "probes whose values the file's input type cannot hold: {inputs:;}"
 )
 
 
 def note_unheld_probes(evidence: Evidence) -> Observations:
+    """Names the probes that a file was not given, since its input has a narrower type than the model's."""
     if evidence.has_fault:
         return
     ran = zip(evidence.subject.samples, (evidence.strict or evidence.file).outputs, strict=False)

@@ -120,8 +120,6 @@ def _is_slight(difference: Difference) -> bool:
     return difference.figures.in_tolerances < _NEAR
 
 
-# A float file's outputs are PyTorch's on every input and every probe, up to rounding.
-
 BEFORE_QUANTIZATION = FindingKind(
     "before-quantization", Severity.CAUSE, "before quantization, in {file}, it is already wrong"
 )
@@ -145,6 +143,7 @@ PROBE_MAY_NOT_APPLY = FindingKind(
 
 
 def check_outputs(evidence: Evidence) -> Observations:
+    """A float file's outputs are PyTorch's on every input and every probe, up to rounding."""
     strict = evidence.strict
     if strict is None:
         return
@@ -210,14 +209,13 @@ def with_error(subject: Subject, file: FileRun, judgement: Judgement) -> Judgeme
     return replace(judgement, findings=[*judgement.findings, finding], failing=place)
 
 
-# Where a float file fails the strict rule on a GPU, this says whether the file or the GPU is at fault.
-
 RIGHT_ON_CPU = FindingKind("right-on-cpu", Severity.CAUSE, "the same file is right on the CPU")
 WRONG_ON_CPU = FindingKind("wrong-on-cpu", Severity.CAUSE, "the same file is wrong on the CPU too")
 FAILS_ON_CPU = FindingKind("fails-on-cpu", Severity.CAUSE, "the same file fails on the CPU: {error}")
 
 
 def check_gpu_against_cpu(evidence: Evidence) -> Observations:
+    """Where a float file fails the strict rule on a GPU, this says whether the file or the GPU is at fault."""
     strict = evidence.strict
     if strict is None or strict.tools.on_cpu == strict.tools or verdict(evidence.findings) is not Status.MISMATCH:
         return
@@ -230,8 +228,6 @@ def check_gpu_against_cpu(evidence: Evidence) -> Observations:
         yield WRONG_ON_CPU() if judge_file(evidence.subject, on_cpu).has_fault else RIGHT_ON_CPU()
 
 
-# A converter may drop an input that the model never reads, and no other.
-
 INPUT_LOST = FindingKind(
     "input-lost", Severity.FAULT, "the file has no input `{subject}`, but PyTorch's output changes {input}"
 )
@@ -241,6 +237,7 @@ INPUT_UNREAD = FindingKind(
 
 
 def check_lacking_inputs(evidence: Evidence) -> Observations:
+    """A converter may drop an input that the model never reads, and no other."""
     if not evidence.file.lacks:
         return
     subject = evidence.subject

@@ -108,8 +108,6 @@ def finding_of(result: TaskResult, measure: Measure, max_loss: float) -> Finding
     return LOSS_UNSEEN(result.output, most=result.most_loss, **data)
 
 
-# A trained model still does its job: each output is measured as its task is, on all the user's inputs.
-
 _WORST = 3  # inputs that are shown, for each task
 _PICTURED = 4  # tasks
 # Of the further inputs, so many are kept for the budget of noise, with at most so many values between them.
@@ -186,6 +184,7 @@ def _is_well_formed(evidence: Evidence, evaluation: Evaluation) -> bool:
 
 
 def check_tasks(evidence: Evidence) -> Observations:
+    """A trained model still does its job: each output is measured as its task is, on all the user's inputs."""
     evaluation = evidence.subject.evaluation
     if evaluation is None or not _is_well_formed(evidence, evaluation):
         return
@@ -281,8 +280,6 @@ def _result(task: Task, measure: Measure, inputs: int, worst: tuple[WorstInput, 
     )
 
 
-# The file recognises the labelled images as well as PyTorch does, or as well as `--max-errors` asks.
-
 RECOGNITION_ERRORS = FindingKind(
     "recognition-errors",
     Severity.FAULT,
@@ -291,6 +288,7 @@ RECOGNITION_ERRORS = FindingKind(
 
 
 def check_recognition(evidence: Evidence) -> Observations:
+    """The file recognises the labelled images as well as PyTorch does, or as well as `--max-errors` asks."""
     # In reduced precision, a trained model is held to `--max-loss` unless `--max-errors` is given.
     evaluation = evidence.subject.evaluation
     is_asked = evidence.case.criteria.max_errors is not None or not (evaluation and evaluation.decides)
@@ -307,8 +305,6 @@ def check_recognition(evidence: Evidence) -> Observations:
         yield RECOGNITION_ERRORS(errors=errors, images=counts.images, own=own_errors, allowed=allowed)
 
 
-# Generated inputs cannot vouch for trained weights in reduced precision, since real ones reach other values.
-
 NO_REAL_INPUTS = FindingKind(
     "no-real-inputs",
     Severity.BLIND,
@@ -323,6 +319,7 @@ GENERATED_INPUTS = FindingKind(
 
 
 def check_real_inputs(evidence: Evidence) -> Observations:
+    """Generated inputs cannot vouch for trained weights in reduced precision, since real ones reach other values."""
     if not evidence.judges_reduced or not evidence.subject.weights.lack_real_inputs:
         return
     subject = evidence.subject

@@ -48,14 +48,13 @@ class WeightReader:
             yield WEIGHTS_UNREAD(names=list(dict.fromkeys(names)))
 
 
-# A quantized file's weights are those of its float file, rounded to the nearest step.
-
 WEIGHTS_NOT_ROUNDED = FindingKind(
     "weights-not-rounded", Severity.FAULT, "layer {subject} has weights {steps:.3g} steps from the float file's"
 )
 
 
 def check_rounded_weights(evidence: Evidence) -> Observations:
+    """A quantized file's weights are those of its float file, rounded to the nearest step."""
     # A recipe need not round to the nearest step. Only its author can say.
     has_recipe = evidence.file.tools.options.get("recipe")
     float_file = evidence.file.artifact.unquantized

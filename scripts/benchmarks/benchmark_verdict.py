@@ -48,9 +48,9 @@ class Trial:
 
 
 def try_case(job: Job) -> tuple[bool, Result]:
-    from converter_tests.case.pipeline import test_case
+    from converter_tests.case.pipeline import answer_job
 
-    result = test_case(job)[0]
+    result = answer_job(job)[0]
     clear(job.folder)
     return _conventional(job), result
 

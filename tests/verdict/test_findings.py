@@ -52,7 +52,7 @@ def test_a_check_that_raises_is_an_error_and_the_later_checks_still_run(monkeypa
     monkeypatch.setattr(checks, "CHECKS", (lambda evidence: 1 / 0, *checks.CHECKS))
     (job,) = jobs_for(["custom/ExactGelu"], [QUICK], Path("out").absolute())
     job.folder.mkdir(parents=True)
-    result, _ = pipeline.test_case(job)
+    result, _ = pipeline.answer_job(job)
     assert (result.status, result.stage, codes(result)) == ("error", "compare", ["check-failed"])
     assert result.outputs
 

@@ -110,8 +110,6 @@ def _differs_alike(failure: Result, subject: Subject, tools: Toolchain, actual: 
     return judgement.has_fault and same_difference(failure.outputs, judgement.outputs)
 
 
-# Writes a folder to attach to a bug report. It is kept only if its script fails as the part did.
-
 _INLINE = 16  # lines of a part's class. A longer one gets a file of its own
 _PART = """import os
 import torch

@@ -86,9 +86,6 @@ def same_line_again(searcher: Searcher, part: Part, attempts: int) -> str:
     return ""
 
 
-# Once the search has ended: where the part is, who is at fault, what else fails, a fix, and a reproducer.
-
-
 class Description:
     """Each finding is added as it comes, so that running out of time loses only the rest."""
 

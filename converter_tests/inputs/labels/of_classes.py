@@ -85,9 +85,6 @@ def _orders(level: Level, count: int, roots: Sequence[Path]) -> Iterator[tuple[s
             yield f"in ImageFolder's order for the numbers from {first}", sorted(numbers)
 
 
-# Which class each input shows, by its folder, its name or a table.
-
-
 def read(request: LabelRequest) -> Read:
     """Each label is a set, since a name may stand for several classes."""
     files = request.files

@@ -112,8 +112,6 @@ def cropped(placements: Iterable[Placement]) -> list[Finding]:
     return [LABELS_CROPPED(count=count)] if count else []
 
 
-# What every reader of labels gets, and the steps that several share.
-
 Read = tuple[Labels, list[Finding]]
 
 LABELS_UNUSED = FindingKind(

@@ -141,8 +141,6 @@ class Prompter:
         )
 
 
-# From sentences, images and sound to a model's arguments, through its own tokenizer and processors.
-
 MAX_EXAMPLES = 5000
 _TEXT = "text"
 _IMAGE = "images"

@@ -70,9 +70,6 @@ def _unread(g: Draft) -> list[Value]:
     return [one for one in g.values if one.name not in read]
 
 
-# Graphs that nobody wrote. `random/7` is the same Python source on every machine.
-
-
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if model.arguments:
         raise UsageError(f"random/{model.attribute} takes no arguments")
