@@ -64,6 +64,12 @@ def last_of(wrong: Sequence[Operator]) -> list[Operator]:
     return [operator for operator in wrong if given.isdisjoint(operator.outputs)]
 
 
+def is_absorbed(wide: Trace, end: Operator) -> bool:
+    """Whether only saturating operators read a layer that no wrong one reads, as the tanh in a GELU reads a cube."""
+    readers = [operator for operator in wide.operators if not set(end.outputs).isdisjoint(operator.inputs)]
+    return bool(readers) and wide.outputs.isdisjoint(end.outputs) and all(one.op in _SATURATING for one in readers)
+
+
 def leading_to(ends: Sequence[Operator], wrong: Sequence[Operator]) -> list[Operator]:
     """Those of the wrong layers that reach one of the ends through others that are wrong, and the ends."""
     found = []

@@ -133,10 +133,10 @@ def _first_loss(evidence: Evidence, at_risk: Sequence[int]) -> Finding | None:
     traces = zip(at_risk, evidence.traces(at_risk), evidence.traces(at_risk, narrow=True), strict=True)
     for place, wide, narrow in traces:
         wrong = float16.wrong_layers(wide, narrow)
-        if not float16.first_loss(wide, narrow, wrong):
+        ends = [end for end in float16.last_of(wrong) if not float16.is_absorbed(wide, end)]
+        if not float16.first_loss(wide, narrow, float16.leading_to(ends, wrong)):
             continue
         # Showing every tensor keeps a runtime from fusing operators, and a fused one may avoid the overflow.
-        ends = float16.last_of(wrong)
         calls = range(place + 1) if evidence.subject.state else [place]
         *_, fused = evidence.traces(calls, narrow=True, only=[key for end in ends for key in end.outputs])
         real = float16.leading_to([end for end in ends if float16.is_wrong(wide, fused, end)], wrong)

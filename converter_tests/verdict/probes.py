@@ -16,13 +16,14 @@ from ..compare.tolerance import Rule
 from ..core.artifact import Precision
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.sample import Sample
+from ..model.rounding.reruns import with_undefined_rows_as_nan
 from ..model.subject import Subject
 from ..model.weighted_layers import jittered
-from .budget import not_finite
+from .budget import NOT_FINITE, not_finite
 from .differences import Judgement, finding_of
 from .evidence import Evidence, Figures, FileRun, Observations
 from .padding import Compared, Padding
-from .strict import ON_A_PROBE, with_context, with_error
+from .strict import NAN_SPREADS, ON_A_PROBE, with_context, with_error
 
 _NOISIER = 30  # times the power of the noise on the worst ordinary input
 _JITTERS = (0.01, 0.03, 0.1)  # of each weight: from the rounding of 8 bits to that of 4
@@ -60,16 +61,30 @@ def _judge(subject: Subject, file: FileRun, padding: Padding) -> Judgement:
     usual_errors = [_errors(subject, *pair) for pair in zip(usual.expected, usual.actual, strict=True)]
     worst = np.max(usual_errors, axis=0)
     compared = []
+    spread = []
     for place, (sample, outputs) in enumerate(zip(subject.samples, file.outputs, strict=True)):
         if not sample.is_probe or outputs is None:
             continue
         compared.append(sample.words)
         judges_values = sample.in_range or not file.tools.has_ranges
         faults = list(_faults(subject, sample, padding.left_out([sample], [outputs]), worst, judges_values))
-        if faults:
+        if any(one.code == NOT_FINITE.code for one in faults) and _is_undefined(subject, place, outputs):
+            spread.append(sample.words)
+        elif faults:
             faults += [UNCALIBRATED()] if file.artifact.precision is Precision.INT8 else []
             return Judgement([ON_A_PROBE(input=sample.words), *faults], failing=place, probes=tuple(compared))
-    return Judgement([], probes=tuple(compared))
+    return Judgement([NAN_SPREADS(inputs=spread)] if spread else [], probes=tuple(compared))
+
+
+def _is_undefined(subject: Subject, place: int, outputs: Outputs) -> bool:
+    """Whether each of the file's NaNs may come from a row of attention with nothing to attend to."""
+    calls = [sample.inputs for sample in subject.samples[0 if subject.state else place : place + 1]]
+    reached = with_undefined_rows_as_nan(subject.model.get(), calls)
+    floats = (pair for pair in zip(reached, outputs, strict=True) if metrics.is_float(pair[0]))
+    return all(
+        undefined.shape == actual.shape and (np.isfinite(actual) | ~np.isfinite(undefined)).all()
+        for undefined, actual in floats
+    )
 
 
 def _faults(

@@ -10,6 +10,9 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
 from torch.utils import _pytree as pytree
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 MODELS = """
 class Net(nn.Module):
     custom_input_shape = (2, 3, 4, 5)

@@ -1,6 +1,10 @@
 """What a TFLite file makes of each of a model's tensors."""
 
+import pytest
 from conftest import write
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 STEP = """
 class Step(nn.Module):

@@ -249,6 +249,19 @@ def test_a_nan_on_a_probe_fails(is_wrong):
     assert_verdict(verified(Normalised, is_wrong, one_hot(EVERY_CLASS), probes=True), is_wrong, "not-finite")
 
 
+class Attends(Scores):
+    def forward(self, x, attention_mask):
+        allowed = attention_mask.bool()[:, None] & torch.ones(10, 10).tril().bool()
+        scores = (x[..., None] * x[:, None]).masked_fill(~allowed, -torch.inf if self.is_wrong else -1e9)
+        return {"logits": self.head(self.wide(x)) + (scores.softmax(-1) @ x[..., None])[..., 0]}
+
+
+def test_a_nan_from_a_row_with_nothing_to_attend_to_is_left_open_as_in_a_float_file():
+    calls = [{**call, "attention_mask": torch.ones(1, 10, dtype=torch.long)} for call in one_hot(EVERY_CLASS)]
+    result = verified(Attends, True, calls, probes=True)
+    assert ("not-finite" in codes(result), "nan-spreads" in codes(result)) == (False, True), result.probes
+
+
 class Stream(Scores):
     def forward(self, x, past):
         present = past * (1.06 if self.is_wrong else 0.97) + 0.1 * x

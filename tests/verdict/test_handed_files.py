@@ -19,6 +19,9 @@ from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 from converter_tests.targets.formats.tflite_graph import read_graph
 from converter_tests.verdict.weights import _Suspect, compare_weights
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 WIDE = """
 class Wide(nn.Sequential):
     custom_input_shape = (1, 64)

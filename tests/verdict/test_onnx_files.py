@@ -20,6 +20,9 @@ from converter_tests.targets.formats.onnx import IndexedModel
 from converter_tests.targets.formats.onnx_graph import read_graph
 from converter_tests.targets.runtimes.onnx_cpu import _saturates_here
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 MODELS = """
 class Rows(nn.Sequential):
     custom_input_shape = (4, 64)

@@ -13,6 +13,9 @@ from converter_tests.targets import resolve
 from converter_tests.targets.formats import tflite_graph
 from converter_tests.targets.registry import FLOWS
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 MODEL = "custom/FlattenAfterConv"
 CASES = ROOT / "scripts" / "benchmarks" / "precision_cases.py"
 PRECISIONS = ("fp16", "int8-dynamic", "int8")

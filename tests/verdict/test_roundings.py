@@ -5,6 +5,9 @@ import pytest
 from exported_files import onnx_file, tflite_file
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 MODELS = """
 import torch.ao.quantization.fx._decomposed
 

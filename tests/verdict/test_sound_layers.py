@@ -1,15 +1,20 @@
 """Sound quantized files whose layers are easily paired or judged wrongly. Each stands for a published model."""
 
+import inspect
+
 import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import codes
+from conftest import QUICK, codes, write
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
 from converter_tests import verify
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def faint_bias():
@@ -25,6 +30,45 @@ def large_bias():
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Hardswish(), nn.Conv2d(16, 8, 1))
     model[0].bias.data.uniform_(3, 17)
     return model
+
+
+class Residual(nn.Module):
+    """As in RegNet, the ReLU that is fused into the sum hardly ever has anything to do."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return (x + 1.7 + 0.1 * self.branch(x)).relu()
+
+
+def test_a_fused_activation_that_hardly_acts_is_not_blamed_on_the_sum(cli):
+    write("m.py", inspect.getsource(Residual), "def net():\n    torch.manual_seed(0)\n    return Residual()")
+    flags = ("--input-shape", "1x3x16x16", "--no-probes")
+    file = cli("run", "m.py:net", "--target", "litert:precision=fp16", "--keep", *flags).result["artifact"]
+    assert "no-departure" in cli("verify", "m.py:net", file, *flags).codes
+
+
+class Cube(nn.Module):
+    def __init__(self, is_read=False):
+        super().__init__()
+        self.layer, self.is_read = nn.Linear(16, 16), is_read
+
+    def forward(self, x):
+        y = 100 * self.layer(x)
+        cube = 0.001 * y**3
+        return y * cube.tanh() + (cube.clamp(-200, 200) if self.is_read else 0)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_an_overflow_that_only_a_tanh_reads_is_harmless(cli, is_read):
+    write("m.py", inspect.getsource(Cube))
+    flags = ("--input-shape", "4x16", "--no-probes", "--weights", "untouched")
+    assert (
+        "overflow" in cli("run", f"m.py:Cube({is_read})", "--target", f"{QUICK},precision=fp16", *flags).codes
+    ) == is_read
 
 
 @pytest.mark.parametrize(("make", "is_float16"), [(faint_bias, False), (large_bias, True)])

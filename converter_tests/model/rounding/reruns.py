@@ -17,7 +17,7 @@ from ...core.files import MIB
 from ...core.recording import Handler, Operation, intercept
 from ...core.sample import Sample
 from ...targets.fast_path import without_fast_path
-from ..flat import Flat
+from ..flat import Flat, Tensors
 from . import ties
 from .arithmetic import RoundingNoise, in_float64
 from .operators import SOFTMAXES
@@ -95,6 +95,12 @@ class _FilledRows:
             return result.masked_fill(empty, math.nan)
         weights = _LOUD * torch.randn(result.shape, generator=self._generator)
         return torch.where(empty, weights.to(result.dtype), result)
+
+
+def with_undefined_rows_as_nan(flat: Flat, calls: Sequence[Tensors]) -> list[np.ndarray]:
+    """Return the outputs of the last of these calls, if attention gave NaN where it has nothing to attend to."""
+    with without_fast_path(), sdpa_kernel(SDPBackend.MATH):
+        return flat.evaluate_calls(calls, lambda: intercept(_FilledRows()))[-1]
 
 
 def _undefined_rows(call: "_RepeatedCall") -> Iterator[Rerun]:

@@ -77,8 +77,8 @@ def _compared(evidence: Evidence) -> Comparison:
             break
     other = next((one for one in places if one != place), None)
     culprit = comparison.culprit
-    # Chance can bring a noisy layer under its floor. A fault has a cause that can be named, or shows on other inputs.
-    if other is not None and culprit and not culprit.cause:
+    # Chance can bring a noisy layer under its floor. A fault is gross and has a cause, or shows on other inputs too.
+    if other is not None and culprit and not (culprit.cause and comparison.is_gross):
         again = Comparison(evidence, other).culprit
         if again is None or again.module != culprit.module:
             comparison.leave_open()

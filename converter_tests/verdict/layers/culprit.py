@@ -20,6 +20,7 @@ from .steps import Replay, Role, Step
 
 _SLIGHT = 30.0  # dB. A place that is this much nearer than the worst one is not why the file fails
 _LOSSY = 10.0  # dB. A quantized layer that keeps less of its result is to blame for a failure
+_GROSS = 20.0  # dB
 _SPAN = 12  # layers that are listed
 
 
@@ -59,6 +60,10 @@ class Comparison:
     @property
     def unpaired_layers(self) -> list[str]:
         return _names(_layers(self._matcher, self.unpaired))
+
+    @property
+    def is_gross(self) -> bool:
+        return any(place.twin.snr_db < _GROSS for place in self.wrong)
 
     def leave_open(self) -> None:
         """Count the layers that were found wrong as not compared."""

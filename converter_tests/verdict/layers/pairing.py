@@ -278,12 +278,12 @@ class Matcher:
             errors = powers + np.square(options.rows).mean(axis=1) - 2 * own @ options.rows.T / own.shape[1]
             errors = np.maximum(errors, 1e-12 * powers)
             found += [(number, row, options) for number, row in zip(numbers, errors, strict=True)]
-            computed = errors[[self._computes(number) for number in numbers]].min(axis=0, initial=math.inf)
+            computed = errors[[self.computes(number) for number in numbers]].min(axis=0, initial=math.inf)
             for (key, _), error in zip(options.readings, computed, strict=True):
                 least[key] = min(least[key], error)
         for number, row, options in found:
             # A step that only moves values has them in another order, so its sample is another one.
-            slack = 1.001 if self._computes(number) else 1.5
+            slack = 1.001 if self.computes(number) else 1.5
             for place in np.argsort(row, kind="stable"):
                 key, arrangement = options.readings[place]
                 if row[place] > _ALIKE * nearness.signal_power(samples[number]):
@@ -292,7 +292,7 @@ class Matcher:
                     yield Twin(number, key, arrangement)
                     break
 
-    def _computes(self, number: int) -> bool:
+    def computes(self, number: int) -> bool:
         return self.replay.steps[number].role not in (Role.MOVES, Role.OUTPUT)
 
     def likeness(self, number: int, key: Hashable, sample: np.ndarray) -> list[tuple[float, Arrangement]]:

@@ -68,8 +68,10 @@ def slight_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
 
 def float_places(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
     """Yield the layers that a quantized file leaves in float32, and that agree only as well as a quantized one must."""
+    # A tensor stands for the last of the steps that are fused into it, though an earlier one may agree with it too.
+    last = {twin.key: number for number, twin in sorted(pairs.twins.items()) if matcher.computes(number)}
     for number, twin in sorted(pairs.twins.items()):
-        if -math.inf < twin.snr_db < FLOAT_FLOOR:
+        if -math.inf < twin.snr_db < FLOAT_FLOOR and last.get(twin.key, number) == number:
             others = Pairs({other: one for other, one in pairs.twins.items() if other != number})
             steps = [matcher.replay.steps[one] for one in matcher.replay.between(others.twins, number)]
             is_float = matcher.tensors.is_in_float32(twin.key, others.keys) and not any(one.is_narrow for one in steps)
