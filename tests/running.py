@@ -45,6 +45,7 @@ def _like_a_worker(log):
             open(log or os.devnull, "a") as file,
             contextlib.redirect_stdout(file),
             contextlib.redirect_stderr(file),
+            torch.enable_grad(),  # it is restored afterwards, since a reproducer turns it off
             warnings.catch_warnings(record=True),  # a converter's would flood pytest's summary
         ):
             yield

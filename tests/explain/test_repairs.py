@@ -82,7 +82,9 @@ def test_the_tail_is_named_and_kept_in_float(cli, target):
     assert (repair["searched"], repair["files"][-1]["task"]["inputs"]) == (32, 32)
     assert json.loads(Path(repair["recipe"]).read_text())
     assert "what each layer costs" in Path("out/report.html").read_text()
-    assert {"not-integer-only", "left-in-float"} <= set(assert_the_command_makes_the_file_again(cli, culprit).codes)
+    codes = assert_the_command_makes_the_file_again(cli, culprit).codes
+    # Of an ONNX file, only the operators with weights are listed, and this tail has none.
+    assert ("not-integer-only" in codes, "left-in-float" in codes) == (True, target.startswith("litert"))
 
 
 def test_calibration_data_that_is_unlike_the_inputs_is_replaced(cli):

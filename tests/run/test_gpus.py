@@ -28,9 +28,9 @@ def test_which_targets_ask_for_a_gpu(target, needed):
 def test_the_fork_server_asks_about_cuda_without_starting_it():
     write("asks.py", "ANSWER = torch.cuda._nvml_based_avail()")
     program = """
-from converter_tests.run.pool import Pool, Task
+from converter_tests.run.pool import Pool, WorkerTask
 with Pool(["asks"], jobs=1) as pool:
-    pool.submit(Task("builtins:eval", "__import__('sys').modules['asks'].ANSWER", 60))
+    pool.submit(WorkerTask("builtins:eval", "__import__('sys').modules['asks'].ANSWER", 60))
     print(next(iter(pool)).value)
 """
     assert python("-c", program).text == "True\n"

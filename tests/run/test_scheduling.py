@@ -109,10 +109,10 @@ def test_the_cases_that_set_the_peak_start_before_the_runtime_is_imported(models
 
 def test_a_worker_starts_without_what_its_task_does_not_want():
     program = """
-from converter_tests.run.pool import Pool, Task
+from converter_tests.run.pool import Pool, WorkerTask
 with Pool(["colorsys"], jobs=1, reuse=lambda outcome: False) as pool:
     for unwanted in (("colorsys",), ()):
-        pool.submit(Task("builtins:eval", "'colorsys' in __import__('sys').modules", 60, unwanted=unwanted))
+        pool.submit(WorkerTask("builtins:eval", "'colorsys' in __import__('sys').modules", 60, unwanted=unwanted))
     print([outcome.value for outcome in pool])
 """
     assert python("-c", program).text == "[False, True]\n"

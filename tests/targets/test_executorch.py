@@ -78,7 +78,7 @@ def test_the_kernels_are_those_asked_for(cli, kernels, delegated):
     assert (result["status"], b"XnnpackBackend" in Path(result["artifact"]).read_bytes()) == ("pass", delegated)
 
 
-def test_an_error_names_the_operator(cli):
+def test_an_error_names_the_operator(cli, in_workers):  # the runtime names it in the worker's log
     result = cli("run", "custom/Pool3d", "--target", "executorch").result
     assert (result["stage"], "aten::max_pool3d_with_indices" in result["message"]) == ("load", True)
 
