@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 from conftest import QUICK, ROOT, codes, finding, python, stored, write
-from exported_files import tflite_file
 from onnx.reference import ReferenceEvaluator
 
 from converter_tests.core.errors import UsageError
@@ -172,7 +171,7 @@ def test_a_machine_that_computes_in_float32_is_refused(monkeypatch):
         litert_compiler.LiteRtCompiler("xnnpack-fp16", 1)
 
 
-def test_without_a_driver_the_message_says_what_to_install():
-    command = ("verify", "a.py:Tiny", tflite_file(RANGES, "Tiny()"), "--runtime-options=kernels=gpu")
+def test_without_a_driver_the_message_says_what_to_install(converted):
+    command = ("verify", "net.py:fixed", converted("net.py:fixed", "litert"), "--runtime-options=kernels=gpu")
     run = python("-m", "converter_tests", *command, VK_DRIVER_FILES="none.json", VK_ICD_FILENAMES="none.json")
     assert (run.status, "mesa-vulkan-drivers" in run.text) == (2, True)
