@@ -20,7 +20,8 @@ from converter_tests.core import resources
 from converter_tests.core.files import GIB
 from converter_tests.core.result import Stage, not_compared
 from converter_tests.run.local import preload_for
-from converter_tests.run.pool import Pool, Server, WorkerTask
+from converter_tests.run.pool import Pool, WorkerTask
+from converter_tests.run.server import Server
 
 
 @pytest.fixture(autouse=True)
