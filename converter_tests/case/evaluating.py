@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from ..compare.boxes import CONFIDENT
 from ..core.case import Case
-from ..core.errors import CaseError, UsageError, describe, some
+from ..core.errors import UsageError, some
 from ..core.files import shown
 from ..core.finding import FindingKind, Severity
 from ..core.model_settings import Resize
-from ..core.sample import Sample, SampleKind
+from ..core.sample import SampleKind
 from ..core.task import Chosen, TaskKind
 from ..inputs.feed import Feed
 from ..inputs.images import Size, has_own_preprocessing
@@ -24,7 +24,7 @@ from ..sources.media import image_size
 from ..tasks.choosing import Chooser, as_values
 from ..tasks.embedding import FEWEST
 from ..tasks.metric import Answer
-from ..verdict.answers import answer_of, first_answers
+from ..verdict.answers import answer_of, first_answers, with_pytorchs_side
 
 _TELLING_BOXES = 8  # inputs with a box, from which a detector's form is told
 
@@ -76,15 +76,8 @@ def _pytorchs_answer(subject: Subject, evaluation: Evaluation, number: int) -> A
         sample = subject.samples[number]
     else:
         further = evaluation.further[number - evaluation.held]
-        model = subject.model.get()
-        sample = Sample("further", SampleKind.GIVEN, further.words, model.flatten(further.load()))
-        subject.require_fitting(sample)
-        try:
-            sample = replace(sample, expected=model.evaluate(sample.inputs))
-        except CaseError:
-            raise
-        except Exception as error:
-            raise UsageError(f"PyTorch cannot run the model {further.words}: {describe(error)}") from error
+        with subject.model.get().called():
+            sample = with_pytorchs_side(subject, further.words, further.load())
     return answer_of(evaluation, sample, sample.expected)
 
 

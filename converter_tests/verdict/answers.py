@@ -69,11 +69,11 @@ def _further(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, 
             further = [evaluation.further[number - evaluation.held] for number in block]
             with ThreadPoolExecutor(evidence.file.tools.threads) as readers:
                 calls = list(readers.map(lambda one: one.load(), further))
-            samples = [_with_pytorchs_side(subject, one.words, call) for one, call in zip(further, calls, strict=True)]
+            samples = [with_pytorchs_side(subject, one.words, call) for one, call in zip(further, calls, strict=True)]
             yield from zip(block, samples, [_files_side(runner, sample) for sample in samples], strict=True)
 
 
-def _with_pytorchs_side(subject: Subject, words: str, call: Call) -> Sample:
+def with_pytorchs_side(subject: Subject, words: str, call: Call) -> Sample:
     model = subject.model.get()
     sample = Sample("further", SampleKind.GIVEN, words, model.flatten(call))
     subject.require_fitting(sample)

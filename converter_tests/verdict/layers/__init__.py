@@ -3,7 +3,7 @@
 A budget of noise can hide a missing bias or activation, so every quantized file from elsewhere gets this check.
 `explain` gives it to any file, and also gets the culprit.
 
-PyTorch's operators are `steps`, and the file's values are `tensors`. `twins` pairs the two, `search` finds where the
+PyTorch's operators are `steps`, and `pairing` finds the file's tensor for each. `search` finds where the
 pairs end, `causes` says what is wrong there, and `culprit` puts it into words.
 """
 
