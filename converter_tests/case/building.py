@@ -169,7 +169,7 @@ def _select_outputs(
 
 def _require_repeatable(flat: Flat, first: Sample, rule: Rule) -> None:
     strict = replace(rule, rtol=1e-5, atol=None)
-    again = judge(flat.output_names, [replace(first, words="")], [flat.evaluate(first.inputs)], strict)
+    again = judge(flat.output_names, [replace(first, label="")], [flat.evaluate(first.inputs)], strict)
     if again.has_fault:
         raise CaseError(
             "the model is random even in eval mode, or keeps state outside its modules: PyTorch gives two results for "

@@ -109,6 +109,8 @@ class Converted:
     job: Job
     tools: Toolchain
     has_float_file: bool = True
+    # An equal form of the model, which the converter gets in its place. The file is still compared with the model.
+    prepare: Callable[[Model], Model] = lambda model: model
 
     def outputs(self, names: Sequence[str], in_objects: Collection[str]) -> Sequence[int]:
         return range(len(names))
@@ -161,7 +163,7 @@ class Converted:
         """Give the model in a form that the converter takes, and report what a tracer freezes meanwhile."""
         model = subject.to_convert()
         with fill_heap_gaps(model.module), tracing.traced_lines() as frozen, subject.model.get().called():
-            yield tracing.in_form(model, self.tools.flow.converters[0].takes(self.tools.options))
+            yield tracing.in_form(self.prepare(model), self.tools.flow.converters[0].takes(self.tools.options))
         if not subject.dynamic_axes:
             frozen = tracing.that_matter(frozen, subject.model.get(), subject.samples[0].inputs)
         stages.add(tracing.findings_of(frozen))

@@ -77,7 +77,7 @@ def _pytorchs_answer(subject: Subject, evaluation: Evaluation, number: int) -> A
     else:
         further = evaluation.further[number - evaluation.held]
         with subject.model.get().called():
-            sample = with_pytorchs_side(subject, further.words, further.load())
+            sample = with_pytorchs_side(subject, further.label, further.load())
     return answer_of(evaluation, sample, sample.expected)
 
 

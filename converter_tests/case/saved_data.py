@@ -178,7 +178,7 @@ def _write(folder: Path, file: Path, evidence: Evidence, status: Status) -> None
         "unordered": subject.rule.unordered,
         **described,
         "samples": [
-            {"folder": str(place), "made_from": sample.words.removeprefix("on "), "shapes": shapes[place]}
+            {"folder": str(place), "made_from": sample.label.removeprefix("on "), "shapes": shapes[place]}
             for place, sample in enumerate(samples)
         ],
     }

@@ -155,7 +155,7 @@ class _Comparator:
             else:
                 usually = self._usual[index]
                 difference = compare_output(name, expected[index], array, self._rule, usually, sample.is_probe, leeway)
-            differences.append(difference.with_figures(sample=place, input=sample.words))
+            differences.append(difference.with_figures(sample=place, input=sample.label))
         return differences
 
     def reconsider(

@@ -77,6 +77,16 @@ class Repair:
     command: str = ""  # it makes that file again
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """An operator that the converter was given in another form."""
+
+    module: str  # empty for the model's own forward
+    operator: str
+    source: str  # the model's line that calls it
+    method: str
+
+
 class Status(StrEnum):
     PASS = "pass"
     MISMATCH = "mismatch"
@@ -289,6 +299,7 @@ class Result:
     findings: tuple[Finding, ...] = ()  # `notes`, `unchecked` and `hints` are made from them, and so is a verdict
     tasks: tuple[TaskResult, ...] = ()
     layers: tuple[LayerAgreement, ...] = ()  # from `explain MODEL FILE`, in the order in which they run
+    rewrites: tuple[Rewrite, ...] = ()
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

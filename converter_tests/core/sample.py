@@ -23,7 +23,7 @@ class SampleKind(StrEnum):
 class Sample:
     id: str  # the same in every build of the case, so that a failure can be replayed
     kind: SampleKind
-    words: str  # they complete "it differs ...": "on photos/a.png", "when `mask` is padded on the left"
+    label: str  # it completes "it differs ...": "on photos/a.png", "when `mask` is padded on the left"
     inputs: tuple[torch.Tensor, ...] = ()
     expected: Sequence[np.ndarray] = ()  # a calibration sample has none
     in_range: bool = True  # its values lie where those of the ordinary inputs do, which not every probe's do

@@ -43,7 +43,7 @@ class Feed:
 
     @property
     def further(self) -> list[Further]:
-        return [Further(one.words, partial(_load, one, self.reader.hints)) for one in self.unread]
+        return [Further(one.label, partial(_load, one, self.reader.hints)) for one in self.unread]
 
     def read_all(self) -> None:
         """Make the unread inputs given ones."""
@@ -153,7 +153,7 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     are_made_up = hints.are_generated and hints.examples is None
     if recipe.input and hints.examples is None:
         listed = reader.listed(recipe.input, "--input")
-        words = [one.words for one in listed]
+        words = [one.label for one in listed]
         origin = "--input"
         calls = [_with_keywords(call, hints) for call in loaded(listed[:HELD])]
         are_made_up = False

@@ -43,7 +43,7 @@ class ListedInput:
     """An input that need not have been read yet."""
 
     file: Path
-    words: str
+    label: str
     load: Callable[[], Any]
 
 
@@ -77,7 +77,7 @@ class Reader:
     def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
         """Each call, with its file and with words that complete "it differs ..."."""
         listed = self.listed(paths, flag)
-        return [(one.file, one.words, call) for one, call in zip(listed, loaded(listed), strict=True)]
+        return [(one.file, one.label, call) for one, call in zip(listed, loaded(listed), strict=True)]
 
     def listed(self, paths: Sequence[Path], flag: str) -> list[ListedInput]:
         files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))

@@ -99,7 +99,7 @@ def make_probes(
         if len(probing.samples) >= MAX_PROBES or size > _MAX_BYTES:
             probing.left_out += 1
         elif add(forms):
-            probing.invalid.append(forms[-1].sample.words)
+            probing.invalid.append(forms[-1].sample.label)
     return probing
 
 

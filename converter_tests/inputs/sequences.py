@@ -72,10 +72,10 @@ def _sequence(flat: Flat, samples: list[Sample], rule: Rule, count: int, countin
         return None
     expected = flat.evaluate_calls([*calls, *more])
     flat.state = tuple(flat.changed)
-    sequence = [replace(sample, words=f"{sample.words}, as call") for sample in samples]
+    sequence = [replace(sample, label=f"{sample.label}, as call") for sample in samples]
     sequence += [Sample(f"call-{step}", SampleKind.GENERATED, "on call", inputs) for step, inputs in enumerate(more)]
     return [
-        replace(sample, words=f"{sample.words} {place + 1} of a sequence", expected=expected[place])
+        replace(sample, label=f"{sample.label} {place + 1} of a sequence", expected=expected[place])
         for place, sample in enumerate(sequence)
     ]
 

@@ -49,7 +49,7 @@ class Task:
 class Further:
     """An input that is read only when its turn comes."""
 
-    words: str
+    label: str
     load: Callable[[], Call]
 
 

@@ -94,7 +94,7 @@ class Subject:
     @property
     def calibration_order(self) -> tuple[str, ...]:
         """Where the calibration samples came from, in words."""
-        return tuple(dict.fromkeys(sample.words for sample in self.calibration))
+        return tuple(dict.fromkeys(sample.label for sample in self.calibration))
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -118,8 +118,8 @@ class Subject:
             if traced.ndim != other.ndim or differing - self.dynamic_axes.get(index, {}).keys():
                 option = f"dynamic=[{self.input_names[index]}:{min(differing, default=0)}]"
                 raise UsageError(
-                    f"the inputs differ in shape, {tuple(traced.shape)} {first.words} and {tuple(other.shape)} "
-                    f"{sample.words}, on an axis that the target does not export as dynamic. "
+                    f"the inputs differ in shape, {tuple(traced.shape)} {first.label} and {tuple(other.shape)} "
+                    f"{sample.label}, on an axis that the target does not export as dynamic. "
                     f"On onnx and litert, add the option {option}"
                 )
 

@@ -68,7 +68,7 @@ class KeptClasses:
 class Answer:
     """What both sides made of one input."""
 
-    words: str
+    label: str
     inputs: Sequence[np.ndarray]
     expected: Sequence[np.ndarray]
     actual: Sequence[np.ndarray]
@@ -93,7 +93,7 @@ class Answer:
                 [one[row : row + 1] if one.shape[:1] == (count,) else one for one in arrays]
                 for arrays in (self.inputs, self.expected, self.actual)
             )
-            yield replace(self, words=f"{self.words}, row {row + 1}", inputs=inputs, expected=expected, actual=actual)
+            yield replace(self, label=f"{self.label}, row {row + 1}", inputs=inputs, expected=expected, actual=actual)
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ class FileFails(Reworded):
 def answer_of(evaluation: Evaluation, sample: Sample, actual: Sequence[np.ndarray]) -> Answer:
     inputs = list(map(to_numpy, sample.inputs))
     if evaluation.decode is None:
-        return Answer(sample.words, inputs, sample.expected, actual)
+        return Answer(sample.label, inputs, sample.expected, actual)
     expected = evaluation.decode(sample.expected)
-    return Answer(sample.words, inputs, expected, expected if actual is sample.expected else evaluation.decode(actual))
+    return Answer(sample.label, inputs, expected, expected if actual is sample.expected else evaluation.decode(actual))
 
 
 def first_answers(subject: Subject, evaluation: Evaluation) -> list[Answer]:
@@ -69,7 +69,7 @@ def _further(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, 
             further = [evaluation.further[number - evaluation.held] for number in block]
             with ThreadPoolExecutor(evidence.file.tools.threads) as readers:
                 calls = list(readers.map(lambda one: one.load(), further))
-            samples = [with_pytorchs_side(subject, one.words, call) for one, call in zip(further, calls, strict=True)]
+            samples = [with_pytorchs_side(subject, one.label, call) for one, call in zip(further, calls, strict=True)]
             yield from zip(block, samples, [_files_side(runner, sample) for sample in samples], strict=True)
 
 
@@ -89,7 +89,7 @@ def _files_side(runner: Runner, sample: Sample) -> list[np.ndarray]:
     try:
         return [np.array(output) for output in runner.run(list(map(to_numpy, sample.inputs)))]
     except Exception as error:
-        raise FileFails(f"the file raises {sample.words}: {describe(error)}") from error
+        raise FileFails(f"the file raises {sample.label}: {describe(error)}") from error
 
 
 def measurable(
@@ -99,9 +99,9 @@ def measurable(
     for place, (name, own, found) in enumerate(zip(subject.names, sample.expected, actual, strict=True)):
         if own.shape != found.shape:
             if place not in evaluation.unordered:
-                raise FileFails(f"output '{name}' has shape {found.shape} {sample.words}, and not {own.shape}")
+                raise FileFails(f"output '{name}' has shape {found.shape} {sample.label}, and not {own.shape}")
         elif metrics.is_float(found) and not np.isfinite(found).all():
             lost = ~np.isfinite(found) & np.isfinite(own) & ~metrics.still_masked(own, found)
             if lost.any():
-                raise FileFails(f"output '{name}' has {found[lost][0]} {sample.words}, where PyTorch has a number")
+                raise FileFails(f"output '{name}' has {found[lost][0]} {sample.label}, where PyTorch has a number")
     return list(actual)

@@ -59,7 +59,7 @@ def run_file(
     """A file that raises on an ordinary input raises here. One that does so on a probe is still judged on the rest."""
     outputs: list[list[np.ndarray] | None] = [None] * len(subject.samples)
     for place, sample in enumerate(subject.samples if probes else subject.ordinary):
-        print(f"running the file {sample.words}", flush=True)  # a crash is reported with its last output
+        print(f"running the file {sample.label}", flush=True)  # a crash is reported with its last output
         if not (subject.state and place):
             runner.reset()
         try:
@@ -74,7 +74,7 @@ def run_file(
                 return FileRun(tools, artifact, outputs, runner.lacks, error=(place, error))
             if not place or isinstance(error, UsageError):
                 raise
-            raise Reworded(f"{describe(error)} [{sample.words}]") from error
+            raise Reworded(f"{describe(error)} [{sample.label}]") from error
     latency = _latency(runner, subject.arrays(0)) if timed else None
     return FileRun(tools, artifact, outputs, runner.lacks, latency_ms=latency)
 
@@ -200,4 +200,4 @@ class Evidence:
         sample = self.subject.samples[place]
         path = self.folder / "failing-input.npz"
         write_npz(path, dict(zip(self.subject.input_names, self.subject.arrays(place), strict=True)))
-        return FailingInput(place, sample.words, sample.is_probe, str(path), sample.id)
+        return FailingInput(place, sample.label, sample.is_probe, str(path), sample.id)

@@ -142,7 +142,7 @@ def _first_loss(evidence: Evidence, at_risk: Sequence[int]) -> Finding | None:
         real = float16.leading_to([end for end in ends if float16.is_wrong(wide, fused, end)], wrong)
         found = float16.first_loss(wide, narrow, real)
         if found:
-            words = evidence.subject.samples[place].words
+            words = evidence.subject.samples[place].label
             return _BY_LOSS[found.loss](str(found.operator), value=found.value, input=words)
     return None
 

@@ -44,7 +44,7 @@ class Padding:
         """`actual` starts with the file's outputs for these samples."""
         compared = Compared()
         for sample, outputs in zip(samples, actual, strict=False):
-            compared.words.append(sample.words)
+            compared.words.append(sample.label)
             compared.expected.append(wanted := list(sample.expected))
             compared.actual.append(found := list(outputs))
             padded = padded_positions(self._subject.input_names, list(map(to_numpy, sample.inputs)))

@@ -65,14 +65,14 @@ def _judge(subject: Subject, file: FileRun, padding: Padding) -> Judgement:
     for place, (sample, outputs) in enumerate(zip(subject.samples, file.outputs, strict=True)):
         if not sample.is_probe or outputs is None:
             continue
-        compared.append(sample.words)
+        compared.append(sample.label)
         judges_values = sample.in_range or not file.tools.has_ranges
         faults = list(_faults(subject, sample, padding.left_out([sample], [outputs]), worst, judges_values))
         if any(one.code == NOT_FINITE.code for one in faults) and _is_undefined(subject, place, outputs):
-            spread.append(sample.words)
+            spread.append(sample.label)
         elif faults:
             faults += [UNCALIBRATED()] if file.artifact.precision is Precision.INT8 else []
-            return Judgement([ON_A_PROBE(input=sample.words), *faults], failing=place, probes=tuple(compared))
+            return Judgement([ON_A_PROBE(input=sample.label), *faults], failing=place, probes=tuple(compared))
     return Judgement([NAN_SPREADS(inputs=spread)] if spread else [], probes=tuple(compared))
 
 
@@ -103,7 +103,7 @@ def _faults(
             continue
         elif math.isinf(errors[index]):
             error = np.where(np.isfinite(expected), metrics.errors_past_masks(expected, actual), 0)
-            yield from filter(None, [not_finite(name, [expected], [actual], [probe.words], [error])])
+            yield from filter(None, [not_finite(name, [expected], [actual], [probe.label], [error])])
         else:
             effect = _effect(expected, others)
             is_far = effect and errors[index] > max(_NOISIER * worst[index], _MISSED * effect)

@@ -70,6 +70,6 @@ def note_unheld_probes(evidence: Evidence) -> Observations:
     if evidence.has_fault:
         return
     ran = zip(evidence.subject.samples, (evidence.strict or evidence.file).outputs, strict=False)
-    skipped = [sample.words for sample, outputs in ran if outputs is None]
+    skipped = [sample.label for sample, outputs in ran if outputs is None]
     if skipped:
         yield PROBES_NOT_HELD(inputs=skipped)

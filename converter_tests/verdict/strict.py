@@ -72,14 +72,14 @@ def judge(
         return Judgement([count])
     comparison = compare_strictly(names, samples, actual, rule, rerun)
     shown = [place for place, outputs in enumerate(actual) if outputs is not None and place not in comparison.unstable]
-    probes = tuple(samples[place].words for place in shown if samples[place].is_probe)
+    probes = tuple(samples[place].label for place in shown if samples[place].is_probe)
     if comparison.failing is None:
         outputs = tuple(difference.figures for difference in comparison.outputs)
         return Judgement(list(_limits_of_pass(comparison, samples)), outputs, probes=probes)
 
     sample = samples[comparison.failing]
-    faults = [finding_of(difference, "" if sample.is_probe else sample.words) for difference in comparison.outputs]
-    findings = [ON_A_PROBE(input=sample.words)] if sample.is_probe else []
+    faults = [finding_of(difference, "" if sample.is_probe else sample.label) for difference in comparison.outputs]
+    findings = [ON_A_PROBE(input=sample.label)] if sample.is_probe else []
     findings += filter(None, faults)
     findings += _rounding_as_cause(comparison)
     doubtful = rows.in_doubt(names, sample.expected, rule)
@@ -101,7 +101,7 @@ def _limits_of_pass(comparison: StrictComparison, samples: Sequence[Sample]) -> 
     }
     for kind, chosen in by_kind.items():
         if chosen:
-            yield kind(inputs=[sample.words for sample in chosen])
+            yield kind(inputs=[sample.label for sample in chosen])
 
 
 def _rounding_as_cause(comparison: StrictComparison) -> list[Finding]:
@@ -190,7 +190,7 @@ def judge_file(subject: Subject, file: FileRun) -> Judgement:
 
     def rerun(place: int, actual: Outputs) -> Iterator[Rerun]:
         sample = subject.samples[place]
-        print(f"asking PyTorch whether rounding explains the difference {sample.words}", flush=True)
+        print(f"asking PyTorch whether rounding explains the difference {sample.label}", flush=True)
         try:
             yield from reruns(same_model(), sample, subject.samples[:place], actual)
         except Exception as error:  # the mismatch stands, and says that this could not be asked
@@ -205,7 +205,7 @@ def with_error(subject: Subject, file: FileRun, judgement: Judgement) -> Judgeme
         return judgement
     place, error = file.error
     raised = Raised(Stage.RUN, fault_of(error))
-    finding = FILE_RAISES(raised=raised, input=subject.samples[place].words, error=describe(error))
+    finding = FILE_RAISES(raised=raised, input=subject.samples[place].label, error=describe(error))
     return replace(judgement, findings=[*judgement.findings, finding], failing=place)
 
 
@@ -249,6 +249,6 @@ def check_lacking_inputs(evidence: Evidence) -> Observations:
         if probe is None:
             unread.append(f"`{name}`")
         else:
-            yield INPUT_LOST(name, input=probe.words)
+            yield INPUT_LOST(name, input=probe.label)
     if unread:
         yield INPUT_UNREAD(inputs=unread)

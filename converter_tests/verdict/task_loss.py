@@ -149,7 +149,7 @@ class _TaskMetric:
                 canvas = Canvas(answer.image, answer.size)
                 words = self.metric.show(answer, outputs, canvas)
                 sides.append(Side(words, canvas.encoded()))
-            yield WorstInput(answer.words, *sides)
+            yield WorstInput(answer.label, *sides)
 
 
 class TaskMetrics:

@@ -1,0 +1,1 @@
+"""From a model whose file fails to a file that works. Only workers import this."""
