@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import unittest
 
-    from .api import assert_converts, check, verify
+    from .api import assert_converts, check, convert, verify
     from .core.result import Culprit, OutputResult, Result, Stage, Status
     from .suite import TestModelMeta
     from .targets.converters.user import Target
@@ -28,6 +28,7 @@ __all__ = [
     "TestModelMeta",
     "assert_converts",
     "check",
+    "convert",
     "verify",
 ]
 
@@ -38,6 +39,7 @@ _HOMES = {
     "TestModelMeta": "suite",
     "assert_converts": "api",
     "check": "api",
+    "convert": "api",
     "verify": "api",
 }
 

@@ -19,7 +19,9 @@ from .core.errors import UsageError, describe, suggest
 from .core.files import folder_name, shown
 from .core.model_settings import Recipe, Weights
 from .core.result import Result
-from .reports.messages import failure_text, pass_summary
+from .core.text import printable
+from .reports.messages import failure_text, pass_summary, rewrite_lines
+from .run import shipping
 from .run.selection import describe_file, make_job, resolve_targets, verifying_job
 from .run.session import Session
 from .run.settings import MODEL_OPTIONS, OPTIONS, Settings, idle_settings, load_settings
@@ -28,7 +30,7 @@ from .sources import LIVE
 if TYPE_CHECKING:
     import torch
 
-_KEYWORDS = {*MODEL_OPTIONS, "keep"}
+_KEYWORDS = {*MODEL_OPTIONS, "keep", "budget"}
 # Weights and inputs are the caller's, whatever a setup.cfg says about the zoo's.
 _ONLY_AS_KEYWORDS = [name for name, option in MODEL_OPTIONS.items() if option.names_data]
 
@@ -75,6 +77,32 @@ def assert_converts(
         print(line, file=sys.stderr)
     if result.artifact:
         print(f"file: {shown(result.artifact)}", file=sys.stderr)
+    return result
+
+
+def convert(
+    model: torch.nn.Module,
+    file: str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    target: str = "",
+    force: bool = False,
+    **settings: Any,
+) -> Result:
+    """Like `assert_converts`, but it repairs what fails, and writes `file` once that has passed.
+
+    The suffix chooses the default target. Without `force`, a file that exists is refused.
+    """
+    __tracebackhide__ = True
+    with _as_value_error():
+        path = shipping.destination(file, force)
+        spec = shipping.target_for(Settings(target=(target,), overrides={"target": target} if target else {}), path)
+        result = _run(model, inputs, settings, lambda loaded, name: shipping.shipping_job(loaded, name, spec))
+        result = shipping.delivered(result, path, force)
+    if result.failed:
+        raise AssertionError(failure_text(result))
+    for line in (*rewrite_lines(result.rewrites), *pass_summary([result])):
+        print(printable(line), file=sys.stderr)
     return result
 
 

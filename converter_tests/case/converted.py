@@ -104,13 +104,17 @@ def convert_once(folder: Path, shared: Path | None, convert: Callable[[], Artifa
 _WORTH_COLLECTING = 10_000_000  # weights. A full collection is a large part of a small case's time
 
 
+def unchanged(model: Model) -> Model:
+    return model
+
+
 @dataclass(frozen=True)
 class Converted:
     job: Job
     tools: Toolchain
     has_float_file: bool = True
     # An equal form of the model, which the converter gets in its place. The file is still compared with the model.
-    prepare: Callable[[Model], Model] = lambda model: model
+    prepare: Callable[[Model], Model] = unchanged
 
     def outputs(self, names: Sequence[str], in_objects: Collection[str]) -> Sequence[int]:
         return range(len(names))

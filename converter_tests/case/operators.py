@@ -2,7 +2,7 @@
 
 import itertools
 import shutil
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compare.strict import compare_strictly
 from ..compare.tolerance import SAMPLE_FLOOR, Rule
 from ..core.case import Job
-from ..core.errors import Fault, cause_of_death, some
+from ..core.errors import some
 from ..core.files import clear
 from ..core.finding import FindingKind, Severity
-from ..core.result import Result, Stage, Status, Support, not_compared, with_failure
+from ..core.result import Result, Stage, Status, Support, not_compared
 from ..core.sample import Sample, SampleKind
 from ..core.status import with_findings
 from ..model.flat import Flat
@@ -29,6 +28,7 @@ from ..verdict.evidence import Evidence
 from . import process
 from .converted import Converted
 from .origin import toolchain_for
+from .packs import plainly_right
 from .pipeline import run_case
 from .sandbox import Death, Sandbox
 from .stages import Stages
@@ -49,24 +49,6 @@ class Pack(nn.Module):
         return {name: call(*[next(given) for _ in range(count)]) for (name, call), count in pairs}
 
 
-def _plainly_right(evidence: Evidence) -> list[int]:
-    """Return the samples that need no leeway. The others of a pack get the whole verdict by themselves."""
-    subject = evidence.subject
-    if len(evidence.file.ran[0]) != len(subject.names):
-        return []
-    places: dict[int, list[int]] = defaultdict(list)
-    for place, name in enumerate(subject.names):
-        places[int(name.partition(".")[0].removeprefix("sample_"))].append(place)
-    right = []
-    for number, own in places.items():
-        names = [subject.names[place] for place in own]
-        samples = [replace(one, expected=[one.expected[place] for place in own]) for one in subject.samples]
-        actual = [[outputs[place] for place in own] for outputs in evidence.file.ran]
-        if compare_strictly(names, samples, actual, subject.rule).failing is None:
-            right.append(number)
-    return right
-
-
 def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
     """Return the result and the samples that are plainly right. The result of a pack speaks only of those."""
     calls = {number: sampling.call_of(job.case.model.attribute, number) for number in numbers}
@@ -78,7 +60,7 @@ def convert(job: Job, numbers: Sequence[int]) -> tuple[Result, list[int]]:
         return Flat(Pack(calls).eval(), (own_values, {}))
 
     def compare(evidence: Evidence) -> None:
-        right.extend(_plainly_right(evidence))
+        right.extend(plainly_right(evidence))
         if len(calls) == 1:
             run_checks(evidence)
 
@@ -114,7 +96,7 @@ def test_operator(job: Job) -> tuple[Result, tuple[str, ...]]:
     operator_names()  # imported here, so that every child starts with it
     chosen = _sandbox.call(_choose, (job,), _SECONDS)
     if isinstance(chosen, Death):
-        return _death(job, chosen), ()
+        return chosen.as_result(job), ()
     calls, kinds, left_out = chosen
     hunt = _Hunt(job)
     for start in range(0, len(calls), _PACK):
@@ -182,17 +164,10 @@ class _Hunt:
         print(f"converting samples {some(numbers, _PACK)}", flush=True)
         process.report((Stage.CONVERT, not_compared(*job.case.key)))
         answer = _sandbox.call(convert, (job, numbers), _SECONDS)
-        return (_death(job, answer), []) if isinstance(answer, Death) else answer
+        return (answer.as_result(job), []) if isinstance(answer, Death) else answer
 
 
 def _parts(numbers: Sequence[int], split: int) -> Iterator[Sequence[int]]:
     """Halves at first. Where a small part of a failed pack fails again, halving costs more than it saves."""
     size = 1 if split and len(numbers) <= 8 else -(-len(numbers) // 2)
     return (numbers[start : start + size] for start in range(0, len(numbers), size))
-
-
-def _death(job: Job, death: Death) -> Result:
-    stage, result = death.progress or (Stage.BUILD, not_compared(*job.case.key))
-    if death.exit_code is None:
-        return with_failure(result, stage, Status.TIMEOUT, f"no result within {_SECONDS} s")
-    return with_failure(result, stage, Status.CRASH, cause_of_death(death.exit_code), Fault(str(death.exit_code)))

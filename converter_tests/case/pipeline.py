@@ -21,12 +21,13 @@ from ..core.status import with_findings
 from ..model.fingerprint import fingerprint
 from ..model.subject import Subject
 from ..sources import user_code
+from ..targets.interface import Model
 from ..targets.wiring import Runner, connect
 from ..verdict import run_checks
 from ..verdict.blindness import COPY_COMPARED
 from ..verdict.evidence import Evidence, Figures, open_and_run, run_file
 from . import building, process
-from .converted import Converted
+from .converted import Converted, unchanged
 from .external import ExternalFile
 from .origin import Origin, toolchain_for
 from .saved_data import DATA_SAVED, save_data, save_for_app
@@ -47,11 +48,11 @@ def measured(run: Callable[[], Result]) -> Answer:
     resources.forget_peak()
     result = run()
     if not result.cached:
-        result = replace(result, peak_memory=resources.peak_memory())
+        result = replace(result, peak_memory=max(resources.peak_memory() or 0, result.peak_memory or 0) or None)
     return result, user_code.loaded_files()
 
 
-def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
+def build_case(job: Job, stages: Stages, prepare: Callable[[Model], Model] = unchanged) -> tuple[Origin, Subject]:
     case = job.case
     origin: Origin
     if case.existing:
@@ -61,7 +62,7 @@ def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
             origin = replace(external, tools=replace(external.tools, precision=Precision.FP32))
             subject = building.build(case, origin)
     else:
-        origin = Converted(job, toolchain_for(case))
+        origin = Converted(job, toolchain_for(case), prepare=prepare)
         subject = building.build(case, origin)
         # The parent can tell whether a zoo model has changed, and a user's own target never resumes.
         if not (case.self_contained or case.target.file):
@@ -72,7 +73,7 @@ def build_case(job: Job, stages: Stages) -> tuple[Origin, Subject]:
 
 def run_case(job: Job, build: Build = build_case, compare: Compare = run_checks, known: Result | None = None) -> Result:
     """Take a case through its stages, until they end or one fails. `known` is what even a crash should report."""
-    stages = Stages(known or not_compared(*job.case.key))
+    stages = Stages(not_compared(*job.case.key) if known is None else known)
     with stages.until_one_fails():
         with stages(Stage.BUILD):
             origin, subject = build(job, stages)
@@ -106,7 +107,7 @@ def _test_file(
         with stages(Stage.RUN):
             evidence = _gather_evidence(job, origin, subject, artifact, runner)
             if job.case.procedure.converts and not (tools.is_reduced or stages.has_failed):
-                evidence.test_copy = functools.partial(_test_copy, job)
+                evidence.test_copy = functools.partial(_test_copy, job, origin)
             evidence.on_progress = process.count
 
         with stages(Stage.COMPARE):
@@ -154,14 +155,15 @@ def _describe(job: Job, subject: Subject, stages: Stages) -> None:
         write_text(job.folder / "model.py", subject.source)
 
 
-def _test_copy(job: Job) -> Result:
+def _test_copy(job: Job, origin: Origin) -> Result:
     """Test the case again with weights that show every layer. Its files stay only if it fails."""
     case = replace(
         job.case, recipe=replace(job.case.recipe, weights=Weights.CONDITIONED, labels="", task=(), decode=None)
     )
     copy = Job(case, job.folder / "conditioned-copy", low_memory=job.low_memory)
     copy.folder.mkdir()
-    result = run_case(copy, known=with_findings(not_compared(*case.key), [COPY_COMPARED()]))
+    build = functools.partial(build_case, prepare=origin.prepare if isinstance(origin, Converted) else unchanged)
+    result = run_case(copy, build, known=with_findings(not_compared(*case.key), [COPY_COMPARED()]))
     if result.stage is Stage.BUILD or result.status in (Status.PASS, Status.BLIND):
         shutil.rmtree(copy.folder)
     return result

@@ -49,12 +49,21 @@ def count(done: int, total: int, always: bool = False) -> None:
         _send("count", None if done == total else (done, total))
 
 
-def report_to(connection: Connection) -> None:
+def report_to(connection: Connection, threads: int) -> None:
     """In a worker's own child, whose reports are for that worker."""
     global _parent, _pid, _threads
     _parent = connection
     _pid = os.getpid()
-    _threads = 1
+    _threads = threads
+
+
+def relay(kind: str, content: Any, child: Connection, is_wanted: bool) -> None:
+    """Pass on what a worker's own child has sent. A request for memory always goes through."""
+    if kind == "reserve":
+        reserve(content)
+        child.send(None)
+    elif _parent and is_wanted:
+        _send(kind, content)
 
 
 def log() -> Path | None:

@@ -1,6 +1,6 @@
 """Operators and random graphs: many tiny cases, in which a refusal is an answer and not a failure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..core.case import Case, Job
@@ -57,17 +57,10 @@ def unsupported(result: Result, trials: Sequence[Trial]) -> Result:
 # A generated model that is converted by itself: a random graph, or one sample of an operator.
 
 
-def test_graph(job: Job) -> Answer:
-    return _as_one_trial(job, "the whole graph")
-
-
-def test_sample(job: Job) -> Answer:
-    return _as_one_trial(job, load_model(job.case).source)
-
-
-def _as_one_trial(job: Job, call: str) -> Answer:
+def as_one_trial(job: Job, run: Callable[..., Result] = run_case) -> Answer:
+    call = "the whole graph" if job.case.model.source.numbered else load_model(job.case).source
     known = replace(not_compared(*job.case.key), trials=(Trial(0, call, Support.BROKEN),))
-    result, code_files = measured(lambda: run_case(job, known=known))
+    result, code_files = measured(lambda: run(job, known=known))
     if result.wrong_call or result.stage is Stage.BUILD:
         return replace(result, trials=()), code_files
     if result.status is Status.BLIND:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ..core.errors import UsageError, describe
 from . import (
+    converting,  # noqa: F401 (importing them registers their commands)
     inspecting,  # noqa: F401 (importing them registers their commands)
     running,  # noqa: F401 (importing them registers their commands)
 )

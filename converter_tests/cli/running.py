@@ -34,12 +34,12 @@ Signature = Annotated[str, typer.Option(metavar="NAME", help="For a file with se
 RuntimeOptions = Annotated[str, typer.Option(metavar="A=B,...", help="For the file's runtime, such as kernels=gpu.")]
 
 
-def _status(results: Sequence[Result]) -> int:
+def exit_status(results: Sequence[Result]) -> int:
     return 2 if any(result.wrong_call for result in results) else int(any(result.failed for result in results))
 
 
 @contextlib.contextmanager
-def _session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
+def open_session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
     from ..reports.progress import say
     from ..run.session import Session
 
@@ -52,7 +52,7 @@ def _session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
         raise typer.Exit(130) from None
 
 
-def _warn(settings: Settings, jobs: Sequence[Job]) -> None:
+def warn_of_idle_settings(settings: Settings, jobs: Sequence[Job]) -> None:
     from ..reports.progress import say
     from ..run.settings import idle_settings
 
@@ -66,7 +66,7 @@ def _execute(session: "Session", jobs: Sequence[Job]) -> Sequence[Result]:
     from ..reports.terminal import progress
 
     settings = session.settings
-    _warn(settings, jobs)
+    warn_of_idle_settings(settings, jobs)
     jobs = session.share(jobs)
     with progress(len(jobs), settings.ci) as display:
         say(header([job.case for job in jobs], settings.out, settings.ci))
@@ -89,7 +89,7 @@ def run(settings: Settings, models: Models = None) -> int:
     from ..run.selection import is_one_skipped_model, resolve_targets, select
 
     catalogue = Catalogue(settings)
-    with _session(settings) as session:
+    with open_session(settings) as session:
         specs = resolve_targets(settings.target, must_be_installed=not settings.ray)
         entries = load_blacklist(settings.blacklist)
         texts = models or settings.models
@@ -98,7 +98,7 @@ def run(settings: Settings, models: Models = None) -> int:
         if (models or is_one_skipped_model(jobs)) and not settings.audit_blacklist:
             jobs = select(settings, catalogue, texts, specs, entries, spare_named=True)
         if not settings.audit_blacklist:
-            return _status(_execute(session, jobs))
+            return exit_status(_execute(session, jobs))
         hidden = hidden_jobs(entries, jobs)
         results = _execute(session, hidden) if hidden else ()
         if not hidden:
@@ -106,10 +106,10 @@ def run(settings: Settings, models: Models = None) -> int:
     findings = [*unmatched(entries, catalogue, [job.case.model for job in jobs]), *audit(entries, hidden, results)]
     counts = f"{len(results)} case{'s' * (len(results) != 1)} run, {len(findings)} finding{'s' * (len(findings) != 1)}"
     print("\n".join([f"\nblacklist audit: {counts}", *findings]))
-    return 2 if _status(results) == 2 else int(bool(findings))
+    return 2 if exit_status(results) == 2 else int(bool(findings))
 
 
-def _one_model(settings: Settings, text: str) -> ModelRef:
+def one_model(settings: Settings, text: str) -> ModelRef:
     from ..run.catalogue import Catalogue
     from ..run.selection import select_models
 
@@ -134,9 +134,9 @@ def verify(
     from ..run.selection import describe_file, verifying_job
 
     settings = replace(settings, shard=None, ray="")
-    with _session(settings) as session:
+    with open_session(settings) as session:
         existing, spec = describe_file(file, layout, input_order, output_order, signature, runtime_options)
-        return _status(_execute(session, [verifying_job(settings, _one_model(settings, model), existing, spec)]))
+        return exit_status(_execute(session, [verifying_job(settings, one_model(settings, model), existing, spec)]))
 
 
 @command("explain")
@@ -171,16 +171,16 @@ def _explain_file(settings: Settings, model: str, file: str, told: Sequence[str]
     from ..run.selection import describe_file, verifying_job
     from ..targets import flow_of
 
-    with _session(replace(settings, shard=None)) as session:
+    with open_session(replace(settings, shard=None)) as session:
         existing, spec = describe_file(file, *told)
         if not flow_of(spec).runtime.shows_layers:
             raise UsageError(f"the runtime of {file} does not show its layers; `explain` takes .tflite and .onnx files")
-        job = verifying_job(settings, _one_model(settings, model), replace(existing, by_layer=True), spec)
-        _warn(settings, [job])
+        job = verifying_job(settings, one_model(settings, model), replace(existing, by_layer=True), spec)
+        warn_of_idle_settings(settings, [job])
         say(f"verifying {file}, and comparing its layers with those of {job.case.model.name}")
         results = list(session.run([job], ProgressLines(1).running))
     print(f"\n{failure_text(results[0])}\n\nreport: {shown(settings.out / 'report.html')}")
-    return _status(results)
+    return exit_status(results)
 
 
 def _explain_models(settings: Settings, models: list[str]) -> int:
@@ -192,19 +192,19 @@ def _explain_models(settings: Settings, models: list[str]) -> int:
 
     specs = resolve_targets(settings.target)
     results = []
-    with _session(settings, adding=True) as session:
+    with open_session(settings, adding=True) as session:
         catalogue = Catalogue(settings)
         first, *others = select_models(settings, catalogue, models)
         jobs = [make_job(settings, first, spec) for spec in specs]
         if others or jobs[0].case.procedure.has_samples:
             results = _explain_selection(session, catalogue, models)
         else:
-            _warn(settings, jobs)
+            warn_of_idle_settings(settings, jobs)
             for result in explain_all(jobs, settings, session.ledger, say):
                 results.append(result)
                 print(f"\n{failure_text(result)}")
     print(f"\nreport: {shown(settings.out / 'report.html')}")
-    return _status(results)
+    return exit_status(results)
 
 
 def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[str]) -> list[Result]:
@@ -219,7 +219,7 @@ def _explain_selection(session: "Session", catalogue: "Catalogue", models: list[
     jobs = select(
         settings, catalogue, models, resolve_targets(settings.target), load_blacklist(settings.blacklist), True
     )
-    _warn(settings, jobs)
+    warn_of_idle_settings(settings, jobs)
     lines = ProgressLines(len(jobs), only_work=True)
     results = []
     for result in session.run(jobs, lines.running):
@@ -244,9 +244,9 @@ def onnx_data(
     from ..sources.onnx_data.finding import find_models
 
     settings = replace(settings, save_data=False)
-    with _session(settings) as session:
+    with open_session(settings) as session:
         specs = onnx_data_targets(settings.target)
         entries = load_blacklist(settings.blacklist)
         models = find_models([existing_path(folder) for folder in folders])
         jobs = [make_job(settings, model, spec, find(entries, model, spec)) for model in models for spec in specs]
-        return _status(_execute(session, jobs))
+        return exit_status(_execute(session, jobs))

@@ -1,7 +1,7 @@
 """What to test, and how one run handles it: plain frozen data that crosses processes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,17 @@ class Procedure:
     # memory, and it keeps no folder unless it fails.
     is_hunt: bool = False
     has_samples: bool = False  # it stands for several samples of an operator, rather than for one model
+    forks: bool = False  # its worker converts only in children of its own, and so must never have converted
 
 
 RUN = Procedure("case.pipeline:answer_job")
 VERIFY = Procedure("case.pipeline:answer_job", converts=False, keeps_weights=True)
 EXPLAIN_FILE = Procedure("explain.external:explain_file", converts=False, keeps_weights=True)
 STORED_DATA = Procedure("case.stored:test_stored_data")
-RANDOM_GRAPH = Procedure("case.trials:test_graph", is_hunt=True)
-OPERATOR_SAMPLE = Procedure("case.trials:test_sample", keeps_weights=True, is_hunt=True)
-OPERATOR = Procedure("case.operators:test_operator", keeps_weights=True, is_hunt=True, has_samples=True)
+RANDOM_GRAPH = Procedure("case.trials:as_one_trial", is_hunt=True)
+OPERATOR_SAMPLE = Procedure("case.trials:as_one_trial", keeps_weights=True, is_hunt=True)
+OPERATOR = Procedure("case.operators:test_operator", keeps_weights=True, is_hunt=True, has_samples=True, forks=True)
+CONVERT = Procedure("repair.converting:answer_job", keeps_weights=True, forks=True)
 
 
 # What to test: plain frozen data that crosses processes.
@@ -95,6 +97,10 @@ class TargetSpec:
     typed: str = ""  # as the user wrote it
     file: str = ""  # of a user's own converter
 
+    @property
+    def rewrites(self) -> bool:
+        return not self.file and ("rewrite", True) in self.options
+
 
 @dataclass(frozen=True)
 class Existing:
@@ -120,9 +126,17 @@ class Case:
     criteria: Criteria = field(default_factory=Criteria)
     existing: Existing | None = None
     only_probe: str = ""  # a probe's id; `explain` replays the one that failed
+    is_shipped: bool = False  # `convert` makes its file for the user, with whatever repairs that takes
 
     @property
     def procedure(self) -> Procedure:
+        if self.is_shipped:
+            return CONVERT
+        usual = self._usual_procedure
+        return replace(usual, entry=CONVERT.entry, forks=True) if self.target.rewrites else usual
+
+    @property
+    def _usual_procedure(self) -> Procedure:
         source = self.model.source
         if self.existing:
             return EXPLAIN_FILE if self.existing.by_layer else VERIFY
@@ -177,6 +191,8 @@ class Job:
     earlier_pass: Result | None = None  # it still holds if the worker arrives at the same fingerprint
     shared_export: Path | None = None  # where this model's other targets leave and find their common export
     measured_memory: int = 0  # its worker's peak when it last ran to the end
+    memory_folder: Path | None = None  # where cases remember what each converter fails on
+    budget: float = 0  # seconds that the search for a quantized file may take
 
     @property
     def keeps_files(self) -> bool:

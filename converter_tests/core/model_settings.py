@@ -9,7 +9,7 @@ from .options import LINES, SWITCH, WORDS_OR_COMMAS, Form, Requires, setting
 from .syntax import InputShape, parse_shape
 from .task import DEFAULT_MAX_LOSS, TaskKind
 
-_CONVERTING = ("run", "explain")
+_CONVERTING = ("run", "explain", "convert")
 _WITH_A_MODEL = (*_CONVERTING, "verify")
 _COMPARING = (*_WITH_A_MODEL, "onnx-data")
 _PREPROCESSING = (Requires.IMAGES, Requires.NO_PROCESSOR)

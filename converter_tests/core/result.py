@@ -87,6 +87,14 @@ class Rewrite:
     method: str
 
 
+@dataclass(frozen=True)
+class Latency:
+    """Of one call, on one thread of this machine's processor."""
+
+    file_ms: float
+    pytorch_ms: float
+
+
 class Status(StrEnum):
     PASS = "pass"
     MISMATCH = "mismatch"
@@ -300,6 +308,7 @@ class Result:
     tasks: tuple[TaskResult, ...] = ()
     layers: tuple[LayerAgreement, ...] = ()  # from `explain MODEL FILE`, in the order in which they run
     rewrites: tuple[Rewrite, ...] = ()
+    latency: Latency | None = None  # from `convert`, and of a rewritten file
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

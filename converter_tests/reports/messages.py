@@ -9,7 +9,7 @@ from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
 from ..core.errors import cause_of, some, some_inputs
 from ..core.files import shown
 from ..core.model_settings import Weights
-from ..core.result import INFINITE, Culprit, Quantization, Result, Status, Support
+from ..core.result import INFINITE, Culprit, Quantization, Result, Rewrite, Status, Support
 from ..core.store import SELECTION
 from ..core.task import Chosen, TaskKind, TaskResult, counted
 from ..core.text import printable
@@ -213,6 +213,18 @@ def _gpu_lines(gpu: GpuUse) -> list[str]:
     ]
 
 
+def rewrite_lines(rewrites: Iterable[Rewrite]) -> list[str]:
+    """Two lines for each line of the model, however many modules run it."""
+    modules: dict[tuple[str, str, str], list[str]] = {}
+    for rewrite in rewrites:
+        modules.setdefault((rewrite.operator, rewrite.method, rewrite.source), []).append(rewrite.module or "forward")
+    lines = []
+    for (operator, method, source), names in modules.items():
+        lines.append(f"rewritten: {operator} in {some(names, 3)}, as {method}" if operator else f"rewritten: {method}")
+        lines += [f"  {source}"] if source else []
+    return lines
+
+
 def task_words(task: TaskResult) -> str:
     how = {Chosen.GIVEN: "as --task says", Chosen.LABELS: "by its labels", Chosen.INFERRED: "inferred"}
     return f"task {task.task}, {how[task.chosen]}" if task.chosen in how else "task unknown, so plain values"
@@ -261,6 +273,9 @@ def facts(result: Result, brief: bool = False) -> list[str]:
     if result.quantization:
         lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
     lines += noisiest_line(result)
+    lines += rewrite_lines(result.rewrites)
+    if result.latency:
+        lines.append(f"latency on one thread: {result.latency.file_ms:g} ms; PyTorch: {result.latency.pytorch_ms:g} ms")
     if result.gpu:
         lines += _gpu_lines(result.gpu)
     if result.status is Status.PASS and result.visibility:
@@ -332,6 +347,12 @@ def details(result: Result, for_terminal: bool = False) -> list[str]:
 
 def indented(head: str, lines: Sequence[str]) -> str:
     return "\n  ".join([printable(head), *"\n".join(lines).splitlines()])
+
+
+def result_text(result: Result) -> str:
+    figure = f" ({named_figure(result)})" if named_figure(result) else ""
+    head = f"{result.model} on {result.target}: {outcome(result)}{' (resumed)' * result.cached}{figure}"
+    return indented(head, details(result, for_terminal=True))
 
 
 def failure_text(result: Result) -> str:

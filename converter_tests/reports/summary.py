@@ -5,7 +5,7 @@ import sys
 from ..core.result import Status
 from ..core.store import Report
 from . import messages
-from .messages import details, indented, named_figure, outcome, pass_summary, tally
+from .messages import details, pass_summary, result_text, tally
 
 _FULL_TABLE = 40  # past this many results, the table holds the failures alone
 _FULL_DETAILS = 50
@@ -21,15 +21,8 @@ def print_summary(report: Report, plain: bool = False) -> None:
 
         print_table(listed)
     for result in listed:
-        lines = details(result, for_terminal=True)
-        if lines or len(results) == 1:
-            error = f" ({named_figure(result)})" if named_figure(result) else ""
-            print(
-                "\n"
-                + indented(
-                    f"{result.model} on {result.target}: {outcome(result)}{' (resumed)' * result.cached}{error}", lines
-                )
-            )
+        if len(results) == 1 or details(result, for_terminal=True):
+            print(f"\n{result_text(result)}")
     if len(failures) > _FULL_DETAILS:
         print(f"\n{len(failures) - _FULL_DETAILS} more failures are in the reports")
     lines = pass_summary(results)

@@ -105,7 +105,7 @@ def _numbered(folder: Path) -> Iterable[Path]:
 def with_lasting_file(job: Job, result: Result, out: Path) -> Result:
     """Put what --keep or --save-data asks for where no later run touches it, and point the result there."""
     has_data = any(finding.code == "data-saved" for finding in result.findings)  # so the file and its data are whole
-    is_wanted = has_data or (job.keeps_files and result.status is Status.PASS)
+    is_wanted = has_data or (job.keeps_files and result.status is Status.PASS and not job.case.is_shipped)
     artifact = Path(result.artifact or "")
     # A live module's folder is never used twice.
     if not (is_wanted and artifact.is_relative_to(job.folder)) or job.case.model.source == LIVE:

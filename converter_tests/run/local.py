@@ -79,6 +79,7 @@ class Finished:
 
 def preload_for(jobs: Sequence[Job]) -> list[str]:
     modules = ["converter_tests.case.pipeline"]
+    modules += [f"converter_tests.{job.case.procedure.entry.partition(':')[0]}" for job in jobs]
     modules += [package for job in jobs for package in job.case.model.source.packages]
     for spec in dict.fromkeys(job.case.target for job in jobs):
         modules += targets.flow_of(spec).preload
@@ -115,8 +116,8 @@ def task_for(job: Job, timeout: float, function: str = "", argument: Any = None)
     code = "" if model.source.kind in (SourceKind.CATALOGUE, SourceKind.DATA) else model.location
     if job.case.recipe.decode:
         code += str(job.case.recipe.decode[0])
-    if job.case.procedure.has_samples:  # its worker must be one that has never converted
-        code = model.source.name
+    if job.case.procedure.forks:
+        code += "forks"
     return WorkerTask(
         function or f"converter_tests.{job.case.procedure.entry}",
         argument or job,
@@ -185,8 +186,8 @@ def run_locally(
 
     def reuse(outcome: Outcome) -> bool:
         case = outcome.task.argument.case
-        if case.procedure.has_samples:  # it only waits for a child of its own
-            return not case.target.file
+        if case.procedure.forks:  # it only waits for children of its own
+            return case.model.in_catalogue and not case.target.file
         # An exception while tracing can leave torch in a mode of its own, and a bad file can corrupt the heap.
         # Users' code can change anything in a process.
         fresh = settings.ci and not case.procedure.is_hunt

@@ -91,6 +91,10 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         case = replace(case, recipe=replace(case.recipe, native_size=True))
     if case.procedure.has_samples and (targets.is_reduced(target) or settings.save_data):
         raise UsageError(f"{model.name} is several samples, which are compared in float32 and whose data is not saved")
+    if case.procedure.has_samples and target.rewrites:
+        raise UsageError(
+            f"{model.name} is several samples; for rewrite=true, name one of them, as in '{model.name}(0)'"
+        )
     source, _, rest = model.name.partition("/")
     parts = [source, rest] if model.in_catalogue else [model.source.name, model.name]
     return Job(
@@ -102,6 +106,8 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         skip=f"blacklisted: {entry.reason}" if entry else "",
         # Nothing shows that a cluster is unchanged, or a user's converter, which may read or start anything.
         resumable=not (settings.force or settings.ci or settings.ray or target.file),
+        memory_folder=settings.out / ".operators",
+        budget=settings.budget,
     )
 
 

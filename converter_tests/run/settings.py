@@ -29,7 +29,8 @@ SECTION = "converter_tests"
 _CONFIG = Path("setup.cfg")
 _SELECTING = ("run", "onnx-data")
 _RUNNING = (*_SELECTING, "explain")
-_WITH_WORKERS = (*_RUNNING, "verify", "list")
+_CONVERTING = (*_RUNNING, "convert")
+_WITH_WORKERS = (*_CONVERTING, "verify", "list")
 _Group = TypeVar("_Group", Recipe, Criteria)
 
 
@@ -48,7 +49,7 @@ class Settings:
         ("tflite",),
         options.text("T"),
         "NAME[:option=value,...] or file.py:Class. Repeatable. Default: tflite.",
-        (*_RUNNING, "list"),
+        (*_CONVERTING, "list"),
         separators=WORDS_OR_COMMAS,
         has_options=True,
     )
@@ -67,10 +68,15 @@ class Settings:
         "The output folder. Default: out.",
         (*_WITH_WORKERS, "draft-blacklist"),
     )
-    force: bool = setting(False, SWITCH, "Run cases that have already passed.", _SELECTING)
+    force: bool = setting(
+        False, SWITCH, "Run cases that have already passed. For convert, replace FILE.", (*_SELECTING, "convert")
+    )
     keep: bool = setting(False, SWITCH, "Keep the converted files of passing cases.", _SELECTING)
     save_data: bool = setting(
-        False, SWITCH, "Keep the TFLite or ONNX file with its inputs and expected outputs.", ("run", "verify")
+        False,
+        SWITCH,
+        "Keep the TFLite or ONNX file with its inputs and expected outputs.",
+        ("run", "verify", "convert"),
     )
     shard: tuple[int, int] | None = setting(
         None, options.SHARD, "Run the I-th of N balanced parts of the selection.", (*_SELECTING, "list")
@@ -90,7 +96,7 @@ class Settings:
         separators=LINES,
     )
     budget: float = setting(
-        900, options.number("SECONDS", least=0), "Time limit of the search. Default: 900.", ("explain",)
+        900, options.number("SECONDS", least=0), "Time limit of the search. Default: 900.", ("explain", "convert")
     )
     repeats: int = setting(
         3, options.count(least=1), "Conversions before a part counts as sound. Default: 3.", ("explain",)

@@ -86,15 +86,23 @@ def make_spec(name: str, options: dict[str, Any], typed: str, file: str = "") ->
     return TargetSpec(name, ordered, label, typed, file)
 
 
-def resolve(text: str, must_be_installed: bool = True) -> TargetSpec:
-    """T as typed, with `tflite` replaced by its converter and options at their defaults dropped."""
+def writer_of(suffix: str) -> str:
+    """Return the first target that writes such files."""
+    return next(flow.name for flow in FLOWS if flow.runtime.suffix == suffix)
+
+
+def resolve(text: str, must_be_installed: bool = True, rewrites: bool = False) -> TargetSpec:
+    """T as typed, with `tflite` replaced by its converter and options at their defaults dropped.
+
+    With `rewrites`, the option `rewrite` is on unless the text turns it off.
+    """
     name, file, options = _split(text)
     if file:
         if not os.path.isfile(file):
             raise UsageError(f"{shown(file)} does not exist")
         return make_spec(name, options, text, file)
     flow = BUILTIN[default_converter() if name == DEFAULT else name]
-    options = flow.normalise(options)
+    options = flow.normalise({"rewrite": True, **options} if rewrites and "rewrite" in flow.options else options)
     problem = flow.missing(options) if must_be_installed else ""
     if problem:
         raise UsageError(f"target {flow.name} is unavailable: {problem}")
@@ -133,7 +141,8 @@ class Filter:
     options: tuple[tuple[str, Any], ...]
 
     def matches(self, spec: TargetSpec) -> bool:
-        if spec.name not in self.names:
+        # What the converter fails on as it is says nothing about the model once it is rewritten.
+        if spec.name not in self.names or (spec.rewrites and "rewrite" not in dict(self.options)):
             return False
         values = flow_of(spec).with_defaults(dict(spec.options))
         return all(key in values and values[key] == value for key, value in self.options)

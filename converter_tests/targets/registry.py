@@ -11,6 +11,7 @@ _LAYOUT = {
     "layout": TargetOption(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)
 }
 _DYNAMIC = {"dynamic": TargetOption((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
+_REWRITE = {"rewrite": choice("give the converter an equal form of whatever it fails on", False, True)}
 _PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
 _TUNING = {
     "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),
@@ -24,6 +25,7 @@ _LITERT_TORCH = Converter(
     {
         **_LAYOUT,
         **_DYNAMIC,
+        **_REWRITE,
         "lightweight_conversion": choice("needs less memory, but writes a different graph", False, True),
     },
     preload=("litert_torch", "networkx", "scipy.cluster.hierarchy", "torch.export._trace"),
@@ -41,7 +43,12 @@ _AI_EDGE_QUANTIZER = Converter(
 )
 # It is mostly a checkout that somebody is editing, so every worker imports it afresh.
 _TINYNN = Converter(
-    "tinynn", ("tinynn",), _LAYOUT, preload=(), why_missing=rules.why_no_tinynn, takes_other_options=True
+    "tinynn",
+    ("tinynn",),
+    {**_LAYOUT, **_REWRITE},
+    preload=(),
+    why_missing=rules.why_no_tinynn,
+    takes_other_options=True,
 )
 TORCH_ONNX = Converter(
     "torch_onnx",
@@ -136,7 +143,7 @@ FLOWS = (
     Flow(
         "onnx",
         "torch.onnx.export, run in ONNX Runtime",
-        (replace(TORCH_ONNX, options={**TORCH_ONNX.options, **_DYNAMIC}),),
+        (replace(TORCH_ONNX, options={**TORCH_ONNX.options, **_DYNAMIC, **_REWRITE}),),
         _ONNX_RUNTIME,
         Converter("onnx_quantizer", options={**_PRECISION, **_TUNING}),
         rules.validate_onnx,

@@ -18,6 +18,7 @@ from ..core.finding import Finding, FindingKind, Severity
 from ..core.result import (
     Culprit,
     FailingInput,
+    Latency,
     LayerAgreement,
     OutputResult,
     Quantization,
@@ -111,6 +112,7 @@ class Figures:
     conditioned_copy: Status | None = None
     layers: tuple[LayerAgreement, ...] = ()
     culprit: Culprit | None = None
+    latency: Latency | None = None
 
     @property
     def measured(self) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""torch.export, and where in the model each node of its graph comes from."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import fx, nn
+
+from ..core.recording import is_model_code, source_line
+from ..targets.fast_path import without_fast_path
+from .flat import Tensors
+from .subject import Axes
+
+
+def export(flat: nn.Module, example: Tensors, dynamic_axes: Axes | None = None) -> torch.export.ExportedProgram:
+    """Nothing is decomposed, so the graph's operators are those that a converter would meet."""
+    varying = [
+        dict.fromkeys((dynamic_axes or {}).get(place, ()), torch.export.Dim.DYNAMIC) for place in range(len(example))
+    ]
+    with torch.no_grad(), without_fast_path():
+        copies = tuple(tensor.clone() for tensor in example)
+        return torch.export.export(flat, copies, dynamic_shapes=(tuple(varying),) if dynamic_axes else None)
+
+
+def module_of(nodes: Sequence[fx.Node]) -> str:
+    """Return the innermost submodule that holds all of the nodes."""
+    stacks = ([*node.meta.get("nn_module_stack", {}).values()] or [("",)] for node in nodes)
+    paths = [stack[-1][0].split("@")[0].split(".") for stack in stacks]
+    common = [steps[0] for steps in itertools.takewhile(lambda s: len(set(s)) == 1, zip(*paths, strict=False))]
+    return ".".join(common[1:])  # past the wrapper's own attribute
+
+
+def source_of(nodes: Sequence[fx.Node]) -> str:
+    """Return the model's line that calls the last of the nodes."""
+    for node in reversed(nodes):
+        frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+        for filename, line in reversed(frames):
+            if is_model_code(filename) and "/torchvision/ops/" not in filename:
+                return source_line(filename, int(line))
+    return ""

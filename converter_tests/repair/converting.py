@@ -1,0 +1,70 @@
+"""The worker's entry for `convert` and for `rewrite=true`: convert, check, repair what fails, and check again.
+
+A converter may crash on the very model that is to be repaired. So the worker builds the model once, on one thread,
+and forks a child for each attempt.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ..case import process
+from ..case.converted import Converted, unchanged
+from ..case.pipeline import Answer, build_case, measured, run_case
+from ..case.sandbox import Death, Sandbox
+from ..case.stages import Stages
+from ..case.trials import as_one_trial
+from ..core import resources
+from ..core.case import Job
+from ..core.files import LOG, RECORD, clear
+from ..core.result import Result, Stage, not_compared
+from ..model.subject import Subject
+from ..verdict import run_checks
+from .latency import run_checks_and_time
+from .rewrite import Prepare, needs_rewriting, rewritten_file
+
+
+def answer_job(job: Job) -> Answer:
+    if job.case.procedure.is_hunt:
+        return as_one_trial(job, working_file)
+    return measured(lambda: working_file(job))
+
+
+def working_file(job: Job, known: Result | None = None) -> Result:
+    """Return the result of the first file that passes, or else of the best one."""
+    torch.set_num_threads(1)
+    stages = Stages(not_compared(*job.case.key) if known is None else known)
+    with stages.until_one_fails(), stages(Stage.BUILD):
+        origin, subject = build_case(job, stages)
+    if stages.has_failed:
+        return stages.result
+    assert isinstance(origin, Converted)
+    attempt = functools.partial(_attempt, origin, subject, stages.result)
+    result = attempt(unchanged)
+    if origin.tools.options.get("rewrite") and needs_rewriting(result) and not result.cached:
+        result, _ = rewritten_file(job, subject, result, attempt)
+    return result
+
+
+def _attempt(origin: Converted, subject: Subject, built: Result, prepare: Prepare) -> Result:
+    job = origin.job if prepare is unchanged else replace(origin.job, shared_export=None)
+    clear(job.folder, (RECORD, LOG, "model.py", "trials"))
+    is_timed = job.case.is_shipped or (prepare is not unchanged and not job.case.procedure.is_hunt)
+    origin = replace(origin, job=job, prepare=prepare)
+
+    def run() -> Result:
+        return run_case(
+            job, lambda job, stages: (origin, subject), run_checks_and_time if is_timed else run_checks, built
+        )
+
+    return in_child(job, run)
+
+
+def in_child(job: Job, run: Callable[[], Result]) -> Result:
+    """The child has the worker's share of the cores, and reports its progress as the worker's."""
+    sandbox = Sandbox(threads=process.threads(), is_relayed=True)
+    answer = sandbox.call(lambda: replace(run(), peak_memory=resources.peak_memory()), (), None)
+    sandbox.stop()
+    return answer.as_result(job) if isinstance(answer, Death) else answer

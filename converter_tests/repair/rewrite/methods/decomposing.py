@@ -1,0 +1,36 @@
+"""Forms that PyTorch itself has for an operator."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils import _pytree as pytree
+
+from ..calls import Call, Form
+
+_WORDS = "PyTorch's own decomposition"
+
+
+def decomposed(call: Call) -> Iterator[tuple[str, Form]]:
+    op: Any = call.step.op
+    for function in (decomposition_table.get(op), op.decompose if op._can_decompose() else None):
+        if function:
+            # Otherwise a recurrent layer becomes one operator of Intel's library.
+            yield _WORDS, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(function)
+
+
+def in_32_bits(call: Call) -> Iterator[tuple[str, Form]]:
+    """Runtimes lack many kernels for int64. The proof and the probes show whether the model's integers fit."""
+
+    def narrow(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.int32) if tensor.dtype is torch.int64 else tensor
+
+    def form(*args: Any, **kwargs: Any) -> list[Any]:
+        args, kwargs = pytree.tree_map_only(Tensor, narrow, (args, kwargs))
+        results = pytree.tree_leaves(call.step.op(*args, **kwargs))
+        return [value and result.to(value.dtype) for value, result in zip(call.step.results, results, strict=True)]
+
+    if any(getattr(leaf, "dtype", None) is torch.int64 for leaf in pytree.tree_leaves(call.args)):
+        yield "32-bit integers", form
