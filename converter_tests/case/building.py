@@ -21,6 +21,7 @@ from ..inputs.sequences import find_state, plan_steps, single_steps
 from ..inputs.training_statistics import compare_with_training
 from ..model import visibility
 from ..model.flat import Flat
+from ..model.randomness import random_lines
 from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
 from ..model.weights import has_default_layers
@@ -171,10 +172,12 @@ def _require_repeatable(flat: Flat, first: Sample, rule: Rule) -> None:
     strict = replace(rule, rtol=1e-5, atol=None)
     again = judge(flat.output_names, [replace(first, label="")], [flat.evaluate(first.inputs)], strict)
     if again.has_fault:
+        lines = [f"the two calls begin to differ at {line}" for line in random_lines(flat, first.inputs)]
+        advice = "Look for F.dropout without training=self.training, torch.rand, or a global variable"
         raise CaseError(
             "the model is random even in eval mode, or keeps state outside its modules: PyTorch gives two results for "
-            "one input, so no converter is to blame. Look for F.dropout without training=self.training, torch.rand, "
-            f"or a global variable.\n{again.findings[0].message}"
+            "one input, so no converter is to blame. Make the noise an input, or leave it out in eval mode.\n"
+            + "\n".join([*(lines or [advice]), again.findings[0].message])
         )
 
 

@@ -94,24 +94,32 @@ class _Blamed(Converted):
 
 
 def locate(request: PartRequest) -> Culprit:
-    """Return a part's module, operators and source line."""
+    """Return a part's module, operators and source line. `request.failure` is the part's, with its culprit so far."""
     part = request.part
+    failure = request.failure
+    assert failure is not None and failure.culprit is not None
     caller = _caller(request.job, part)
     try:
         graph = exported(request.job, replace(part, nodes=()))
     except Exception as error:
-        frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
-        fault = None if request.failure is None else request.failure.fault
-        refused = fault is not None and fault.kind == type(error).__name__
-        if isinstance(error, GuardOnDataDependentSymNode) and refused and frames:
-            note = f"that line makes a Python decision on a tensor's values, which no file can hold. {UNFREEZE}"
-            line = source_line(frames[-1].filename, frames[-1].lineno or 0)
-            return Culprit(part.module, source=line, blame="model", notes=(note,))
-        note = "torch.export cannot trace this part, so it has no operators to list"
-        return Culprit(part.module, source=caller, notes=(str(error) if isinstance(error, CaseError) else note,))
+        return _unexported(part, caller, error, failure)
     names = part.nodes or graph.operators()
     module = ".".join(filter(None, (part.module, graph.module_of(names) if part.nodes else "")))
     ops = [graph.describe(name) for name in names[:_OPERATORS_SHOWN]]
     if len(names) > _OPERATORS_SHOWN:
         ops.append(f"and {len(names) - _OPERATORS_SHOWN} more")
-    return Culprit(module, tuple(ops), source=graph.source_of(names) or caller)
+    # Among operators that the search has not narrowed down, the last is no likelier than any other.
+    has_line = len(graph.lines_of(names)) == 1 or (part.nodes and failure.culprit.complete)
+    return Culprit(module, tuple(ops), source=(graph.source_of(names) if has_line else "") or caller)
+
+
+def _unexported(part: Part, caller: str, error: Exception, failure: Result) -> Culprit:
+    """Where the converter failed with export's own error, the line at which export stops is the culprit's."""
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
+    is_the_failure = failure.fault is not None and failure.fault.kind == type(error).__name__
+    line = source_line(frames[-1].filename, frames[-1].lineno or 0) if frames and is_the_failure else ""
+    if line and isinstance(error, GuardOnDataDependentSymNode):
+        note = f"that line makes a Python decision on a tensor's values, which no file can hold. {UNFREEZE}"
+        return Culprit(part.module, source=line, blame="model", notes=(note,))
+    note = "torch.export cannot trace this part, so it has no operators to list"
+    return Culprit(part.module, source=line or caller, notes=(str(error) if isinstance(error, CaseError) else note,))

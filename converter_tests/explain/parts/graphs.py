@@ -14,6 +14,8 @@ from ...core.errors import CaseError
 from ...core.recording import is_model_code, source_line
 from ...model.flat import Flat, Tensors, tensors_in
 
+_ASSUMPTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
+
 
 class Exported:
     """The graph is not decomposed, so its operators are the ones that the converter would meet."""
@@ -22,6 +24,7 @@ class Exported:
         with torch.no_grad():
             program = torch.export.export(flat, tuple(tensor.clone() for tensor in example), strict=False)
         self._module = program.graph_module
+        _drop_assumptions(program.graph)
         self.nodes = {node.name: node for node in program.graph.nodes}
         stored = {**program.state_dict, **program.constants}
         specs = program.graph_signature.input_specs
@@ -122,6 +125,9 @@ class Exported:
         common = [steps[0] for steps in itertools.takewhile(lambda s: len(set(s)) == 1, zip(*paths, strict=False))]
         return ".".join(common[1:])  # past the wrapper's own attribute
 
+    def lines_of(self, names: Sequence[str]) -> set[str]:
+        return {self.source_of([name]) for name in names}
+
     def source_of(self, names: Sequence[str]) -> str:
         """The line of the last operator, where the wrong value appears."""
         for name in reversed(names):
@@ -141,6 +147,17 @@ class Exported:
             f"{label}={_show(value)}" if label not in ("", "self") else _show(value) for label, value in given
         )
         return f"{str(node.target).removesuffix('.default')}({arguments}) -> {_show(node)}"
+
+
+def _drop_assumptions(graph: fx.Graph) -> None:
+    """Export asserts what it assumed of each size that depends on the data, such as that NMS keeps two boxes.
+
+    The model itself runs on inputs that break those assumptions, and so must its parts.
+    """
+    for node in reversed(graph.nodes):
+        is_unused_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool) and not node.users
+        if node.target in _ASSUMPTIONS or is_unused_size:
+            graph.erase_node(node)
 
 
 def _matters(user: fx.Node) -> bool:

@@ -9,7 +9,7 @@ from ...case.converted import Converted
 from ...case.origin import toolchain_for
 from ...core.case import Job
 from ...core.errors import CaseError
-from ...core.sample import SampleKind
+from ...core.sample import Sample, SampleKind
 from ...model.flat import Flat, Tensors
 from ...model.state import Snapshot
 from ...model.subject import Axes, Subject, axis_name
@@ -47,8 +47,9 @@ def exported(job: Job, part: Part) -> Exported:
     return Exported(flat, calls[0])
 
 
-def _shapes(call: Tensors) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in call]
+def _shaped_as_first(samples: list[Sample]) -> list[Sample]:
+    shapes = [[tensor.shape for tensor in sample.inputs] for sample in samples]
+    return [sample for sample, shape in zip(samples, shapes, strict=True) if shape == shapes[0]]
 
 
 def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
@@ -61,10 +62,12 @@ def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
     ]
     if part.nodes or part.remedy or as_graph:
         graph = exported(job, module)
-        samples = [one for one in samples if _shapes(one.inputs) == _shapes(calls[0])]
+        samples = _shaped_as_first(samples)
         piece, calls = graph.cut(part.nodes or graph.operators(), [one.inputs for one in samples])
         samples = [replace(one, inputs=call) for one, call in zip(samples, calls, strict=True)]
         flat = Flat(piece, (calls[0], {}))
+    if not parent.dynamic_axes:  # after a filter, the sizes that reach a part depend on the data
+        samples = _shaped_as_first(samples)
     flat = copy.deepcopy(flat)
     calibration = [one for one in samples if one.kind is SampleKind.CALIBRATION]
     samples = samples[: len(samples) - len(calibration)]

@@ -2,8 +2,9 @@
 
 import re
 import shutil
+import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +77,14 @@ def part_class(code: str, parameters: Sequence[str], buffers: Sequence[str], cop
     uses = {r"\boperator\.": "import operator", r"\b(inf|nan)\b": "from math import inf, nan"}
     uses[r"\bdevice\("] = "from torch import device"
     imports = [line for pattern, line in uses.items() if re.search(pattern, code)]
+    imports += library_imports(re.findall(r"torch\.ops\.(\w+)", code))
     body = textwrap.indent("\n".join([*start, head, *lines]), "    ")
     return "\n".join([*imports, "class Part(torch.nn.Module):", body, ""])
+
+
+def library_imports(namespaces: Iterable[str]) -> list[str]:
+    """Return the imports that register the operators of these namespaces, as `import torchvision` does its own."""
+    return [f"import {name}" for name in sorted(set(namespaces)) if name in sys.modules]
 
 
 def to_file(value: str, tensor: TensorInfo) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -197,7 +198,9 @@ def _as_trace(subject: Subject, folder: Path) -> tuple[str, dict[str, Any]]:
     with subject.model.get().called():
         traced = torch.jit.trace(subject.model.get(), subject.to_convert().example, check_trace=False)
     torch.jit.save(traced, folder / "traced.pt")
-    return "", {"make": 'torch.jit.load("traced.pt").eval()', "weights": {}, "strided": []}
+    imports = script.library_imports(re.findall(r"(\w+)::", str(traced.inlined_graph)))
+    facts = {"make": 'torch.jit.load("traced.pt").eval()', "weights": {}, "strided": []}
+    return "".join(f"{line}\n" for line in imports), facts
 
 
 def _write_data(folder: Path, subject: Subject, chosen: list[int], weights: dict[str, Any]) -> None:

@@ -100,7 +100,7 @@ class Description:
         if not complete:
             self._note("the time budget ended the search, so a smaller part may fail too; see --budget")
         elif part == Part():
-            self._note("nothing smaller than the whole model fails in the same way")
+            self._note("nothing smaller than the whole model fails in the same way", _untried(searcher))
 
     def find(self, known: Container[object] | None) -> Culprit:
         """`known` is given for a failure among many. One with a known cause is only named."""
@@ -126,7 +126,7 @@ class Description:
         return 2 * self._repeats if self._searcher.intermittent else 1
 
     def _locate(self) -> None:
-        located = self._searcher.ask("locate", self._part, failure=self._failure).value
+        located = self._searcher.ask("locate", self._part, failure=replace(self._failure, culprit=self._culprit)).value
         if located:
             self._culprit = replace(
                 self._culprit, module=located.module, ops=located.ops, source=located.source, blame=located.blame
@@ -159,7 +159,7 @@ class Description:
             self._culprit = replace(self._culprit, reproducer=folder)
             self._note(note)
         searcher.settle(rests)
-        if self._culprit.complete:
+        if rests:
             remain, note = self._others(rests)
             self._culprit = replace(self._culprit, others_remain=remain)
             self._note(note)
@@ -215,6 +215,12 @@ class Description:
         attempts = len(self._searcher.history[self._part])
         source = blamed.source or self._culprit.source
         return replace(self._culprit, failures=len(failures), attempts=attempts, blame=blamed.blame, source=source)
+
+
+def _untried(searcher: Searcher) -> str:
+    """A note on the parts that could not be built, since the fault may lie in any of them."""
+    unbuilt = [results[0] for results in searcher.history.values() if results and results[0].stage is Stage.BUILD]
+    return f"{len(unbuilt)} of its parts could not be run alone: {unbuilt[0].message}" if unbuilt else ""
 
 
 def _of_reduced_precision(failure: Result) -> Culprit:
