@@ -1,6 +1,7 @@
 """Completes the names of modules that a file gives its operators, from the order in which the model calls them.
 
 litert-torch leaves out each container that is not itself called, so ``boxes.0`` and ``scores.0`` are both ``0``.
+It also joins each name to that of its class, and a part of that may stay with it.
 An operator that writes an output has only that output's name.
 """
 
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.recording import ModuleCall, record_modules, submodules, tensors_of
 from ..core.trace import Operator
+from .scopes import attribute_in
 
 _OUTPUT = re.compile(r"serving_default_output_(\d+)_output")
 _ONCE_A_CALL = re.compile("CONV|FULLY_CONNECTED")
@@ -22,15 +24,15 @@ _ONCE_A_CALL = re.compile("CONV|FULLY_CONNECTED")
 class _Calls:
     def __init__(self, flat: Any, example: Sequence[torch.Tensor]) -> None:
         self.turns: list[str] = []  # the module that runs, after each call and each return
-        self.turns_of: dict[str, list[int]] = defaultdict(list)  # by its full name and by its short one
-        self._running: list[str] = []
+        self.turns_of: dict[str, list[int]] = defaultdict(list)  # by its full name, and as litert-torch's file has it
+        self._running: list[ModuleCall] = []
         self._makers = WeakIdKeyDictionary()
         with record_modules(submodules(flat.model), self._enter, self._leave), torch.no_grad(), flat.called():
             outputs = flat(*(tensor.clone() for tensor in example))
         self.makers_of_outputs: list[str] = [self._makers.get(output, "") for output in outputs]
 
     def _enter(self, call: ModuleCall) -> None:
-        self._running.append(call.name)
+        self._running.append(call)
         self._note_turn()
 
     def _leave(self, call: ModuleCall, result: object) -> None:
@@ -43,9 +45,14 @@ class _Calls:
 
     def _note_turn(self) -> None:
         if self._running:
-            for name in {self._running[-1], ".".join(one.rpartition(".")[2] for one in self._running)}:
+            for name in {self._running[-1].name, ".".join(map(_name_in_file, self._running))}:
                 self.turns_of[name].append(len(self.turns))
-            self.turns.append(self._running[-1])
+            self.turns.append(self._running[-1].name)
+
+
+def _name_in_file(call: ModuleCall) -> str:
+    kind = type(call.module)
+    return attribute_in(f"{kind.__module__}.{kind.__qualname__}_{call.name.rpartition('.')[2]}")
 
 
 def full_names(flat: Any, example: Sequence[torch.Tensor], operators: Sequence[Operator]) -> list[str]:

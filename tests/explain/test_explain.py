@@ -119,6 +119,45 @@ def test_when_nothing_smaller_fails_it_says_so(cli):
     culprit = cli("explain", "a.py", "--target", "wrong.py:Wrong:chains=[Sin+Cos]").result["culprit"]
     assert (culprit["module"], culprit["complete"], operators(culprit)) == ("", True, ["aten.sin", "aten.cos"])
     assert "nothing smaller" in culprit["notes"][0]
+    assert culprit["others_remain"] is None
+
+
+FILTERED = """
+from torchvision import ops
+
+class Net(nn.Module):
+    def example_inputs(self):
+        corners = torch.arange(6.0)[:, None].repeat(1, 2)
+        boxes = torch.cat([corners, corners + 1], 1)
+        return [(boxes, torch.linspace(0.1, top, 6)) for top in (0.9, 0.55)]
+
+    def forward(self, boxes, scores):
+        good = scores > 0.5
+        boxes, scores = boxes[good], scores[good]
+        keep = ops.nms(boxes, scores, 0.5)
+        return boxes[keep]
+"""
+WITHOUT_NMS = """
+from converter_tests import Target
+
+class Refusing(Target):
+    def convert(self, model, inputs, folder):
+        if "torchvision::nms" in str(torch.jit.trace(model, inputs, check_trace=False).inlined_graph):
+            raise ValueError("no translation of torchvision::nms")
+        torch.onnx.export(model, inputs, folder / "m.onnx", dynamo=False)
+        return folder / "m.onnx"
+"""
+
+
+def test_an_operator_of_torchvision_among_sizes_that_depend_on_the_data(cli):
+    write("a.py", FILTERED)
+    write("mine.py", WITHOUT_NMS)
+    culprit = cli("explain", "a.py", "--target", "mine.py:Refusing", "--repeats", "1").result["culprit"]
+    assert (operators(culprit), culprit["source"].split(": ")[1]) == (
+        ["torchvision.nms"],
+        "keep = ops.nms(boxes, scores, 0.5)",
+    )
+    assert (culprit["others_remain"], bool(culprit["reproducer"])) == (False, True)
 
 
 def test_a_passing_model(cli):

@@ -15,6 +15,7 @@ from ...core.errors import CaseError
 from ...core.trace import OWN_FORWARD, Grid, Operator, OperatorRole
 from ..graph import Graph, GraphTensor, RealValues, WeightInput, dequantize, refuse_contradictions, unpack_bits
 from ..interface import Options
+from ..scopes import attribute_in
 from .tflite import WEIGHTED, Flatbuffer, dtype_of, is_quantized, name_of, read_flatbuffer, shape_of
 
 _MOVING = {"RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "GATHER", "GATHER_ND", "TILE"}
@@ -135,9 +136,7 @@ def _layer_name(output: Any, *weights: Any, of_two_activations: bool = False, ta
     steps = re.split(r"\.Flat(?:_\w+)?/?", scope, maxsplit=1)[-1].split("/")[1:]
     if of_two_activations and steps and _WEIGHTED_STEP.match(steps[-1]):
         steps.pop()  # it was moved across that layer's reshape, and got the reshape's name
-    # Each step reads package.Class_attribute. Class names start with a capital; attributes may hold underscores.
-    attributes = [re.sub(r"^.*?\.?_?[A-Z][A-Za-z0-9]*(_[A-Z][A-Za-z0-9]*)*_", "", step, count=1) for step in steps]
-    return ".".join(attributes) or OWN_FORWARD
+    return ".".join(map(attribute_in, steps)) or OWN_FORWARD
 
 
 # Weights.
