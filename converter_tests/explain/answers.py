@@ -102,7 +102,7 @@ def locate(request: PartRequest) -> Culprit:
     try:
         graph = exported(request.job, replace(part, nodes=()))
     except Exception as error:
-        return _unexported(part, caller, error, failure)
+        return _unexported(part, _named_line(request.job, part, failure) or caller, error, failure)
     names = part.nodes or graph.operators()
     module = ".".join(filter(None, (part.module, graph.module_of(names) if part.nodes else "")))
     ops = [graph.describe(name) for name in names[:_OPERATORS_SHOWN]]
@@ -110,10 +110,19 @@ def locate(request: PartRequest) -> Culprit:
         ops.append(f"and {len(names) - _OPERATORS_SHOWN} more")
     # Among operators that the search has not narrowed down, the last is no likelier than any other.
     has_line = len(graph.lines_of(names)) == 1 or (part.nodes and failure.culprit.complete)
-    return Culprit(module, tuple(ops), source=(graph.source_of(names) if has_line else "") or caller)
+    source = graph.source_of(names) if has_line else _named_line(request.job, part, failure)
+    return Culprit(module, tuple(ops), source=source or caller)
 
 
-def _unexported(part: Part, caller: str, error: Exception, failure: Result) -> Culprit:
+def _named_line(job: Job, part: Part, failure: Result) -> str:
+    """Return the first of a module's lines that calls an operator which the error names."""
+    if not (failure.fault and failure.fault.operators):
+        return ""
+    subject = subject_of(job, replace(part, nodes=()))
+    return modules.first_line_of(subject.model.get(), subject.samples[0].inputs, failure.fault.operators)
+
+
+def _unexported(part: Part, other_line: str, error: Exception, failure: Result) -> Culprit:
     """Where the converter failed with export's own error, the line at which export stops is the culprit's."""
     frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
     is_the_failure = failure.fault is not None and failure.fault.kind == type(error).__name__
@@ -121,5 +130,6 @@ def _unexported(part: Part, caller: str, error: Exception, failure: Result) -> C
     if line and isinstance(error, GuardOnDataDependentSymNode):
         note = f"that line makes a Python decision on a tensor's values, which no file can hold. {UNFREEZE}"
         return Culprit(part.module, source=line, blame="model", notes=(note,))
-    note = "torch.export cannot trace this part, so it has no operators to list"
-    return Culprit(part.module, source=line or caller, notes=(str(error) if isinstance(error, CaseError) else note,))
+    untraced = "torch.export cannot trace this part, so it has no operators to list"
+    note = str(error) if isinstance(error, CaseError) else untraced
+    return Culprit(part.module, source=line or other_line, notes=(note,))

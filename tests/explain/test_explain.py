@@ -160,6 +160,13 @@ def test_an_operator_of_torchvision_among_sizes_that_depend_on_the_data(cli):
     assert (culprit["others_remain"], bool(culprit["reproducer"])) == (False, True)
 
 
+def test_a_model_that_export_cannot_trace_gets_the_line_of_the_operator_that_the_error_names(cli):
+    write("a.py", FILTERED.replace("return boxes[keep]", "return boxes[keep] if len(keep) > 2 else boxes"))
+    write("mine.py", WITHOUT_NMS)
+    culprit = cli("explain", "a.py", "--target", "mine.py:Refusing", "--repeats", "1").result["culprit"]
+    assert (culprit["ops"], culprit["source"].split(": ")[1]) == ([], "keep = ops.nms(boxes, scores, 0.5)")
+
+
 def test_a_passing_model(cli):
     write("net.py", NET)
     run = cli("explain", "net.py", "--target", QUICK)

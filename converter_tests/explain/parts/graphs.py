@@ -131,9 +131,12 @@ class Exported:
     def source_of(self, names: Sequence[str]) -> str:
         """The line of the last operator, where the wrong value appears."""
         for name in reversed(names):
-            frames = re.findall(r'File "(.+)", line (\d+)', self.nodes[name].meta.get("stack_trace") or "")
+            node = self.nodes[name]
+            frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+            # As torch.nn only wraps PyTorch's operators, so torchvision.ops wraps torchvision's.
+            wrappers = f"/{getattr(node.target, 'namespace', 'aten')}/ops/"
             for filename, line in reversed(frames):
-                if is_model_code(filename):
+                if is_model_code(filename) and wrappers not in filename:
                     return source_line(filename, int(line))
         return ""
 

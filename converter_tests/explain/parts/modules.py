@@ -1,8 +1,9 @@
 """Submodules as models of their own, fed what they receive inside the whole."""
 
 import copy
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,16 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ...core.errors import CaseError
-from ...core.recording import ModuleCall, StopRecording, calling_line, record_modules, submodules, tensors_of
+from ...core.recording import (
+    ModuleCall,
+    Operation,
+    StopRecording,
+    calling_line,
+    record,
+    record_modules,
+    submodules,
+    tensors_of,
+)
 from ...model.flat import Flat, Tensors, close_objects, open_objects, tensors_in
 from ...sources.built import Call
 from ..part import CallTree, Part
@@ -63,6 +73,19 @@ def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = 
     except StopRecording:
         return seen[0]
     raise CaseError(f"{part} is not called for every input")
+
+
+def first_line_of(flat: Flat, sample: Tensors, operators: Collection[str]) -> str:
+    """Return the first line that calls one of these operators, named as in ``aten::sort``. It needs no export."""
+    names = {re.split(r"::|\.", operator)[-1] for operator in operators}
+    lines: list[str] = []
+
+    def observe(operation: Operation, result: Any) -> None:
+        if operation.name in names:
+            lines.append(calling_line(Flat.nested))
+
+    flat.evaluate(sample, mode=lambda: record(observe, functions=True))
+    return next(filter(None, lines), "")
 
 
 def cut_out(flat: Flat, samples: list[Tensors], part: Part) -> tuple[Flat, list[Tensors]]:
