@@ -200,16 +200,19 @@ def dense_tensors(values: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_of(values) if tensor.layout is torch.strided]
 
 
-def is_model_code(filename: str) -> bool:
+def is_model_code(filename: str, library: str = "") -> bool:
+    """`library` is that of an operator, as in ``torchvision::nms``. Its own wrappers of that are not the model's."""
+    if f"/{library}/ops/" in filename:
+        return False
     in_package = filename.startswith(f"{PACKAGE}/") and not filename.startswith(f"{PACKAGE}/sources/custom/")
     return not in_package and not filename.startswith((_TORCH, "<"))
 
 
-def running_line(outermost: Callable[..., object]) -> CodeLine | None:
+def running_line(outermost: Callable[..., object], library: str = "") -> CodeLine | None:
     """Return the innermost line of the model's code that is running now, within a call of that function."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not outermost.__code__:
-        if is_model_code(frame.f_code.co_filename):
+        if is_model_code(frame.f_code.co_filename, library):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
@@ -220,7 +223,7 @@ def source_line(filename: str, line: int) -> str:
     return f"{shown(filename).rpartition('site-packages/')[2]}:{line}: {linecache.getline(filename, line).strip()}"
 
 
-def calling_line(outermost: Callable[..., object]) -> str:
+def calling_line(outermost: Callable[..., object], library: str = "") -> str:
     """Return `running_line` as messages show it, or "" if there is none."""
-    line = running_line(outermost)
+    line = running_line(outermost, library)
     return source_line(*line) if line else ""

@@ -133,10 +133,8 @@ class Exported:
         for name in reversed(names):
             node = self.nodes[name]
             frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-            # As torch.nn only wraps PyTorch's operators, so torchvision.ops wraps torchvision's.
-            wrappers = f"/{getattr(node.target, 'namespace', 'aten')}/ops/"
             for filename, line in reversed(frames):
-                if is_model_code(filename) and wrappers not in filename:
+                if is_model_code(filename, getattr(node.target, "namespace", "")):
                     return source_line(filename, int(line))
         return ""
 

@@ -77,12 +77,12 @@ def capture(flat: Flat, sample: Tensors, part: Part, after: Sequence[Tensors] = 
 
 def first_line_of(flat: Flat, sample: Tensors, operators: Collection[str]) -> str:
     """Return the first line that calls one of these operators, named as in ``aten::sort``. It needs no export."""
-    names = {re.split(r"::|\.", operator)[-1] for operator in operators}
+    libraries = {words[-1]: words[0] for words in (re.split(r"::|\.", operator) for operator in operators)}
     lines: list[str] = []
 
     def observe(operation: Operation, result: Any) -> None:
-        if operation.name in names:
-            lines.append(calling_line(Flat.nested))
+        if operation.name in libraries:
+            lines.append(calling_line(Flat.nested, libraries[operation.name]))
 
     flat.evaluate(sample, mode=lambda: record(observe, functions=True))
     return next(filter(None, lines), "")
