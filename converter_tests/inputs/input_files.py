@@ -18,6 +18,7 @@ from ..core.model_settings import Recipe
 from ..model.flat import tensors_in
 from ..sources.built import Call, Hints
 from ..sources.media import image_losses, sound_losses
+from ..sources.sentences import TABLE_SUFFIXES, is_table, read_sentence_table
 from .images import read_input
 
 MAX_FILES = 100_000
@@ -35,6 +36,7 @@ FILES_PASSED_OVER = FindingKind(
 PARTLY_READ = FindingKind(
     "partly-read", Severity.UNCHECKED, "{lost}, which the model did not get from {count} of the files: {files:3}"
 )
+TABLE_READ = FindingKind("table-read", Severity.NOTE, "{subject} gave {count} sentences, from column {columns}")
 IMAGES_PREPARED = FindingKind("images-prepared", Severity.NOTE, "the images of {subject} were prepared: {steps}")
 
 
@@ -80,7 +82,7 @@ class Reader:
         return [(one.file, one.label, call) for one, call in zip(listed, loaded(listed), strict=True)]
 
     def listed(self, paths: Sequence[Path], flag: str) -> list[ListedInput]:
-        files, others = expand(paths, INPUT_SUFFIXES + (PROCESSED_SUFFIXES if self.hints.process else ()))
+        files, others = expand(paths, has_processor=bool(self.hints.process))
         self._findings.append(FILES_READ(flag, count=len(files), plural="s" if len(files) > 1 else ""))
         named = self.recipe.paths()
         passed_over = [shown(file) for file in others if not any(self._is_label(file, one) for one in named)]
@@ -91,7 +93,8 @@ class Reader:
         if self.hints.process and not suffixes & {".npy", ".npz"}:
             if not suffixes.isdisjoint(_IMAGE_SUFFIXES):
                 self._image_steps[flag, "by the model's own processor"] = None
-            if suffixes.isdisjoint(PROCESSED_SUFFIXES) and len(files) > HELD:
+            self._findings.extend(_table_read(file) for file in files if is_table(file))
+            if suffixes <= _IMAGE_SUFFIXES and len(files) > HELD:
                 return [
                     ListedInput(file, f"on {shown(file)}", partial(self._processed, files[0], file)) for file in files
                 ]
@@ -158,6 +161,11 @@ class Reader:
         return tensor
 
 
+def _table_read(file: Path) -> Finding:
+    table = read_sentence_table(file)
+    return TABLE_READ(shown(file), count=len(table.rows), columns=list(map(table.name_of, table.text_columns)))
+
+
 def loaded(listed: Sequence[ListedInput]) -> list[Call]:
     calls = []
     size = 0
@@ -181,24 +189,27 @@ def from_numpy(array: Any, like: torch.Tensor | None = None) -> torch.Tensor:
     return tensor
 
 
-def expand(paths: Sequence[Path], suffixes: Sequence[str] = INPUT_SUFFIXES) -> tuple[list[Path], list[Path]]:
-    """The inputs in the order given, and each folder's by name; and the folders' other files."""
+def expand(paths: Sequence[Path], has_processor: bool = False) -> tuple[list[Path], list[Path]]:
+    """The inputs in the order given, and each folder's by name; and the folders' other files.
+
+    A table is an input only where it is named, since one in a folder mostly holds the labels of the other files.
+    """
+    suffixes = INPUT_SUFFIXES + (PROCESSED_SUFFIXES if has_processor else ())
     files: list[Path] = []
     others: list[Path] = []
-    kinds = ".npy, .npz or image file" if suffixes == INPUT_SUFFIXES else ".txt, .wav, .npz or image file"
+    kinds = ".txt, .wav, .npz or image file" if has_processor else ".npy, .npz or image file"
     for path in paths:
         inside = []
         for file in map(Path, walk(str(path))) if path.is_dir() else [path]:
             if not file.exists():
                 raise UsageError(f"{shown(file)} is a link to something that does not exist")
-            if file.suffix.lower() in suffixes and file.is_file():
+            suffix = file.suffix.lower()
+            is_named_table = has_processor and file == path and suffix in TABLE_SUFFIXES
+            if (suffix in suffixes or is_named_table) and file.is_file():
                 inside.append(file)
             elif file == path:
-                only = (
-                    "; only a model under hf/ knows how to prepare it"
-                    if file.suffix.lower() in PROCESSED_SUFFIXES
-                    else ""
-                )
+                needs_processor = suffix in (*PROCESSED_SUFFIXES, *TABLE_SUFFIXES)
+                only = "; only a model under hf/ knows how to prepare it" if needs_processor else ""
                 raise UsageError(f"{shown(path)} is not a {kinds}{only}")
             else:
                 others.append(file)

@@ -33,6 +33,7 @@ class Hints:
     keeps_proportions: bool = False  # that processor gives images of other proportions other sizes
     # The pixels that it makes of an image, given the size of the first one.
     process_image: Callable[[tuple[int, int], Any], torch.Tensor] | None = None
+    class_names: Sequence[str] = ()  # as its configuration gives them
     reduces_labels: bool = False  # it takes 0 in a mask for no class, and 1 for the first
     cut_inputs: Callable[[], list[Finding]] = list  # on what it has cut off the files that it has read so far
     are_generated: bool = False  # the usual calls hold made-up pictures or sounds

@@ -1,4 +1,4 @@
-"""Reads users' images, sound and text, as they are saved."""
+"""Reads users' images and sound, as they are saved."""
 
 import contextlib
 import io
@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from ..core.errors import UsageError, describe
-from ..core.files import MIB, read_text, refuse_lfs_pointer, shown
+from ..core.files import MIB, refuse_lfs_pointer, shown
 
 MAX_WAV = 256 * MIB
 _RATES = range(1000, 768_001)  # Hz
@@ -190,11 +190,3 @@ def _whole_wav(file: Path) -> bytearray:
         struct.pack_into(size_format, data, 4, start + size - 8)
         return data
     raise UsageError(f"{shown(file)} is not a readable WAV file: it is of another kind, or ends before its sound")
-
-
-def read_sentences(file: Path) -> dict[int, str]:
-    """The lines that are not blank, by their numbers."""
-    lines = {number: line.strip() for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip()}
-    if not lines:
-        raise UsageError(f"{shown(file)} holds no text; write one sentence a line")
-    return lines

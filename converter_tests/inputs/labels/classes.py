@@ -1,5 +1,6 @@
 """How labels name a class and an input."""
 
+import functools
 import os
 import re
 import unicodedata
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from ...core.errors import UsageError, some, suggest
 from ...core.files import MIB, read_text, shown
+from .wordnet import IMAGENET_IDS
 
 # A classifier's classes, as labels name them.
 
@@ -24,22 +26,26 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).replace("\\", "/").casefold().removeprefix("./")
 
 
-def class_names(file: Path | None, count: int | None) -> Sequence[str]:
-    """`count` is how many scores a classifier gives."""
+def class_names(file: Path | None, count: int | None, own: Sequence[str] = ()) -> Sequence[str]:
+    """`count` is how many scores a classifier gives, and `own` are the names that the model brings."""
     if file:
         names = [line.strip() for line in read_text(file, 16 * MIB).splitlines() if line.strip()]
         if count and len(names) != max(count, 2):
             raise UsageError(f"{shown(file)} names {len(names)} classes, but the model has {max(count, 2)}")
         return names
-    if count == 1000:
-        from torchvision.models import ResNet18_Weights
+    if count == len(IMAGENET_IDS):
+        return _imagenet_names()
+    return own if len(own) == count else ()
 
-        return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
-    return ()
+
+def _imagenet_names() -> list[str]:
+    from torchvision.models import ResNet18_Weights
+
+    return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
 
 
 class Classes:
-    """Class indices by number or by name. Case, and spaces against underscores, do not matter."""
+    """Class indices by number, by name, or by ImageNet's WordNet id. Case, and spaces against underscores, do not matter."""
 
     def __init__(self, count: int, names: Sequence[str]) -> None:
         self.count = count
@@ -50,11 +56,25 @@ class Classes:
                 self._indices[plain(synonym)].add(index)
 
     def is_name(self, label: str) -> bool:
-        return plain(label) in self._indices
+        return bool(self._named(label))
+
+    def _named(self, label: str) -> set[int]:
+        key = plain(label)
+        is_id = key not in self._indices and re.fullmatch(r"n\d{8}", key)
+        return (self._by_wordnet_id if is_id else self._indices).get(key, set())
+
+    @functools.cached_property
+    def _by_wordnet_id(self) -> dict[str, set[int]]:
+        """An id stands for its class's name. Lists spell a few names otherwise, so in ImageNet's order for its place."""
+        named = [self._indices.get(plain(name), set()) for name in _imagenet_names()]
+        in_place = sum(place in indices for place, indices in enumerate(named))
+        if self.count == len(named) and 2 * in_place > len(named):
+            named = [{place} for place in range(len(named))]
+        return dict(zip(IMAGENET_IDS, named, strict=True))
 
     def find(self, label: str) -> set[int]:
         """ImageNet has two classes called maillot, so a name can stand for several."""
-        named = self._indices.get(plain(label))
+        named = self._named(label)
         if named:
             return named
         number = re.fullmatch(r"([0-9]{1,9})(\.0*)?", label.strip())

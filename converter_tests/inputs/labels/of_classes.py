@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from ...compare.boxes import Outputs
+from ...core.errors import UsageError, some
 from ...core.files import digest, shown
 from ...core.finding import Finding
 from ...core.task import TaskKind
 from ...model.evaluation import Labels
+from ...sources.sentences import is_table
 from .classes import Classes, Identities, split_of
 from .readings import choose
 from .request import LabelRequest, Read
-from .table import read_table
+from .table import read_beside_sentences, read_table
 
 # A folder for each class, as torchvision's ImageFolder reads them: with any depth below, and sorted as text.
 
@@ -99,6 +101,8 @@ def read(request: LabelRequest) -> Read:
         found = [classes.require(re.sub(r"[\s_.(-]+[0-9]*\)?$", "", file.stem), shown(file)) for file in files]
     elif request.source == "filename":
         found = [_from_name(file, classes) for file in files]
+    elif request.path in files or any(map(is_table, set(files))):
+        found = _beside_sentences(request, classes)
     else:
         table = read_table(request.path, classes, files)
         found = [table.labels[file] for file in files]
@@ -106,6 +110,19 @@ def read(request: LabelRequest) -> Read:
     if request.output.size == 1:  # one score, for the second of two classes
         return Labels(lambda number: np.array([1 in found[number]]), digest(found)), findings
     return Labels(found.__getitem__, digest(found)), findings
+
+
+def _beside_sentences(request: LabelRequest, classes: Classes) -> list[set[int]]:
+    """Each of the table's rows is one of the inputs."""
+    files = list(dict.fromkeys(request.files))
+    if files == [request.path] and is_table(request.path):
+        labels = read_beside_sentences(request.path, classes)
+        if len(labels) == len(request.files):
+            return labels
+    raise UsageError(
+        "sentences take their labels from their own table, with a column for each. Give that one table as both "
+        f"--input and --labels, where now they are {some(map(shown, files))} and {shown(request.path)}"
+    )
 
 
 def _from_name(file: Path, classes: Classes) -> set[int]:

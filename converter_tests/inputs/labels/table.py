@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...core.errors import UsageError, some
 from ...core.files import INPUT_SUFFIXES, MIB, read_text, shown
+from ...sources.sentences import SentenceTable, read_sentence_table
 from .classes import Classes, Pairing, name_key, plain
 
 _MAX_LINE = 10_000
@@ -17,9 +18,9 @@ _LABEL_TITLES = (
         for word in ("label", "class", "category", "target")
         for end in ("", " id", " name", " index", " idx")
     ),
-    *("labels", "classes", "true label", "true class", "ground truth", "gt", "y"),
+    *("labels", "classes", "true label", "true class", "ground truth", "gt", "y", "sentiment", "polarity"),
 )
-_INDEX_TITLES = ("", "index", "unnamed: 0")  # as pandas writes its row numbers
+_INDEX_TITLES = ("", "index", "idx", "unnamed: 0")  # as pandas writes its row numbers
 _NUMBER = re.compile(r"[-\d.]+")
 _SUFFIX = "|".join(map(re.escape, INPUT_SUFFIXES))
 _QUOTED = re.compile(r'(?<![^\n,;\t|]) *+"((?:[^"]++|"")*+)"(?![^\n,;\t| ])')  # a whole cell
@@ -193,3 +194,36 @@ def _beside_name(row: _Row, at: int, filled: set[int], classes: Classes) -> set[
             "Add a row of titles, with `label` above the right column"
         )
     return label
+
+
+# A table that holds the inputs too: each row has a sentence and its label.
+
+
+def read_beside_sentences(path: Path, classes: Classes) -> list[set[int]]:
+    table = read_sentence_table(path)
+    labels = []
+    for line, label in zip(table.rows, table.column(_label_column(path, table)), strict=True):
+        place = f"{shown(path)}, line {line}"
+        if not label:
+            raise UsageError(f"{place}: the sentence has no label")
+        labels.append(classes.require(label, place))
+    return labels
+
+
+def _label_column(path: Path, table: SentenceTable) -> int:
+    titles = dict(enumerate(map(plain, table.titles)))
+    for wanted in _LABEL_TITLES:
+        if wanted in titles.values():
+            return list(titles.values()).index(wanted)
+    width = len(next(iter(table.rows.values())))
+    columns = [column for column in range(width) if column not in table.text_columns and any(table.column(column))]
+    columns = [column for column in columns if titles.get(column) not in _INDEX_TITLES]
+    # Beside another column, one in which no value comes twice numbers or names the rows.
+    columns = [column for column in columns if len(set(table.column(column))) < len(table.rows)] or columns
+    if not columns:
+        raise UsageError(f"{shown(path)} has no column of labels beside its sentences")
+    # A class's name speaks for itself, but any small number looks like a class's index.
+    if len(columns) > 1 or (titles and _NUMBER.fullmatch(table.column(columns[0])[0])):
+        names = some(map(table.name_of, columns))
+        raise UsageError(f"{shown(path)}: it is in doubt whether column {names} holds the labels. Title the right one `label`")
+    return columns[0]

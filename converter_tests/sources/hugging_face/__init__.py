@@ -135,11 +135,18 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
         process=processor.read,
         keeps_proportions=processor.keeps_proportions(),
         process_image=processor.pixels,
+        class_names=_class_names(module.config),
         reduces_labels=processor.reduces_labels,
         cut_inputs=processor.cut_inputs,
         are_generated=processor.takes_media,
     )
     return Built(module, hints, findings=findings)
+
+
+def _class_names(config: Any) -> list[str]:
+    """Return none where they are placeholders, or numbers, which a label would take for an index."""
+    names = [str(name) for _, name in sorted((getattr(config, "id2label", None) or {}).items())]
+    return [] if any(name.removeprefix("LABEL_").isdecimal() for name in names) else names
 
 
 def _configuration(place: str, keywords: dict[str, Any]) -> Any:

@@ -16,7 +16,8 @@ from ...core.errors import UsageError, describe, suggest
 from ...core.files import shown
 from ...core.finding import Finding, FindingKind, Severity
 from ..built import Call
-from ..media import read_image, read_sentences, read_sound
+from ..media import read_image, read_sound
+from ..sentences import TABLE_SUFFIXES, Text, read_sentences
 
 # What a model says of its inputs: how many tokens fit, and how many channels a picture has.
 
@@ -141,10 +142,11 @@ class Prompter:
         )
 
 
-MAX_EXAMPLES = 5000
 _TEXT = "text"
 _IMAGE = "images"
 _SOUND = "sound"
+MAX_EXAMPLES = {_TEXT: 100_000, _IMAGE: 5000, _SOUND: 5000}
+_KINDS = {".wav": _SOUND, **dict.fromkeys((".txt", *TABLE_SUFFIXES), _TEXT)}  # any other file is an image
 _ARGUMENTS = {"input_ids": _TEXT, "pixel_values": _IMAGE, "input_features": _SOUND, "input_values": _SOUND}
 _LOADERS = {_TEXT: "AutoTokenizer", _IMAGE: "AutoImageProcessor", _SOUND: "AutoFeatureExtractor"}
 _MEDIA = {_IMAGE: "images", _SOUND: "audio"}  # as a processor names its arguments
@@ -230,7 +232,7 @@ class Processor:
         items: dict[str, list[Any]] = {}
         origins: dict[str, list[tuple[Path, str]]] = {}
         for file in files:
-            kind = {".txt": _TEXT, ".wav": _SOUND}.get(file.suffix.lower(), _IMAGE)
+            kind = _KINDS.get(file.suffix.lower(), _IMAGE)
             if kind not in self._tools:
                 raise UsageError(f"the model takes {' and '.join(self._tools)}, and {shown(file)} holds {kind}")
             found: dict[str, Any]
@@ -241,22 +243,24 @@ class Processor:
                 found = {shown(file): item}
             items.setdefault(kind, []).extend(found.values())
             origins.setdefault(kind, []).extend((file, words) for words in found)
-            if len(items[kind]) > MAX_EXAMPLES:
-                raise UsageError(f"{shown(file)} takes the inputs past the limit of {MAX_EXAMPLES} examples")
+            if len(items[kind]) > MAX_EXAMPLES[kind]:
+                raise UsageError(f"{shown(file)} takes the inputs past the limit of {MAX_EXAMPLES[kind]} examples")
         calls, cut = self._calls(items)
+        if _TEXT in items:  # what is read later, such as calibration data, must fit the same file
+            self._length = calls[0][1]["input_ids"].shape[1]
         for kind, is_cut in ((_TEXT, cut.__contains__), (_SOUND, self._loses_end)):
             read = zip(origins.get(kind, ()), items.get(kind, ()), strict=True)
             self._cut[kind] |= dict.fromkeys(words for (_, words), item in read if is_cut(item))
         longest = max(origins.values(), key=len)
         return [(file, f"on {words}", call) for (file, words), call in zip(longest, calls, strict=False)]
 
-    def _calls(self, given: dict[str, list[Any]]) -> tuple[list[Call], set[str]]:
+    def _calls(self, given: dict[str, list[Any]]) -> tuple[list[Call], set[Text]]:
         """Return the calls, and the sentences that were cut."""
         items = {kind: given.get(kind) or self._samples(kind) for kind in self._tools}
         if _IMAGE in items:
             items[_IMAGE] = [self._like_first(items[_IMAGE][0].size, image) for image in items[_IMAGE]]
         columns: list[list[NamedTensors]] = []
-        cut: list[str] = []
+        cut: Sequence[Text] = []
         if _TEXT in items:
             sentences, media = items.pop(_TEXT), {kind: items.pop(kind) for kind in self._in_text}
             texts, cut = self._prompts(sentences, media) if media else self._tokens(sentences)
@@ -279,7 +283,7 @@ class Processor:
         limits = (most_tokens(self._module), stated if 0 < stated < _UNLIMITED else None)
         return min((int(limit) for limit in limits if limit), default=None)
 
-    def _tokens(self, sentences: list[str]) -> tuple[list[NamedTensors], list[str]]:
+    def _tokens(self, sentences: list[Text]) -> tuple[list[NamedTensors], Sequence[Text]]:
         length = self._length or self._most_tokens()
         padding = "max_length" if self._length else "longest"
         tokenizer = self._tools[_TEXT]
@@ -288,7 +292,9 @@ class Processor:
         batch = tokenizer(sentences, padding=padding, truncation=bool(length), max_length=length, return_tensors="pt")
         return _rows(batch), cut
 
-    def _prompts(self, sentences: list[str], media: dict[str, list[Any]]) -> tuple[list[NamedTensors], list[str]]:
+    def _prompts(self, sentences: list[Text], media: dict[str, list[Any]]) -> tuple[list[NamedTensors], Sequence[Text]]:
+        if not all(isinstance(sentence, str) for sentence in sentences):
+            raise UsageError(f"beside {' and '.join(media)}, the model takes single sentences, and no pairs")
         rows = _side_by_side([sentences, *media.values()])
         arguments = [_MEDIA[kind] for kind in media]
         items = [dict(zip(arguments, row[1:], strict=True)) for row in rows]
