@@ -36,6 +36,6 @@ def source_of(nodes: Sequence[fx.Node]) -> str:
     for node in reversed(nodes):
         frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
         for filename, line in reversed(frames):
-            if is_model_code(filename) and "/torchvision/ops/" not in filename:
+            if is_model_code(filename, getattr(node.target, "namespace", "")):
                 return source_line(filename, int(line))
     return ""

@@ -21,7 +21,11 @@ _ABOVE_TITLES = 10  # rows, such as a heading or a comment
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*")
 # The titles of the columns that the model reads, without case or spaces. The first that a table has are taken.
 _TEXT_TITLES = (
-    *((f"{word}{first}", f"{word}{second}") for word in ("sentence", "text", "question") for first, second in ("12", "ab")),
+    *(
+        (f"{word}{first}", f"{word}{second}")
+        for word in ("sentence", "text", "question")
+        for first, second in ("12", "ab")
+    ),
     ("premise", "hypothesis"),
     ("question", "sentence"),
     *((word,) for word in ("sentence", "text", "review", "tweet", "comment", "content", "question")),

@@ -1,8 +1,6 @@
 """Any set of a model's exported operators as a model of its own, fed real activations."""
 
-import itertools
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import fx, nn
 from torch.export.graph_signature import InputKind
 
 from ...core.errors import CaseError
-from ...core.recording import is_model_code, source_line
+from ...model.exporting import export, module_of, source_of
 from ...model.flat import Flat, Tensors, tensors_in
 
 _ASSUMPTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
@@ -21,8 +19,7 @@ class Exported:
     """The graph is not decomposed, so its operators are the ones that the converter would meet."""
 
     def __init__(self, flat: Flat, example: Tensors) -> None:
-        with torch.no_grad():
-            program = torch.export.export(flat, tuple(tensor.clone() for tensor in example), strict=False)
+        program = export(flat, example)
         self._module = program.graph_module
         _drop_assumptions(program.graph)
         self.nodes = {node.name: node for node in program.graph.nodes}
@@ -120,23 +117,14 @@ class Exported:
 
     def module_of(self, names: Sequence[str]) -> str:
         """The innermost submodule that holds all of the operators."""
-        stacks = ([*self.nodes[name].meta.get("nn_module_stack", {}).values()] or [("",)] for name in names)
-        paths = [stack[-1][0].split("@")[0].split(".") for stack in stacks]
-        common = [steps[0] for steps in itertools.takewhile(lambda s: len(set(s)) == 1, zip(*paths, strict=False))]
-        return ".".join(common[1:])  # past the wrapper's own attribute
+        return module_of([self.nodes[name] for name in names])
 
     def lines_of(self, names: Sequence[str]) -> set[str]:
         return {self.source_of([name]) for name in names}
 
     def source_of(self, names: Sequence[str]) -> str:
         """The line of the last operator, where the wrong value appears."""
-        for name in reversed(names):
-            node = self.nodes[name]
-            frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-            for filename, line in reversed(frames):
-                if is_model_code(filename, getattr(node.target, "namespace", "")):
-                    return source_line(filename, int(line))
-        return ""
+        return source_of([self.nodes[name] for name in names])
 
     def describe(self, name: str) -> str:
         """``aten.conv2d(input=f32[1,3,8,8], ..., stride=[2, 2]) -> f32[1,4,3,3]``"""

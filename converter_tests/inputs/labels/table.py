@@ -225,5 +225,7 @@ def _label_column(path: Path, table: SentenceTable) -> int:
     # A class's name speaks for itself, but any small number looks like a class's index.
     if len(columns) > 1 or (titles and _NUMBER.fullmatch(table.column(columns[0])[0])):
         names = some(map(table.name_of, columns))
-        raise UsageError(f"{shown(path)}: it is in doubt whether column {names} holds the labels. Title the right one `label`")
+        raise UsageError(
+            f"{shown(path)}: it is in doubt whether column {names} holds the labels. Title the right one `label`"
+        )
     return columns[0]

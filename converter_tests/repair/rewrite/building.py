@@ -226,7 +226,7 @@ class _Tracer:
         return self._known[id(tensor)][1] if id(tensor) in self._known else tensor
 
     def _handle(self, operation: Operation) -> Any:
-        if not any(id(tensor) in self._known for tensor in operation.operands):
+        if operation.name == "result_type" or not any(id(tensor) in self._known for tensor in operation.operands):
             return operation.run()
         op = _out_of_place(operation)
         args, kwargs = pytree.tree_map_only(Tensor, self._stand_in, (operation.args, dict(operation.kwargs)))

@@ -40,7 +40,7 @@ def _forms(call: Call) -> Iterator[Form]:
     if Tag.pointwise in op.tags or name == "to":
         yield lambda *args, **kwargs: _pointwise(op, args, kwargs, call.result.shape)
     elif name in ("permute", "transpose", "movedim", "swapaxes"):
-        marks = op(torch.empty(range(2, 2 + call.result.ndim), device="meta"), *call.args[1:]).shape
+        marks = op(torch.empty(*range(2, 2 + call.result.ndim), device="meta"), *call.args[1:]).shape
         yield lambda x, *_: _permuted(x, [mark - 2 for mark in marks])
     elif name == "expand":
         yield lambda x, *_, **__: _expanded(x, call.result.shape)
