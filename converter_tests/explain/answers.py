@@ -20,12 +20,11 @@ from ..model.subject import Subject
 from .part import CallTree, Part, PartRequest
 from .parts import modules
 from .parts.blame import UNFREEZE, blame
-from .parts.remedies import REMEDIES, remedied
 from .parts.repair import repair
 from .parts.subjects import exported, subject_of, whole
 from .reproducers.writing import write_reproducer
 
-__all__ = ["call_tree", "locate", "operators", "remedies", "repair", "same_lines", "test_part", "write_reproducer"]
+__all__ = ["call_tree", "locate", "operators", "repair", "same_lines", "test_part", "write_reproducer"]
 
 _OPERATORS_SHOWN = 30
 
@@ -38,13 +37,6 @@ def call_tree(request: PartRequest) -> CallTree:
 
 def operators(request: PartRequest) -> tuple[str, ...]:
     return exported(request.job, request.part).operators()
-
-
-def remedies(request: PartRequest) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Return a part's operators, and the advice of each known remedy that applies to them, by name."""
-    subject = subject_of(request.job, request.part, as_graph=True)
-    names = [name for name in REMEDIES if remedied(subject.model.get().model, name, subject.samples[0].inputs)]
-    return request.part.nodes or operators(request), {name: REMEDIES[name].text for name in names}
 
 
 def same_lines(request: PartRequest) -> tuple[int, tuple[str, ...]]:

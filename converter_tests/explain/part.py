@@ -22,13 +22,11 @@ class Part:
     call: int = 0  # which of the module's calls
     nodes: tuple[str, ...] = ()  # of its exported graph; empty for the module as it is
     inverted: bool = False  # the whole model without this module
-    remedy: str = ""  # the name of a known fault, whose replacement is put in
     target: TargetSpec | None = None  # in place of the case's
 
     def __str__(self) -> str:
-        if self.remedy or self.target:
-            change = f"on {self.target.label}" if self.target else f"with the remedy for {self.remedy}"
-            return f"{replace(self, remedy='', target=None)}, {change}"
+        if self.target:
+            return f"{replace(self, target=None)}, on {self.target.label}"
         name = (self.module or "the model") + (f" (call {self.call + 1})" if self.call else "")
         if self.nodes:
             return f"{name}: {', '.join(self.nodes) if len(self.nodes) < 4 else f'{len(self.nodes)} operators'}"

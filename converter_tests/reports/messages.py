@@ -149,8 +149,9 @@ def tensor_line(tensor: TensorInfo) -> str:
 
 def fix_check(culprit: Culprit) -> str:
     whole = {True: ", and so does the whole model", False: ", but the whole model still fails", None: ""}
-    everywhere = " with that in every such place" if culprit.cause and culprit.fixes_model is not None else ""
-    return f"this part passes with the fix{whole[culprit.fixes_model]}{everywhere}"
+    if culprit.fixed_file:
+        return f"the whole model passes with it, as {shown(culprit.fixed_file)}"
+    return f"this part passes with the fix{whole[culprit.fixes_model]}"
 
 
 def culprit_lines(culprit: Culprit) -> list[str]:

@@ -130,6 +130,9 @@ def with_lasting_answer(job: Job, result: Result, out: Path) -> Result:
         folder = moved(file.parent, "fixed" if culprit.fixed_file else "best")
         repair = replace(culprit.repair, file=str(folder / file.name), recipe=str(folder / recipe.name))
         culprit = replace(culprit, repair=repair, fixed_file=culprit.fixed_file and repair.file)
+    elif culprit and culprit.fixed_file:
+        file = Path(culprit.fixed_file)
+        culprit = replace(culprit, fixed_file=str(moved(file.parent, "fixed") / file.name))
     return replace(result, culprit=culprit)
 
 

@@ -20,7 +20,7 @@ def with_next_step(case: Case, result: Result, out: Path) -> Result:
     if case.existing:  # it must have run, in a runtime that shows its layers
         was_compared = Stage.COMPARE in result.stages and not case.existing.by_layer
         has_layer = has_layer and was_compared and targets.flow_of(case.target).runtime.shows_layers
-    if not (has_name and has_layer):
+    if case.target.rewrites or not (has_name and has_layer):
         return result
     return replace(result, explain_command=command_for("explain", failing_sample(case, result), out))
 

@@ -126,9 +126,21 @@ def scatter(pick):
 
 @pytest.mark.parametrize(
     "draw",
-    [transposed, convolution, same_padding, max_pool, grid_sample, deformable, roi_align, attention, indexing]
-    + [constant_pad, scatter],
+    [
+        transposed,
+        convolution,
+        same_padding,
+        max_pool,
+        grid_sample,
+        deformable,
+        roi_align,
+        attention,
+        indexing,
+        constant_pad,
+        scatter,
+    ],
 )
+@pytest.mark.filterwarnings("ignore:Using padding")
 def test_a_written_form_holds_for_any_settings(draw):
     for seed in range(12):
         torch.manual_seed(seed)

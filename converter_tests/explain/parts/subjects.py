@@ -16,7 +16,6 @@ from ...model.subject import Axes, Subject, axis_name
 from ..part import Part
 from . import modules
 from .graphs import Exported
-from .remedies import remedied
 
 
 @functools.lru_cache(maxsize=1)
@@ -60,7 +59,7 @@ def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
     samples = [
         replace(one, inputs=call) for one, call in zip((*parent.samples, *parent.calibration), calls, strict=True)
     ]
-    if part.nodes or part.remedy or as_graph:
+    if part.nodes or as_graph:
         graph = exported(job, module)
         samples = _shaped_as_first(samples)
         piece, calls = graph.cut(part.nodes or graph.operators(), [one.inputs for one in samples])
@@ -74,9 +73,6 @@ def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
     inputs = [one.inputs for one in samples]
     expected = flat.evaluate_each(inputs)
     samples = [replace(one, expected=outputs) for one, outputs in zip(samples, expected, strict=True)]
-    if part.remedy:  # what is expected stays the original's, so a replacement that computes something else fails
-        flat = Flat(remedied(flat.model, part.remedy, inputs[0]) or flat.model, (inputs[0], {}))
-        flat.evaluate(inputs[0])
     rule = replace(parent.rule, row_axes=()) if replace(part, target=None) != Part() else parent.rule
     return replace(
         Subject.of(flat, lambda: subject_of(job, part, as_graph).model.get(), samples, rule),

@@ -130,6 +130,8 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
         culprit = repaired(searcher, whole, deadline - time.monotonic(), settings.out)
         if culprit:
             return replace(whole, culprit=culprit)
+    if job.case.target.rewrites:  # it has named every operator that stands in its way
+        return whole
     if whole.status is Status.BLIND or whole.stage is Stage.BUILD or whole.wrong_call:
         return with_findings(whole, [NO_LAYER()])
 
@@ -149,7 +151,7 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
         searcher.abandon()
         complete = False
     searcher.deadline = max(deadline, time.monotonic()) + _WRAP_UP
-    return replace(whole, culprit=Description(searcher, best, complete, settings.repeats).find(known))
+    return replace(whole, culprit=Description(searcher, best, complete, settings.repeats).find(job, known))
 
 
 def _replaying(case: Case, failure: Result) -> Case:

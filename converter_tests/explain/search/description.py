@@ -2,13 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Container, Iterable
+from dataclasses import replace
 
 from ... import targets
+from ...core.case import Job, TargetSpec
 from ...core.errors import NoOutputs
+from ...core.files import clear
 from ...core.result import Culprit, Result, Stage, Status
-from ...reports.messages import outcome
+from ...reports.messages import outcome, rewrite_lines
+from ...run.local import finish, task_for
 from ..part import Part
 from .searcher import OutOfTime, Searcher
 
@@ -19,7 +23,7 @@ _NEUTRAL = {"clone", "contiguous", "alias", "detach"}
 
 
 def cause_of(result: Result, culprit: Culprit) -> tuple[object, ...] | None:
-    """Equal for failures that one remedy cures, or else whose smallest failing parts have the same operators.
+    """Equal for failures that one rewrite cures, or else whose smallest failing parts have the same operators.
 
     None where the search did not end.
     """
@@ -44,18 +48,28 @@ def distinct(results: Iterable[Result]) -> list[list[Result]]:
 # From a culprit to a way round it. Nothing is advised that the part has not been seen to pass with.
 
 
-@dataclass(frozen=True)
-class Fix:
-    cause: str  # the name of a known fault. Empty for an option, which says nothing of the cause
-    text: str
-    whole: Part  # the whole model with the fix
+def workaround(searcher: Searcher, part: Part, attempts: int) -> TargetSpec | None:
+    """Return the target with one option changed, if the part passes on it."""
+    others = targets.workarounds(searcher.job.case.target)
+    return next((target for target in others if passes(searcher, replace(part, target=target), attempts)), None)
 
 
-def find_fix(searcher: Searcher, part: Part, attempts: int) -> Fix | None:
-    for fixed, fix in _candidates(searcher, part):
-        if passes(searcher, fixed, attempts):
-            return fix
-    return None
+def rewriting_job(job: Job) -> Job | None:
+    """Return the whole case with `rewrite=true`, if its target has that option."""
+    spec = job.case.target
+    if spec.file or "rewrite" not in targets.flow_of(spec).options:
+        return None
+    target = targets.make_spec(spec.name, {**dict(spec.options), "rewrite": True}, spec.typed)
+    return replace(job, case=replace(job.case, target=target), folder=job.folder / "rewritten", keep=True)
+
+
+def with_rewrites(culprit: Culprit, rewritten: Result) -> Culprit:
+    """The operators that were rewritten on the culprit's own line are its cause."""
+    if not rewritten:
+        return culprit
+    own = {one.operator for one in rewritten.rewrites if one.source and one.source == culprit.source}
+    fix = "\n".join([f"convert with --target {rewritten.target}", *rewrite_lines(rewritten.rewrites)])
+    return replace(culprit, fix=fix, cause=", ".join(sorted(own)), fixes_model=True, fixed_file=rewritten.artifact)
 
 
 def passes(searcher: Searcher, part: Part, attempts: int) -> bool:
@@ -65,17 +79,6 @@ def passes(searcher: Searcher, part: Part, attempts: int) -> bool:
         if searcher.history[part][-1].status is not Status.PASS:
             return False
     return True
-
-
-def _candidates(searcher: Searcher, part: Part) -> Iterator[tuple[Part, Fix]]:
-    nodes, remedies = searcher.ask("remedies", part).value or ((), {})
-    # A remedy is applied to the part's exported graph, so that graph must fail without it.
-    graph = replace(part, nodes=nodes)
-    if remedies and searcher.first_failing([graph], 6 if searcher.intermittent else 1):
-        for name, text in remedies.items():
-            yield replace(graph, remedy=name), Fix(name, text, Part(remedy=name))
-    for target in targets.workarounds(searcher.job.case.target):
-        yield replace(part, target=target), Fix("", f"convert with --target {target.label}", Part(target=target))
 
 
 def same_line_again(searcher: Searcher, part: Part, attempts: int) -> str:
@@ -102,20 +105,28 @@ class Description:
         elif part == Part():
             self._note("nothing smaller than the whole model fails in the same way", _untried(searcher))
 
-    def find(self, known: Container[object] | None) -> Culprit:
-        """`known` is given for a failure among many. One with a known cause is only named."""
+    def find(self, job: Job, known: Container[object] | None) -> Culprit:
+        """`job` is the whole case. `known` is given for a failure among many: one with a known cause is only named."""
         self._searcher.say("looking for a fix and for other faults, and writing the reproducer")
         with contextlib.suppress(OutOfTime):
             self._locate()
-            fix = self._find_fix() if self._culprit.complete and self._culprit.blame != "model" else None
+            if known is not None:
+                self._rewrite(job)
             cause = cause_of(self._whole, self._culprit)
             if known and cause and cause in known:
                 self._note("another failure with this cause has the reproducer")
-            else:
-                self._examine()
-                if known is None:
-                    self._follow_up(fix)
+                return self._with_blame()
+            self._examine()
+            if known is None:
+                self._look_for_the_same_line()
+                self._rewrite(job)
+            if self._is_fixable and not self._culprit.fix:
+                self._change_an_option()
         return self._with_blame()
+
+    @property
+    def _is_fixable(self) -> bool:
+        return self._culprit.complete and "model" not in (self._culprit.blame, self._blamed.blame)
 
     def _note(self, *notes: str) -> None:
         self._culprit = replace(self._culprit, notes=(*self._culprit.notes, *filter(None, notes)))
@@ -133,11 +144,22 @@ class Description:
             )
             self._note(*located.notes)
 
-    def _find_fix(self) -> Fix | None:
-        fix = find_fix(self._searcher, self._part, max(self._attempts, self._repeats))
-        if fix:
-            self._culprit = replace(self._culprit, fix=fix.text, cause=fix.cause)
-        return fix
+    def _rewrite(self, whole: Job) -> None:
+        job = rewriting_job(whole)
+        if job and self._is_fixable:
+            clear(job.folder)
+            task = self._searcher.submit(task_for(job, self._searcher.timeout))
+            rewritten = finish(job, self._searcher.wait(task)).result
+            self._culprit = with_rewrites(self._culprit, rewritten)
+            if not rewritten:
+                shutil.rmtree(job.folder)
+
+    def _change_an_option(self) -> None:
+        target = workaround(self._searcher, self._part, max(self._attempts, self._repeats))
+        if target:
+            self._culprit = replace(self._culprit, fix=f"convert with --target {target.label}")
+            fixed = passes(self._searcher, Part(target=target), self._attempts)
+            self._culprit = replace(self._culprit, fixes_model=fixed)
 
     def _examine(self) -> None:
         searcher = self._searcher
@@ -185,15 +207,11 @@ class Description:
             return None, f"the rest of the model could not be run alone: {unbuilt[0].message}"
         return False, ""
 
-    def _follow_up(self, fix: Fix | None) -> None:
+    def _look_for_the_same_line(self) -> None:
         note = same_line_again(self._searcher, self._part, self._attempts) if self._culprit.others_remain else ""
         if note:
             self._culprit = replace(self._culprit, same_line=True)
             self._note(note)
-        if fix:
-            fixed = passes(self._searcher, fix.whole, self._attempts)
-            if self._searcher.history[fix.whole][-1].stage is not Stage.BUILD:
-                self._culprit = replace(self._culprit, fixes_model=fixed)
 
     @property
     def _blamed(self) -> Culprit:
