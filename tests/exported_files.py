@@ -30,6 +30,16 @@ def onnx_file(source, call, opset=17):
     return Path("float.onnx")
 
 
+def pte_file(source, call):
+    """Return a file that uses only the portable kernels."""
+    import executorch.extension.pybindings.portable_lib
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.exir import to_edge
+
+    Path("file.pte").write_bytes(to_edge(torch.export.export(*build(source, call))).to_executorch().buffer)
+    return Path("file.pte")
+
+
 @functools.cache
 def _flatbuffer(source, call):
     import litert_torch

@@ -43,6 +43,7 @@ class OperatorRole(Enum):
 
     COMPUTE = auto()
     SELECT = auto()  # it picks among them, as max pooling does, and so rounds none
+    INTEGER = auto()  # it computes on integers just as PyTorch does, and so adds no error
     MOVE = auto()
     CAST = auto()
     QUANTIZE = auto()  # a cast to or from integers that stand for real numbers

@@ -70,6 +70,9 @@ class Graph:
     outputs: Mapping[str, Hashable]
     weight_inputs: Callable[[], Iterable[WeightInput]]  # it loads the values, one layer at a time
     native: Any  # the file in its format's own terms, for the code that runs or edits it
+    fuses_casts: bool = (
+        False  # its runtime may turn a layer whose weights are quantized at run time into an integer one
+    )
 
     @functools.cached_property
     def all_operators(self) -> list[Operator]:
@@ -154,7 +157,7 @@ class Graph:
         computing = (operator for operator in self.all_operators if operator.role is OperatorRole.COMPUTE)
         if any(key in rounded for operator in computing for key in (*operator.inputs, *operator.outputs)):
             return None
-        if any(tensor.is_quantized and key in self.constants for key, tensor in rounded.items()):
+        if self.fuses_casts and any(tensor.is_quantized and key in self.constants for key, tensor in rounded.items()):
             return None
         stored = [tensor for tensor in rounded.values() if tensor.is_stored]
         halves = [values for one in stored if one.dtype == "float16" and (values := one.load()) is not None]

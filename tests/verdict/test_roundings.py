@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from exported_files import onnx_file, tflite_file
+from exported_files import onnx_file, pte_file, tflite_file
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 pytest_plugins = ["running"]
@@ -42,6 +42,16 @@ class Decomposed(Plain):
     def middle(self, y):
         grid, ops = (0.03, 0, -128, 127, torch.int8), torch.ops.quantized_decomposed
         return ops.dequantize_per_tensor(ops.quantize_per_tensor(y, *grid), *grid)
+
+class Integers(Plain):
+    def middle(self, y):
+        ops, limits = torch.ops.quantized_decomposed, (0, -128, 127, torch.int8)
+        integers = ops.quantize_per_tensor(y, 0.03, *limits)
+        return ops.dequantize_per_tensor(torch.maximum(integers, -integers).t(), 0.02, *limits).t()
+
+class OnWeights(Decomposed):
+    def middle(self, y):
+        return y + super().middle(self.second.weight[:4] * 20)
 """
 
 
@@ -53,7 +63,8 @@ def statuses(cli, name, file):
 @pytest.mark.parametrize(
     ("export", "name"),
     [
-        *((tflite_file, name) for name in ("Rounded", "Constant", "Decomposed")),
+        *((tflite_file, name) for name in ("Rounded", "Constant", "Decomposed", "OnWeights")),
+        *((pte_file, name) for name in ("Integers", "OnWeights")),
         *((onnx_file, name) for name in ("Rounded", "Constant", "Faked")),
     ],
 )

@@ -24,6 +24,7 @@ _QUANTIZE = f"{_QUANTIZED}quantize_per_tensor"
 _DEQUANTIZE = f"{_QUANTIZED}dequantize_per_tensor"
 _WEIGHTED = ("aten::convolution", "aten::addmm", "aten::mm", "aten::linear")
 _SMALL_INTEGERS = ("int4", "int8", "uint8")
+_SCALED = (*_SMALL_INTEGERS, "int16")  # the types that a quantized kernel takes with a scale
 _XNNPACK_MOVING = ("XNNStaticTranspose", "XNNStaticReshape", "XNNStaticSlice", "XNNCopy")
 _XNNPACK_ROLES = {"XNNConvert": OperatorRole.QUANTIZE, **dict.fromkeys(_XNNPACK_MOVING, OperatorRole.MOVE)}
 
@@ -62,6 +63,12 @@ def graph_of(method: PteMethod) -> Graph:
                 if place in ports and not tensors[place].grid:
                     tensors[place] = replace(tensors[place], grid=delegates[call.delegate_index].grid_at(position))
         known.update(operators[-1].outputs)
+    # Integers that a kernel computes lose nothing more, whatever scale they are then read with.
+    exact = (key for operator in operators if operator.role is OperatorRole.INTEGER for key in operator.outputs)
+    moves = [operator for operator in operators if operator.role is OperatorRole.MOVE]
+    for key in reachable(exact, lambda key: (moved for one in moves if key in one.inputs for moved in one.outputs)):
+        if tensors[key].is_quantized:
+            tensors[key] = replace(tensors[key], precision=Precision.FP32)
     for delegate in delegates.values():
         tensors |= delegate.tensors
 
@@ -106,6 +113,9 @@ def _kernel(method: PteMethod, call: Any, tensors: Mapping[Hashable, GraphTensor
     role = OperatorRole.MOVE if "copy" in name or name == "aten::cat" else OperatorRole.COMPUTE
     if name.startswith(_QUANTIZED) and "quantize_per" in name:
         role = OperatorRole.QUANTIZE
+    dtypes = {tensors[place].dtype for place in (*reads, *writes)}
+    if role is OperatorRole.COMPUTE and not dtypes.isdisjoint(_SCALED) and dtypes.isdisjoint(("float16", "bfloat16")):
+        role = OperatorRole.INTEGER
     return Operator("", name, reads, writes, role, name in _WEIGHTED and tensors[call.args[0]].dtype == "float32")
 
 
@@ -122,9 +132,7 @@ def _quantized_arguments(
             place = call.args[-1 if name == _QUANTIZE else 0]
             grid = tensors[place].grid or Grid.of(scale.double_val, zero.int_val, tensors[place].dtype)
             return {place: replace(tensors[place], precision=Precision.INT8, grid=grid)}
-    integers = (
-        place for place in _tensor_places(method, call.args) if tensors[place].dtype in (*_SMALL_INTEGERS, "int16")
-    )
+    integers = (place for place in _tensor_places(method, call.args) if tensors[place].dtype in _SCALED)
     return {
         place: replace(tensors[place], precision=Precision.INT8_DYNAMIC)
         for place in integers
