@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import sources
-from ..core import store
 from ..core.case import ModelRef, Source, SourceKind
+from ..core.disk_cache import DiskCache
 from ..core.environment import installed_stamp, missing_extra, package_stamp, stamp
 from ..core.errors import PACKAGE, UsageError, some, suggest
-from ..core.files import digest, refuse_lfs_pointer, shown, write_text
+from ..core.files import digest, refuse_lfs_pointer, shown
 from ..core.syntax import parse_arguments
 from ..sources import CATALOGUES, CUSTOM, EXPORTED, FILE, MODULE, TORCHSCRIPT, TORCHVISION, Listed, Listing
 from .pool import Pool, WorkerTask
@@ -160,16 +160,12 @@ class Catalogue:
     def _cached(self, source: Source) -> Listing:
         """Only for a catalogue: what a user's code defines may depend on anything."""
         key = digest(installed_stamp(), stamp([PACKAGE / "sources"]), *map(package_stamp, source.packages))
-        file = self._settings.out / ".listings" / f"{source.name}.json"
-        with contextlib.suppress(UsageError, ValueError):
-            cached = store.decode(Listing, store.read_json(file))
-            if cached.key == key and not self._settings.force:
-                return cached
-        listing = replace(self._ask_worker(source, ""), key=key)
-        if not (listing.problem or any(model.problem for model in listing.models)):
-            with contextlib.suppress(OSError, UsageError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                write_text(file, store.to_json(listing))
+        cache = DiskCache(self._settings.out / ".listings" / f"{source.name}.json", Listing, key)
+        listing = None if self._settings.force else cache.read()
+        if listing is None:
+            listing = self._ask_worker(source, "")
+            if not (listing.problem or any(model.problem for model in listing.models)):
+                cache.write(listing)
         return listing
 
     def _ask_worker(self, source: Source, location: str) -> Listing:

@@ -52,4 +52,3 @@ class Listing:
     names: tuple[str, ...] = ()  # all that a user's code defines, since a factory or an instance can be a model too
     code_files: tuple[str, ...] = ()  # the user's files that listing it read
     problem: str = ""
-    key: str = ""  # of all that the listing depends on
