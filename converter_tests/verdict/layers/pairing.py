@@ -11,7 +11,7 @@ import numpy as np
 
 from ...compare import metrics
 from ...core.artifact import Precision
-from ...core.trace import Operator, StoredWeights, Trace
+from ...core.trace import Operator, StoredWeights, Trace, reachable
 from . import nearness
 from .nearness import Arrangement, Shape, arrangements, pick
 from .steps import Replay, Role
@@ -68,13 +68,8 @@ class FileTensors:
 
     def ancestors(self, keys: Iterable[Hashable], stop: Collection[Hashable] = ()) -> set[Hashable]:
         """Return these tensors and those that they are computed from, without going back past those in `stop`."""
-        waiting = list(keys)
-        found = set(waiting)
-        for key in waiting:
-            new = set(self._parents[key]) - found
-            found |= new
-            waiting += (one for one in new if one not in stop)
-        return found
+        starts = set(keys)
+        return set(reachable(starts, lambda key: self._parents[key] if key in starts or key not in stop else ()))
 
     def parents(self, key: Hashable) -> list[Hashable]:
         return list(self._parents[key])

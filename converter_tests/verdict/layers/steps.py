@@ -22,6 +22,7 @@ from ...core.recording import (
     record_modules,
     submodules,
 )
+from ...core.trace import reachable
 from ...model.flat import Flat, Tensors
 from ...targets.fast_path import without_fast_path
 
@@ -124,13 +125,8 @@ class Replay:
 
     def ancestors(self, numbers: Iterable[int], stop: Collection[int] = ()) -> set[int]:
         """Return these steps and those that they depend on, without going back past those in `stop`."""
-        waiting = list(numbers)
-        reached = set(waiting)
-        for number in waiting:
-            new = self.steps[number].parents - reached
-            reached |= new
-            waiting += (step for step in new if step not in stop)
-        return reached
+        starts = set(numbers)
+        return set(reachable(starts, lambda one: self.steps[one].parents if one in starts or one not in stop else ()))
 
     def between(self, known: Collection[int], number: int) -> list[int]:
         """Return the steps that lead from the known ones to this one, and the step itself."""
