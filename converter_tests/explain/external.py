@@ -7,7 +7,6 @@ from ..core.case import Job
 from ..core.result import Departure
 from ..verdict import run_checks
 from ..verdict.evidence import Evidence
-from ..verdict.layers import LAYERS_UNPAIRED, NO_DEPARTURE
 from .parts.blame import blame
 
 
@@ -24,5 +23,3 @@ def check_and_blame(evidence: Evidence) -> None:
     if found and found.blame == "runtime":
         culprit = replace(found, departure=Departure((), (), is_exact=False, is_confirmed=True))
         evidence.figures = replace(evidence.figures, culprit=culprit)
-        answered = (NO_DEPARTURE.code, LAYERS_UNPAIRED.code)
-        evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]

@@ -11,12 +11,12 @@ from dataclasses import replace
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import FindingKind, Raised, Severity
 from ..core.result import Stage
-from .blindness import check_blind_outputs, check_conditioned_copy, check_hidden_layers
+from .blindness import check_blind_outputs, check_conditioned_copy, check_hidden_layers, note_hidden_layers
 from .budget import check_budget, check_budget_on_cpu
 from .evidence import Evidence, Figures, Observations
 from .feedback import check_drift
 from .float16 import check_float16_noise, check_float16_range
-from .hints import find_hints
+from .hints import find_hints, note_quantizing_noise
 from .layers import check_layers
 from .probes import check_probes
 from .quantization import check_flattened_layers, check_layer_noise, check_preparation, explain_ranges, measure_cost
@@ -63,6 +63,9 @@ CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     check_blind_outputs,  # the outputs tell the inputs apart
     check_hidden_layers,  # a fault would show in most layers
     check_layers,  # without a float file, and for `explain MODEL FILE`: each layer computes what PyTorch's does
+    # What no check has answered.
+    note_hidden_layers,  # in which layers a fault would have passed
+    note_quantizing_noise,  # a float file is off by about as much as a quantized one would be
 )
 
 CHECK_FAILED = FindingKind(

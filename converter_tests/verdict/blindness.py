@@ -63,7 +63,7 @@ _CLOSER_LOOK = "The budget of noise is too wide for them. Raise --min-snr, or gi
 
 
 def check_hidden_layers(evidence: Evidence) -> Observations:
-    """A pass says in which layers no fault would have shown. If that is half of them, it is no pass."""
+    """If no fault would have shown in half of the layers, it is no pass."""
     seen = evidence.figures.visibility
     if seen is None or evidence.has_fault:
         return
@@ -76,8 +76,15 @@ def check_hidden_layers(evidence: Evidence) -> Observations:
         used = [name for name in seen.hidden if name not in seen.unused]
         advice = _CLOSER_LOOK if has_only_budget else _BETTER_DATA
         yield MOSTLY_HIDDEN(count=len(used), total=seen.layers - len(seen.unused), layers=used, advice=advice)
-    elif seen.hidden:
-        kind = HIDDEN_FROM_BUDGET if has_only_budget else HIDDEN
+
+
+def note_hidden_layers(evidence: Evidence) -> Observations:
+    """A pass says in which layers no fault would have shown."""
+    seen = evidence.figures.visibility
+    if seen is None or evidence.has_fault:
+        return
+    if seen.hidden and not evidence.has(MOSTLY_HIDDEN):
+        kind = HIDDEN_FROM_BUDGET if evidence.strict is None else HIDDEN
         yield kind(count=len(seen.hidden), total=seen.layers, layers=list(seen.hidden))
     if seen.unmeasured:
         yield UNMEASURED(count=len(seen.unmeasured), total=seen.layers, layers=list(seen.unmeasured))

@@ -360,12 +360,8 @@ NOT_QUANTIZED = FindingKind(
 
 def find_hints(evidence: Evidence) -> Observations:
     """What would explain a mismatch. A hint is given only if undoing the difference removes nearly all of the error."""
-    if verdict(evidence.findings) is not Status.MISMATCH or evidence.case.procedure.is_hunt:
-        return
-    found = list(_hints(evidence))
-    yield from found
-    if not found and _looks_quantized(evidence):
-        yield NOT_QUANTIZED()
+    if verdict(evidence.findings) is Status.MISMATCH and not evidence.case.procedure.is_hunt:
+        yield from _hints(evidence)
 
 
 def _hints(evidence: Evidence) -> Iterator[Finding]:
@@ -415,11 +411,18 @@ def _output_order(evidence: Evidence, trial: HintTest, wrong: Sequence[int]) -> 
     return HINT_ORDER(moves=moves, flag=flag)
 
 
-def _looks_quantized(evidence: Evidence) -> bool:
-    """Whether a float file from elsewhere is off nearly everywhere, by about as much as quantizing would be."""
+def note_quantizing_noise(evidence: Evidence) -> Observations:
+    """Whether a float file from elsewhere is off nearly everywhere, by about as much as quantizing would be.
+
+    It is only a guess, so it is made where neither a hint nor a layer explains the mismatch.
+    """
     criteria = evidence.case.criteria
     if evidence.case.procedure.converts or evidence.file.tools.is_reduced or evidence.file.lacks:
-        return False
+        return
+    culprit = evidence.figures.culprit
+    if (culprit and culprit.blame == "converter") or any(finding.is_hint for finding in evidence.findings):
+        return
     wrong = [output for output in evidence.figures.outputs if output.problem]
     slight = all((one.relative_error or 1) < 0.1 and 2 * one.mismatched > math.prod(one.shape) for one in wrong)
-    return bool(wrong) and slight and criteria.rtol is None and criteria.atol is None
+    if wrong and slight and criteria.rtol is None and criteria.atol is None:
+        yield NOT_QUANTIZED()

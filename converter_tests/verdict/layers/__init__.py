@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from ...core.errors import describe
 from ...core.finding import FindingKind, Severity
-from ..blindness import HIDDEN_FROM_BUDGET
+from ..blindness import MOSTLY_HIDDEN
 from ..evidence import Evidence, Figures, Observations
-from ..hints import NOT_QUANTIZED
 from .culprit import Comparison, in_words
 
 _INPUTS = 3  # since a fault such as ReLU6 for ReLU shows on some inputs only
@@ -47,12 +46,11 @@ def check_layers(evidence: Evidence) -> Observations:
         traceback.print_exc()
         yield LAYERS_UNSEEN(error=describe(error))
         return
-    answered = [NOT_QUANTIZED.code] if comparison.wrong else []
     seen = evidence.figures.visibility
-    if seen and evidence.has(HIDDEN_FROM_BUDGET) and not comparison.unpaired:  # they are not hidden from this check
-        answered.append(HIDDEN_FROM_BUDGET.code)
+    may_pass = not (evidence.has_fault or evidence.has(MOSTLY_HIDDEN))
+    if seen and seen.hidden and evidence.strict is None and may_pass and not comparison.unpaired:
+        # What is hidden from the budget was not hidden from this check.
         yield Figures(visibility=replace(seen, visible=seen.visible + len(seen.hidden), hidden=(), unused=()))
-    evidence.findings[:] = [one for one in evidence.findings if one.code not in answered]
     if culprit and comparison.wrong:
         cause = f": {culprit.cause}" if culprit.cause and not _explains(evidence) else ""
         yield LAYER_DEPARTS(in_words(culprit), cause=cause)
