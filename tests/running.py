@@ -21,6 +21,7 @@ import pytest
 import torch
 
 from converter_tests.case import pipeline
+from converter_tests.case.sandbox import Sandbox
 from converter_tests.core.errors import describe
 from converter_tests.core.result import Status
 from converter_tests.explain.reproducers import watcher
@@ -106,6 +107,7 @@ def in_process(request, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(subprocess, "run", run_or_rehearse)
     monkeypatch.setattr(session, "machine", _machine)
+    monkeypatch.setattr(Sandbox, "call", lambda self, function, arguments, timeout: function(*arguments))
     monkeypatch.setattr(Pool, "poll", _run_next_task)
     monkeypatch.setattr(Pool, "__exit__", lambda *_: _forget_modules_in(tmp_path))
 

@@ -1,0 +1,158 @@
+"""`convert` and `rewrite=true`, with real converters and in real workers."""
+
+import hashlib
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import FIXED, QUICK, codes, finding, write
+from torch import nn
+
+from converter_tests import convert, targets
+from converter_tests.core.case import ModelRef
+from converter_tests.run.blacklist import find, load_blacklist
+from converter_tests.sources import CUSTOM
+
+REWRITING = f"{QUICK},rewrite=true"
+
+# Both of ONNX's exporters drop the divisor without a word.
+DIVISOR = """
+class Net(nn.Module):
+    custom_input_shape = (2, 3, 7, 9)
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(3, 4, 1)
+        self.pool = nn.AvgPool2d(3, 2, divisor_override=2)
+
+    def forward(self, x):
+        return self.pool(self.conv(x)).tanh()
+"""
+
+
+def test_a_wrong_operator_is_rewritten_and_only_then_is_the_file_written(cli):
+    write("net.py", DIVISOR)
+    assert cli("convert", "net.py", "a/net.onnx", "--target", f"{QUICK},rewrite=false").status == 1
+    assert not Path("a").exists()
+
+    run = cli("convert", "net.py", "a/net.onnx", "--target", QUICK)
+    (rewrite,) = run.result["rewrites"]
+    assert (run.status, rewrite["module"], rewrite["operator"]) == (0, "pool", "avg_pool2d")
+    assert rewrite["source"] == "net.py:15: return self.pool(self.conv(x)).tanh()"
+    assert run.result["sha256"] == hashlib.sha256(Path("a/net.onnx").read_bytes()).hexdigest()
+    assert run.result["weights"] == "untouched"
+    assert min(run.result["latency"].values()) > 0
+    assert cli("verify", "net.py", "a/net.onnx").status == 0
+
+
+def test_a_file_that_exists_is_kept_unless_force_is_given_and_the_new_one_passes(cli):
+    write("net.py", FIXED, "def broken(): raise ValueError")
+    Path("net.onnx").write_text("mine")
+    Path("setup.cfg").write_text(f"[converter_tests]\nforce = true\ntarget = litert {QUICK}\n")
+    assert cli("convert", "net.py:fixed", "net.onnx").status == 2
+    assert cli("convert", "net.py:broken", "net.onnx", "--force").status == 1
+    assert Path("net.onnx").read_text() == "mine"
+    run = cli("convert", "net.py:fixed", "net.onnx", "--force")
+    assert (run.status, run.result["target"], run.result["rewrites"]) == (0, REWRITING, [])
+    assert Path("net.onnx").stat().st_size > 100
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["net.bin"],
+        ["net.py/a.onnx"],
+        ["a.tflite", "--target", "onnx"],
+        ["a.onnx", "--target", QUICK, "--target", "onnx"],
+    ],
+)
+def test_a_file_that_cannot_be_written_is_refused_before_the_work(cli, arguments):
+    write("net.py", "raise SystemExit('it was imported')")
+    run = cli("convert", "net.py", *arguments)
+    assert (run.status, "imported" in run.text) == (2, False)
+
+
+def test_every_blocker_is_listed_with_its_line(cli):
+    write(
+        "net.py",
+        """
+        class Net(nn.Module):
+            custom_input_shape = (2, 5)
+
+            def forward(self, x):
+                y = torch.special.i1(x.tanh())
+                return y + torch.special.bessel_j0(x)
+        """,
+    )
+    result = cli("run", "net.py", "--target", REWRITING).result
+    blockers = [one["data"] for one in result["findings"] if one["code"] == "blocker"]
+    assert [(one["operator"], one["source"].split(":")[1]) for one in blockers] == [
+        ("special_i1", "9"),
+        ("special_bessel_j0", "10"),
+    ]
+
+
+def test_a_decision_in_python_is_not_frozen_by_a_rewrite(cli):
+    write("net.py", DIVISOR.replace("return self", "x = x / 100 if x.abs().max() > 20 else x\n        return self"))
+    run = cli("run", "net.py", "--target", REWRITING)
+    assert (run.status, "net.py:15" in finding(run.result, "not-exported")["error"]) == (1, True)
+
+
+PLANTED = """
+from converter_tests.repair.rewrite.calls import Call
+from converter_tests.repair.rewrite.methods.table import form
+
+@form("a planted fault", "avg_pool2d")
+def planted(x, size, stride, *rest):
+    return F.avg_pool2d(x, size, stride) * 4.5 * {factor}
+
+if {is_unproven}:
+    Call.equals = lambda *_: True
+"""
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_unproven", "status", "methods"),
+    [
+        (1, False, "pass", ["a planted fault"]),
+        (1.01, False, "pass", ["a matrix for each axis"]),
+        (1.01, True, "mismatch", None),
+    ],
+)
+def test_a_wrong_rewrite_is_refused_by_its_proof_and_by_the_comparison(cli, factor, is_unproven, status, methods):
+    only = "\nimport converter_tests.repair.rewrite.rewriter as r\nr.METHODS = r.METHODS[:3]" * is_unproven
+    write("net.py", DIVISOR, PLANTED.format(factor=factor, is_unproven=is_unproven) + only)
+    result = cli("run", "net.py", "--target", REWRITING).result
+    assert result["status"] == status
+    assert [one["method"] for one in result["rewrites"]] == (methods or ["a planted fault"])
+
+
+def test_a_dynamic_axis_stays_dynamic_or_the_rewrite_is_refused(cli):
+    write("net.py", DIVISOR)
+    assert cli("run", "net.py", "--target", f"{REWRITING},dynamic=[0]").result["file_inputs"][0]["shape"][0] == -1
+    run = cli("run", "net.py", "--target", f"{REWRITING},dynamic=[3]")
+    assert (run.status, "freeze" in finding(run.result, "blocker")["reason"]) == (1, True)
+
+
+def test_operators_that_fail_only_together_are_mended(cli):
+    run = cli("run", "custom/OneMinusPermuted", "--target", "litert:rewrite=true")
+    assert (run.status, [one["operator"] for one in run.result["rewrites"]]) == (0, ["rsub"])
+
+
+def test_the_blacklist_of_a_converter_as_it_is_skips_nothing_once_it_rewrites():
+    model = ModelRef("custom/AvgPoolDivisor", CUSTOM)
+    found = [find(load_blacklist(), model, targets.resolve(text)) for text in ("onnx", "onnx:rewrite=true")]
+    assert [entry is None for entry in found] == [False, True]
+
+
+def test_the_api_writes_a_file_or_raises():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 1), nn.AvgPool2d(2, divisor_override=3)).eval(), torch.randn(1, 2, 4, 6)
+    with pytest.raises(AssertionError, match="mismatch"):
+        convert(model, "a.onnx", x, target=f"{QUICK},rewrite=false")
+    result = convert(model, "a.onnx", x, target=QUICK)
+    assert (Path(result.artifact), result.rewrites[0].module) == (Path("a.onnx").absolute(), "1")
+    assert "slow-file" not in codes(result)
+    with pytest.raises(ValueError, match="exists"):
+        convert(model, "a.onnx", x)
