@@ -19,8 +19,7 @@ from .core.errors import UsageError, describe, suggest
 from .core.files import folder_name, shown
 from .core.model_settings import Recipe, Weights
 from .core.result import Result
-from .core.text import printable
-from .reports.messages import failure_text, pass_summary, rewrite_lines
+from .reports.messages import failure_text, pass_summary, result_text
 from .run import shipping
 from .run.selection import describe_file, make_job, resolve_targets, verifying_job
 from .run.session import Session
@@ -101,8 +100,7 @@ def convert(
         result = shipping.delivered(result, path, force)
     if result.failed:
         raise AssertionError(failure_text(result))
-    for line in (*rewrite_lines(result.rewrites), *pass_summary([result])):
-        print(printable(line), file=sys.stderr)
+    print(result_text(result), file=sys.stderr)
     return result
 
 

@@ -19,11 +19,18 @@ from ..case.trials import as_one_trial
 from ..core import resources
 from ..core.case import Job
 from ..core.files import LOG, RECORD, clear
+from ..core.finding import FindingKind, Severity
+from ..core.model_settings import Weights
 from ..core.result import Result, Stage, not_compared
 from ..model.subject import Subject
+from ..model.weights import try_building_again
 from ..verdict import run_checks
 from .latency import run_checks_and_time
 from .rewrite import Prepare, needs_rewriting, rewritten_file
+
+UNTRAINED = FindingKind(
+    "untrained-weights", Severity.NOTE, "its weights are untrained, and so are the file's: give --checkpoint to ship it"
+)
 
 
 def answer_job(job: Job) -> Answer:
@@ -41,11 +48,21 @@ def working_file(job: Job, known: Result | None = None) -> Result:
     if stages.has_failed:
         return stages.result
     assert isinstance(origin, Converted)
+    if job.case.is_shipped and _looks_untrained(job, subject):
+        stages.add([UNTRAINED()])
     attempt = functools.partial(_attempt, origin, subject, stages.result)
     result = attempt(unchanged)
     if origin.tools.options.get("rewrite") and needs_rewriting(result) and not result.cached:
         result, _ = rewritten_file(job, subject, result, attempt)
     return result
+
+
+def _looks_untrained(job: Job, subject: Subject) -> bool:
+    """Somebody who forgot the checkpoint would get a file that passes, and is useless."""
+    flat = subject.model.get()
+    if subject.weights.kind is not Weights.UNTOUCHED or job.case.recipe.checkpoint or not list(flat.parameters()):
+        return False
+    return not subject.weights.are_trained or bool(try_building_again(job.case, flat.model).random)
 
 
 def _attempt(origin: Converted, subject: Subject, built: Result, prepare: Prepare) -> Result:

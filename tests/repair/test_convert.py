@@ -41,7 +41,7 @@ def test_a_wrong_operator_is_rewritten_and_only_then_is_the_file_written(cli):
     assert (run.status, rewrite["module"], rewrite["operator"]) == (0, "pool", "avg_pool2d")
     assert rewrite["source"] == "net.py:15: return self.pool(self.conv(x)).tanh()"
     assert run.result["sha256"] == hashlib.sha256(Path("a/net.onnx").read_bytes()).hexdigest()
-    assert run.result["weights"] == "untouched"
+    assert (run.result["weights"], "untrained-weights" in run.codes) == ("untouched", True)
     assert min(run.result["latency"].values()) > 0
     assert cli("verify", "net.py", "a/net.onnx").status == 0
 
