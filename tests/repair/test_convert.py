@@ -31,10 +31,11 @@ class Net(nn.Module):
 """
 
 
-def test_a_wrong_operator_is_rewritten_and_only_then_is_the_file_written(cli):
+def test_a_wrong_operator_is_rewritten_and_only_then_is_the_file_written(cli, monkeypatch):
+    monkeypatch.setattr(targets, "BUILTIN", {name: targets.BUILTIN[name] for name in ("litert", "onnx")})
     write("net.py", DIVISOR)
-    assert cli("convert", "net.py", "a/net.onnx", "--target", f"{QUICK},rewrite=false").status == 1
-    assert not Path("a").exists()
+    run = cli("convert", "net.py", "a/net.onnx", "--target", f"{QUICK},rewrite=false")
+    assert (run.status, Path("a").exists(), "--target litert" in run.text) == (1, False, True)
 
     run = cli("convert", "net.py", "a/net.onnx", "--target", QUICK)
     (rewrite,) = run.result["rewrites"]
@@ -121,8 +122,7 @@ if {is_unproven}:
     ],
 )
 def test_a_wrong_rewrite_is_refused_by_its_proof_and_by_the_comparison(cli, factor, is_unproven, status, methods):
-    only = "\nimport converter_tests.repair.rewrite.rewriter as r\nr.METHODS = r.METHODS[:3]" * is_unproven
-    write("net.py", DIVISOR, PLANTED.format(factor=factor, is_unproven=is_unproven) + only)
+    write("net.py", DIVISOR, PLANTED.format(factor=factor, is_unproven=is_unproven))
     result = cli("run", "net.py", "--target", REWRITING).result
     assert result["status"] == status
     assert [one["method"] for one in result["rewrites"]] == (methods or ["a planted fault"])

@@ -172,6 +172,9 @@ ARITHMETIC = [
     lambda x: torch.var_mean(x, 2, False, True),
     lambda x: x.softmax(1),
     lambda x: x.any(1),
+    lambda x: F.softplus(x, 2.5),
+    lambda x: x.logsumexp((1, 2)),
+    *(F.logsigmoid, torch.cosh, torch.sinh, torch.tan, torch.atan, torch.log2, torch.log10),
     lambda x: x.all(),
     lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.01),
     *(torch.neg, torch.erf, F.gelu, torch.log1p, torch.expm1, torch.ceil, torch.sign, torch.trunc, torch.logical_not),
@@ -190,6 +193,11 @@ def test_integers_are_divided_as_in_pytorch(function):
     proven(written, call)
     (narrow,) = proven(decomposing.in_32_bits, call)
     assert narrow.steps[1].writes[0].dtype is torch.int32
+
+
+def test_operands_are_cast_as_pytorch_would():
+    (program,) = proven(decomposing.promoted, call_of(lambda x: x / 4, torch.arange(-9, 9)))
+    assert [step.name for step in program.steps] == ["to", "div"]
 
 
 def linear_operator(pick):

@@ -21,6 +21,7 @@ def written(call: Call) -> Iterator[tuple[str, Form]]:
 METHODS: tuple[Method, ...] = (
     complex_numbers.as_pairs,
     ranks.with_fewer_axes,
+    decomposing.promoted,
     written,
     linear.by_matrices,
     decomposing.decomposed,

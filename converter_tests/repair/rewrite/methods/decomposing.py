@@ -1,10 +1,10 @@
-"""Forms that PyTorch itself has for an operator."""
+"""Forms that PyTorch itself has for an operator, and the same operator on other types."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tag, Tensor
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
@@ -19,6 +19,20 @@ def decomposed(call: Call) -> Iterator[tuple[str, Form]]:
         if function:
             # Otherwise a recurrent layer becomes one operator of Intel's library.
             yield _WORDS, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(function)
+
+
+def promoted(call: Call) -> Iterator[tuple[str, Form]]:
+    """PyTorch gives the operands one type by rules of its own, which converters miss."""
+    op: Any = call.step.op
+    dtype = call.result.dtype
+
+    def cast(operand: Any) -> Any:
+        if isinstance(operand, Tensor):
+            return operand.to(dtype)
+        return float(operand) if type(operand) is int and dtype.is_floating_point else operand
+
+    if Tag.pointwise in op.tags and dtype is not torch.bool and any(cast(one) is not one for one in call.args):
+        yield "operands of one type", lambda *args, **kwargs: op(*map(cast, args), **kwargs)
 
 
 def in_32_bits(call: Call) -> Iterator[tuple[str, Form]]:

@@ -72,6 +72,51 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return x.relu() * float(scale) + ((x.clamp(max=0.0) * float(input_scale)).exp() - 1.0) * float(alpha * scale)
 
 
+@form(_WORDS, "softplus")
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return x.relu() + (x.abs() * -float(beta)).exp().log1p() / float(beta)
+
+
+@form(_WORDS, "log_sigmoid")
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return F.softplus(x * -1.0) * -1.0
+
+
+@form(_WORDS, "sinh")
+def _sinh(x: Tensor) -> Tensor:
+    return x.tanh() * x.cosh()
+
+
+@form(_WORDS, "cosh")
+def _cosh(x: Tensor) -> Tensor:
+    return (x.exp() + (x * -1.0).exp()) * 0.5
+
+
+@form(_WORDS, "tan")
+def _tan(x: Tensor) -> Tensor:
+    return x.sin() / x.cos()
+
+
+@form(_WORDS, "atan")
+def _atan(x: Tensor) -> Tensor:
+    return torch.atan2(x, torch.ones([1] * x.ndim))
+
+
+@form(_WORDS, "log2")
+def _log2(x: Tensor) -> Tensor:
+    return x.log() / math.log(2)
+
+
+@form(_WORDS, "log10")
+def _log10(x: Tensor) -> Tensor:
+    return x.log() / math.log(10)
+
+
+@form(_WORDS, "logsumexp")
+def _logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    return (x - x.amax(axes, keepdim=True)).exp().sum(axes, keepdim).log() + x.amax(axes, keepdim)
+
+
 @form(_WORDS, "log1p")
 def _log1p(x: Tensor) -> Tensor:
     return (x + 1.0).log()
