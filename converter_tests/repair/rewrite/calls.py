@@ -67,6 +67,14 @@ class Call:
         """Equal for calls that differ only in their floats and their sizes."""
         return self._key(lambda size: max(min(size, 4), -4))
 
+    @functools.cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for calls that one program can stand for. It holds the constants, so that their ids stay theirs."""
+        leaves = pytree.tree_leaves((self.step.args, dict(self.step.kwargs)))
+        reads = [self.step.reads.index(leaf) for leaf in leaves if isinstance(leaf, Value)]
+        varying = [value.shape for value in self.step.reads]
+        return self.configuration, *reads, *varying, *(_Held(leaf) for leaf in leaves if isinstance(leaf, Tensor))
+
     def _key(self, coarse: Callable[[int], int]) -> str:
         def describe(leaf: Any) -> Any:
             value = self.operands[0][leaf] if isinstance(leaf, Value) else leaf
@@ -92,7 +100,7 @@ class Call:
 
     def equals(self, program: Program, examples: slice = slice(None)) -> bool:
         """Whether a program gives PyTorch's results, on the model's own values and on random ones."""
-        cases = [*zip(self.operands[examples], self.results[examples], strict=True), *self._random_cases()]
+        cases = [*zip(self.operands[examples], self.results[examples], strict=True), *self._random_cases]
         for place, (operands, expected) in enumerate(cases):
             try:
                 actual = program.run([operands[value] for value in self.tensors])
@@ -105,6 +113,7 @@ class Call:
                 return False
         return True
 
+    @functools.cached_property
     def _random_cases(self) -> list[tuple[Values, Values]]:
         """The model's own values may all be positive, or small, and a form must hold for any."""
         generator = torch.Generator().manual_seed(0)
@@ -125,11 +134,24 @@ class Call:
         return cases
 
 
+class _Held:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Held) and other._tensor is self._tensor
+
+    def __hash__(self) -> int:
+        return id(self._tensor)
+
+
 def _is_close(expected: Tensor, actual: Tensor, is_real: bool) -> bool:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return False
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(expected, actual)
+    if (actual - expected).abs().max() <= _OF_THE_LARGEST * expected.abs().max() < torch.inf:  # which is quicker
+        return True
     finite = expected.isfinite()
     largest = float(expected.abs().where(finite, 0).max())
     close = torch.isclose(actual, expected, _RELATIVE, _OF_THE_LARGEST * largest, equal_nan=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -69,11 +70,11 @@ class Step:
     def run(self, values: Mapping[Value, Any]) -> Values:
         return self.named(self.result(values))
 
-    def result(self, values: Mapping[Value, Any]) -> Any:
+    def result(self, values: Mapping[Value, Any], call: Callable[..., Any] = operator.call) -> Any:
         args, kwargs = self.arguments(values)
         if self.op is aten.view_as_complex.default:  # a program has no copies, and only this operator needs one
-            return self.op(args[0].contiguous())
-        return self.op(*args, **kwargs)
+            args = (args[0].contiguous(),)
+        return call(self.op, *args, **kwargs)
 
     def named(self, result: Any) -> Values:
         pairs = zip(self.results, pytree.tree_leaves(result), strict=False)
@@ -136,11 +137,19 @@ class _Layer(nn.Module):
         return step.result(dict(zip(step.reads, operands, strict=True)))
 
 
-class ProgramModule(nn.Module):
-    """A program as a module that any converter can trace. It returns a tuple of tensors."""
+def _call(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
 
-    def __init__(self, program: Program) -> None:
+
+class ProgramModule(nn.Module):
+    """A program as a module that any converter can trace. It returns a tuple of tensors.
+
+    A converter's error says which file called the operator. With `label`, that is the file's name.
+    """
+
+    def __init__(self, program: Program, label: str = __file__) -> None:
         super().__init__()
+        self._call = types.FunctionType(_call.__code__.replace(co_filename=label), {})
         leaves = pytree.tree_leaves([(step.args, dict(step.kwargs)) for step in program.steps])
         constants = {id(leaf): leaf for leaf in (*leaves, *program.outputs) if isinstance(leaf, Tensor)}
         for number, constant in enumerate(constants.values()):
@@ -161,7 +170,7 @@ class ProgramModule(nn.Module):
 
     def _run_step(self, step: Step, values: Values) -> Values:
         if not step.place.module:
-            return step.run(values)
+            return step.named(step.result(values, self._call))
         return step.named(self._layers[step.place.module](step, *(values[value] for value in step.reads)))
 
 

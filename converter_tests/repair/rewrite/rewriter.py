@@ -88,7 +88,8 @@ class Rewriter:
     def __init__(self, trials: Trials, examples: Sequence[Tensors]) -> None:
         self.examples = list(examples)
         self._trials = trials
-        self._forms: dict[Step, _Forms] = defaultdict(_Forms)
+        self._forms: dict[object, _Forms] = defaultdict(_Forms)
+        self._chosen: dict[object, tuple[str, Program] | None] = {}  # in this pass
         # The kinds that fail only beside other operators, each with the number of its forms that did not help.
         self._in_company: dict[str, tuple[Problem, int]] = {}
 
@@ -96,6 +97,7 @@ class Rewriter:
     def rewritten(self, program: Program, examples: Sequence[Values] = ()) -> Rewritten:
         """What has not been tried is taken to work, so each pass asks about the forms that the last one chose."""
         while True:
+            self._chosen.clear()
             rewritten = self._pass(program, examples or self._inputs_of(program), ())
             if not self._trials.learn():
                 return rewritten
@@ -103,6 +105,7 @@ class Rewriter:
     @torch.no_grad()
     def replayed(self, program: Program) -> Program:
         """Rewrite the same model with other weights, by what is already known."""
+        self._chosen.clear()
         return self._pass(program, self._inputs_of(program), ()).program
 
     def _inputs_of(self, program: Program) -> list[Values]:
@@ -115,14 +118,18 @@ class Rewriter:
         for call in _calls(program, examples):
             step = call.step
             problem = self._problem(call)
-            found = self._replacement(call, above) if problem else None
+            if problem and (call.identity, above) not in self._chosen:
+                self._chosen[call.identity, above] = self._replacement(call, above)
+            found = self._chosen[call.identity, above] if problem else None
             if found:
                 outputs = builder.inline(found[1], [stand_ins[value] for value in call.tensors], step.place)
                 stand_ins.update(zip(step.writes, outputs, strict=True))
                 rewritten.rewrites.append(Rewrite(step.place.module, step.name, step.place.source, found[0]))
                 continue
             if problem:
-                frozen = "; its rewrite would freeze a dynamic axis" if self._forms[step].freezes_an_axis else ""
+                frozen = (
+                    "; its rewrite would freeze a dynamic axis" if self._forms[call.identity].freezes_an_axis else ""
+                )
                 rewritten.blockers.append(Blocker(step, problem.reason + frozen))
                 if above:
                     return rewritten
@@ -143,7 +150,7 @@ class Rewriter:
         if call.configuration in above or len(above) >= _DEPTH:
             return None
         skipped = self._in_company.get(call.kind, (None, 0))[1]
-        for words, form in self._forms[call.step].of(call):
+        for words, form in self._forms[call.identity].of(call):
             operands = [dict(zip(form.inputs, map(values.get, call.tensors), strict=True)) for values in call.operands]
             inner = self._pass(form, operands, (*above, call.configuration))
             if not inner.blockers and (skipped := skipped - 1) < 0:

@@ -17,6 +17,7 @@ from ...case.pipeline import run_case
 from ...case.sandbox import Death, Sandbox
 from ...case.stages import Stages
 from ...compare.tolerance import SAMPLE_FLOOR, Rule
+from ...core.artifact import NCHW
 from ...core.case import Case, Job
 from ...core.disk_cache import DiskCache
 from ...core.environment import cpu_name, installed_stamp, package_stamp, stamp
@@ -32,10 +33,12 @@ from .calls import Call
 from .program import Program, ProgramModule, Values
 
 _PACK = 64  # operators
-_PACK_BYTES = 256 * MIB  # of their operands and results
+_PACK_BYTES = 32 * MIB  # of their operands and results
+_WAITING_BYTES = 1024 * MIB
 _SECONDS = 300  # for one stage of one pack
 _RANK = 4  # of a file's inputs and outputs, so that they are no reason to refuse it
 _ONLY_OF_THE_WHOLE = ("precision", "io", "calibrator", "keep_float", "recipe", "dynamic", "rewrite")  # options
+_UNROLLED = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _WRONG_VALUES = "it converts, but its values are wrong"
 
 
@@ -93,7 +96,7 @@ class _Pack(nn.Module):
         super().__init__()
         self._counts = [len(piece.program.inputs) for piece in pieces]
         for number, piece in enumerate(pieces):
-            self.add_module(f"piece_{number}", ProgramModule(piece.program))
+            self.add_module(f"piece_{number}", ProgramModule(piece.program, f"piece_{number}"))
 
     def forward(self, *inputs: Tensor) -> dict[str, Any]:
         given = iter(inputs)
@@ -135,6 +138,7 @@ class Trials:
         self.is_thorough = False
         self.conversions = 0
         self._job = Job(_in_float(job.case), job.folder / "trials")
+        self._plain_job = Job(_in_float(job.case, layout=NCHW), self._job.folder)
         self._sandbox = Sandbox()
         self._waiting: dict[str, Call] = {}
         self._has_learned = False
@@ -156,8 +160,9 @@ class Trials:
         of_kind = self._by_kind.get(call.kind)
         if of_kind is not None and (of_kind.is_refusal or not (of_kind or self.is_thorough)):
             return of_kind
-        self._waiting.setdefault(call.kind if of_kind is None else call.configuration, call)
-        if len(self._waiting) >= _PACK or sum(one.bytes for one in self._waiting.values()) > _PACK_BYTES:
+        key = call.kind if of_kind is None else call.configuration
+        self._waiting[key] = min(self._waiting.get(key, call), call, key=lambda one: one.bytes)
+        if sum(one.bytes for one in self._waiting.values()) > _WAITING_BYTES:
             self._try_waiting()
         return Problem()
 
@@ -168,12 +173,13 @@ class Trials:
         return has_learned
 
     def _try_waiting(self) -> None:
-        calls = sorted(self._waiting.values(), key=lambda call: call.kind)
+        for calls in _packs(list(self._waiting.values())):
+            self._try(sorted(calls, key=lambda call: call.kind))
         self._waiting.clear()
-        if not calls:
-            return
+
+    def _try(self, calls: Sequence[Call]) -> None:
         pieces = [Piece.of(Program(call.step.reads, (call.step,), call.step.writes), call.operands) for call in calls]
-        for call, problem in zip(calls, self.problems(pieces), strict=True):
+        for call, problem in zip(calls, self.problems(pieces, is_plain=True), strict=True):
             print(f"{call.configuration}: {problem.reason or 'right'}", flush=True)
             self._by_configuration[call.configuration] = problem
             if problem or call.kind not in self._by_kind:
@@ -182,9 +188,9 @@ class Trials:
         if self._remembered:
             self._remembered.write({**(self._remembered.read() or {}), **self._by_kind})
 
-    def problems(self, pieces: Sequence[Piece]) -> list[Problem]:
-        """Return the problem of each piece."""
-        result, right = self._converted(pieces)
+    def problems(self, pieces: Sequence[Piece], is_plain: bool = False) -> list[Problem]:
+        """Return the problem of each piece. With `is_plain`, no change of layout stands beside its operators."""
+        result, right = self._converted(pieces, self._plain_job if is_plain else self._job)
         refusals = result.gpu.refused if result.gpu else ()
         if not (result.failed or refusals):
             return [Problem("" if number in right else _WRONG_VALUES) for number in range(len(pieces))]
@@ -194,20 +200,33 @@ class Trials:
             return [Problem(f"the GPU refuses {refusals[0].op}: {refusals[0].reason}", is_refusal=True)]
         found: dict[int, Problem] = {}
         for part in _parts(pieces, " ".join([result.message, *(refusal.module for refusal in refusals)])):
-            found.update(zip(part, self.problems([pieces[number] for number in part]), strict=True))
+            found.update(zip(part, self.problems([pieces[number] for number in part], is_plain), strict=True))
         return [found[number] for number in range(len(pieces))]
 
-    def _converted(self, pieces: Sequence[Piece]) -> tuple[Result, list[int]]:
+    def _converted(self, pieces: Sequence[Piece], job: Job) -> tuple[Result, list[int]]:
         self.conversions += 1
-        clear(self._job.folder, ())
+        clear(job.folder, ())
         # The connection's own pickler would move every tensor to shared memory.
-        answer = self._sandbox.call(_convert, (self._job, pickle.dumps(pieces)), _SECONDS)
-        result, right = (answer.as_result(self._job), []) if isinstance(answer, Death) else answer
+        answer = self._sandbox.call(_convert, (job, pickle.dumps(pieces)), _SECONDS)
+        result, right = (answer.as_result(job), []) if isinstance(answer, Death) else answer
         if result.wrong_call:
             raise UsageError(result.message)
         if result.failed and result.stage is not Stage.CONVERT:
             self._sandbox.stop()  # a file that is malformed may have damaged the heap
         return result, right
+
+
+def _packs(calls: Sequence[Call]) -> list[list[Call]]:
+    """A pack that fails is converted again in parts, so whatever is slow to convert goes by itself."""
+    packs: list[list[Call]] = [[]]
+    for call in sorted(calls, key=lambda call: call.bytes):
+        if call.step.name in _UNROLLED:
+            packs.insert(0, [call])
+        elif len(packs[-1]) < _PACK and sum(one.bytes for one in packs[-1]) + call.bytes <= _PACK_BYTES:
+            packs[-1].append(call)
+        else:
+            packs.append([call])
+    return [pack for pack in packs if pack]
 
 
 def _parts(pieces: Sequence[Piece], message: str) -> list[list[int]]:
@@ -224,11 +243,13 @@ def _parts(pieces: Sequence[Piece], message: str) -> list[list[int]]:
     return [*([number] for number in sorted(suspects)), *filter(None, [others])]
 
 
-def _in_float(case: Case) -> Case:
+def _in_float(case: Case, layout: str = "") -> Case:
     """Return the case with the options that concern single operators."""
     options = {key: value for key, value in case.target.options if key not in _ONLY_OF_THE_WHOLE}
     if isinstance(options.get("layout"), tuple):
         del options["layout"]
+    if layout and "layout" in targets.flow_of(case.target).options:
+        options["layout"] = layout
     return replace(case, target=targets.make_spec(case.target.name, options, case.target.typed))
 
 
