@@ -14,13 +14,16 @@ from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Weights
 from ..core.sample import Sample, by_output
 from ..core.syntax import require_named
+from ..inputs.input_size import Shapes
 from ..inputs.preparing import Prepared, prepare
 from ..inputs.probes import MAX_PROBES, make_probes
 from ..inputs.samples import choose_samples, generate_calibration, read_calibration, same
 from ..inputs.sequences import find_state, plan_steps, single_steps
 from ..inputs.training_statistics import compare_with_training
 from ..model import visibility
+from ..model.evaluation import Decoder
 from ..model.flat import Flat
+from ..model.heads import Decoding, end_at
 from ..model.randomness import random_lines
 from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
@@ -28,6 +31,7 @@ from ..model.weights import has_default_layers
 from ..verdict.strict import judge
 from . import process
 from .evaluating import with_evaluation
+from .external import ExternalFile
 from .origin import Origin
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
@@ -67,7 +71,7 @@ TOLERANCES_IDLE = FindingKind(
 
 
 def build(case: Case, origin: Origin) -> Subject:
-    prepared = prepare(case, functools.partial(_reserve, case))
+    prepared = prepare_for(case, _file_shapes(origin))
     task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
     if not task_decides:  # every input gets every check
         prepared.feed.read_all()
@@ -85,7 +89,25 @@ def build(case: Case, origin: Origin) -> Subject:
     if task_decides or case.recipe.labels:
         subject = with_evaluation(subject, case, prepared.feed, task_decides)
     reader = prepared.feed.reader
-    return _adding(subject, [*reader.findings, *reader.hints.cut_inputs(), *_limits(subject, case, origin, prepared)])
+    findings = [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()]
+    return _adding(subject, [*findings, *_limits(subject, case, origin, prepared)])
+
+
+def _file_shapes(origin: Origin) -> Shapes:
+    return origin.image_shapes if isinstance(origin, ExternalFile) else ()
+
+
+def prepare_for(case: Case, file_shapes: Shapes) -> Prepared:
+    """Prepare the model to take the size of a file from elsewhere, and to end where that file does."""
+    prepared = prepare(case, functools.partial(_reserve, case), file_shapes)
+    if not (case.existing and case.existing.heads):
+        return prepared
+    feed = prepared.feed
+    own = Decoder(*case.recipe.decode) if case.recipe.decode else None
+    feed.decoder = Decoding(feed.flat, feed.given[0] if feed.given else feed.draw(0), case.existing.heads, own)
+    end_at(feed.flat, case.existing.heads)
+    feed.known.clear()
+    return replace(prepared, rule=replace(prepared.rule, unordered=False, row_axes=()))
 
 
 def _adding(subject: Subject, findings: Iterable[Finding]) -> Subject:
@@ -114,7 +136,8 @@ def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject
     steps = plan_steps(flat, samples, case.recipe.feedback) if case.recipe.feedback else None
     if steps:
         samples += single_steps(steps)
-    subject = Subject.of(flat, functools.partial(_rebuild, case, flat.state, flat.selected), samples, rule)
+    rebuild = functools.partial(_rebuild, case, _file_shapes(origin), flat.state, flat.selected)
+    subject = Subject.of(flat, rebuild, samples, rule)
     subject = replace(subject, layouts=origin.layouts((*subject.inputs, *subject.outputs), flat.in_objects))
     subject = replace(
         subject,
@@ -137,8 +160,8 @@ def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject
     return _adding(subject, [SLOW_STATE(names=list(flat.changed))] if flat.changed else [])
 
 
-def _rebuild(case: Case, state: tuple[str, ...], selected: Sequence[int] | None) -> Flat:
-    flat = prepare(case, functools.partial(_reserve, case)).feed.flat
+def _rebuild(case: Case, file_shapes: Shapes, state: tuple[str, ...], selected: Sequence[int] | None) -> Flat:
+    flat = prepare_for(case, file_shapes).feed.flat
     flat.initial = Snapshot(flat.model)
     flat.state = state
     if selected is not None:

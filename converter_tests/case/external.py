@@ -6,11 +6,12 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.artifact import NHWC, Artifact, Port, Precision, TensorInfo
+from ..core.artifact import NCHW, NHWC, Artifact, Port, Precision, TensorInfo
 from ..core.case import Case, Existing
 from ..core.errors import UsageError, some
 from ..core.files import refuse_lfs_pointer, sha256
 from ..core.result import Stage
+from ..inputs.input_size import Shapes
 from ..model.own_roundings import model_rounds_alike
 from ..model.subject import Axes, Bounds, Subject
 from ..targets.interface import OpenFile
@@ -188,6 +189,16 @@ class ExternalFile:
                 return OpenFile(file.inputs, file.outputs, dict, in_order=file.in_order, axis_names=file.axis_names)
         except Exception:
             return None  # the check or load stage meets the same error, and reports it as its own
+
+    @property
+    def image_shapes(self) -> Shapes:
+        """If the file takes one tensor of four axes, its shape in PyTorch for each layout that it may have."""
+        inputs = self._file.inputs if self._file else ()
+        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].is_bounded:
+            return ()
+        batch, height, width, channels = inputs[0].shape
+        readings = {NCHW: inputs[0].shape, NHWC: (batch, channels, height, width)}
+        return tuple(readings[layout] for layout in self.told.layout[:1] or readings)
 
     def outputs(self, names: Sequence[str], in_objects: Collection[str]) -> Sequence[int]:
         return outputs_in_file(names, in_objects, self._file.outputs) if self._file else range(len(names))

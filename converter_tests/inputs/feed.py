@@ -1,7 +1,7 @@
 """Decides what a model is called with: the user's data, the model's own examples, or generated inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,27 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..core.errors import CaseError, UsageError
+from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Recipe
 from ..core.syntax import InputShape, parse_sizes
 from ..model.evaluation import Further
 from ..model.flat import Flat, Tensors, positional_names, tensors_in
+from ..model.heads import Decoding
 from ..model.state import Snapshot
 from ..sources.built import Call, Hints
 from . import generate
 from .input_files import HELD, ListedInput, Reader, from_numpy, loaded
+from .input_size import Shapes
 
 DEFAULT_SHAPE = (1, 3, 224, 224)
 CANDIDATES = 4  # draws for each generated input to compare on, so that those start at seeds 0, 4, 8 and so on
+_IMAGE_CHANNELS = (1, 3, 4)
+
+SIZE_FROM_FILE = FindingKind(
+    "size-from-file",
+    Severity.NOTE,
+    "the file takes images {height} high and {width} wide, so the model got those{usual}",
+)
 
 
 @dataclass
@@ -40,6 +50,8 @@ class Feed:
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
     unread: Sequence[ListedInput] = ()  # the user's inputs that follow the given ones
     are_real: bool = False  # the given inputs are data, and were not made up
+    decoder: Decoding | None = None  # the rest of a model that has been made to end at its raw heads
+    findings: Sequence[Finding] = ()
 
     @property
     def further(self) -> list[Further]:
@@ -124,7 +136,23 @@ def _load(listed: ListedInput, hints: Hints) -> Call:
     return _with_keywords(listed.load(), hints)
 
 
-def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
+def _shape_for_file(file_shapes: Shapes, known: Tensors) -> tuple[int, ...] | None:
+    """Return the shape of image that only the file's size calls for. `known` are the model's inputs, if it says."""
+    if len(known) > 1 or any(tensor.ndim != len(DEFAULT_SHAPE) for tensor in known):
+        return None
+    channels = known[0].shape[1:2] if known else _IMAGE_CHANNELS
+    fitting = {shape for shape in file_shapes if shape[1] in channels and min(shape[2:]) > 0}
+    if len(fitting) != 1:
+        return None
+    batch, *sizes = fitting.pop()
+    if not known:
+        return max(batch, 1), *sizes
+    is_held = any(known[0].shape[2:] == shape[2:] for shape in file_shapes)
+    return None if is_held else (len(known[0]), *sizes)
+
+
+def make_feed(model: nn.Module, hints: Hints, recipe: Recipe, file_shapes: Shapes = ()) -> Feed:
+    """`file_shapes` are the readings, in PyTorch's layout, of the one image that a file from elsewhere takes."""
     calls: list[Call] = []
     shapes: Sequence[InputShape] = ()
     words: Sequence[str] = ()
@@ -148,6 +176,15 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
         shapes = [InputShape(shape) for shape in hints.shapes]
         origin = "its usual input"
     known = calls[0] if calls else _call_for(shapes, hints)
+    usual = tensors_in(known)
+    is_size_open = not (recipe.input_shape or recipe.image_size or hints.process) and hints.examples is None
+    in_file = _shape_for_file(file_shapes, usual) if is_size_open else None
+    if in_file:
+        recipe = replace(recipe, image_size=in_file[2:])
+    if in_file and not calls:
+        shapes = [InputShape(in_file)]
+        known = _call_for(shapes, hints)
+        origin = "the size of the file's input"
     reader = Reader(recipe, hints, positional_names(model, required=True), tensors_in(known))
     listed: list[ListedInput] = []
     are_made_up = hints.are_generated and hints.examples is None
@@ -170,6 +207,9 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe) -> Feed:
     feed = Feed(flat, given, [], reader, origin, from_flags, [one.file for one in listed], words)
     feed.unread = listed[HELD:]
     feed.are_real = bool(given) and not are_made_up
+    if in_file and (given[0] if given else tensors_in(known))[0].shape == in_file:  # arrays keep their own size
+        words_of_usual = ", in place of its usual {}x{}".format(*usual[0].shape[2:]) if usual else ""
+        feed.findings = [SIZE_FROM_FILE(height=in_file[2], width=in_file[3], usual=words_of_usual)]
     if given:
         feed.styles = [
             lambda seed: feed.keeping_masks(generate.vary(given[0], seed)),

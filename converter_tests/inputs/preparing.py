@@ -29,7 +29,7 @@ from ..model.weights import (
 )
 from ..sources.built import Built
 from .feed import CANDIDATES, Feed, make_feed
-from .input_size import choose_input_size
+from .input_size import Shapes, choose_input_size
 from .samples import CONDITIONING, calling, choose_style
 
 # Conditions a model on a batch of generated inputs that no verdict uses.
@@ -166,12 +166,17 @@ class Prepared:
         return self.has_own_weights and self.weights is not Weights.CONDITIONED and not self.is_initial
 
 
-def prepare(case: Case, reserve: Callable[[int], None] = lambda weight_bytes: None) -> Prepared:
-    """`reserve` is told the size of the weights before any heavy work, and may wait for the memory."""
+def prepare(
+    case: Case, reserve: Callable[[int], None] = lambda weight_bytes: None, file_shapes: Shapes = ()
+) -> Prepared:
+    """`reserve` is told the size of the weights before any heavy work, and may wait for the memory.
+
+    `file_shapes` are the readings of the image that a file from elsewhere takes.
+    """
     built = load_model(case)
     model = built.module
     size = choose_input_size(case, built)
-    feed = make_feed(model, replace(built.hints, shapes=size.shapes), case.recipe)
+    feed = make_feed(model, replace(built.hints, shapes=size.shapes), case.recipe, file_shapes)
     materialise(feed)
     reserve(sum(parameter.nbytes for parameter in model.parameters()))
     if not case.procedure.converts and case.weights is Weights.UNTOUCHED and not case.recipe.checkpoint:

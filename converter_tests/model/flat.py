@@ -77,6 +77,7 @@ class Flat(nn.Module):
         self.copies_inputs = False  # set when the model turns out to write to an input
         self.output_names: tuple[str, ...] = ()
         self.selected: tuple[int, ...] | None = None  # the places of the outputs that it returns, if not all
+        self.around: Callable[[Callable[[], Any]], Any] | None = None  # it makes each call of the model, if it is set
         self.in_objects: set[str] = set()  # the inputs and outputs that an object holds, as a cache does
         self.ignored: tuple[str, ...] = ()
         self.initial: Snapshot | None = None  # the state to return to after each evaluation
@@ -112,7 +113,7 @@ class Flat(nn.Module):
             leaves[index] = tensor.clone() if self.copies_inputs else tensor
         call = pytree.tree_unflatten(leaves, self._spec)
         args, kwargs = close_objects(call) if self._has_objects else call
-        return self.model(*args, **kwargs)
+        return self.around(lambda: self.model(*args, **kwargs)) if self.around else self.model(*args, **kwargs)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         return self._chosen(tensors_in(self.nested(*tensors)))
