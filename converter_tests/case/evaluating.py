@@ -39,7 +39,7 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
     recipe = case.recipe
     if recipe.labels and not feed.files:
         raise UsageError("--labels needs images or other files: give them with --input")
-    decoder = Decoder(*recipe.decode) if recipe.decode else None
+    decoder = feed.decoder or (Decoder(*recipe.decode) if recipe.decode else None)
     held = sum(sample.kind is SampleKind.GIVEN for sample in subject.samples[: len(feed.given)])
     evaluation = Evaluation((), held, feed.further, decides, decoder, rows=1 if recipe.labels else _batch(subject))
     first = first_answers(subject, evaluation)
@@ -57,7 +57,7 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
     if later := _later_boxes(tasks, first, evaluation, answer):
         tasks = choose([*first, *later])
     scored = next((first[0].expected[task.places[0]].size for task in tasks if task.kind is TaskKind.CLASSES), None)
-    evaluation = replace(evaluation, class_names=class_names(recipe.classes, scored))
+    evaluation = replace(evaluation, class_names=class_names(recipe.classes, scored, feed.reader.hints.class_names))
     findings = [ONLY_BY_TASK(count=len(evaluation.further), total=evaluation.inputs)] if evaluation.further else []
     if labels:
         task = _labelled(tasks, labels, first[0], case)

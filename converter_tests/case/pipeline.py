@@ -39,7 +39,7 @@ Compare = Callable[[Evidence], None]
 
 
 def answer_job(job: Job) -> Answer:
-    """The worker's entry for `run` and `verify`."""
+    """The worker's entry for `run`."""
     return measured(lambda: run_case(job))
 
 

@@ -26,7 +26,7 @@ class Procedure:
 
 
 RUN = Procedure("case.pipeline:answer_job")
-VERIFY = Procedure("case.pipeline:answer_job", converts=False, keeps_weights=True)
+VERIFY = Procedure("case.raw_heads:verify_file", converts=False, keeps_weights=True)
 EXPLAIN_FILE = Procedure("explain.external:explain_file", converts=False, keeps_weights=True)
 STORED_DATA = Procedure("case.stored:test_stored_data")
 RANDOM_GRAPH = Procedure("case.trials:as_one_trial", is_hunt=True)
@@ -103,6 +103,24 @@ class TargetSpec:
 
 
 @dataclass(frozen=True)
+class ResultPlace:
+    """One tensor among all that a call of a model computes."""
+
+    line: tuple[str, int] | None  # of the model's code
+    operator: str
+    number: int  # among that line's calls of that operator
+    item: int  # among that call's results
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output of a file, which the model only computes on its way to its own."""
+
+    name: str
+    place: ResultPlace
+
+
+@dataclass(frozen=True)
 class Existing:
     """An already converted file, and what the user said about calling it."""
 
@@ -114,6 +132,7 @@ class Existing:
     layouts: tuple[tuple[str, str], ...] = ()  # of single tensors, by name
     flags: tuple[str, ...] = ()  # all this as it was typed
     by_layer: bool = False  # `explain` compares each layer too
+    heads: tuple[Head, ...] = ()  # where the file ends, once it has been found to have raw heads
 
 
 @dataclass(frozen=True)

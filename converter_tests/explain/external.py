@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..case.pipeline import Answer, measured, run_case
+from ..case.pipeline import Answer, measured
+from ..case.raw_heads import run_where_it_ends
 from ..core.case import Job
 from ..core.result import Departure
 from ..verdict import run_checks
@@ -11,7 +12,7 @@ from .parts.blame import blame
 
 
 def explain_file(job: Job) -> Answer:
-    return measured(lambda: run_case(job, compare=check_and_blame))
+    return measured(lambda: run_where_it_ends(job, check_and_blame))
 
 
 def check_and_blame(evidence: Evidence) -> None:
