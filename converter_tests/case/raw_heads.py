@@ -92,7 +92,9 @@ def _run_up_to(ending: Ending, job: Job, compare: Compare, is_accepted: bool) ->
     existing = replace(case.existing, heads=ending.heads, output_order=ending.names_in_file)
     case = replace(case, existing=existing, recipe=replace(case.recipe, outputs=()))
     result = run_case(replace(job, case=case, save_data=job.save_data and is_accepted), compare=compare)
-    heads = [f"`{head.name}` is the {head.place.operator} at {_words(head.place.line)}" for head in ending.heads]
+    heads = [
+        f"`{head.name}` is the {head.place.operator.lstrip('_')} at {_words(head.place.line)}" for head in ending.heads
+    ]
     start = f", as at {ending.decoding}" if ending.decoding else ""
     result = with_findings(result, [RAW_HEADS(heads=heads), DECODING_LEFT_OUT(start=start)])
     if is_accepted or result.status not in (Status.PASS, Status.BLIND):

@@ -22,7 +22,8 @@ from .evaluation import Decoder
 from .flat import Flat, Tensors, to_numpy
 
 _WITH_WEIGHTS = ("convolution", "addmm", "mm", "bmm", "native_batch_norm")  # even if those are held as buffers
-_PER_CHANNEL = 4  # values. A constant with more varies by position, as anchors do
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "addcmul")
+_PER_CHANNEL = 4  # the most values of a constant for the colours of a picture, or the sides of a box
 _INPUT = -1  # marks beside those of the layers, which are their numbers
 _DECODED = -2
 
@@ -77,7 +78,7 @@ def survey(flat: Flat, inputs: Tensors) -> Survey:
             found.last_layers = {layer: size for layer, size in found.last_layers.items() if layer not in marks}
             marks = frozenset([len(found.raw)])
             found.last_layers[len(found.raw)] = dense_tensors(result)[0].numel()
-        elif operation.name == "nms" or any(tensor.numel() > _PER_CHANNEL for tensor in constants):
+        elif operation.name == "nms" or (operation.name in _ARITHMETIC and any(map(_varies_by_position, constants))):
             marks |= {_DECODED}
             decoding.append((running_line(Flat.nested), marks))
         sources.put(result, marks)
@@ -91,6 +92,11 @@ def survey(flat: Flat, inputs: Tensors) -> Survey:
     found.raw = {place: marks & last for place, marks in found.raw.items() if marks & last and _DECODED not in marks}
     found.decoding = [line for line, marks in decoding if marks & last]
     return found
+
+
+def _varies_by_position(constant: torch.Tensor) -> bool:
+    """Anchors and grids do. A mask has only two values."""
+    return constant.numel() > _PER_CHANNEL and len(constant.unique()) > 2
 
 
 def _has_fractions(tensor: torch.Tensor) -> bool:

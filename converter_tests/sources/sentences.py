@@ -90,8 +90,9 @@ def read_sentence_table(file: Path) -> SentenceTable:
     if not table.text_columns:
         raise UsageError(f"{shown(file)} has no column of sentences")
     if len(table.text_columns) > 1 and not _titled_text(titles):
+        columns = some(map(table.name_of, table.text_columns))
         raise UsageError(
-            f"{shown(file)}: the sentences could be in any of the columns {some(map(table.name_of, table.text_columns))}. "
+            f"{shown(file)}: the sentences could be in any of the columns {columns}. "
             "Title the right one `text`, or a pair `sentence1` and `sentence2`"
         )
     for line, cells in rows.items():

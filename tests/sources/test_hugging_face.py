@@ -13,7 +13,8 @@ from converter_tests.core.errors import UsageError
 from converter_tests.inputs.validity import Invalid, evaluate_if_valid
 from converter_tests.model.flat import Flat
 from converter_tests.sources.hugging_face import families
-from converter_tests.sources.media import read_sentences, read_sound
+from converter_tests.sources.media import read_sound
+from converter_tests.sources.sentences import read_sentences
 
 
 @pytest.fixture(scope="module", autouse=True)

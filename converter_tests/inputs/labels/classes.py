@@ -45,7 +45,7 @@ def _imagenet_names() -> list[str]:
 
 
 class Classes:
-    """Class indices by number, by name, or by ImageNet's WordNet id. Case, and spaces against underscores, do not matter."""
+    """Class indices by number, name or WordNet id. Case, and spaces against underscores, do not matter."""
 
     def __init__(self, count: int, names: Sequence[str]) -> None:
         self.count = count
@@ -65,7 +65,7 @@ class Classes:
 
     @functools.cached_property
     def _by_wordnet_id(self) -> dict[str, set[int]]:
-        """An id stands for its class's name. Lists spell a few names otherwise, so in ImageNet's order for its place."""
+        """An id stands for its class's name, or in ImageNet's own order for its place, however the name is spelt."""
         named = [self._indices.get(plain(name), set()) for name in _imagenet_names()]
         in_place = sum(place in indices for place, indices in enumerate(named))
         if self.count == len(named) and 2 * in_place > len(named):
