@@ -38,7 +38,7 @@ DECODING_LEFT_OUT = FindingKind(
 DECODING_ABSENT = FindingKind(
     "decoding-absent",
     Severity.FAULT,
-    "the file has raw heads, and lacks the model's decoding{start}. No fault was found up to there, but a converter "
+    "the file has raw heads, and lacks the model's decoding. No fault was found up to there, but a converter "
     "that lost those steps would give the same file. If your app decodes the heads itself, give --outputs raw-heads",
 )
 
@@ -93,13 +93,13 @@ def _run_up_to(ending: Ending, job: Job, compare: Compare, is_accepted: bool) ->
     case = replace(case, existing=existing, recipe=replace(case.recipe, outputs=()))
     result = run_case(replace(job, case=case, save_data=job.save_data and is_accepted), compare=compare)
     heads = [
-        f"`{head.name}` is the {head.place.operator.lstrip('_')} at {_words(head.place.line)}" for head in ending.heads
+        f"`{head.name}` is the {head.place.operator.strip('_')} at {_words(head.place.line)}" for head in ending.heads
     ]
     start = f", as at {ending.decoding}" if ending.decoding else ""
     result = with_findings(result, [RAW_HEADS(heads=heads), DECODING_LEFT_OUT(start=start)])
     if is_accepted or result.status not in (Status.PASS, Status.BLIND):
         return result
-    return concluded(with_findings(result, [DECODING_ABSENT(start=start)]))
+    return concluded(with_findings(result, [DECODING_ABSENT()]))
 
 
 def _words(line: CodeLine | None) -> str:
@@ -113,7 +113,7 @@ def find_ending(case: Case, is_asked: bool) -> Ending | None:
     flat = feed.flat
     inputs = feed.given[0] if feed.given else feed.draw(0)
     found = survey(flat, inputs)
-    if not (found.decoding or is_asked):
+    if not (found.raw and (found.decoding or is_asked)):
         return None
     tensors, actual = _run_once(file, dict(zip(flat.input_names, map(to_numpy, inputs), strict=True)))
     values = values_at(flat, inputs, found.raw)

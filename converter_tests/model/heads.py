@@ -7,6 +7,7 @@ Published files often end there, and leave the decoding to the app. `survey` lis
 import contextlib
 import copy
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ import torch
 
 from ..core.case import Head, ResultPlace
 from ..core.errors import CaseError
-from ..core.recording import CodeLine, Marks, Operation, StopRecording, dense_tensors, record, running_line
+from ..core.recording import CodeLine, Marks, Operation, dense_tensors, record, running_line
 from .evaluation import Decoder
 from .flat import Flat, Tensors, to_numpy
 
@@ -28,28 +29,29 @@ _INPUT = -1  # marks beside those of the layers, which are their numbers
 _DECODED = -2
 
 
-def _watch(see: Callable[[ResultPlace, torch.Tensor], object], operators: Collection[str]) -> Any:
-    """Return a mode that shows each result of these operators, with its place."""
-    places = _Places()
+def _watch(see: Callable[[ResultPlace, torch.Tensor], object], wanted: Collection[ResultPlace] = ()) -> Any:
+    """Return a mode that shows the results at these places, or else all results.
+
+    It watches torch functions, whose results have gradients, and which stay the same when a check runs other kernels.
+    """
+    names = {place.operator for place in wanted}
+    counts: Counter[tuple[CodeLine | None, str]] = Counter()
 
     def observe(operation: Operation, result: Any) -> None:
-        if operation.name in operators:
-            for place, tensor in places.of(operation, result).items():
+        if (wanted and operation.name not in names) or not dense_tensors(result):
+            return
+        key = running_line(Flat.nested), operation.name
+        counts[key] += 1
+        for item, tensor in enumerate(dense_tensors(result)):
+            place = ResultPlace(*key, counts[key], item)
+            if place in wanted or not wanted:
                 see(place, tensor)
 
-    return record(observe)
+    return record(observe, functions=True)
 
 
-class _Places:
-    """Counts by line and operator, since checks that run the model in other ways change the other operators."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[tuple[CodeLine | None, str]] = Counter()
-
-    def of(self, operation: Operation, result: Any) -> dict[ResultPlace, torch.Tensor]:
-        key = running_line(Flat.nested), operation.name
-        self._counts[key] += 1
-        return {ResultPlace(*key, self._counts[key], item): x for item, x in enumerate(dense_tensors(result))}
+class _Ended(BaseException):
+    """The model has all its heads. Unlike `StopRecording`, no check that is watching raises it too."""
 
 
 @dataclass
@@ -61,14 +63,14 @@ class Survey:
 
 def survey(flat: Flat, inputs: Tensors) -> Survey:
     found = Survey()
-    places = _Places()
+    numbers = itertools.count()
     sources = Marks[int]()  # the latest layers that a tensor comes from
     learned = Marks[str]()
     learned.put([weight for weight in flat.parameters() if _has_fractions(weight)], ["learned"])
     decoding: list[tuple[CodeLine | None, frozenset[int]]] = []
 
     def observe(operation: Operation, result: Any) -> None:
-        results = places.of(operation, result)
+        results = dense_tensors(result)
         marks = sources.of(operation.operands)
         constants = [tensor for tensor in operation.operands if not sources.of(tensor)]
         if not (marks and results):
@@ -76,17 +78,20 @@ def survey(flat: Flat, inputs: Tensors) -> Survey:
             return
         if learned.of(constants) or (operation.name in _WITH_WEIGHTS and any(map(_has_fractions, constants))):
             found.last_layers = {layer: size for layer, size in found.last_layers.items() if layer not in marks}
-            marks = frozenset([len(found.raw)])
-            found.last_layers[len(found.raw)] = dense_tensors(result)[0].numel()
+            number = next(numbers)
+            marks = frozenset([number])
+            found.last_layers[number] = results[0].numel()
         elif operation.name == "nms" or (operation.name in _ARITHMETIC and any(map(_varies_by_position, constants))):
             marks |= {_DECODED}
             decoding.append((running_line(Flat.nested), marks))
         sources.put(result, marks)
-        found.raw.update(dict.fromkeys(results, marks))
+
+    def note(place: ResultPlace, tensor: torch.Tensor) -> None:
+        found.raw[place] = sources.of(tensor)
 
     copies = [tensor.clone() for tensor in inputs]
     sources.put(copies, [_INPUT])
-    with torch.no_grad(), flat.called(), record(observe):
+    with torch.no_grad(), flat.called(), record(observe), _watch(note):
         flat.nested(*copies)
     last = frozenset(found.last_layers)
     found.raw = {place: marks & last for place, marks in found.raw.items() if marks & last and _DECODED not in marks}
@@ -108,10 +113,10 @@ def values_at(flat: Flat, inputs: Tensors, places: Collection[ResultPlace]) -> d
     values = {}
 
     def keep(place: ResultPlace, tensor: torch.Tensor) -> None:
-        if place in places and tensor.is_floating_point():
+        if tensor.is_floating_point():
             values[place] = to_numpy(tensor)
 
-    flat.evaluate(inputs, mode=lambda: _watch(keep, {place.operator for place in places}))
+    flat.evaluate(inputs, mode=lambda: _watch(keep, places))
     return values
 
 
@@ -126,12 +131,11 @@ def _up_to(heads: Sequence[Head], call: Callable[[], Any]) -> dict[str, torch.Te
     values = {}
 
     def keep(place: ResultPlace, tensor: torch.Tensor) -> None:
-        if place in wanted:
-            values[place] = tensor.clone()
+        values[place] = tensor.clone()
         if len(values) == len(wanted):
-            raise StopRecording
+            raise _Ended
 
-    with contextlib.suppress(StopRecording), _watch(keep, {place.operator for place in wanted}):
+    with contextlib.suppress(_Ended), _watch(keep, wanted):
         call()
         raise CaseError("on this input, the model does not reach the place at which the file ends")
     return {head.name: values[head.place] for head in heads}
@@ -156,8 +160,7 @@ class Decoding:
         values = dict(zip(self._places, heads, strict=True))
 
         def put(place: ResultPlace, tensor: torch.Tensor) -> None:
-            if place in values:
-                tensor.copy_(torch.tensor(values[place]))
+            tensor.copy_(torch.tensor(values[place]))
 
-        outputs = self._whole.evaluate(self._inputs, mode=lambda: _watch(put, {place.operator for place in values}))
+        outputs = self._whole.evaluate(self._inputs, mode=lambda: _watch(put, values))
         return self._then(outputs) if self._then else outputs

@@ -102,13 +102,17 @@ def read_sentence_table(file: Path) -> SentenceTable:
 
 
 def _split(text: str, usual: str) -> Rows:
-    """Split it in the way that gives most rows one width.
+    """Split it at the separator that gives most rows one width. Of equals, one that sets numbers apart wins."""
+    readings = {separator: _split_at(text, separator) for separator in _SEPARATORS}
+    tables = [rows for rows in readings.values() if _evenness(rows) > 0.5]
+    return max(tables, key=lambda rows: (_evenness(rows), _has_numbers(rows)), default=readings[usual])
 
-    Published TSV files have no quoting, and a sentence that starts with a quote must not swallow the next ones.
-    """
-    by_separator = [max(_rows(text, mark, True), _rows(text, mark, False), key=_evenness) for mark in _SEPARATORS]
-    tables = [rows for rows in by_separator if _usual_width(rows) > 1 and 2 * _evenness(rows) > len(rows)]
-    return max(tables, key=_evenness) if tables else by_separator[_SEPARATORS.index(usual)]
+
+def _split_at(text: str, separator: str) -> Rows:
+    quoted, plain = (_rows(text, separator, has_quotes) for has_quotes in (True, False))
+    # Published TSV files have no quoting, and a sentence that starts with a quote must not swallow the next ones.
+    swallows = separator == "\t" and len(plain) > len(quoted) and _evenness(plain) >= max(_evenness(quoted), 0.5)
+    return plain if swallows or not quoted else quoted
 
 
 def _rows(text: str, separator: str, has_quotes: bool) -> Rows:
@@ -131,9 +135,14 @@ def _usual_width(rows: Rows) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _evenness(rows: Rows) -> int:
-    """Return how many rows have the usual width."""
-    return list(map(len, rows.values())).count(_usual_width(rows))
+def _evenness(rows: Rows) -> float:
+    """Return the share of rows that have the usual width, if that is more than one cell."""
+    width = _usual_width(rows)
+    return list(map(len, rows.values())).count(width) / len(rows) if width > 1 else 0.0
+
+
+def _has_numbers(rows: Rows) -> bool:
+    return any(_mostly(_NUMBER.fullmatch, column) for column in zip(*rows.values(), strict=False))
 
 
 def _without_titles(rows: Rows) -> tuple[list[str], Rows]:
@@ -185,4 +194,5 @@ def _mostly(holds: Callable[[str], object], cells: Sequence[str]) -> bool:
 
 
 def _are_distinct(cells: Sequence[str]) -> bool:
-    return 2 * len(set(cells)) > len(cells)
+    counts = Counter(cells)
+    return not _mostly(lambda cell: counts[cell] > 1, cells)

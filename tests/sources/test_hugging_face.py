@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import QUICK, preload
+from conftest import QUICK, finding, preload
 from PIL import Image
 from scipy.io import wavfile
 
@@ -62,6 +62,25 @@ def test_sentences_go_through_the_tokenizer_and_are_padded(cli):
         ("attention_mask", [1, 8]),
     ]
     assert read_sentences(Path("lines.txt")) == {1: "the cat sat on a cat", 3: "café"}
+
+
+def test_a_table_is_both_input_and_labels_and_other_sentences_calibrate(cli):
+    settings = {
+        "vocab_size": 16,
+        "dim": 16,
+        "n_layers": 1,
+        "n_heads": 2,
+        "hidden_dim": 16,
+        "id2label": {0: "no", 1: "yes"},
+    }
+    transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**settings)).save_pretrained("net")
+    tokenizer().save_pretrained("net")
+    Path("dev.tsv").write_text("the cat sat\tyes\na cat\tno\non a cat\tyes\nthe cat\tno\n")
+    Path("train.tsv").write_text("the cat sat on a cat\t1\na cat sat\t0\n")
+    flags = ("--input", "dev.tsv", "--labels", "dev.tsv", "--calibration", "train.tsv", "--no-probes")
+    result = cli("run", "hf/./net", *flags, "--target", f"{QUICK},precision=int8").result
+    assert (finding(result, "table-read")["count"], result["tasks"][0]["inputs"]) == (4, 4)
+    assert result["file_inputs"][0]["shape"] == [1, 5]
 
 
 def test_images_go_through_the_processor_and_sound_is_refused(cli):
