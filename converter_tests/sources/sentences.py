@@ -18,7 +18,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 _MAX_BYTES = 64 * MIB
 _SEPARATORS = "\t;|,"  # the rarest in a sentence first
 _ABOVE_TITLES = 10  # rows, such as a heading or a comment
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 # The titles of the columns that the model reads, without case or spaces. The first that a table has are taken.
 _TEXT_TITLES = (
     *(
@@ -185,8 +185,8 @@ def _likeliest_text(rows: Rows) -> tuple[int, ...]:
     """Sentences are no numbers. Unlike names they mostly have spaces, and unlike classes they mostly differ."""
     columns = dict(enumerate(zip(*rows.values(), strict=True)))
     places = [place for place, cells in columns.items() if _mostly(lambda x: x and not _NUMBER.fullmatch(x), cells)]
-    places = [place for place in places if _mostly(lambda cell: len(cell.split()) > 1, columns[place])] or places
-    return tuple([place for place in places if _are_distinct(columns[place])] or places)
+    spaced = [place for place in places if _mostly(lambda cell: len(cell.split()) > 1, columns[place])]
+    return tuple([place for place in spaced or places if _are_distinct(columns[place])] or spaced)
 
 
 def _mostly(holds: Callable[[str], object], cells: Sequence[str]) -> bool:

@@ -77,8 +77,10 @@ class Classes:
         named = self._named(label)
         if named:
             return named
-        number = re.fullmatch(r"([0-9]{1,9})(\.0*)?", label.strip())
-        return {int(number[1])} if number and int(number[1]) < self.count else set()
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?([eE]\+[0-9]{2})?", label.strip()):  # as np.savetxt writes it too
+            return set()
+        number = float(label)
+        return {int(number)} if number.is_integer() and number < self.count else set()
 
     def require(self, label: str, place: str) -> set[int]:
         found = self.find(label)
