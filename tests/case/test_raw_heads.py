@@ -61,6 +61,7 @@ def verify(cli):
 def test_a_file_is_compared_where_it_ends(verify, end, operators):
     run = verify("rows", end)
     assert (run.result["status"], "decoding-left-out" in run.codes) == ("pass", True)
+    assert not {"hidden-layers", "unmeasured-layers"} & {*run.codes}
     heads = finding(run.result, "raw-heads")["heads"]
     assert all(operator in head for operator, head in zip(operators, heads, strict=True))
 
