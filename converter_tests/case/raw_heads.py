@@ -142,7 +142,7 @@ def _run_once(file: ExternalFile, inputs: dict[str, np.ndarray]) -> tuple[Sequen
 
 def _nearest(output: np.ndarray, values: dict[ResultPlace, np.ndarray], limit: float) -> ResultPlace | None:
     """Of results with equal values it is the first, from which all later ones follow."""
-    errors = {}
+    errors: dict[ResultPlace, float] = {}
     for place, value in values.items():
         for held in (output, from_file(output, NHWC)):
             if held.shape == value.shape and value.size:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ..core.errors import UsageError, some
 from ..core.files import MIB, read_text, refuse_lfs_pointer, shown
@@ -117,7 +118,7 @@ def _split_at(text: str, separator: str) -> Rows:
 
 def _rows(text: str, separator: str, has_quotes: bool) -> Rows:
     """Return the rows that are not blank, or none if the text cannot be read that way."""
-    quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     rows = {}
     line = 1
