@@ -29,7 +29,7 @@ def read(text, name="data.tsv"):
         ("a.tsv", "{}\t1\n{}\t0\n{}\t1\n"),
         ("a.txt", "1\t{}\n0\t{}\n\n1\t{}"),
         ("a.tsv", "idx\tsentence\tlabel\n0\t{}\t1\n1\t{}\t0\n2\t{}\t1\n"),
-        ("a.tsv", "7\t{}\t1.0\n8\t{}\t0.0\n9\t{}\t1.000e+00\n"),
+        ("a.tsv", "7\t{}\t1.000e+00\n8\t{}\t0.000e+00\n9\t{}\t1.000e+00\n"),
         ("a.csv", ',review,sentiment\n0,"{}",positive\n1,{},negative\n2,{},positive\n'),
         ("a.csv", 'body,mood\n"{}",positive\n{},negative\n{},positive\n'),
         ("a.csv", 'sep=;\nFilm reviews;\n;\nText;Label\n{};1\n"{}";0\n{};1\n'),
