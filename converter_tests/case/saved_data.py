@@ -11,7 +11,7 @@ import numpy as np
 
 from ..compare import metrics, rows
 from ..compare.tolerance import ATOL, RTOL, WIDEST, Rule
-from ..core.artifact import NHWC, TensorInfo
+from ..core.artifact import NHWC, Artifact, TensorInfo
 from ..core.files import copy_whole, write_bytes, write_text, written_whole
 from ..core.finding import FindingKind, Severity
 from ..core.result import Status
@@ -87,7 +87,7 @@ def in_order_of_file(subject: Subject, ran: Sequence[Arrays]) -> list[tuple[Arra
     return list(zip(zip(*expected, strict=True), zip(*ran[: len(calls)], strict=True), strict=True))
 
 
-def save_data(model: Path, subject: Subject, passed: Sequence[Arrays] = ()) -> None:
+def save_data(artifact: Artifact, subject: Subject, passed: Sequence[Arrays] = ()) -> None:
     """It is saved before the file runs, which may crash, and again with what the file returned if it has `passed`."""
     from onnx import numpy_helper  # ONNX is an extra
 
@@ -98,6 +98,15 @@ def save_data(model: Path, subject: Subject, passed: Sequence[Arrays] = ()) -> N
     outputs = [strict(one, rule) for one in zip(*(sample.expected for sample in subject.ordinary), strict=True)]
     if passed:
         outputs = [met_by_float_file(*pair, rule) for pair in in_order_of_file(subject, passed)]
+    model = artifact.path
+    if any(port.is_count for port in artifact.outputs):
+        tensors = [
+            TensorInfo(
+                port.name, port.shape, port.dtype, count=port.count, row_axis=port.row_axis, is_count=port.is_count
+            )
+            for port in artifact.outputs
+        ]
+        outputs = list(_padded(dict(zip(tensors, outputs, strict=False)), tensors, len(subject.ordinary)).values())
     graph = read_model(model).graph
     by_name = {value.name: output for value, output in zip(graph.output, outputs, strict=False)}
     for number in range(len(subject.ordinary)):
@@ -201,6 +210,8 @@ def _facts(tensor: TensorInfo, index: int, file: str, name: bytes) -> dict[str, 
         "channels": "last" if tensor.layout == NHWC else "first" if tensor.layout else None,
         "scale": tensor.scale,
         "zero_point": tensor.zero_point,
+        **({"count": tensor.count, "row_axis": tensor.row_axis} if tensor.count else {}),
+        **({"is_count": True} if tensor.is_count else {}),
     }
 
 
@@ -223,7 +234,34 @@ def _expectations(evidence: Evidence, status: Status) -> dict[TensorInfo, Expect
             expectations[tensor] = met_by_reduced_file(expected, actual, step=int(tensor.scale is not None))
         else:
             expectations[tensor] = Expectation(expected, None, None)
-    return expectations
+    return _padded(expectations, evidence.runner.outputs, calls=len(subject.ordinary[:_SAMPLES]))
+
+
+def _padded(
+    expectations: Mapping[TensorInfo, Expectation], tensors: Sequence[TensorInfo], calls: int
+) -> dict[TensorInfo, Expectation]:
+    """Return the expectations as a file of fixed sizes meets them: with zeros after the rows, and with the counts."""
+    padded = {}
+    for tensor in tensors:
+        if tensor.is_count:
+            counted = [(one.row_axis, of.values) for one, of in expectations.items() if one.count == tensor.name]
+            counts = [values[call].shape[axis] for axis, values in counted[:1] for call in range(calls)] or [0] * calls
+            padded[tensor] = Expectation([np.full(tensor.shape, count, tensor.dtype) for count in counts], 0, 0)
+        elif tensor in expectations:
+            values = expectations[tensor].values
+            if tensor.count:
+                values = [_with_rows(one, tensor.row_axis, tensor.shape, tensor.zero_point or 0) for one in values]
+            padded[tensor] = replace(expectations[tensor], values=values)
+    return padded
+
+
+def _with_rows(array: np.ndarray, axis: int, shape: Sequence[int], zero: int = 0) -> np.ndarray:
+    padded = np.full(shape, zero, array.dtype)
+    rows = np.moveaxis(padded, axis, 0)
+    if array.size:
+        given = np.moveaxis(array, axis, 0)[: len(rows)]
+        rows[: len(given)] = given
+    return padded
 
 
 def met_by_reduced_file(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], step: int) -> Expectation:

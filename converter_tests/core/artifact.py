@@ -77,6 +77,9 @@ class TensorInfo:
     model_dtype: str = ""  # its type there, if that is another
     is_bounded: bool = False  # `shape` is only the largest that it may have
     memory_order: tuple[int, ...] = ()  # of its axes, if its values do not lie in the order of `shape`
+    count: str = ""  # the file's output that says how many of this one's rows are real, if the rest are padding
+    row_axis: int = 0  # of those rows, in `shape`
+    is_count: bool = False  # it is such an output, which the model does not have
 
     @property
     def is_channels_last_in_memory(self) -> bool:
@@ -92,6 +95,9 @@ class Port:
     layout: str = ""  # in the file; NHWC is channels last. Given to a converter, it overrides the file's usual one
     name_in_file: str = ""  # empty where it is not known, or where the file lacks the tensor
     dtype: str = ""  # in PyTorch
+    count: str = ""  # the port that says how many of its rows are real, where `shape` is a fixed size with padding
+    row_axis: int = 0
+    is_count: bool = False  # it is such a port, after the model's own. Below 0, it is minus the rows that are needed
 
 
 def held_as(ports: Sequence[Port], layout: str, prefix: str = "") -> tuple[Port, ...]:

@@ -1,7 +1,7 @@
 """Calls an open file as the model is called: with PyTorch's order, layouts and types, and with real numbers."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 LAYOUT_RANKS = ((4,), (3, 4, 5))
 
 
+class TooManyRows(CaseError):
+    """A file of fixed sizes says that an input exceeds them."""
+
+    def __init__(self, needed: int, outputs: list[np.ndarray]) -> None:
+        super().__init__(f"an input has more rows than the file has room for: give the option max_rows={needed}")
+        self.needed = needed
+        self.outputs = outputs  # as an app would read them, with no rows
+
+
 @dataclass(frozen=True)
 class Runner:
     run: Callable[[Any], Any]  # from a list of the model's inputs to a list of its outputs
@@ -28,6 +37,7 @@ class Runner:
     as_held: Callable[[Any], dict[str, np.ndarray]] = lambda arrays: {}  # the inputs as the file takes them
     gpu: "GpuUse | None" = None
     saturating: "Saturating | None" = None
+    read: Callable[[Mapping[str, Any]], list[np.ndarray]] = lambda results: []  # the model's outputs, from the file's
 
 
 def connect(file: OpenFile, artifact: Artifact) -> Runner:
@@ -42,18 +52,20 @@ def connect(file: OpenFile, artifact: Artifact) -> Runner:
         found = _find(artifact.outputs, outputs, artifact.in_order)
         if found is None:
             raise CaseError(f"the file's outputs have unexpected names: {some(tensor.name for tensor in outputs)}")
-        outputs = tuple(filter(None, found))
+        outputs = _with_counts(artifact.outputs, tuple(filter(None, found)))
 
     def as_held(arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {tensor.name: as_in_file(array, tensor) for tensor, array in zip(inputs, arrays, strict=True) if tensor}
 
+    def read(results: Mapping[str, Any]) -> list[np.ndarray]:
+        return _trimmed([as_in_model(np.asarray(results[one.name]), one) for one in outputs], artifact.outputs)
+
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        results = file.run(as_held(arrays))
-        return [as_in_model(results[tensor.name], tensor) for tensor in outputs]
+        return read(file.run(as_held(arrays)))
 
     lacks = tuple(position for position, tensor in enumerate(inputs) if tensor is None)
     held = tuple(filter(None, inputs))
-    return Runner(run, held, outputs, file.reset, lacks, as_held, file.gpu, file.saturating)
+    return Runner(run, held, outputs, file.reset, lacks, as_held, file.gpu, file.saturating, read)
 
 
 def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:
@@ -62,9 +74,43 @@ def _connect_in_order(file: OpenFile, artifact: Artifact) -> Runner:
         results = list(file.run({port.name: to_file(array, port.layout) for port, array in pairs}).values())
         if len(results) != len(artifact.outputs):
             return results
-        return [from_file(array, port.layout) for port, array in zip(artifact.outputs, results, strict=True)]
+        outputs = [from_file(array, port.layout) for port, array in zip(artifact.outputs, results, strict=True)]
+        return _trimmed(outputs, artifact.outputs)
 
     return Runner(run, reset=file.reset)
+
+
+def _with_counts(ports: Sequence[Port], tensors: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """Return the file's outputs with what an app must know to leave out their padding."""
+    names = {port.name: tensor.name for port, tensor in zip(ports, tensors, strict=True)}
+    described = []
+    for port, tensor in zip(ports, tensors, strict=True):
+        if port.is_count:
+            tensor = replace(tensor, is_count=True, model_name="", model_dtype="")
+        elif port.count:
+            axis = shape_in(port.layout, range(len(port.shape))).index(port.row_axis)
+            tensor = replace(tensor, count=names[port.count], row_axis=axis)
+        described.append(tensor)
+    return tuple(described)
+
+
+def _trimmed(arrays: list[np.ndarray], ports: Sequence[Port]) -> list[np.ndarray]:
+    """Return the model's own outputs, each with as many rows as its count says."""
+    if len(arrays) != len(ports):
+        return arrays
+    pairs = list(zip(ports, arrays, strict=True))
+    counts = {port.name: int(array.item()) for port, array in pairs if port.is_count}
+    outputs = []
+    for port, array in pairs:
+        if port.count:
+            if counts[port.count] > array.shape[port.row_axis]:
+                raise CaseError(f"the file counts {counts[port.count]} rows in {port.name}, of shape {array.shape}")
+            array = array.take(range(counts[port.count]), port.row_axis)
+        if not port.is_count:
+            outputs.append(array)
+    if min(counts.values(), default=0) < 0:
+        raise TooManyRows(-min(counts.values()), outputs)
+    return outputs
 
 
 def _find(ports: Sequence[Port], tensors: Sequence[TensorInfo], in_order: bool) -> list[TensorInfo | None] | None:
