@@ -154,7 +154,7 @@ class Converted:
                 artifact = stages.produced(tools.quantizer.quantize(unquantized, model, tools.options, workspace))
         del model, export
         if self.job.save_data and artifact.suffix == ".onnx":
-            save_data(artifact.path, subject)
+            save_data(artifact, subject)
             stages.add([DATA_SAVED("test_data_set_*")])
         self._free(subject)
         return artifact

@@ -119,7 +119,7 @@ def _test_file(
                 stages.record(artifact=str(save_for_app(evidence, stages.result.status)))
                 stages.add([DATA_SAVED("test_data, which has a README.md")])
             elif job.save_data and stages.result.status is Status.PASS:
-                save_data(artifact.path, subject, evidence.file.ran)
+                save_data(artifact, subject, evidence.file.ran)
 
 
 def _gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:

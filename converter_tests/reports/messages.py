@@ -142,6 +142,10 @@ def tensor_line(tensor: TensorInfo) -> str:
     if tensor.scale is not None:
         words.append(f"scale {tensor.scale:.9g}, zero point {tensor.zero_point}")
     line = " ".join(filter(None, words))
+    if tensor.is_count:
+        return f"{line}; a count of rows, which the model does not have"
+    if tensor.count:
+        line += f", padded along axis {tensor.row_axis} past the count in {tensor.count}"
     if tensor.model_name and (tensor.model_name != tensor.name or tensor.model_dtype):
         line += f"; the model's `{tensor.model_name}`"
     return f"{line}, which is {tensor.model_dtype} there" if tensor.model_dtype else line

@@ -11,10 +11,12 @@ from dataclasses import replace
 from ..core.errors import UsageError, describe, fault_of
 from ..core.finding import FindingKind, Raised, Severity
 from ..core.result import Stage
+from ..targets.wiring import TooManyRows
 from .blindness import check_blind_outputs, check_conditioned_copy, check_hidden_layers, note_hidden_layers
 from .budget import check_budget, check_budget_on_cpu
 from .evidence import Evidence, Figures, Observations
 from .feedback import check_drift
+from .fixed_sizes import TOO_MANY_ROWS, check_fixed_sizes, too_many_rows
 from .float16 import check_float16_noise, check_float16_range
 from .hints import find_hints, note_quantizing_noise
 from .layers import check_layers
@@ -28,6 +30,7 @@ from .weights import check_rounded_weights, check_weights
 
 # In the comments, "it" is the file.
 CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
+    check_fixed_sizes,  # where it pads its outputs, every input has room. If not, there is nothing to compare
     # The strict rule, for a float file and for the float file behind a quantized one.
     check_outputs,  # its outputs are PyTorch's on every input and probe, up to rounding
     check_gpu_against_cpu,  # where they are not on a GPU, whether they are on the CPU
@@ -86,7 +89,11 @@ def run_checks(evidence: Evidence) -> None:
                     evidence.findings.append(observed)
         except UsageError:
             raise
+        except TooManyRows as error:
+            evidence.findings.append(too_many_rows(error.needed, ["on a further input"]))
         except Exception as error:
             traceback.print_exc()
             raised = Raised(Stage.COMPARE, fault_of(error))
             evidence.findings.append(CHECK_FAILED(check.__name__, raised=raised, error=describe(error)))
+        if evidence.has(TOO_MANY_ROWS):
+            return

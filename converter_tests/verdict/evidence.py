@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from ..core.trace import Trace, TraceRequest
 from ..model.subject import Subject
 from ..targets.graph import Graph
 from ..targets.toolchain import Toolchain
-from ..targets.wiring import Runner, connect
+from ..targets.wiring import Runner, TooManyRows, connect
 from .padding import Compared, Padding
 
 # Runs a file on a subject's samples, and keeps what it returned.
@@ -48,6 +48,7 @@ class FileRun:
     lacks: tuple[int, ...] = ()  # the model's inputs that the file does not have
     error: tuple[int, Exception] | None = None  # the probe on which it raised, and what
     latency_ms: float | None = None
+    rows_needed: Mapping[int, int] = field(default_factory=dict)  # by sample, where it exceeds the file's fixed sizes
 
     @property
     def ran(self) -> list[list[np.ndarray]]:
@@ -59,12 +60,15 @@ def run_file(
 ) -> FileRun:
     """A file that raises on an ordinary input raises here. One that does so on a probe is still judged on the rest."""
     outputs: list[list[np.ndarray] | None] = [None] * len(subject.samples)
+    rows_needed = {}
     for place, sample in enumerate(subject.samples if probes else subject.ordinary):
         print(f"running the file {sample.label}", flush=True)  # a crash is reported with its last output
         if not (subject.state and place):
             runner.reset()
         try:
             outputs[place] = list(runner.run(subject.arrays(place)))
+        except TooManyRows as error:
+            outputs[place], rows_needed[place] = error.outputs, error.needed
         except CannotHold:
             if not sample.is_probe:
                 raise
@@ -72,12 +76,12 @@ def run_file(
                 break
         except Exception as error:
             if sample.is_probe:
-                return FileRun(tools, artifact, outputs, runner.lacks, error=(place, error))
+                return FileRun(tools, artifact, outputs, runner.lacks, error=(place, error), rows_needed=rows_needed)
             if not place or isinstance(error, UsageError):
                 raise
             raise Reworded(f"{describe(error)} [{sample.label}]") from error
-    latency = _latency(runner, subject.arrays(0)) if timed else None
-    return FileRun(tools, artifact, outputs, runner.lacks, latency_ms=latency)
+    latency = _latency(runner, subject.arrays(0)) if timed and not rows_needed else None
+    return FileRun(tools, artifact, outputs, runner.lacks, latency_ms=latency, rows_needed=rows_needed)
 
 
 def open_and_run(

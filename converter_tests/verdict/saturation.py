@@ -9,7 +9,7 @@ import numpy as np
 from ..compare import metrics
 from ..core.finding import Finding, FindingKind, Severity
 from ..model.evaluation import Evaluation
-from ..targets.wiring import Runner, as_in_model
+from ..targets.wiring import Runner
 from .answers import answer_of, paired
 from .differences import OUTPUT_COUNT
 from .evidence import Evidence, Observations
@@ -52,7 +52,7 @@ def check_saturation(evidence: Evidence) -> Observations:
     unchanged = _as_in_an_app(runner)
     ran = [unchanged.run(subject.arrays(place)) for place in range(len(samples))]
     losses = []
-    for index in range(len(runner.outputs)):
+    for index in range(len(subject.names)):
         expected = [sample.expected[index] for sample in samples]
         before = [outputs[index] for outputs in evidence.file.ran[: len(samples)]]
         after = [outputs[index] for outputs in ran]
@@ -72,8 +72,7 @@ def check_saturation(evidence: Evidence) -> Observations:
 def _as_in_an_app(runner: Runner) -> Runner:
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         assert runner.saturating is not None
-        outputs = runner.saturating.run(runner.as_held(arrays))
-        return [as_in_model(np.asarray(outputs[tensor.name]), tensor) for tensor in runner.outputs]
+        return runner.read(runner.saturating.run(runner.as_held(arrays)))
 
     return replace(runner, run=run)
 
