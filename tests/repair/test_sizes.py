@@ -37,7 +37,8 @@ def runner_of(model):
     """Return a function that calls the model with fixed sizes, and reads its outputs as those of a file are read."""
 
     def run(arrays):
-        outputs = model.module.evaluate(tuple(map(torch.from_numpy, arrays.values())))
+        with torch.no_grad():
+            outputs = [output.numpy() for output in model.module(*map(torch.from_numpy, arrays.values()))]
         assert [output.shape for output in outputs] == [port.shape for port in model.outputs]
         return dict(enumerate(outputs))
 

@@ -1,24 +1,21 @@
 """Gives each result whose size depends on the data a fixed size and a count.
 
 `paths` exports the model with symbolic sizes. `module` runs that graph on the tensors of `padded`, by the rules in
-`calls`, `indexing` and `shapes`, and what it computes is exported in turn.
+`calls`, `indexing` and `shapes`.
 """
 
-import sys
-import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tag, Tensor, fx
+from torch import Tag, Tensor
 
 from ...core.artifact import Port
 from ...core.errors import CaseError, describe
-from ...core.recording import Marks, Operation, is_model_code, record, record_modules, source_line, submodules
+from ...core.recording import Marks, Operation, calling_line, record, record_modules, submodules
 from ...core.result import Rewrite
-from ...model.flat import Flat
-from ...sources.programs import allow_eval
+from ...model.flat import Flat, Tensors
 from ...targets.interface import Model
 from .module import FixedSizes, has_variable_size
 from .paths import export_paths
@@ -35,7 +32,8 @@ def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list
     model's own outputs. `size` limits the rows of an output, and the boxes that NMS considers. Without it, an output
     has room for all that it could hold. A `CaseError` says what cannot be given a fixed size.
     """
-    rewrites = _variable_sizes(model)
+    flat = model.module if isinstance(model.module, Flat) else Flat(model.module, (model.example, {}))
+    rewrites = _variable_sizes(flat, model.example)
     if not rewrites:
         return model, []
     # Most integers that Python takes from a tensor decide no size.
@@ -43,7 +41,7 @@ def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list
     try:
         if model.dynamic_axes:
             raise CaseError(f"a fixed size would also freeze the dynamic axes (at {rewrites[0].source})")
-        graph = export_paths(model.module, model.example)
+        graph = export_paths(flat, model.example)
     except Exception as error:
         if not is_certain:
             return model, []
@@ -52,34 +50,21 @@ def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list
         raise CaseError(f"the model cannot be traced with sizes that depend on the data: {describe(error)}") from error
     if not (is_certain or any(map(has_variable_size, graph.graph.nodes))):
         return model, []
-    return _exported(model, graph, size), rewrites
+    fixed = FixedSizes(graph, size)
+    return replace(model, module=fixed, outputs=_ports(model, fixed)), rewrites
 
 
-def _exported(model: Model, paths: fx.GraphModule, size: int | None) -> Model:
-    rows: dict[int, tuple[int, int]] = {}
-    fixed = FixedSizes(paths, size, lambda place, axis, count: rows.update({place: (axis, count)}))
-    with torch.no_grad():
-        program = torch.export.export(fixed, model.example)
-    graph = program.module(check_guards=False)
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    allow_eval(graph)
-    results = [node.meta["val"] for node in program.graph.output_node().args[0]]
-    return replace(model, module=Flat(graph.eval(), (model.example, {})), outputs=_ports(model, results, rows))
-
-
-def _variable_sizes(model: Model) -> list[Rewrite]:
+def _variable_sizes(flat: Flat, example: Tensors) -> list[Rewrite]:
     """Call the model once, and return the places where the values of its inputs decide a size."""
-    flat = model.module if isinstance(model.module, Flat) else Flat(model.module, (model.example, {}))
     from_inputs: Marks[bool] = Marks()
-    inputs = [tensor.clone() for tensor in model.example]
+    inputs = [tensor.clone() for tensor in example]
     from_inputs.put(inputs, [True])
     found: dict[str, Rewrite] = {}  # one for each line
 
     def observe(operation: Operation, result: Any) -> None:
         is_packing = operation.name == "_pack_padded_sequence"
         if is_packing or from_inputs.of(_deciding_size(operation)):
-            line = _line_in_model()
+            line = calling_line(Flat.nested, "torchvision")
             if line not in found or found[line].operator == _TO_PYTHON or operation.name == "nms":
                 module = running[-1].name if running else ""
                 found[line] = Rewrite(module, operation.name, line, _MASKED if is_packing else _FIXED)
@@ -89,16 +74,6 @@ def _variable_sizes(model: Model) -> list[Rewrite]:
         flat(*inputs)
     certain = [rewrite for rewrite in found.values() if rewrite.operator != _TO_PYTHON]
     return certain or list(found.values())
-
-
-def _line_in_model() -> str:
-    """Return the line that is running. To a model's author, torchvision's operators are as much a library as torch."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is Flat.nested.__code__:
-            break
-        if is_model_code(frame.f_code.co_filename) and "/torchvision/ops/" not in frame.f_code.co_filename:
-            return source_line(frame.f_code.co_filename, line)
-    return ""
 
 
 def _deciding_size(operation: Operation) -> Sequence[Tensor]:
@@ -111,13 +86,15 @@ def _deciding_size(operation: Operation) -> Sequence[Tensor]:
     return operands if Tag.dynamic_output_shape in operation.func.tags or operation.name == "nms" else []
 
 
-def _ports(model: Model, results: Sequence[Tensor], rows: dict[int, tuple[int, int]]) -> tuple[Port, ...]:
+def _ports(model: Model, fixed: FixedSizes) -> tuple[Port, ...]:
+    with torch.no_grad():
+        outputs, counts = fixed.padded(*model.example)
     taken = {port.name for port in (*model.inputs, *model.outputs)}
-    added = len(results) - len(model.outputs)
-    names = ["count" if added == 1 else f"count_{number}" for number in range(added)]
+    names = ["count" if len(counts) == 1 else f"count_{number}" for number in range(len(counts))]
     while taken.intersection(names):
         names = [f"{name}_" for name in names]
-    ports = list(model.outputs)
-    for place, (axis, number) in rows.items():
-        ports[place] = replace(ports[place], shape=tuple(results[place].shape), row_axis=axis, count=names[number])
+    ports = [
+        port if count is None else replace(port, shape=tuple(values.shape), row_axis=axis, count=names[count])
+        for port, (values, axis, count) in zip(model.outputs, outputs, strict=True)
+    ]
     return (*ports, *(Port(name, (1,), dtype="int32", is_count=True) for name in names))

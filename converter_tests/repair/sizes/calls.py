@@ -145,7 +145,7 @@ def _keeps_rows_apart(call: Call, tensor: Padded) -> bool:
 
 
 def _harmless(call: Call, tensor: Padded, is_first: bool) -> Tensor:
-    """Return the values, without what would stop a runtime in the other rows: a wild index, or an integer divisor of 0."""
+    """Return the values, without what would stop a runtime in the other rows: a wild index, or a divisor of 0."""
     name = call.operation.name
     if name.endswith(("roi_align", "roi_pool")):
         return tensor.filled(0)

@@ -9,15 +9,23 @@ from torch import Tensor, fx
 
 from .calls import Call, Run, as_count, row_by_row, variable_axes
 from .nms import suppress
-from .padded import Padded, Rows, Size, Unsupported, aligned, at_most, every_place, is_every_place, places_of, take
+from .padded import (
+    Padded,
+    Rows,
+    Size,
+    Unsupported,
+    Value,
+    aligned,
+    at_most,
+    every_place,
+    is_every_place,
+    places_of,
+    take,
+    values_of,
+)
 
-Value = Tensor | Padded
 aten = torch.ops.aten
 _NO_END = 2**62  # a slice without an end has one past this
-
-
-def values_of(tensor: Value) -> Tensor:
-    return tensor.values if isinstance(tensor, Padded) else tensor
 
 
 def _is_mask(index: Value | None) -> bool:

@@ -2,9 +2,8 @@
 
 import functools
 import operator
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,10 +11,12 @@ from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from ...core.errors import CaseError
-from ...core.recording import Operation, is_model_code, source_line, tensors_of
+from ...core.recording import Operation, tensors_of
+from ...model.exporting import source_of
 from . import indexing, shapes
 from .calls import Call, Run, row_by_row, variable_axes
-from .padded import Padded, Rows, Size, Unsupported, lengthened, number
+from .padded import Padded, Size, Unsupported, number
+from .paths import merged
 
 _RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("nonzero", "nonzero_numpy", "where"), indexing.nonzero),
@@ -66,17 +67,18 @@ class _Interpreter(fx.Interpreter):
                     raise Unsupported("the size of its result depends on the data, in a way that is not covered")
                 return _RULES.get(operation.name, row_by_row)(Call(node, operation, self._run))
         except Unsupported as error:
-            raise CaseError(f"{operation.name} cannot be given a fixed size: {error}{_place_of(node)}") from error
+            place = f" (at {source})" if (source := source_of([node])) else ""
+            raise CaseError(f"{operation.name} cannot be given a fixed size: {error}{place}") from error
 
 
 def has_variable_size(node: fx.Node) -> bool:
     return any(variable_axes(one) for one in tensors_of(node.meta.get("val")))
 
 
-def _place_of(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [source_line(file, int(line)) for file, line in frames if is_model_code(file)]
-    return f" (at {lines[-1]})" if lines else ""
+class Output(NamedTuple):
+    values: Tensor
+    axis: int = 0
+    counted_by: int | None = None  # the number of its count, if it is padded
 
 
 class FixedSizes(nn.Module):
@@ -86,71 +88,31 @@ class FixedSizes(nn.Module):
     rows, one count is added all the same, which is otherwise 0.
     """
 
-    def __init__(self, graph: fx.GraphModule, size: int | None, describe: Callable[[int, int, int], None]) -> None:
-        """A call tells `describe` of each padded output: its place, the axis of its rows, and its count's number."""
+    def __init__(self, graph: fx.GraphModule, size: int | None) -> None:
         super().__init__()
         self.paths = graph
         self.size = size
-        self.describe = describe
+        self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        run = Run(self.size)
-        paths = _Interpreter(self.paths, run).run(*inputs)
-        taken = [functools.reduce(operator.and_, conditions, number(1) > 0) for conditions, _ in paths]
-        if len({len(outputs) for _, outputs in paths}) > 1:
-            raise CaseError("the number of the model's outputs depends on its input, which no converted file can do")
-        outputs = [_merged(run, taken, versions) for versions in zip(*(outputs for _, outputs in paths), strict=True)]
+        outputs, counts = self.padded(*inputs)
+        return (*(output.values for output in outputs), *counts)
 
-        counted = list(dict.fromkeys(output.rows for output in outputs if isinstance(output, Padded)))
+    def padded(self, *inputs: Tensor) -> tuple[list[Output], list[Tensor]]:
+        run = Run(self.size)
+        results = merged(run, _Interpreter(self.paths, run).run(*inputs))
+        counted = list(dict.fromkeys(one.rows for one in results if isinstance(one, Padded)))
+        outputs = [
+            Output(one.first(self.size).filled(0), one.axis, counted.index(one.rows))
+            if isinstance(one, Padded)
+            else Output(one)
+            for one in results
+        ]
         for rows in counted:
             if self.size and rows.capacity > self.size:
                 run.limit(rows.count, self.size)
-        for place, output in enumerate(outputs):
-            if isinstance(output, Padded):
-                self.describe(place, output.axis, counted.index(output.rows))
-                outputs[place] = output.first(self.size).filled(0)
         counts = [rows.count for rows in counted]
         if run.needed:
             needed = functools.reduce(torch.maximum, run.needed)
             counts = [count * (needed <= 0).float() - needed for count in counts or [number(0)]]
-        return (*outputs, *(count.int() for count in counts))
-
-
-def _merged(run: Run, taken: Sequence[Tensor], versions: Sequence[Any]) -> Any:
-    """Return the version of an output from the path that is taken."""
-    if all(version is versions[0] for version in versions):
-        return versions[0]
-    tensors = [indexing.values_of(version) for version in versions]
-    filled = [tensor for tensor in tensors if tensor.numel()] or tensors
-    axes = {version.axis for version in versions if isinstance(version, Padded)}
-    # A path with no rows may return an empty tensor of any shape.
-    if len({(tensor.ndim, tensor.dtype) for tensor in filled}) == 1:
-        ranked = [tensor.shape for tensor in tensors if tensor.ndim == filled[0].ndim and (tensor.numel() or not axes)]
-        axes |= {axis for axis, sizes in enumerate(zip(*ranked, strict=True)) if len(set(sizes)) > 1}
-        if not axes and len(filled) == len(tensors):
-            return _chosen(taken, tensors)
-    else:
-        axes = set()
-    if len(axes) != 1:
-        raise CaseError("the rank, the type or several sizes of an output depend on the model's input")
-    axis = axes.pop()
-    parts = [
-        Padded.whole(version if tensor.numel() else filled[0].narrow(axis, 0, 0), axis)
-        for version, tensor in zip(versions, tensors, strict=True)
-    ]
-    capacity = max(part.rows.capacity for part in parts)
-    sources = [
-        version.rows if isinstance(version, Padded) else part.rows.capacity
-        for version, part in zip(versions, parts, strict=True)
-    ]
-    rows = run.rows("paths", sources, lambda: Rows(capacity, count=_chosen(taken, [part.rows.count for part in parts])))
-    with_rows = [(condition, part) for condition, part in zip(taken, parts, strict=True) if part.rows.capacity]
-    values = [lengthened(part.first().values, axis, capacity) for _, part in with_rows]
-    return Padded(_chosen([condition for condition, _ in with_rows], values), axis, rows)
-
-
-def _chosen(conditions: Sequence[Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    chosen = tensors[0]
-    for condition, tensor in zip(conditions[1:], tensors[1:], strict=True):
-        chosen = torch.where(condition.reshape([1] * tensor.ndim), tensor, chosen)
-    return chosen
+        return outputs, [count.int() for count in counts]

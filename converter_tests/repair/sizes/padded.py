@@ -171,6 +171,13 @@ class Padded:
         return replace(self, values=keys).filled(_LOWEST).topk(length, self.axis).indices
 
 
+Value = Tensor | Padded
+
+
+def values_of(tensor: Value) -> Tensor:
+    return tensor.values if isinstance(tensor, Padded) else tensor
+
+
 def positions_at(places: Tensor, rows: Rows) -> Tensor:
     return places if rows.are_first else _looked_up(rows.positions, places)
 

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import operator
 import sys
 import traceback
@@ -17,7 +18,12 @@ from torchvision import ops
 
 from ...core.errors import CaseError
 from ...core.recording import is_model_code
+from ...model.flat import Flat
+from ...sources.programs import allow_eval
+from ...targets.fast_path import without_fast_path
 from . import nms, packed
+from .calls import Run
+from .padded import Padded, Rows, Value, lengthened, number, values_of
 
 MAX_PATHS = 32  # the model is traced once for each
 _LITERAL = 4096  # values. Each call makes its own copy of a constant that the code writes out
@@ -26,12 +32,12 @@ _SPELLED_OUT = (aten.take_along_dim, aten.argwhere, aten.hstack, aten.vstack, at
 Path = tuple[list[Tensor], list[Tensor]]  # the conditions under which it is taken, and the model's outputs there
 
 
-def export_paths(module: nn.Module, example: tuple[Tensor, ...]) -> fx.GraphModule:
+def export_paths(flat: Flat, example: tuple[Tensor, ...]) -> fx.GraphModule:
     """Return a functional graph with symbolic sizes, which returns a list of `Path`. Paths share their common nodes."""
     known = torch.export.default_decompositions()
     decompositions = {packet.default: known[packet.default] for packet in _SPELLED_OUT}
-    with torch.no_grad():
-        program = torch.export.export(_EveryPath(module), example).run_decompositions(decompositions)
+    with torch.no_grad(), without_fast_path():
+        program = torch.export.export(_EveryPath(flat), example).run_decompositions(decompositions)
     graph = program.module(check_guards=False)
     for node in list(graph.graph.nodes):
         if node.op == "call_function" and "assert" in str(node.target) and not node.users:
@@ -40,6 +46,7 @@ def export_paths(module: nn.Module, example: tuple[Tensor, ...]) -> fx.GraphModu
         raise CaseError("the model keeps state between calls, and has sizes that depend on the data")
     _share_equal_nodes(graph)
     graph.graph.eliminate_dead_code()
+    allow_eval(graph)
     return graph
 
 
@@ -72,9 +79,10 @@ class _Decisions:
 
 
 class _EveryPath(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, flat: Flat) -> None:
         super().__init__()
-        self.module = module
+        self.model = flat.model  # so that its layers keep their names
+        self._call = flat.forward
 
     def forward(self, *inputs: Tensor) -> list[Path]:
         paths: list[Path] = []
@@ -84,7 +92,7 @@ class _EveryPath(nn.Module):
             decisions = _Decisions(told)
             try:
                 with _deciding(decisions), _traceable_forms():
-                    paths.append((decisions.conditions, list(self.module(*(x.clone() for x in inputs)))))
+                    paths.append((decisions.conditions, list(self._call(*(x.clone() for x in inputs)))))
             except (AssertionError, ValueError) as error:
                 # PyTorch has no result for such data either.
                 if not (decisions.answers and is_model_code(traceback.extract_tb(error.__traceback__)[-1].filename)):
@@ -159,3 +167,54 @@ def _identity(module: fx.GraphModule, node: fx.Node) -> Hashable:
     if isinstance(value, Tensor) and value.numel() <= _LITERAL:
         return value.dtype, value.shape, repr(value.tolist())
     return node.target
+
+
+# Once the graph has run, the outputs of all its paths become one set.
+
+
+def merged(run: Run, paths: Sequence[tuple[Sequence[Tensor], Sequence[Value]]]) -> list[Value]:
+    """Return the outputs of the path whose conditions hold. A path that returns nothing counts as having no rows."""
+    lengths = {len(outputs) for _, outputs in paths} - {0}
+    if len(lengths) != 1:
+        raise CaseError("the number of the model's outputs depends on its input, which no converted file can do")
+    nothing = [torch.empty(0)] * lengths.pop()
+    taken = [functools.reduce(operator.and_, conditions, number(1) > 0) for conditions, _ in paths]
+    by_output = zip(*(outputs or nothing for _, outputs in paths), strict=True)
+    return [_merged_output(run, taken, versions) for versions in by_output]
+
+
+def _merged_output(run: Run, taken: Sequence[Tensor], versions: Sequence[Value]) -> Value:
+    if all(version is versions[0] for version in versions):
+        return versions[0]
+    # A path with no rows may return an empty tensor of any shape and type.
+    filled = {place: version for place, version in enumerate(versions) if values_of(version).numel()}
+    axis = _axis_of_rows(list(filled.values()), has_empty=len(filled) < len(versions))
+    conditions = [taken[place] for place in filled]
+    if axis is None:
+        return _chosen(conditions, list(map(values_of, filled.values()))) if filled else versions[0]
+    parts = {place: Padded.whole(version, axis) for place, version in filled.items()}
+    capacity = max(part.rows.capacity for part in parts.values())
+    counts = [parts[place].rows.count if place in parts else number(0) for place in range(len(versions))]
+    sources = [one.rows if isinstance(one, Padded) else one.numel() and one.shape[axis] for one in versions]
+    rows = run.rows("paths", sources, lambda: Rows(capacity, count=_chosen(taken, counts)))
+    values = [lengthened(part.first().values, axis, capacity) for part in parts.values()]
+    return Padded(_chosen(conditions, values), axis, rows)
+
+
+def _axis_of_rows(versions: Sequence[Value], has_empty: bool) -> int | None:
+    """Return the axis along which the versions of an output differ, if they do."""
+    tensors = list(map(values_of, versions))
+    sizes = zip(*(tensor.shape for tensor in tensors), strict=False)
+    axes = {axis for axis, along in enumerate(sizes) if len(set(along)) > 1}
+    axes |= {version.axis for version in versions if isinstance(version, Padded)}
+    kinds = {(tensor.ndim, tensor.dtype) for tensor in tensors}
+    if len(axes) > 1 or len(kinds) > 1 or (has_empty and any(not rank for rank, _ in kinds)):
+        raise CaseError("the rank, the type or several sizes of an output depend on the model's input")
+    return axes.pop() if axes else 0 if has_empty and versions else None
+
+
+def _chosen(conditions: Sequence[Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    chosen = tensors[0]
+    for condition, tensor in zip(conditions[1:], tensors[1:], strict=True):
+        chosen = torch.where(condition.reshape([1] * tensor.ndim), tensor, chosen)
+    return chosen

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from .calls import Call, as_count, row_by_row, variable_axes
-from .indexing import values_of
-from .padded import Padded, Rows, Size, Unsupported, aligned, every_place, lengthened, positions_at
+from .padded import Padded, Rows, Size, Unsupported, aligned, every_place, lengthened, positions_at, values_of
 
 # What the rows that are not live must hold, so that they change nothing. An infinity stands for the type's limit.
 NEUTRAL = {
