@@ -1,9 +1,14 @@
 """Results whose size depends on the data get a fixed size and a count."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from ai_edge_litert.interpreter import Interpreter
+from conftest import QUICK, finding, write
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchvision.ops import batched_nms, nms
@@ -245,3 +250,63 @@ def test_a_model_with_fixed_sizes_is_left_alone(function):
 def test_what_padding_would_change_is_refused(function, more):
     with pytest.raises(CaseError):
         with_fixed_sizes(model_of(function, *tables()[0], **more), None)
+
+
+DETECTOR = """
+from torchvision.ops import batched_nms
+
+class Net(nn.Module):
+    custom_input_shape = (1, 3, 8, 8)
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Conv2d(3, 7, 2, 2)
+
+    def forward(self, image):
+        rows = self.head(image).flatten(2)[0].t().sigmoid()
+        rows = rows[rows[:, 4] > 0.5]
+        if len(rows) == 0:
+            return {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
+        boxes, labels = torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:4]], 1), rows[:, 5:].argmax(1)
+        kept = batched_nms(boxes, rows[:, 4], labels, 0.5)
+        return {"boxes": boxes[kept], "labels": labels[kept]}
+"""
+
+
+def test_a_detector_converts_and_an_app_can_check_it_with_the_saved_data(cli):
+    write("net.py", DETECTOR)
+    run = cli("run", "net.py", "--target", "litert:rewrite=true", "--save-data")
+    assert (run.status, finding(run.result, "padded-outputs")["subject"]) == (0, "output_2")
+    assert [one["operator"] for one in run.result["rewrites"]][:2] == ["index", "nms"]
+    outputs = [(one["shape"], one["count"], one["is_count"]) for one in run.result["file_outputs"]]
+    assert outputs == [([16, 4], "output_2", False), ([16], "output_2", False), ([1], "", True)]
+
+    file = Path(run.result["artifact"])
+    description = json.loads((file.parent / "test_data/description.json").read_text())
+    signature = Interpreter(str(file)).get_signature_runner()
+    assert len(description["outputs"]) == 3
+    for sample in description["samples"]:
+
+        def saved(one, folder=file.parent / "test_data" / sample["folder"]):
+            return np.fromfile(folder / one["file"], one["dtype"]).reshape(one["shape"])
+
+        results = signature(**{one["name"]: saved(one) for one in description["inputs"]})
+        for one in description["outputs"]:
+            np.testing.assert_allclose(results[one["name"]], saved(one), one["rtol"], one["atol"])
+
+
+def test_an_input_past_the_users_size_fails_and_the_size_that_is_named_passes(cli):
+    write("net.py", DETECTOR)
+    assert cli("run", "net.py", "--target", f"{QUICK},max_rows=2").status == 2
+    run = cli("run", "net.py", "--target", f"{QUICK},rewrite=true,max_rows=2")
+    assert run.status == 1
+    needed = finding(run.result, "too-many-rows")["needed"]
+    run = cli("run", "net.py", "--target", f"{QUICK},rewrite=true,max_rows={needed}", "--save-data")
+    assert (run.status, run.result["file_outputs"][0]["shape"]) == (0, [needed, 4])
+    assert cli("onnx-data", str(Path(run.result["artifact"]).parent), "--out", "again").status == 0
+
+
+def test_a_limit_inside_adds_a_count_though_no_output_is_padded(cli):
+    write("net.py", DETECTOR, "class Total(Net):\n    def forward(self, x): return super().forward(x)['boxes'].sum(0)")
+    run = cli("run", "net.py:Total", "--target", f"{QUICK},rewrite=true,max_rows=16")
+    assert (run.status, "added-count" in run.codes) == (0, True)

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ...core.recording import Operation
 from .nms import CANDIDATES
-from .padded import Padded, Rows, Size, Unsupported, aligned, at_most, number
+from .padded import Padded, Rows, Size, Unsupported, aligned, number
 
 # Beside these, an operator treats each row by itself if it is pointwise, or works along other axes.
 _ON_ANY_AXIS = {
@@ -33,7 +33,7 @@ class Run:
 
     def rows(self, how: str, sources: Sequence[object], make: Callable[[], Rows]) -> Rows:
         """Return the same `Rows` whenever they are made in the same way, so that tensors stay aligned."""
-        key = (how, *(source if isinstance(source, int) else id(source) for source in sources))
+        key = (how, *(source if isinstance(source, int) else (id(source),) for source in sources))
         if key not in self._rows:
             self._rows[key] = make(), sources  # which must live as long as their ids are in use
         return self._rows[key][0]
@@ -48,7 +48,7 @@ class Run:
         most = size.most or self.size or CANDIDATES
         if not size.most:
             self.limit(size.value, most)
-        return self.rows("size", [size], lambda: Rows(most, count=at_most(size.value, most)))
+        return self.rows("size", [size], lambda: Rows(most, count=size.value.clamp(0, most)))
 
 
 @dataclass(frozen=True)

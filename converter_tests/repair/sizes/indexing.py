@@ -16,7 +16,6 @@ from .padded import (
     Unsupported,
     Value,
     aligned,
-    at_most,
     every_place,
     is_every_place,
     places_of,
@@ -193,17 +192,18 @@ def slice_(call: Call) -> Any:
     tensor = call["self"]
     if isinstance(tensor, Padded) and not call.works_along(tensor):
         return row_by_row(call)
-    return _sliced(Padded.whole(tensor, call["dim"]), call["start"], call["end"], call["step"])
+    return _sliced(call.run, Padded.whole(tensor, call["dim"]), call["start"], call["end"], call["step"])
 
 
-def _sliced(tensor: Padded, start: Size | int | None, end: Size | int | None, step: int = 1) -> Padded:
+def _sliced(run: Run, tensor: Padded, start: Size | int | None, end: Size | int | None, step: int = 1) -> Padded:
     if not start and step == 1 and not isinstance(end, Size) and (end is None or end > 0):
         return tensor if end is None or end >= tensor.rows.capacity else tensor.first(end)
     if not start and step == 1 and isinstance(end, Size):
-        # A negative end counts from the back, so only one that is known to be a length limits the capacity.
-        first = tensor.first(end.most or None)
-        return replace(first, rows=Rows(first.rows.capacity, count=_position(end, tensor.rows)))
-    return replace(tensor, rows=_rows_in_slice(tensor.rows, start, end, step))
+        head = tensor.first(end.most or None)
+        rows = run.rows("head", [tensor.rows, end], lambda: Rows(head.rows.capacity, count=_position(end, tensor.rows)))
+        return replace(head, rows=rows)
+    rows = run.rows("slice", [tensor.rows, start, end, step], lambda: _rows_in_slice(tensor.rows, start, end, step))
+    return replace(tensor, rows=rows)
 
 
 def _rows_in_slice(rows: Rows, start: Size | int | None, end: Size | int | None, step: int) -> Rows:
@@ -241,7 +241,7 @@ def split(call: Call) -> Any:
     start = as_count(0)
     for size in sizes:
         end = start + as_count(size)
-        part = _sliced(whole, Size(start), Size(end))
+        part = _sliced(call.run, whole, Size(start), Size(end))
         parts.append(part if isinstance(size, Size) else part.first(size).values)
         start = end
     return parts
@@ -259,7 +259,7 @@ def sort(call: Call) -> Any:
         most = used_rows(call.node)
     length = min(most or keys.rows.capacity, keys.rows.capacity)
     places = keys.best(length, largest=call.get("largest", call.get("descending")))
-    rows = Rows(length, count=at_most(keys.rows.count if wanted is None else as_count(wanted), length))
+    rows = keys.rows.first(length) if wanted is None else Rows(length, count=as_count(wanted).clamp(max=length))
     values = take(keys.values, 0, places) if places.ndim == 1 else keys.values.gather(keys.axis, places)
     indices = Padded.indices(places, keys.axis, rows, into=keys.rows)
     if isinstance(wanted, int):

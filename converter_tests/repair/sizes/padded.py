@@ -51,10 +51,6 @@ def number(value: float) -> Tensor:
     return torch.full((1,), value, dtype=torch.float32)
 
 
-def at_most(count: Tensor, most: float) -> Tensor:
-    return count.clamp(max=most)
-
-
 class Rows:
     """Which of the rows along an axis are live. Tensors with the same `Rows` can be combined as they are.
 
@@ -70,6 +66,7 @@ class Rows:
         self._live = live
         self._count = count
         self._orders: dict[int, Tensor] = {}
+        self._firsts: dict[int, Rows] = {}
 
     @property
     def live(self) -> Tensor:
@@ -101,9 +98,11 @@ class Rows:
 
     def first(self, length: int) -> Rows:
         """Return the rows that the first live ones have, once they are moved to the front."""
-        if length < self.capacity:
-            return Rows(length, count=at_most(self.count, length))
-        return self if self.are_first else Rows(self.capacity, count=self.count)
+        if self.are_first and length >= self.capacity:
+            return self
+        if length not in self._firsts:
+            self._firsts[length] = Rows(length, count=self.count.clamp(max=length))
+        return self._firsts[length]
 
 
 @dataclass(frozen=True)

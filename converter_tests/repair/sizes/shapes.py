@@ -56,8 +56,10 @@ def flip(call: Call) -> Any:
 
 
 def cat(call: Call) -> Any:
-    parts = [part for part in call["tensors"] if isinstance(part, Padded) or part.numel()]
+    parts = [part for part in call["tensors"] if values_of(part).numel()]
     variable = [part for part in parts if isinstance(part, Padded)]
+    if not variable:
+        raise Unsupported("it joins tensors that hold no values")
     if not call.works_along(variable[0]):
         if len(variable) < len(parts):
             raise Unsupported("it joins a tensor of a fixed size to one whose size depends on the data")
