@@ -21,7 +21,7 @@ from ..core.case import Job
 from ..core.files import LOG, RECORD, clear
 from ..core.finding import FindingKind, Severity
 from ..core.model_settings import Weights
-from ..core.result import Result, Stage, not_compared
+from ..core.result import Result, Stage, Status, not_compared, with_failure
 from ..model.subject import Subject
 from ..model.weights import try_building_again
 from ..verdict import run_checks
@@ -51,7 +51,10 @@ def working_file(job: Job, known: Result | None = None) -> Result:
     if job.case.is_shipped and _looks_untrained(job, subject):
         stages.add([UNTRAINED()])
     attempt = functools.partial(_attempt, origin, subject, stages.result)
-    result = attempt(unchanged)
+    if origin.tools.options.get("max_rows"):  # a file that passes as it is may have sizes that vary
+        result = with_failure(stages.result, Stage.CONVERT, Status.ERROR, "max_rows asks for fixed sizes")
+    else:
+        result = attempt(unchanged)
     if origin.tools.options.get("rewrite") and needs_rewriting(result) and not result.cached:
         result, _ = rewritten_file(job, subject, result, attempt)
     return result

@@ -11,7 +11,10 @@ _LAYOUT = {
     "layout": TargetOption(NHWC, "of 4-D inputs and outputs; for one, [past:nchw]", (NHWC, NCHW), per_tensor=True)
 }
 _DYNAMIC = {"dynamic": TargetOption((), "axes of varying size: [0] in every input, or [ids:1,mask:1]", kind=tuple)}
-_REWRITE = {"rewrite": choice("give the converter an equal form of whatever it fails on", False, True)}
+_REWRITE = {
+    "rewrite": choice("give the converter an equal form of whatever it fails on", False, True),
+    "max_rows": TargetOption(None, "with rewrite, the fixed size of results whose size depends on the data", kind=int),
+}
 _PRECISION = {"precision": choice("what to quantize the file to", *(precision.value for precision in Precision))}
 _TUNING = {
     "calibrator": choice("how int8 ranges are taken; auto is minmax", "auto", "average", "minmax"),

@@ -92,6 +92,7 @@ def _validate_io(name: str, options: Options) -> None:
 def validate_litert(options: Options) -> None:
     _validate_io("litert", options)
     _validate_dynamic("litert", options)
+    _validate_rewriting("litert", options)
     if options["recipe"] and options["precision"] == Precision.FP32:
         raise UsageError("litert: with a recipe, also give the precision that it produces: that sets the budget")
     if options["recipe"] and options["io"] != "float":
@@ -117,6 +118,7 @@ def _validate_tuning(name: str, options: Options) -> None:
 
 def validate_tinynn(options: Options) -> None:
     _validate_io("tinynn", options)
+    _validate_rewriting("tinynn", options)
     if options["precision"] == Precision.INT8 or "recipe" in options:
         raise UsageError(
             "tinynn cannot do precision=int8 or a recipe: its converter needs a model that is already quantized. "
@@ -133,7 +135,13 @@ def validate_onnx(options: Options) -> None:
     if not options["providers"]:
         raise UsageError("onnx: providers cannot be empty")
     _validate_dynamic("onnx", options)
+    _validate_rewriting("onnx", options)
     _validate_tuning("onnx", options)
+
+
+def _validate_rewriting(name: str, options: Options) -> None:
+    if options.get("max_rows") and not options.get("rewrite"):
+        raise UsageError(f"{name}: max_rows is a size for rewrites, so also give rewrite=true")
 
 
 def _validate_dynamic(name: str, options: Options) -> None:

@@ -7,10 +7,11 @@
 import contextlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...case import process
 from ...case.converted import unchanged
+from ...core.artifact import Port
 from ...core.case import Job
 from ...core.errors import UsageError, cause_of, describe
 from ...core.finding import Finding, FindingKind, Severity
@@ -21,6 +22,8 @@ from ...model.flat import Flat, Tensors
 from ...model.subject import Subject
 from ...targets.flow import Takes
 from ...targets.interface import Model
+from ...verdict.fixed_sizes import TOO_MANY_ROWS
+from ..sizes import with_fixed_sizes
 from .building import exported
 from .program import Program, ProgramModule
 from .rewriter import Blocker, Rewriter, Rewritten
@@ -45,6 +48,8 @@ def needs_rewriting(result: Result) -> bool:
     """Whether the float file is to blame for a failure, or the GPU leaves some of it to the CPU."""
     if result.wrong_call or result.stage in (Stage.BUILD, Stage.QUANTIZE):
         return False
+    if any(finding.code == TOO_MANY_ROWS.code for finding in result.findings):
+        return False
     if result.gpu and result.gpu.refused:
         return True
     is_float_sound = result.quantization is not None and not result.quantization.float_failed
@@ -55,13 +60,14 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
     """Return the result of the best form of the model, and how to make that form."""
     process.report((Stage.CONVERT, failure))
     try:
-        program = _program_of(subject.to_convert(), subject)
+        max_rows = dict(job.case.target.options).get("max_rows")
+        start = _start_of(subject.to_convert(), subject, max_rows)
     except UsageError:
         raise
     except Exception as error:
         return _explained(failure, [NOT_EXPORTED(error=describe(error))]), unchanged
     with contextlib.closing(Trials(job)) as trials:
-        search = _Search(subject, program, trials, attempt)
+        search = _Search(subject, start, trials, attempt)
         result = search.run(failure)
     shutil.rmtree(job.folder / "trials", ignore_errors=True)
     print(f"{trials.conversions} conversions of operators")
@@ -70,28 +76,39 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
     return result, search.prepare
 
 
-def _program_of(model: Model, subject: Subject) -> Program:
+@dataclass(frozen=True)
+class _Start:
+    """The model as a program in which no size depends on the data."""
+
+    program: Program
+    outputs: tuple[Port, ...]
+    rewrites: Sequence[Rewrite]
+    max_rows: int | None
+
+
+def _start_of(model: Model, subject: Subject, max_rows: int | None) -> _Start:
     with subject.model.get().called():
-        return exported(tracing.in_form(model, Takes.EXPORTABLE))
+        fixed, rewrites = with_fixed_sizes(tracing.in_form(model, Takes.EXPORTABLE), max_rows)
+        return _Start(exported(fixed), fixed.outputs, rewrites, max_rows)
 
 
 class _Search:
     """Each attempt that fails makes it look closer: at every size of each operator, and then at their neighbours."""
 
-    def __init__(self, subject: Subject, program: Program, trials: Trials, attempt: Attempt) -> None:
+    def __init__(self, subject: Subject, start: _Start, trials: Trials, attempt: Attempt) -> None:
         self._subject = subject
         self._original = subject.model.get()
-        self._program = program
+        self._start = start
         self._trials = trials
         self._attempt = attempt
         self._rewriter = Rewriter(trials, _examples(subject))
-        self._rewritten = Rewritten(program)
+        self._rewritten = Rewritten(start.program)
 
     def prepare(self, model: Model) -> Model:
         program = self._rewritten.program
         if model.module is not self._original:
-            program = self._rewriter.replayed(_program_of(model, self._subject))
-        return replace(model, module=Flat(ProgramModule(program), (model.example, {})))
+            program = self._rewriter.replayed(_start_of(model, self._subject, self._start.max_rows).program)
+        return replace(model, module=Flat(ProgramModule(program), (model.example, {})), outputs=self._start.outputs)
 
     def run(self, failure: Result) -> Result:
         result = failure
@@ -99,7 +116,7 @@ class _Search:
         blockers: Sequence[Blocker] = ()
         for _ in range(_MOST_ATTEMPTS):
             self._add_example(result)
-            self._rewritten = self._rewriter.rewritten(self._program)
+            self._rewritten = self._rewriter.rewritten(self._start.program)
             blockers = self._rewritten.blockers
             steps = [(step.op, step.results[0] and step.results[0].shape) for step in self._rewritten.program.steps]
             if steps != tried:
@@ -114,7 +131,7 @@ class _Search:
             if together is not None:
                 blockers = blockers or together
                 break
-        rewrites = tuple(dict.fromkeys(self._rewritten.rewrites))
+        rewrites = tuple(dict.fromkeys([*self._start.rewrites, *self._rewritten.rewrites]))
         result = replace(result, rewrites=rewrites if rewrites or result.failed else (_EXPORT_ALONE,))
         if not needs_rewriting(result):
             return result

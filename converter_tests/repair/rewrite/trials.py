@@ -37,7 +37,7 @@ _PACK_BYTES = 32 * MIB  # of their operands and results
 _WAITING_BYTES = 1024 * MIB
 _SECONDS = 300  # for one stage of one pack
 _RANK = 4  # of a file's inputs and outputs, so that they are no reason to refuse it
-_ONLY_OF_THE_WHOLE = ("precision", "io", "calibrator", "keep_float", "recipe", "dynamic", "rewrite")  # options
+_ONLY_OF_THE_WHOLE = ("precision", "io", "calibrator", "keep_float", "recipe", "dynamic", "rewrite", "max_rows")
 _UNROLLED = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _WRONG_VALUES = "it converts, but its values are wrong"
 
