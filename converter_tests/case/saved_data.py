@@ -100,13 +100,13 @@ def save_data(artifact: Artifact, subject: Subject, passed: Sequence[Arrays] = (
         outputs = [met_by_float_file(*pair, rule) for pair in in_order_of_file(subject, passed)]
     model = artifact.path
     if any(port.is_count for port in artifact.outputs):
-        tensors = [
+        held = [
             TensorInfo(
                 port.name, port.shape, port.dtype, count=port.count, row_axis=port.row_axis, is_count=port.is_count
             )
             for port in artifact.outputs
         ]
-        outputs = list(_padded(dict(zip(tensors, outputs, strict=False)), tensors, len(subject.ordinary)).values())
+        outputs = list(_padded(dict(zip(held, outputs, strict=False)), held, len(subject.ordinary)).values())
     graph = read_model(model).graph
     by_name = {value.name: output for value, output in zip(graph.output, outputs, strict=False)}
     for number in range(len(subject.ordinary)):

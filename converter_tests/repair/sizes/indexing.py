@@ -89,7 +89,7 @@ def masked_select(call: Call) -> Value:
 def index(call: Call) -> Value:
     tensor = call["self"]
     if call.operation.name == "index_select":
-        indices = [None] * (call["dim"] % values_of(tensor).ndim) + [call["index"]]
+        indices: list[Any] = [None] * (call["dim"] % values_of(tensor).ndim) + [call["index"]]
     else:
         indices = call["indices"]
     given = {axis: one for axis, one in enumerate(indices) if one is not None}
@@ -115,7 +115,7 @@ def _at_indices(call: Call, tensor: Value, indices: list[Any]) -> Value:
     else:
         values = aten.index(values_of(tensor), [places.get(axis) for axis in range(len(indices))])
     if variable:
-        return call.padded(values, indices[variable[0]].rows)  # type: ignore[no-any-return]
+        return call.padded(values, indices[variable[0]].rows)
     return values if not isinstance(tensor, Padded) or tensor.axis in places else call.padded(values, tensor.rows)
 
 

@@ -32,7 +32,7 @@ def _(dets: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Te
 
 
 def traceable_batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    return _batched_nms(boxes, scores, idxs, iou_threshold)  # type: ignore[no-any-return]
+    return _batched_nms(boxes, scores, idxs, iou_threshold)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,11 @@ def _deciding(decisions: _Decisions) -> Iterator[None]:
         return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain_length(value)
 
     plain_length = len
-    deciders = {torch.SymBool: decisions.of_size, torch.SymInt: lambda n: decisions.of_size(n != 0), Tensor: of_tensor}
+    deciders: dict[Any, Callable[[Any], bool]] = {
+        torch.SymBool: decisions.of_size,
+        torch.SymInt: lambda n: decisions.of_size(n != 0),
+        Tensor: of_tensor,
+    }
     with contextlib.ExitStack() as patches:
         for kind, decide in deciders.items():
             patches.enter_context(mock.patch.object(kind, "__bool__", in_model(kind.__bool__, decide)))

@@ -158,7 +158,7 @@ def item(call: Call) -> Size:
 
 def scalar_tensor(call: Call) -> Tensor:
     value, dtype = call["s"].value.reshape(()), call.node.meta["val"].dtype
-    return value != 0 if dtype is torch.bool else value.to(dtype)  # type: ignore[no-any-return]
+    return value != 0 if dtype is torch.bool else value.to(dtype)
 
 
 _ARITHMETIC: dict[Any, Callable[..., Tensor]] = {
@@ -182,7 +182,7 @@ def arithmetic(function: Any, operands: list[Size | int]) -> Size:
     if function not in _ARITHMETIC:
         raise Unsupported("it computes with a size in Python")
     value = _ARITHMETIC[function](*map(as_count, operands)).float()
-    bounds = [one.most if isinstance(one, Size) else one for one in operands]
+    bounds: list[Any] = [one.most if isinstance(one, Size) else one for one in operands]
     if function in _RISING and all(isinstance(bound, int) and bound >= 0 for bound in bounds):
-        return Size(value, function(bounds) if function is torch.sym_sum else function(*bounds))
+        return Size(value, sum(bounds) if function is torch.sym_sum else function(*bounds))
     return Size(value)
