@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..compare.boxes import CONFIDENT
+from ..compare.box_forms import CONFIDENT
 from ..core.case import Case
 from ..core.errors import UsageError, some
 from ..core.files import shown
@@ -14,17 +14,17 @@ from ..core.model_settings import Resize
 from ..core.sample import SampleKind
 from ..core.task import Chosen, TaskKind
 from ..inputs.feed import Feed
-from ..inputs.images import Size, has_own_preprocessing
+from ..inputs.images import Preparation, Size, has_own_preprocessing
 from ..inputs.labels import Format, format_of
 from ..inputs.labels.classes import class_names
 from ..inputs.labels.request import LabelRequest, Placement
-from ..model.evaluation import Decoder, Evaluation, Task
+from ..model.evaluation import Decoder, Evaluation, Labels, Task
 from ..model.subject import Subject
 from ..sources.media import image_size
 from ..tasks.choosing import Chooser, as_values
 from ..tasks.embedding import FEWEST
 from ..tasks.metric import Answer
-from ..verdict.answers import answer_of, first_answers, with_pytorchs_side
+from ..verdict.answers import answer_of, first_answers, rows_of, with_pytorchs_side
 
 _TELLING_BOXES = 8  # inputs with a box, from which a detector's form is told
 
@@ -41,7 +41,7 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
         raise UsageError("--labels needs images or other files: give them with --input")
     decoder = feed.decoder or (Decoder(*recipe.decode) if recipe.decode else None)
     held = sum(sample.kind is SampleKind.GIVEN for sample in subject.samples[: len(feed.given)])
-    evaluation = Evaluation((), held, feed.further, decides, decoder, rows=1 if recipe.labels else _batch(subject))
+    evaluation = Evaluation((), held, feed.further, decides, decoder, rows=1 if recipe.labels else rows_of(subject))
     first = first_answers(subject, evaluation)
     names = decoder.names if decoder else subject.names
     carried = {*(subject.steps.sources.values() if subject.steps else ())}
@@ -62,7 +62,7 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
     if labels:
         task = _labelled(tasks, labels, first[0], case)
         found, more = labels.read(_request(case, feed, task, first[0], evaluation.class_names, answer))
-        tasks[tasks.index(task)] = replace(task, labels=found, chosen=_chosen_with_labels(task))
+        tasks[tasks.index(task)] = _with_labels(task, found)
         findings += more
     if evaluation.inputs * evaluation.rows < FEWEST:
         tasks = [as_values(task) if task.kind is TaskKind.EMBEDDING and not task.labels else task for task in tasks]
@@ -95,16 +95,11 @@ def _later_boxes(
     return list(itertools.islice(filter(has_boxes, later), lacking))
 
 
-def _batch(subject: Subject) -> int:
-    """Return how many examples each input holds, if all of its tensors agree on that."""
-    shapes = [tuple(sample.inputs[0].shape) for sample in subject.ordinary]
-    shapes += [array.shape for sample in subject.ordinary for array in sample.expected]
-    sizes = {shape[0] if len(shape) > 1 else 1 for shape in shapes}
-    return max(sizes.pop(), 1) if len(sizes) == 1 else 1
-
-
-def _chosen_with_labels(task: Task) -> Chosen:
-    return Chosen.LABELS if task.chosen is Chosen.UNKNOWN else task.chosen
+def _with_labels(task: Task, labels: Labels) -> Task:
+    """Only poses give the size of the object that OKS needs. Points in an array are plain values."""
+    if task.kind in (TaskKind.KEYPOINTS, TaskKind.VALUES):
+        task = replace(task, kind=TaskKind.KEYPOINTS if labels.points else TaskKind.VALUES)
+    return replace(task, labels=labels, chosen=Chosen.LABELS if task.chosen is Chosen.UNKNOWN else task.chosen)
 
 
 def _labelled(tasks: Sequence[Task], labels: Format, first: Answer, case: Case) -> Task:
@@ -135,6 +130,7 @@ def _request(
         predict=lambda number: answer(number).expected,
         roots=recipe.input,
         reduces_labels=feed.reader.hints.reduces_labels,
+        preparation=Preparation.of(recipe, feed.reader.hints),
     )
 
 

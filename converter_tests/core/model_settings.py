@@ -134,7 +134,7 @@ class Recipe:
     task: tuple[tuple[str, TaskKind], ...] = setting(  # by output; "" stands for whichever fits
         (),
         options.by_output(options.choice("KIND", TaskKind)),
-        "classes, boxes, masks, embedding, tokens or values. Default: inferred. Repeatable.",
+        "classes, boxes, masks, keypoints, picture, sound, embedding, tokens or values. Default: inferred. Repeatable.",
         _WITH_A_MODEL,
         separators=WORDS_OR_COMMAS,
         requires=(Requires.TASK,),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 DEFAULT_MAX_LOSS = 0.02
+RELATIVE = "relative "  # it begins the name of a metric that is known only as a share of PyTorch's
 
 
 class TaskKind(StrEnum):
@@ -12,6 +13,9 @@ class TaskKind(StrEnum):
     MASKS = "masks"
     EMBEDDING = "embedding"
     TOKENS = "tokens"
+    KEYPOINTS = "keypoints"
+    PICTURE = "picture"
+    SOUND = "sound"
     VALUES = "values"
 
 
@@ -42,7 +46,7 @@ class WorstInput:
 
 @dataclass(frozen=True)
 class TaskResult:
-    """One metric of one output. A loss is a share: of PyTorch's metric, or without labels of full agreement."""
+    """One metric of one output. A loss is a share of PyTorch's true metric, which without labels is estimated."""
 
     output: str
     task: TaskKind
@@ -61,3 +65,16 @@ class TaskResult:
 
 def counted(inputs: int) -> str:
     return f"{inputs} input{'s' * (inputs != 1)}"
+
+
+def loss_words(task: TaskResult) -> str:
+    """Return a sentence, without its subject's name, that says what the file loses and how that is known."""
+    on = f"on {counted(task.inputs)}"
+    most = task.most_loss if task.lower_is_better else min(task.most_loss, 1)
+    span = f"{max(task.least_loss, 0):.1%} to {max(most, 0):.1%}"
+    if task.task is TaskKind.VALUES and not task.labelled:
+        return f"its {task.metric} is {task.converted:.3g} {on}, which may cost from {span}"
+    loss = f"about {max(task.loss, 0):.1%} ({span})"
+    if task.metric.startswith(RELATIVE):
+        return f"its {task.metric.removeprefix(RELATIVE)} loses {loss}, as estimated {on} without labels"
+    return f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}, and its loss is {loss}"

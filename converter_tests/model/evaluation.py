@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compare.boxes import BoxForm
+from ..compare.box_forms import BoxForm
 from ..core.errors import UsageError, describe, suggest
 from ..core.files import shown
 from ..core.task import Chosen, TaskKind
@@ -32,7 +32,7 @@ class Half(IntEnum):
 class Labels:
     truth: Callable[[int], Any]  # the right answer for the input of this number, in the form that its task takes
     digest: str
-    are_points: bool = False
+    points: int = 0  # how many keypoints each object has, if the labels are poses
 
 
 @dataclass(frozen=True)

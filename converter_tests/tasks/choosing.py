@@ -8,14 +8,15 @@ import numpy as np
 from scipy import special
 
 from ..compare import class_scores, masks, metrics
-from ..compare.boxes import find_form
+from ..compare.box_forms import find_form
 from ..compare.class_scores import tasks_named
 from ..core.errors import UsageError, some
 from ..core.syntax import require_named
 from ..core.task import Chosen, TaskKind
 from ..model.evaluation import Task
+from .keypoints import are_points, may_be_points
 from .metric import Answer
-from .values import are_points
+from .restoration import is_picture, is_sound, source_of
 
 # Tells an output's task from its name, its shape and PyTorch's values. Boxes are in `compare.box_forms`.
 
@@ -31,7 +32,11 @@ class Output:
 
     name: str
     values: Sequence[np.ndarray]
-    first: Answer
+    answers: Sequence[Answer]
+
+    @property
+    def first(self) -> Answer:
+        return self.answers[0]
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -60,6 +65,9 @@ class Output:
             TaskKind.MASKS: self._is_map,
             TaskKind.EMBEDDING: (self._is_row and self.values[0].size > 1) or self._is_sequence,
             TaskKind.TOKENS: self._is_sequence,
+            TaskKind.KEYPOINTS: self.first.image is not None and may_be_points(self.values[0]),
+            TaskKind.PICTURE: is_picture(self.values[0]),
+            TaskKind.SOUND: is_sound(self.values[0]),
             TaskKind.VALUES: True,
         }.get(kind, False)
 
@@ -68,7 +76,7 @@ class Output:
         named = tasks_named(self.name)
         last = named[-1] if named else None
         if last is TaskKind.VALUES or (TaskKind.VALUES in named and not (self._is_row or self._is_sequence)):
-            return TaskKind.VALUES
+            return self._kind_of_values() or TaskKind.VALUES
         if last is TaskKind.EMBEDDING and self.can_be(TaskKind.EMBEDDING):
             return TaskKind.EMBEDDING
         if TaskKind.MASKS in named and self._is_map:
@@ -87,7 +95,9 @@ class Output:
         if self._is_like_the_image():
             if self._looks_like_masks():
                 return TaskKind.MASKS
-            return TaskKind.VALUES if math.prod(self._shape[:-2]) <= 3 else None
+            return self._kind_of_values() or (TaskKind.VALUES if math.prod(self._shape[:-2]) <= 3 else None)
+        if kind := self._kind_of_values():
+            return kind
         if self._is_sequence and self._follows_tokens():
             return TaskKind.TOKENS if _look_like_logits(self._rows()) else TaskKind.EMBEDDING
         if not self._is_row:
@@ -99,6 +109,17 @@ class Output:
         if class_scores.is_width_of_features(width) and width <= 4096 and not self._is_like_an_input():
             return TaskKind.EMBEDDING
         return TaskKind.VALUES if self._is_like_an_input() else None
+
+    def _kind_of_values(self) -> TaskKind | None:
+        """Return the task of plain numbers whose field has a metric of its own."""
+        output = self.values[0]
+        if self.first.image is not None and are_points(output):
+            return TaskKind.KEYPOINTS
+        # Samples lie along one long axis, and a spectrum has a real and an imaginary part.
+        is_sound_like = is_sound(output) and (output.size <= 2 * max(self._shape) or self._shape[2:][-1:] == (2,))
+        if (is_picture(output) or is_sound_like) and source_of(self.answers, self.values):
+            return TaskKind.SOUND if is_sound_like else TaskKind.PICTURE
+        return None
 
     def _rows(self) -> np.ndarray:
         width = self.values[0].size if self._is_row else self._shape[-1]
@@ -160,7 +181,7 @@ class Chooser:
         self._names = names
         self._first = first
         self._outputs = {
-            place: Output(name, [answer.expected[place] for answer in first], first[0])
+            place: Output(name, [answer.expected[place] for answer in first], first)
             for place, name in enumerate(names)
             if place not in left_out
         }
@@ -223,9 +244,9 @@ class Chooser:
 
     def _take_labelled(self, kinds: Sequence[TaskKind]) -> None:
         for place, output in self._outputs.items():
-            plain = output.plain_task()
-            if plain and plain in kinds:
-                self._take(place, plain, Chosen.INFERRED)
+            kind = output.plain_task() or output.likely_task()
+            if kind and kind in kinds and (output.plain_task() or kind is TaskKind.PICTURE):
+                self._take(place, kind, Chosen.INFERRED)
                 return
             if output.can_be(kinds[0]):
                 self._take(place, kinds[0], Chosen.LABELS)

@@ -1,21 +1,26 @@
-"""Class scores: top-1 where an input has one class, and average precision where it may have several."""
+"""Class scores: top-1 where an input has one class, and average precision where it may have several.
+
+Without labels, PyTorch's probability of each class stands for the chance that it is the true one.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
 from ..compare import metrics
-from ..compare.boxes import Ranking
+from ..compare.boxes import Rankings
 from ..compare.class_scores import are_probabilities, as_logits, sharpening
-from ..compare.intervals import Tally, interval, ratio
+from ..compare.intervals import unseen_share
 from ..core.result import Recognition
 from ..model.evaluation import Task
-from .metric import WITH_LABELS, Answer, KeptClasses, LossLimits, Measure, kept_share
-from .pictures import Canvas
+from .canvas import Canvas
+from .metric import Answer, KeptClasses, Means, Measure, measure
 
-_AGREEMENT = LossLimits(fails=2)  # weighted, it is about the true loss; an overconfident model makes it harsher
+_COST_OF_A_FLIP = 4.0  # a changed answer gives up at most about this many times the probability that noise moves
 _PRESENT = 0.5  # the probability from which one of several classes counts as present
+_DRAWS = 8  # sets of labels for each input
 _NEAR_CHANCE = 1.2  # times what a guess scores
 _LEAST_RIGHT = 0.1  # among many classes, labels in a wrong order still fit a few inputs
 
@@ -48,7 +53,9 @@ class OneClass(_Scores):
     def __init__(self, task: Task, are_logits: bool, names: Sequence[str], factor: float) -> None:
         super().__init__(task, are_logits, names)
         self._factor = factor
-        self._tally = Tally()
+        self._expected = Means()
+        self._right = Means()
+        self._moved = 0.0
         self._agreeing = 0
         self._classes = 1
 
@@ -57,29 +64,38 @@ class OneClass(_Scores):
         return np.asarray(special.softmax(scores)) if self._are_logits else scores
 
     def add(self, answer: Answer) -> float:
-        likely = special.softmax(self._factor * as_logits(answer.expected[self._place].ravel(), self._are_logits))
+        likely, found = (
+            special.softmax(self._factor * as_logits(outputs[self._place].ravel(), self._are_logits))
+            for outputs in (answer.expected, answer.actual)
+        )
         own = int(answer.expected[self._place].argmax())
         chosen = int(answer.actual[self._place].argmax())
         self._agreeing += own == chosen
         self._classes = len(likely)
-        # If PyTorch's probabilities are right, each is the chance that the class is the true one.
-        worth = (own in answer.truth, chosen in answer.truth) if self._has_labels else (likely[own], likely[chosen])
-        self._tally.add(worth)
+        self._moved += float(np.abs(likely - found).sum() / 2)
+        self._expected.add(likely[own], likely[chosen])
         self.kept.add(np.array([own]), np.array([own != chosen]), likely[own] - likely[chosen])
-        drop = self._likely(answer.expected)[own] - self._likely(answer.actual)[own]
-        return float(worth[0]) - float(worth[1]) + 1e-3 * float(drop)
+        drop = float(likely[own] - likely[chosen] + 1e-3 * (likely[own] - found[own]))
+        if not self._has_labels:
+            return drop
+        self._right.add(own in answer.truth, chosen in answer.truth)
+        return (own in answer.truth) - (chosen in answer.truth) + 1e-3 * drop
 
     def measures(self) -> list[Measure]:
-        agreement = kept_share("weighted top-1 agreement", self._tally, _AGREEMENT)
-        if not self._has_labels:
-            return [agreement]
-        pytorch, converted = self._tally.total() / self._tally.inputs
-        is_chance = pytorch <= max(_NEAR_CHANCE / self._classes, _LEAST_RIGHT)
-        return [Measure("top-1", pytorch, converted, agreement.loss, WITH_LABELS, is_chance=is_chance)]
+        inputs = self._expected.inputs
+        top = measure("top-1", inputs, self._expected, self._right if self._has_labels else None)
+        # Few inputs may have no changed answer by luck. The scores still show how much one would cost.
+        luck = unseen_share(inputs) * min(_COST_OF_A_FLIP * self._moved / inputs, 1)
+        loss = replace(
+            top.loss, chance=max(top.loss.chance, luck), chance_of_labels=max(top.loss.chance_of_labels, luck)
+        )
+        is_chance = self._has_labels and top.pytorch <= max(_NEAR_CHANCE / self._classes, _LEAST_RIGHT)
+        return [replace(top, loss=loss, is_chance=is_chance)]
 
     def recognition(self) -> Recognition:
-        pytorch, converted = map(round, self._tally.total().tolist())
-        return Recognition(self._tally.inputs, pytorch, converted, self._agreeing)
+        inputs = self._right.inputs
+        pytorch, converted = (round(share * inputs) for share in self._right())
+        return Recognition(inputs, pytorch, converted, self._agreeing)
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         likely = self._likely(outputs)
@@ -89,7 +105,8 @@ class OneClass(_Scores):
 class SeveralClasses(_Scores):
     def __init__(self, task: Task, are_logits: bool, names: Sequence[str]) -> None:
         super().__init__(task, are_logits, names)
-        self._sides = Ranking(), Ranking()
+        self._expected = Rankings()
+        self._right = Rankings()
 
     def _likely(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         scores = outputs[self._place].ravel().astype(float)
@@ -97,22 +114,29 @@ class SeveralClasses(_Scores):
 
     def add(self, answer: Answer) -> float:
         sides = self._likely(answer.expected), self._likely(answer.actual)
-        present = answer.truth.astype(bool) if self._has_labels else sides[0] >= _PRESENT
         given = np.flatnonzero(sides[0] >= _PRESENT)
         is_lost = sides[1][given] < _PRESENT
         self.kept.add(given, is_lost, 2 * (sides[0][given[is_lost]] - _PRESENT))
-        for ranking, likely in zip(self._sides, sides, strict=True):
-            # A ranking alone would not show that every score has sunk under an app's threshold.
-            kept = np.flatnonzero(likely >= (0 if self._has_labels else _PRESENT / 2))
-            ranking.add(np.zeros(len(kept)), likely[kept], present[kept, None], np.zeros(present.sum(), int))
+        # Labels are drawn by PyTorch's probabilities, so that a swap of two doubtful classes costs as little as it
+        # truly does. A ranking alone would not show that every score has sunk under an app's threshold.
+        drawn = np.random.default_rng(self._expected.inputs).random((len(sides[0]), _DRAWS)) < sides[0][:, None]
+        _rank(self._expected, sides, drawn, least=_PRESENT / 2)
+        if self._has_labels:
+            _rank(self._right, sides, answer.truth.astype(bool)[:, None], least=0)
         return float(np.abs(sides[0] - sides[1]).max())
 
     def measures(self) -> list[Measure]:
-        pytorch, converted = self._sides
-        loss = interval(pytorch.inputs, lambda without: 1 - ratio(converted.mean(without), pytorch.mean(without)))
-        lines = WITH_LABELS if self._has_labels else _AGREEMENT
-        return [Measure("average precision", pytorch.mean(), converted.mean(), loss, lines)]
+        on_labels = self._right if self._has_labels else None
+        return [measure("average precision", self._expected.inputs, self._expected, on_labels)]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         likely = self._likely(outputs)
         return ", ".join(f"{self._name(index)} {likely[index]:.0%}" for index in np.argsort(-likely, kind="stable")[:3])
+
+
+def _rank(rankings: Rankings, sides: Sequence[np.ndarray], present: np.ndarray, least: float) -> None:
+    """`present` has a row for each class, and a column for each set of labels. All classes share one ranking."""
+    for ranking, likely in zip(rankings.sides, sides, strict=True):
+        kept = likely >= least
+        scores = likely[kept].repeat(present.shape[1])
+        ranking.add(np.zeros(len(scores)), scores, present[kept].reshape(-1, 1), np.zeros(present.sum(), int))

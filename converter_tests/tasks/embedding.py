@@ -5,14 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from ..compare import metrics
-from ..compare.intervals import Tally
 from ..inputs.generate import padded_positions
 from ..model.evaluation import Task
-from .metric import WITH_LABELS, Answer, KeptClasses, LossLimits, Measure, kept_share
-from .pictures import Canvas
+from .canvas import Canvas
+from .metric import Answer, KeptClasses, Means, Measure, measure
 
 FEWEST = 8  # inputs. Among fewer, a neighbour means nothing
-_AGREEMENT = LossLimits(fails=3)
 _BLOCK = 128  # inputs whose neighbours are found at a time
 
 
@@ -52,19 +50,17 @@ class Embeddings:
                 yield number, likeness, int(converted.argmax())
 
     def measures(self) -> list[Measure]:
-        tally = Tally()
+        expected, right = Means(), Means()
         for number, likeness, chosen in self._neighbours():
-            if self._has_labels:
-                tally.add([self._identities[one] == self._identities[number] for one in (likeness.argmax(), chosen)])
-                continue
+            identity = self._identities[number]
+            right.add(self._identities[likeness.argmax()] == identity, self._identities[chosen] == identity)
             # A neighbour that is nearly as close as PyTorch's is nearly as good. A typical stranger is worth nothing.
             lead = likeness.max() - np.median(likeness)
-            tally.add([1, max(1 - (likeness.max() - likeness[chosen]) / lead, 0)] if 0 < lead < np.inf else [0, 0])
-        agreement = kept_share("nearest neighbours kept", tally, _AGREEMENT)
-        if not self._has_labels:
-            return [agreement]
-        pytorch, converted = tally.total() / tally.inputs
-        return [Measure("recall@1", pytorch, converted, agreement.loss, WITH_LABELS)]
+            if 0 < lead < np.inf:
+                expected.add(1, max(1 - (likeness.max() - likeness[chosen]) / lead, 0))
+            else:
+                expected.add(0, 0, count=0)
+        return [measure("recall@1", expected.inputs, expected, right if self._has_labels else None)]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         cosine = metrics.cosine(self._vector(answer, answer.expected), self._vector(answer, outputs))

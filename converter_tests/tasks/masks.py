@@ -1,19 +1,21 @@
-"""A class for each pixel: mean IoU, against the labels or against PyTorch's mask."""
+"""A class for each pixel: mean IoU. Without labels, PyTorch's probabilities on a view stand in for them."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
 from ..compare import masks, metrics
 from ..compare.class_scores import sharpening
-from ..compare.intervals import Tally, interval, ratio
+from ..compare.intervals import Tally
 from ..model.evaluation import Task
-from .metric import WITH_LABELS, Answer, KeptClasses, LossLimits, Measure
-from .pictures import Canvas
+from .canvas import Canvas
+from .metric import Answer, KeptClasses, Measure, Sides, at_most, measure
+from .views import smaller_view
 
-_AGREEMENT = LossLimits(fails=3)
+_SCORED = 2**14  # pixels of each input, about, that are scored against the stand-in
 _STRAY = 1e-3  # of all pixels. PyTorch's own use of a class that is rarer is mostly its mistakes
 _CLASS_NUMBERS = 1024  # that an output of integers may hold
 _SAMPLED = 250  # pixels of each of the first inputs, which tell how sure the model is
@@ -31,7 +33,8 @@ class Masks:
         self._has_labels = task.labels is not None
         self._are_logits = not all(metrics.are_shares(answer.expected[self._place]) for answer in first)
         self._classes = masks.class_count(first[0].expected[self._place]) or _CLASS_NUMBERS
-        self._tally = Tally()
+        self._on_stand_ins, self._on_labels = Tally(), Tally()
+        self._has_views = True
         self.kept = KeptClasses()
         pixels = np.hstack([_some_pixels(answer.expected[self._place]) for answer in first])
         self._factor = sharpening(masks.logits_of(pixels, self._are_logits)) if metrics.is_float(pixels) else 1.0
@@ -42,17 +45,41 @@ class Masks:
     def add(self, answer: Answer) -> float:
         own = self._mask(answer.expected)
         found = self._mask(answer.actual)
-        sureness = self._sureness(answer, own, found)
-        self.kept.add(own.ravel(), np.ravel(own != found), sureness)
+        self.kept.add(own.ravel(), np.ravel(own != found), self._sureness(answer, own, found))
+        rows, columns = self._grid(own.shape, self._on_stand_ins.inputs)
+        likely = self._stand_in(answer, rows, columns)
+        sides = np.array([self._expected_overlap(likely, mask[np.ix_(rows, columns)].ravel()) for mask in (own, found)])
+        self._on_stand_ins.add(sides)
         if self._has_labels:
             true = masks.nearest(answer.truth, own.shape).clip(max=self._classes - 1)
             counted = true != masks.IGNORED
-            sides = [self._overlap(true[counted], one[counted], 1.0) for one in (own, found)]
-        else:
-            sides = [self._overlap(own, own, 1.0), self._overlap(own, found, sureness)]
-        self._tally.add(sides)
-        pytorch, converted = self._mean_iou(np.array(sides))
+            sides = np.array([self._overlap(true[counted], mask[counted]) for mask in (own, found)])
+            self._on_labels.add(sides)
+        pytorch, converted = _mean_ious(sides, least=0)
         return float(np.nan_to_num(pytorch - converted))
+
+    @staticmethod
+    def _grid(shape: tuple[int, ...], number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return evenly spread rows and columns, which start elsewhere for each input."""
+        step = math.ceil(math.sqrt(math.prod(shape) / _SCORED))
+        return np.arange(number % step, shape[0], step), np.arange(number // step % step, shape[1], step)
+
+    def _stand_in(self, answer: Answer, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the probability of each class, in a row for each of those pixels."""
+        scores = answer.expected[self._place]
+        view = smaller_view(answer)
+        if view and view.outputs[self._place].shape == scores.shape:
+            scores = view.outputs[self._place]
+            columns, rows = (
+                ((one + 0.5) * scale).astype(int) for one, scale in zip((columns, rows), view.scale, strict=True)
+            )
+        else:
+            self._has_views = False
+        pixels = masks.planes(scores)[:, rows[:, None], columns].reshape(-1, len(rows) * len(columns))
+        if not metrics.is_float(scores):
+            classes = pixels[0].astype(int).clip(0, self._classes - 1)
+            return np.asarray(classes[:, None] == np.arange(classes.max() + 1))
+        return np.asarray(special.softmax(self._factor * masks.logits_of(pixels, self._are_logits), axis=1))
 
     def _sureness(self, answer: Answer, own: np.ndarray, found: np.ndarray) -> np.ndarray | float:
         """Return, for each pixel that differs, by how much PyTorch prefers its own class."""
@@ -65,35 +92,44 @@ class Masks:
         each = np.arange(len(likely))
         return np.asarray(likely[each, own[differs]] - likely[each, found[differs]])
 
-    def _overlap(self, true: np.ndarray, found: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
-        """Return each class's intersection and union. Each pixel that differs counts for its weight."""
-        differs = true != found
-        weights = np.broadcast_to(weights, int(differs.sum()))
-        missed, added = (np.bincount(one[differs], weights, self._classes) for one in (true, found))
-        area = np.bincount(true.ravel(), minlength=self._classes)
-        return np.stack([area - missed, area + added, area])
+    def _overlap(self, true: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """Return each class's intersection, union and true area."""
+        shared, area, given = (np.bincount(one, minlength=self._classes) for one in (true[true == found], true, found))
+        return np.stack([shared, area + given - shared, area])
 
-    def _mean_iou(self, sides: np.ndarray) -> tuple[float, float]:
-        area = sides[0, 2]
-        present = area > (0 if self._has_labels else _STRAY * area.sum())
-        if not self._has_labels and present.sum() < 2:  # a small object is no mistake if it is all that there is
-            present = area > 0
-        if present.sum() < 2:
-            return math.nan, math.nan
-        pytorch, converted = (sides[:, 0, present] / sides[:, 1, present]).mean(axis=1)
-        return pytorch, converted
+    def _expected_overlap(self, likely: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """The same, where each pixel's true class is known only by its probabilities."""
+        is_known = found < likely.shape[1]
+        shared = np.bincount(found[is_known], likely[is_known, found[is_known]], self._classes)
+        area = np.pad(likely.sum(axis=0), (0, self._classes - likely.shape[1]))
+        return np.stack([shared, area + np.bincount(found, minlength=self._classes) - shared, area])
 
     def measures(self) -> list[Measure]:
-        tally = self._tally
-        loss = interval(tally.inputs, lambda without: 1 - ratio(*self._mean_iou(tally.total(without))[::-1]))
-        pytorch, converted = self._mean_iou(tally.total())
+        on_labels = _sides(self._on_labels, least=0) if self._has_labels else None
+        found = measure("mean IoU", self._on_stand_ins.inputs, _sides(self._on_stand_ins, _STRAY), on_labels)
         if not self._has_labels:
-            return [Measure("weighted mean IoU with PyTorch's masks", pytorch, converted, loss, _AGREEMENT)]
-        shared, union, area = np.delete(tally.total()[0], tally.total()[0, 2].argmax(), axis=1)
-        is_chance = not (shared > _CHANCE * union)[area > 0].any()
-        return [Measure("mean IoU", pytorch, converted, loss, WITH_LABELS, is_chance=is_chance)]
+            return [found if self._has_views else at_most(found)]
+        own = self._on_labels.total()[0]
+        shared, union, area = np.delete(own, own[2].argmax(), axis=1)
+        return [replace(found, is_chance=not (shared > _CHANCE * union)[area > 0].any())]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         mask = self._mask(outputs)
         canvas.mask(mask)
         return f"{(mask > 0).mean():.1%} outside class 0"
+
+
+def _sides(overlaps: Tally, least: float) -> Sides:
+    return lambda without: _mean_ious(overlaps.total(without), least)
+
+
+def _mean_ious(sides: np.ndarray, least: float) -> tuple[float, float]:
+    """A class counts if PyTorch is right with it on over this share of all pixels. With 0, any true pixel will do."""
+    shared, _, area = sides[0]
+    present = shared > least * area.sum() if least else area > 0
+    if least and present.sum() < 2:  # a small object is no mistake if it is all that there is
+        present = shared > 0
+    if present.sum() < 2:
+        return math.nan, math.nan
+    pytorch, converted = (sides[:, 0, present] / sides[:, 1, present]).mean(axis=1)
+    return pytorch, converted

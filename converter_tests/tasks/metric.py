@@ -1,17 +1,17 @@
 """What every task's metric gets and gives."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 from scipy import special
 
-from ..compare.intervals import Interval, Tally, interval, ratio
-from ..core.task import DEFAULT_MAX_LOSS
+from ..compare.intervals import Interval, Loss, Tally, estimated, narrowed, ratio
+from ..core.task import RELATIVE
 from ..inputs.images import Size
-from .pictures import Canvas
+from .canvas import Canvas
 
 # Which of PyTorch's classes a file has lost. A mean over all the inputs hides a rare one, such as a defect.
 
@@ -61,7 +61,12 @@ class KeptClasses:
         }
 
 
-# What every task's judge gets and gives.
+# What every task's metric gets and gives.
+
+_HARMLESS = 0.9  # of the changes to a real detector's boxes, so many cost nothing
+
+Rerun = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray] | None]  # from other inputs to PyTorch's outputs
+Sides = Callable[[int | None], tuple[float, float]]  # PyTorch's metric and the file's, without one group of inputs
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Answer:
     expected: Sequence[np.ndarray]
     actual: Sequence[np.ndarray]
     truth: Any = None  # its label, for the task that has labels
+    rerun: Rerun | None = None  # absent for a model with state. It returns None where PyTorch refuses the inputs
 
     @property
     def image(self) -> np.ndarray | None:
@@ -82,6 +88,11 @@ class Answer:
     @property
     def size(self) -> Size:
         return (1, 1) if self.image is None else (self.image.shape[3], self.image.shape[2])
+
+    def with_input(self, old: np.ndarray, new: np.ndarray) -> Sequence[np.ndarray] | None:
+        """Return PyTorch's outputs with one input replaced, if it can give them."""
+        inputs = [new.astype(old.dtype) if one is old else one for one in self.inputs]
+        return self.rerun(inputs) if self.rerun else None
 
     def rows(self, count: int) -> Iterator["Answer"]:
         """Yield each example of a batch as an answer of its own."""
@@ -97,29 +108,12 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class LossLimits:
-    """Where a verdict changes, in multiples of `--max-loss`. Between the two, nothing vouches for the file."""
-
-    fails: float | None  # a loss that is surely larger than this is a mismatch
-    passes: float = 1.0  # the measured loss may be this large, and never larger than `--max-loss` itself
-
-    def in_shares(self, max_loss: float) -> tuple[float, float | None]:
-        """The allowance for a harsh measure does not grow with a generous `--max-loss`."""
-        if self.fails is None:
-            return self.passes * max_loss, None
-        return self.passes * max_loss, min(self.fails * max_loss, max_loss + (self.fails - 1) * DEFAULT_MAX_LOSS)
-
-
-WITH_LABELS = LossLimits(fails=1)
-
-
-@dataclass(frozen=True)
 class Measure:
     metric: str
     pytorch: float
     converted: float
-    loss: Interval  # NaN if these inputs give nothing to measure
-    lines: LossLimits
+    loss: Interval  # a share of PyTorch's true metric. NaN if these inputs give nothing to measure
+    labelled: bool = False
     lower_is_better: bool = False
     is_chance: bool = False  # PyTorch itself does no better on the labels than a guess would
 
@@ -139,7 +133,49 @@ class Metric(Protocol):
         """Draw one side's outputs, and return them in words."""
 
 
-def kept_share(metric: str, tally: Tally, lines: LossLimits) -> Measure:
-    """Return an agreement with PyTorch. The tally holds what there was to keep, and what the file kept of it."""
-    loss = interval(tally.inputs, lambda without: 1 - ratio(*tally.total(without)[::-1]))
-    return Measure(metric, 1.0, 1 - loss.value, loss, lines)
+def loss_of(sides: Sides, lower_is_better: bool = False) -> Loss:
+    def loss(without: int | None) -> float:
+        pytorch, converted = sides(without)
+        return ratio(converted - pytorch if lower_is_better else pytorch - converted, abs(pytorch))
+
+    return loss
+
+
+def measure(
+    metric: str, inputs: int, on_stand_ins: Sides, on_labels: Sides | None, lower_is_better: bool = False
+) -> Measure:
+    """Return a metric's loss. Both sides are scored against a stand-in for labels, and against labels if there are any.
+
+    The stand-in must hold the model's own uncertainty, so that a change from one wrong answer to another costs nothing.
+    """
+    estimate = loss_of(on_stand_ins, lower_is_better)
+    if on_labels is None:
+        pytorch, converted = on_stand_ins(None)
+        loss = estimated(inputs, estimate)
+        return Measure(RELATIVE + metric, 1.0, ratio(converted, pytorch), loss, lower_is_better=lower_is_better)
+    loss = narrowed(inputs, loss_of(on_labels, lower_is_better), estimate)
+    return Measure(metric, *on_labels(None), loss, labelled=True, lower_is_better=lower_is_better)
+
+
+def at_most(found: Measure) -> Measure:
+    """For a stand-in that is PyTorch's own answer. Every change then counts, so the true loss may be far lower."""
+    return found if found.labelled else replace(found, loss=replace(found.loss, below=_HARMLESS * found.loss.value))
+
+
+class Means:
+    """The mean score of each side, from a pair of scores for each input."""
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+
+    @property
+    def inputs(self) -> int:
+        return self._tally.inputs
+
+    def add(self, pytorch: float, converted: float, count: float = 1) -> None:
+        """Where an input has several answers, the scores are their sums."""
+        self._tally.add([pytorch, converted, count])
+
+    def __call__(self, without: int | None = None) -> tuple[float, float]:
+        pytorch, converted, count = self._tally.total(without)
+        return ratio(pytorch, count), ratio(converted, count)

@@ -1,23 +1,22 @@
-"""Scores for each position of a sequence: perplexity, or without labels how far the distributions have moved."""
+"""Scores for each position of a sequence: perplexity and top-1.
+
+Without labels, PyTorch's probability of each token stands for the chance that it is the true one.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ..compare import metrics
-from ..compare.intervals import Tally, interval, ratio
 from ..core.errors import UsageError
 from ..inputs.generate import padded_positions
 from ..model.evaluation import Task
-from .metric import WITH_LABELS, Answer, KeptClasses, LossLimits, Measure, kept_share
-from .pictures import Canvas
+from .canvas import Canvas
+from .metric import Answer, KeptClasses, Means, Measure, Sides, measure
 
-# If PyTorch's probabilities are right, the perplexity grows by the exponential of the KL divergence. Noise that blurs
-# an overconfident model costs less than that, and can even help it.
-_DIVERGENCE = LossLimits(fails=6)
-_AGREEMENT = LossLimits(fails=6)
 _LEAST = -80.0  # a logarithm of a probability, so that no single token makes a mean infinite
 
 
@@ -28,8 +27,8 @@ class Tokens:
         self._input_names = input_names
         self._are_logits = not all(metrics.are_shares(answer.expected[self._place]) for answer in first)
         self._vocabulary = first[0].expected[self._place].shape[-1]
-        self._nats = Tally()  # the positions, and each side's cross-entropy there
-        self._top = Tally()
+        self._expected_nats, self._true_nats = Means(), Means()  # cross-entropies
+        self._expected_top, self._true_top = Means(), Means()
         self.kept = KeptClasses()
 
     def _logarithms(self, outputs: Sequence[np.ndarray], counted: np.ndarray) -> torch.Tensor:
@@ -59,36 +58,38 @@ class Tokens:
             targets = self._targets(answer, counted)
             counted &= targets >= 0
         own, found = (self._logarithms(outputs, counted) for outputs in (answer.expected, answer.actual))
+        likely = own.exp()
+        best, chosen = own.argmax(1, keepdim=True), found.argmax(1, keepdim=True)
+        kept, taken = likely.gather(1, best), likely.gather(1, chosen)
+        self.kept.add(best.numpy().ravel(), (best != chosen).numpy().ravel(), (kept - taken)[best != chosen].numpy())
+        own_nats, found_nats = (-float((likely * side).sum()) for side in (own, found))
+        self._expected_nats.add(own_nats, found_nats, len(own))
+        self._expected_top.add(float(kept.sum()), float(taken.sum()), len(own))
         if self._has_labels:
             wanted = torch.from_numpy(targets[counted]).long()[:, None]
-            nats = [-float(side.gather(1, wanted).sum()) for side in (own, found)]
-        else:
-            likely = own.exp()
-            nats = [0.0, float((likely * (own - found)).sum())]
-            self._top.add([float(likely.gather(1, side.argmax(1, keepdim=True)).sum()) for side in (own, found)])
-        best, chosen = own.argmax(1, keepdim=True), found.argmax(1, keepdim=True)
-        leads = (own.gather(1, best).exp() - own.gather(1, chosen).exp())[best != chosen]
-        self.kept.add(best.numpy().ravel(), (best != chosen).numpy().ravel(), leads.numpy())
-        self._nats.add([len(own), *nats])
-        return (nats[1] - nats[0]) / max(len(own), 1)
-
-    def _means(self, without: int | None = None) -> tuple[float, float]:
-        positions, own, found = self._nats.total(without)
-        return ratio(own, positions), ratio(found, positions)
+            own_nats, found_nats = (-float(side.gather(1, wanted).sum()) for side in (own, found))
+            self._true_nats.add(own_nats, found_nats, len(own))
+            self._true_top.add(int((best == wanted).sum()), int((chosen == wanted).sum()), len(own))
+        return (found_nats - own_nats) / max(len(own), 1)
 
     def measures(self) -> list[Measure]:
-        growth = interval(self._nats.inputs, lambda without: math.expm1(np.diff(self._means(without))[0]))
-        own, found = self._means()
-        if self._has_labels:
-            is_chance = own >= math.log(self._vocabulary)
-            return [Measure("perplexity", math.exp(own), math.exp(found), growth, WITH_LABELS, True, is_chance)]
-        return [
-            Measure("KL divergence from PyTorch", 0.0, found, growth, _DIVERGENCE, lower_is_better=True),
-            kept_share("weighted top-token agreement", self._top, _AGREEMENT),
-        ]
+        inputs = self._expected_nats.inputs
+        on_labels = _perplexities(self._true_nats) if self._has_labels else None
+        perplexity = measure("perplexity", inputs, _perplexities(self._expected_nats), on_labels, lower_is_better=True)
+        top = measure("top-1", inputs, self._expected_top, self._true_top if self._has_labels else None)
+        is_chance = self._has_labels and perplexity.pytorch >= self._vocabulary
+        return [replace(perplexity, is_chance=is_chance), top]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         # The tokens themselves would spell out the user's text in results.json.
         same = outputs[self._place].argmax(-1) == answer.expected[self._place].argmax(-1)
         counted = same.ravel()[self._counted(answer)]
         return f"{counted.sum()} of {counted.size} top tokens are PyTorch's"
+
+
+def _perplexities(nats: Means) -> Sides:
+    def sides(without: int | None) -> tuple[float, float]:
+        pytorch, converted = nats(without)
+        return math.exp(pytorch), math.exp(converted)
+
+    return sides

@@ -25,7 +25,7 @@ from .quantization import check_flattened_layers, check_layer_noise, check_prepa
 from .runtime import check_gpu_share, note_layouts, note_unheld_probes, note_untried_sizes
 from .saturation import check_saturation
 from .strict import check_gpu_against_cpu, check_lacking_inputs, check_outputs
-from .task_loss import check_real_inputs, check_recognition, check_tasks
+from .task_loss import check_near_miss, check_real_inputs, check_recognition, check_tasks
 from .weights import check_rounded_weights, check_weights
 
 # In the comments, "it" is the file.
@@ -39,7 +39,8 @@ CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     measure_cost,  # size, latency, saturated tensors and operators left in float
     # A trained model's job, in reduced precision or with labels. No result here excuses a later check.
     check_tasks,  # it loses little of each output's metric, and no class
-    check_recognition,  # it makes no more errors on labelled images than it may
+    check_near_miss,  # what a slight failure of the strict rule does to that metric
+    check_recognition,  # it makes no more errors on labelled inputs than it may
     check_real_inputs,  # the inputs were not made up
     # Reduced precision, in the file or in the arithmetic.
     check_budget,  # each output's noise is within its budget, and is only noise

@@ -40,6 +40,14 @@ def first_answers(subject: Subject, evaluation: Evaluation) -> list[Answer]:
     return [row for one in subject.ordinary for row in answer_of(evaluation, one, one.expected).rows(evaluation.rows)]
 
 
+def rows_of(subject: Subject) -> int:
+    """Return how many examples each input holds, if all of its tensors agree on that."""
+    shapes = [tuple(sample.inputs[0].shape) for sample in subject.ordinary]
+    shapes += [array.shape for sample in subject.ordinary for array in sample.expected]
+    sizes = {shape[0] if len(shape) > 1 else 1 for shape in shapes}
+    return max(sizes.pop(), 1) if len(sizes) == 1 else 1
+
+
 def paired(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
     """Yield the number of each input that counts, its sample, and the file's outputs."""
     held = (

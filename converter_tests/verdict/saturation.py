@@ -8,12 +8,15 @@ import numpy as np
 
 from ..compare import metrics
 from ..core.finding import Finding, FindingKind, Severity
+from ..core.sample import Sample
 from ..model.evaluation import Evaluation
+from ..model.flat import to_numpy
 from ..targets.wiring import Runner
-from .answers import answer_of, paired
+from .answers import paired
 from .differences import OUTPUT_COUNT
 from .evidence import Evidence, Observations
-from .task_loss import TaskMetrics
+from .measuring import measure_tasks
+from .task_loss import is_acceptable
 
 _TASK_INPUTS = 100
 _INPUTS = 8
@@ -78,18 +81,20 @@ def _as_in_an_app(runner: Runner) -> Runner:
 
 
 def _task_losses(evidence: Evidence, evaluation: Evaluation, unchanged: Runner) -> Iterator[Finding]:
-    exact = TaskMetrics(evidence.subject, evaluation)
-    saturated = TaskMetrics(evidence.subject, evaluation)
-    for number, sample, actual in itertools.islice(paired(evidence, evaluation), _TASK_INPUTS):
-        answer = answer_of(evaluation, sample, actual)
-        exact.add(number, answer)
-        saturated.add(number, answer_of(evaluation, sample, unchanged.run(answer.inputs)))
+    subject = evidence.subject
+
+    def answered() -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
+        return itertools.islice(paired(evidence, evaluation), _TASK_INPUTS)
+
+    exact = measure_tasks(subject, evaluation, answered())
+    as_in_an_app = ((number, one, unchanged.run(list(map(to_numpy, one.inputs)))) for number, one, _ in answered())
+    saturated = measure_tasks(subject, evaluation, as_in_an_app)
     criteria = evidence.case.criteria
-    for sound, harmed in zip(exact.all, saturated.all, strict=True):
+    limit = criteria.allowed_loss
+    for sound, harmed in zip(exact, saturated, strict=True):
         before = sound.metric.measures()[0]
         after = harmed.metric.measures()[0]
-        line = after.lines.in_shares(criteria.allowed_loss)[0]
-        if sound.decides(criteria) and before.loss.value <= line < after.loss.value:
+        if sound.decides(criteria) and is_acceptable(before.loss, limit) and not is_acceptable(after.loss, limit):
             yield SATURATION_COSTS(
                 sound.task.name, metric=after.metric, saturated=after.converted, loss=after.loss.value
             )

@@ -2,61 +2,52 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..compare import metrics
+from ..compare.intervals import Interval, unseen_share
 from ..core.finding import Finding, FindingKind, Severity
-from ..core.model_settings import Criteria
-from ..core.task import Chosen, Side, TaskKind, TaskResult, WorstInput, counted
-from ..model.evaluation import ENOUGH, Evaluation, Task
+from ..core.sample import Sample, SampleKind
+from ..core.task import Chosen, TaskKind, TaskResult, WorstInput, counted, loss_words
+from ..model.evaluation import ENOUGH, Decoder, Evaluation, Task
 from ..model.subject import Subject
-from ..tasks import classes, values
-from ..tasks.boxes import Detections
-from ..tasks.embedding import Embeddings
-from ..tasks.masks import Masks
-from ..tasks.metric import Answer, Measure, Metric
-from ..tasks.pictures import Canvas
-from ..tasks.tokens import Tokens
-from .answers import FileFails, answer_of, first_answers, measurable, paired
+from ..tasks import classes
+from ..tasks.choosing import Chooser
+from ..tasks.metric import Measure
+from .answers import FileFails, first_answers, measurable, paired, rows_of
 from .evidence import Evidence, Figures, Observations
+from .measuring import MeasuredTask, measure_tasks
+from .strict import NEAR_MISS, ON_A_PROBE
 
-# From a task's measured loss to its findings: a mismatch, a pass with its limit, or too little to go by.
+# From a task's loss to its findings: a mismatch, a pass with its limit, or too little to go by.
 
-
-def _figures(subject: str, task: str, metric: str, pytorch: float, converted: float, inputs: int, **more: Any) -> str:
-    on = f"on {counted(inputs)}"
-    if more["labelled"]:
-        return f"output '{subject}' ({task}): its {metric} goes from {pytorch:.4g} to {converted:.4g} {on}"
-    return f"output '{subject}' ({task}): its {metric} is {converted:.3g} {on}"
+_RULED_OUT = 2.5  # times --max-loss. A pass also needs a loss this large to be unlikely
 
 
-def _share(loss: float, task: str, labelled: bool, **more: Any) -> str:
-    if task == TaskKind.VALUES and not labelled and "relative" not in more["metric"]:
-        return f"which is {loss:.1%} of what the output varies by"
-    return f"a loss of {loss:.1%}"
+def _lost(subject: str, words: str, max_loss: float, worst: list[str], **_: Any) -> str:
+    return f"output '{subject}': {words}; --max-loss allows {max_loss:.1%}. It is worst {'; '.join(worst[:3])}"
 
 
-def _lost(line: float, max_loss: float, worst: list[str], **data: Any) -> str:
-    allowed = f"--max-loss allows {max_loss:.1%}" + ("" if data["labelled"] else f", or {line:.1%} without labels")
-    return f"{_figures(**data)}, {_share(**data)}; {allowed}. It is worst {'; '.join(worst[:3])}"
-
-
-def _in_doubt(**data: Any) -> str:
-    if data["labelled"]:
-        advice = "So few inputs cannot tell that from chance: give more with --input"
-    elif data["task"] == TaskKind.VALUES:
-        advice = "What that costs depends on the model's own error: give --labels, or accept its noise with --min-snr"
+def _in_doubt(subject: str, words: str, max_loss: float, needed: int | None, needs_labels: bool, **data: Any) -> str:
+    if data["task"] == TaskKind.VALUES and not data["labelled"]:
+        advice = "That depends on the model's own error: give --labels, or accept its noise with --min-snr"
         if data["chosen"] == Chosen.UNKNOWN:
             advice += ". If it is no plain value, give --task or --decode, or leave it out with --outputs"
+        return f"output '{subject}': {words}. {advice}"
+    if needed is None:
+        advice = "The loss is too near to that limit for more inputs to settle it"
+    elif needs_labels:
+        advice = f"To settle it, give about {needed:,} inputs with --labels; more inputs alone will not"
     else:
-        advice = "Only labels can tell what that truly costs: give --labels, or more inputs, or a larger --max-loss"
-    return f"{_figures(**data)}, {_share(**data)}. {advice}"
+        advice = f"To settle it, give about {needed:,} inputs in all, which is {needed - data['inputs']:,} more"
+    doubt = f"The true loss may be under or over the {max_loss:.1%} that --max-loss allows"
+    return f"output '{subject}': {words}. {doubt}. {advice}"
 
 
-def _unseen(subject: str, most: float, inputs: int, labelled: bool, **more: Any) -> str:
+def _unseen(subject: str, most: float, inputs: int, labelled: bool, **_: Any) -> str:
     hidden = f"a loss of up to {min(most, 1):.1%} in '{subject}', which {counted(inputs)} could hide"
     return hidden if labelled else f"{hidden}, and its true metric, which needs --labels"
 
@@ -95,20 +86,28 @@ def finding_of(result: TaskResult, measure: Measure, max_loss: float) -> Finding
         "labelled": result.labelled,
         "chosen": result.chosen.value,
     }
-    passes, fails = measure.lines.in_shares(max_loss)
+    loss = measure.loss
     if measure.is_chance:
         return LABELS_MISFIT(result.output, **data)
-    if math.isnan(measure.loss.value):
+    if math.isnan(loss.value):
         return NOTHING_TO_MEASURE(result.output, **data)
-    if fails is not None and measure.loss.low > fails:
-        worst = [one.input for one in result.worst]
-        return TASK_LOST(result.output, line=fails, max_loss=max_loss, worst=worst, **data)
-    if result.loss > passes:
-        return TASK_IN_DOUBT(result.output, **data)
-    return LOSS_UNSEEN(result.output, most=result.most_loss, **data)
+    if is_acceptable(loss, max_loss):
+        return LOSS_UNSEEN(result.output, most=result.most_loss, **data)
+    data.update(words=loss_words(result), max_loss=max_loss)
+    if loss.low > max_loss:
+        return TASK_LOST(result.output, line=max_loss, worst=[one.input for one in result.worst], **data)
+    line = max_loss if loss.value > max_loss else _RULED_OUT * max_loss
+    needed = loss.inputs_to_clear(line, with_labels=result.labelled)
+    needs_labels = needed is None and not result.labelled
+    if needs_labels:
+        needed = loss.inputs_to_clear(line, with_labels=True)
+    return TASK_IN_DOUBT(result.output, needed=needed, needs_labels=needs_labels, **data)
 
 
-_WORST = 3  # inputs that are shown, for each task
+def is_acceptable(loss: Interval, max_loss: float) -> bool:
+    return loss.value <= max_loss and loss.high <= _RULED_OUT * max_loss
+
+
 _PICTURED = 4  # tasks
 # Of the further inputs, so many are kept for the budget of noise, with at most so many values between them.
 _KEPT_INPUTS = 1000
@@ -121,53 +120,6 @@ TOO_FEW_TO_CONFIRM = FindingKind(
     "only {inputs} inputs were left that the search had not used, which could hide a large loss. "
     "Give {needed} or more with --input",
 )
-
-
-@dataclass
-class _TaskMetric:
-    """One task, with the inputs on which the file has done worst so far."""
-
-    task: Task
-    metric: Metric
-    worst: list[tuple[float, Answer]] = field(default_factory=list)
-
-    def add(self, answer: Answer) -> None:
-        self.worst.append((self.metric.add(answer), answer))
-        self.worst = sorted(self.worst, key=lambda pair: -pair[0])[:_WORST]
-
-    def decides(self, criteria: Criteria) -> bool:
-        """A user who has set a rule for an output is not also held to the default one."""
-        task = self.task
-        has_own_noise = task.kind is TaskKind.VALUES and not task.labels and criteria.has_own_budget(task.name)
-        has_own_count = task.labels and isinstance(self.metric, classes.OneClass) and criteria.max_errors is not None
-        return criteria.max_loss is not None or not (has_own_noise or has_own_count)
-
-    def shown(self) -> Iterator[WorstInput]:
-        for _, answer in self.worst:
-            sides = []
-            for outputs in (answer.expected, answer.actual):
-                canvas = Canvas(answer.image, answer.size)
-                words = self.metric.show(answer, outputs, canvas)
-                sides.append(Side(words, canvas.encoded()))
-            yield WorstInput(answer.label, *sides)
-
-
-class TaskMetrics:
-    """A metric for each of a model's tasks."""
-
-    def __init__(self, subject: Subject, evaluation: Evaluation) -> None:
-        first = first_answers(subject, evaluation)
-        self._rows = evaluation.rows
-        self.all = [
-            _TaskMetric(task, _metric_for(task, first, subject.input_names, evaluation.class_names))
-            for task in evaluation.tasks
-        ]
-
-    def add(self, number: int, answer: Answer) -> None:
-        for measured in self.all:
-            labels = measured.task.labels
-            for row in (replace(answer, truth=labels.truth(number)) if labels else answer).rows(self._rows):
-                measured.add(row)
 
 
 def _is_well_formed(evidence: Evidence, evaluation: Evaluation) -> bool:
@@ -188,24 +140,26 @@ def check_tasks(evidence: Evidence) -> Observations:
     evaluation = evidence.subject.evaluation
     if evaluation is None or not _is_well_formed(evidence, evaluation):
         return
-    task_metrics = TaskMetrics(evidence.subject, evaluation)
-    kept = _kept_for_the_budget(evidence.subject, evaluation)
     try:
-        for number, sample, actual in paired(evidence, evaluation):
-            task_metrics.add(
-                number, answer_of(evaluation, sample, measurable(evidence.subject, evaluation, sample, actual))
-            )
-            if number in kept:
-                evidence.further += evidence.padding.left_out([sample], [actual])
+        tasks = measure_tasks(evidence.subject, evaluation, _keeping_some(evidence, evaluation))
     except FileFails as error:
         yield FAILS_ON_INPUT(error=str(error))
         return
-    for place, measured in enumerate(task_metrics.all):
+    for place, measured in enumerate(tasks):
         yield from _concluded(
             evidence, evaluation, measured, worst=tuple(measured.shown()) if place < _PICTURED else ()
         )
     if evaluation.half is not None and not evaluation.has_enough:
         yield TOO_FEW_TO_CONFIRM(inputs=evaluation.inputs, needed=2 * math.ceil(ENOUGH / evaluation.rows))
+
+
+def _keeping_some(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
+    """Yield what `paired` does, and keep some of it for the budget of noise."""
+    kept = _kept_for_the_budget(evidence.subject, evaluation)
+    for number, sample, actual in paired(evidence, evaluation):
+        yield number, sample, actual
+        if number in kept:
+            evidence.further += evidence.padding.left_out([sample], [actual])
 
 
 def _kept_for_the_budget(subject: Subject, evaluation: Evaluation) -> set[int]:
@@ -217,7 +171,7 @@ def _kept_for_the_budget(subject: Subject, evaluation: Evaluation) -> set[int]:
 
 
 def _concluded(
-    evidence: Evidence, evaluation: Evaluation, measured: _TaskMetric, worst: tuple[WorstInput, ...]
+    evidence: Evidence, evaluation: Evaluation, measured: MeasuredTask, worst: tuple[WorstInput, ...]
 ) -> Observations:
     criteria = evidence.case.criteria
     task = measured.task
@@ -243,22 +197,6 @@ def _concluded(
         )
 
 
-def _metric_for(task: Task, first: Sequence[Answer], input_names: Sequence[str], class_names: Sequence[str]) -> Metric:
-    match task.kind:
-        case TaskKind.CLASSES:
-            return classes.metric_for(task, first, class_names)
-        case TaskKind.BOXES:
-            return Detections(task)
-        case TaskKind.MASKS:
-            return Masks(task, first)
-        case TaskKind.EMBEDDING:
-            return Embeddings(task, input_names)
-        case TaskKind.TOKENS:
-            return Tokens(task, first, input_names)
-        case TaskKind.VALUES:
-            return values.Growth(task, first) if task.labels else values.Errors(task, first)
-
-
 def _result(task: Task, measure: Measure, inputs: int, worst: tuple[WorstInput, ...]) -> TaskResult:
     def plain(number: float) -> float:
         return 0.0 if math.isnan(number) else float(f"{number:.6g}")
@@ -272,23 +210,52 @@ def _result(task: Task, measure: Measure, inputs: int, worst: tuple[WorstInput, 
         inputs,
         loss=plain(measure.loss.value),
         least_loss=plain(measure.loss.low),
-        most_loss=plain(measure.loss.high),
-        labelled=task.labels is not None,
+        most_loss=plain(max(measure.loss.high, 0) + unseen_share(inputs)),
+        labelled=measure.labelled,
         lower_is_better=measure.lower_is_better,
         chosen=task.chosen,
         worst=worst,
     )
 
 
+NEAR_MISS_COSTS = FindingKind("near-miss-costs", Severity.CAUSE, "for the task of output '{subject}', {words}")
+
+
+def check_near_miss(evidence: Evidence) -> Observations:
+    """Where a trained model's float file only just fails the strict rule, this says what that does to its task."""
+    subject = evidence.subject
+    has_task = subject.weights.are_trained and not subject.weights.lack_real_inputs
+    if not (has_task and evidence.strict is evidence.file and evidence.has(NEAR_MISS)) or evidence.has(ON_A_PROBE):
+        return
+    for result in evidence.figures.tasks or _estimated_tasks(evidence):
+        yield NEAR_MISS_COSTS(result.output, words=loss_words(result), task=result.task.value, loss=result.loss)
+
+
+def _estimated_tasks(evidence: Evidence) -> Iterator[TaskResult]:
+    """A float file without labels has no evaluation until it needs one."""
+    subject = evidence.subject
+    recipe = evidence.case.recipe
+    decoder = Decoder(*recipe.decode) if recipe.decode else None
+    given = sum(sample.kind is SampleKind.GIVEN for sample in subject.samples)
+    evaluation = Evaluation((), given, (), decides=False, decode=decoder, rows=rows_of(subject))
+    first = first_answers(subject, evaluation)
+    tasks = Chooser(decoder.names if decoder else subject.names, first, left_out=()).choose(recipe.task, ())
+    evaluation = replace(evaluation, tasks=tasks)
+    for measured in measure_tasks(subject, evaluation, paired(evidence, evaluation))[:_PICTURED]:
+        measure = measured.metric.measures()[0]
+        if not math.isnan(measure.loss.value):
+            yield _result(measured.task, measure, given * evaluation.rows, ())
+
+
 RECOGNITION_ERRORS = FindingKind(
     "recognition-errors",
     Severity.FAULT,
-    "the converted model gets {errors} of {images} images wrong and PyTorch {own}; --max-errors allows {allowed}",
+    "the converted model gets {errors} of {images} inputs wrong and PyTorch {own}; --max-errors allows {allowed}",
 )
 
 
 def check_recognition(evidence: Evidence) -> Observations:
-    """The file recognises the labelled images as well as PyTorch does, or as well as `--max-errors` asks."""
+    """The file recognises the labelled inputs as well as PyTorch does, or as well as `--max-errors` asks."""
     # In reduced precision, a trained model is held to `--max-loss` unless `--max-errors` is given.
     evaluation = evidence.subject.evaluation
     is_asked = evidence.case.criteria.max_errors is not None or not (evaluation and evaluation.decides)

@@ -1,6 +1,7 @@
 """ONNX files of one model, from sound to ruined, and what they return in the bare runtime. None of it uses our code."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _round_weights(source: Path, path: Path, bits: int) -> None:
+def _round_weights(source: Path, bits: int, path: Path) -> None:
     """Store each layer's weights as int8 that uses only so many bits, with a scale for each channel."""
     model = onnx.load(source)
     graph = model.graph
@@ -50,7 +51,9 @@ def files(source: Path, calibration: Sequence[Feed]) -> Iterator[Path]:
         options = {"weight_type": unsigned, "activation_type": unsigned, "nodes_to_exclude": left}
         return lambda path: quantization.quantize_static(source, path, _Reader(feeds), per_channel=True, **options)
 
-    makers = {f"weights-{bits}": lambda path, bits=bits: _round_weights(source, path, bits) for bits in _BITS}
+    makers: dict[str, Callable[[Path], None]] = {
+        f"weights-{one}": partial(_round_weights, source, one) for one in _BITS
+    }
     if all(array.dtype == np.float32 for array in calibration[0].values()):
         makers["int8"] = static(calibration)
         makers["int8-dim"] = static([{name: _DIM * array for name, array in feed.items()} for feed in calibration])

@@ -57,7 +57,9 @@ def float_file(study: Study, folder: Path) -> Path:
     if not path.exists():
         feed = next(study.feeds("calibration"))
         example = tuple(map(torch.from_numpy, feed.values()))
-        torch.onnx.export(function(study.model)(), example, path, input_names=list(feed), dynamo=False, opset_version=17)
+        torch.onnx.export(
+            function(study.model)(), example, path, input_names=list(feed), dynamo=False, opset_version=17
+        )
     return path
 
 
@@ -69,8 +71,10 @@ def true_metric(study: Study, path: Path) -> float:
 
     def decoded(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
         tensors = list(map(torch.from_numpy, arrays))
-        result = function(study.decode)(*tensors) if study.decode else tensors
-        return [result] if isinstance(result, torch.Tensor) else list(result.values() if study.decode else result)
+        if not study.decode:
+            return tensors
+        result = function(study.decode)(*tensors)
+        return list(result.values()) if isinstance(result, dict) else [result]
 
     outputs = map(task_ladder.runner(path), study.feeds("held-out"))
     return task_truth.METRICS[study.task](map(decoded, outputs), study.labels("held-out"))

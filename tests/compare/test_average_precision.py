@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from task_metrics import coco_map
+from task_truth import coco_map
 
 from converter_tests.compare.boxes import Boxes, Ranking
-from converter_tests.compare.intervals import GROUPS, Tally, interval
+from converter_tests.compare.intervals import GROUPS, Tally, interval, unseen_share
 
 
 def coco(image, boxes, row):
@@ -41,11 +41,11 @@ def test_an_interval_holds_the_true_loss(inputs, true):
         for lost in rng.random(inputs) < true:
             tally.add([1, lost])
         found = interval(inputs, lambda without, tally=tally: np.divide(*tally.total(without)[::-1]))
-        missed.append((found.low > true, found.high < true))
+        missed.append((found.low > true, found.high + unseen_share(inputs) < true))
     assert (np.mean(missed, axis=0) < 0.09).all()
 
 
 def test_a_sample_without_a_loss_still_says_what_it_could_hide():
-    assert interval(100, lambda without: 0.0).high == pytest.approx(0.03, abs=1e-3)
+    assert unseen_share(100) == pytest.approx(0.03, abs=1e-3)
     assert interval(1, lambda without: 1.0).low == 0
     assert interval(5 * GROUPS, lambda without: 0.3).low == pytest.approx(0.3)

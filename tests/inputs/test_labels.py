@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from converter_tests.compare.boxes import BoxForm
+from converter_tests.compare.box_forms import BoxForm
 from converter_tests.core.errors import UsageError
 from converter_tests.core.model_settings import Resize
 from converter_tests.core.task import Chosen, TaskKind
@@ -151,11 +151,11 @@ def test_coco_files_that_are_broken_or_are_for_other_images():
 
 def test_keypoints_follow_their_image_and_unlabelled_ones_do_not_count():
     source = coco({"keypoints": [40, 10, 2, 0, 0, 0]})
-    (first, second), _ = read(source, TaskKind.VALUES, (1, 2, 2))
-    np.testing.assert_array_equal(first, [[20, 15], [np.nan, np.nan]])
-    assert second is None
+    (first, second), _ = read(source, TaskKind.KEYPOINTS, (1, 2, 2))
+    np.testing.assert_array_equal(first.points, [[[20, 15], [np.nan, np.nan]]])
+    assert len(second.points) == 0
     with pytest.raises(UsageError, match=r"line 2: .*heat maps"):
-        read(source, TaskKind.VALUES, (1, 2, 10, 10))
+        read(source, TaskKind.KEYPOINTS, (1, 2, 10, 10))
 
 
 def save_masks(value, mode="L", size=(80, 40)):

@@ -49,7 +49,7 @@ def unit(vector):
         (lambda rng: blobs(rng, 1) + 20, IMAGE, "values"),
         (lambda rng: (blobs(rng, 3) + 10) / 20, IMAGE, "values"),
         (lambda rng: (blobs(rng, 3) + 0) / 10, IMAGE, "values"),
-        (lambda rng: rng.uniform(0, 64, (1, 5, 2)), IMAGE, "values"),
+        (lambda rng: rng.uniform(0, 64, (1, 5, 2)), IMAGE, "keypoints"),
         (lambda rng: rng.uniform(0, 64, (1, 6)), IMAGE, None),
         (lambda rng: rng.uniform(0, 1, (1, 6)), IMAGE, None),
         (lambda rng: rng.normal(size=(1, 6)), IMAGE, None),
@@ -117,7 +117,7 @@ def test_the_order_of_boxes_never_matters_but_sunken_scores_do():
     (task,), first = chosen(lambda rng: np.hstack(rows(rng, CORNERS))[None])
 
     def loss(change):
-        judge = Detections(task)
+        judge = Detections(task, first)
         for answer in first:
             judge.add(Answer("", IMAGE, answer.expected, [change(answer.expected[0])]))
         return judge.measures()[0].loss.value

@@ -100,13 +100,15 @@ DECODE = ("--decode", "m.py:to_boxes")
 @pytest.mark.parametrize(
     ("model", "flags", "task", "metric"),
     [
-        ("Colours", (), "classes", "weighted top-1 agreement"),
+        ("Colours", (), "classes", "relative top-1"),
         ("Colours", ("--labels", "filename"), "classes", "top-1"),
+        ("Mask", (), "masks", "relative mean IoU"),
         ("Mask", ("--labels", "masks"), "masks", "mean IoU"),
-        ("Raw", DECODE, "boxes", "mAP50-95 against PyTorch's boxes"),
+        ("Raw", DECODE, "boxes", "relative mAP50-95"),
         ("Raw", (*DECODE, "--labels", "labels"), "boxes", "mAP50-95"),
-        ("Point", ("--labels", "points.json"), "values", "mean distance in pixels"),
-        ("Vector", (), "embedding", "nearest neighbours kept"),
+        ("Point", ("--labels", "points.json"), "keypoints", "mean OKS"),
+        ("Point", (), "keypoints", "relative mean OKS"),
+        ("Vector", (), "embedding", "relative recall@1"),
     ],
 )
 def test_a_good_file_passes_with_its_limits_and_one_calibrated_on_nothing_fails(cli, model, flags, task, metric):
@@ -138,10 +140,10 @@ def test_max_loss_moves_the_line_and_diff_sees_a_drop_that_still_passes(cli):
 
 def test_values_without_labels_are_blind_until_a_flag_settles_them(cli):
     scenes(12)
-    unknown = run(cli, "Point", INT8, "--calibration", "images")
+    unknown = run(cli, "Point", INT8, "--task", "values", "--calibration", "images")
     assert (unknown.result["status"], finding(unknown.result, "task-in-doubt")["task"]) == ("blind", "values")
     assert finding(unknown.result, "calibrated-on-inputs")["count"] == 12
-    assert run(cli, "Point", INT8, "--calibration", "images", "--min-snr", "10").status == 0
+    assert run(cli, "Point", INT8, "--task", "values", "--calibration", "images", "--min-snr", "10").status == 0
 
 
 def test_generated_inputs_vouch_for_no_trained_file(cli):

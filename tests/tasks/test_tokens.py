@@ -22,13 +22,13 @@ def measures(actual, labels=None):
 
 
 def test_padded_positions_do_not_count():
-    divergence, agreement = measures(np.where(MASK[..., None], SCORES, -SCORES))
-    assert (divergence.converted, agreement.converted) == (0, 1)
-    assert measures(-SCORES)[0].converted > 1
+    perplexity, top = measures(np.where(MASK[..., None], SCORES, -SCORES))
+    assert (perplexity.loss.value, top.loss.value) == (0, 0)
+    assert measures(-SCORES)[0].loss.value > 1
 
 
 def test_perplexity_is_that_of_the_next_tokens():
-    (perplexity,) = measures(2 * SCORES, Labels(lambda number: None, "next"))
+    perplexity, _ = measures(2 * SCORES, Labels(lambda number: None, "next"))
     for found, scores in ((perplexity.pytorch, SCORES), (perplexity.converted, 2 * SCORES)):
         wanted = torch.nn.functional.cross_entropy(torch.tensor(scores[0, :4]), torch.tensor(IDS[0, 1:5])).exp()
         assert found == pytest.approx(float(wanted), rel=1e-5)

@@ -168,7 +168,7 @@ def test_a_pass_never_shows_a_loss_above_the_limit(max_loss, status):
             return {"logits": 8 * x + 0 * self.head(self.wide(x))}
 
     result = verified(Exact, False, calls, with_one_rounded_tensor, labels="labels.npy", max_loss=max_loss)
-    assert (result.status, result.tasks[0].loss) == (status, 0.04)
+    assert (result.status, result.tasks[0].converted, result.tasks[0].loss > 0.02) == (status, 0.96, True)
 
 
 class NoRelu(Scores):

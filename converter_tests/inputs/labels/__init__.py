@@ -7,7 +7,7 @@ from pathlib import Path
 from ...core.errors import UsageError
 from ...core.files import shown, walk
 from ...core.task import TaskKind
-from . import arrays, coco, masks, of_classes, yolo
+from . import arrays, coco, masks, of_classes, pictures, yolo
 from .request import LabelRequest, Read
 
 
@@ -18,11 +18,16 @@ class Format:
     read: Callable[[LabelRequest], Read]
 
 
+def _read_png(request: LabelRequest) -> Read:
+    return pictures.read(request) if request.task.kind is TaskKind.PICTURE else masks.read(request)
+
+
 CLASSES = Format("classes", (TaskKind.CLASSES, TaskKind.EMBEDDING), of_classes.read)
 NEXT = Format("next tokens", (TaskKind.TOKENS,), arrays.read_next)
-YOLO = Format("YOLO boxes", (TaskKind.BOXES,), yolo.read)
-COCO = Format("COCO boxes or keypoints", (TaskKind.BOXES, TaskKind.VALUES), coco.read)
-MASKS = Format("masks", (TaskKind.MASKS,), masks.read)
+YOLO = Format("YOLO boxes or poses", (TaskKind.BOXES, TaskKind.KEYPOINTS), yolo.read)
+COCO = Format("COCO boxes or keypoints", (TaskKind.BOXES, TaskKind.KEYPOINTS, TaskKind.VALUES), coco.read)
+MASKS = Format("masks or pictures", (TaskKind.MASKS, TaskKind.PICTURE), _read_png)
+PICTURES = Format("pictures", (TaskKind.PICTURE,), pictures.read)
 ARRAYS = Format("arrays", tuple(kind for kind in TaskKind if kind is not TaskKind.BOXES), arrays.read)
 
 _FILES = {".yaml": YOLO, ".yml": YOLO, ".json": COCO, ".npy": ARRAYS, ".npz": ARRAYS}
@@ -37,9 +42,11 @@ def format_of(source: str | Path, inputs: Collection[Path] = ()) -> Format:
     files = set(map(Path, walk(str(source))))
     suffixes = [file.suffix.lower() for file in files.difference(inputs) or files]  # labels may lie beside the inputs
     commonest = max(_IN_FOLDERS, key=suffixes.count)
+    if commonest not in suffixes and files.isdisjoint(inputs) and not set(suffixes).isdisjoint(pictures.SUFFIXES):
+        return PICTURES
     if commonest not in suffixes:
         raise UsageError(
-            f"{shown(source)} holds no .png masks, .npy arrays or YOLO .txt files. "
+            f"{shown(source)} holds no pictures, .png masks, .npy arrays or YOLO .txt files. "
             "If each image lies in a folder named after its class, give --labels folder"
         )
     return _IN_FOLDERS[commonest]

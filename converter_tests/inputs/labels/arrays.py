@@ -69,7 +69,7 @@ def _rows(request: LabelRequest) -> tuple[Rows, list[Finding]]:
 def _fitted(array: np.ndarray, kind: TaskKind, output: np.ndarray, white: int) -> Any:
     """Return the label in the form that its task takes."""
     misfit = ValueError(f"a label of shape {array.shape} does not fit the task {kind} of an output of {output.shape}")
-    if kind is TaskKind.VALUES:
+    if kind in (TaskKind.VALUES, TaskKind.KEYPOINTS, TaskKind.PICTURE, TaskKind.SOUND):
         if array.squeeze().shape != output.squeeze().shape:
             raise misfit
         return array.reshape(output.shape)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
+from ...compare import keypoints
 from ...compare.boxes import Boxes
 from ...core.errors import UsageError
 from ...core.files import MIB, digest, read_text, shown
@@ -44,6 +45,7 @@ class _Annotation:
     bbox: tuple[float, ...] = ()
     keypoints: tuple[float, ...] = ()
     iscrowd: int | bool = 0
+    area: float = 0
 
 
 @dataclass(frozen=True)
@@ -107,18 +109,18 @@ def read(request: LabelRequest) -> Read:
     paired = [images[str(name)] for name in names]
     placements = [_placement(request, path, file, *entry) for path, entry in zip(request.files, paired, strict=True)]
     each = [(by_image[image.id], placement) for (_, image), placement in zip(paired, placements, strict=True)]
-    truths: list[Any]
+    count = _keypoint_count(file, request, [one for annotations, _ in each for one in annotations])
     if request.task.kind is TaskKind.BOXES:
         listed = (file.decode(raw, _Category) for raw in file.lists.categories)
         categories = {one.id: one.name for one in listed}
         annotated = {one.category_id for annotations in by_image.values() for _, one in annotations}
-        boxes = [placement.boxes(_boxes(file, annotations, categories)) for annotations, placement in each]
+        boxes = [place.boxes(_with_points(_boxes(file, own, categories), own, count)) for own, place in each]
         truths, on_classes = with_model_classes(request, boxes, categories, annotated & categories.keys())
         findings += on_classes
     else:
-        truths = [_points(file, annotations, placement, request.output) for annotations, placement in each]
+        truths = [place.boxes(_with_points(_around_points(own, place), own, count)) for own, place in each]
     stamp = digest([[one for _, one in annotations] for annotations, _ in each], placements)
-    labels = Labels(truths.__getitem__, stamp, are_points=request.task.kind is TaskKind.VALUES)
+    labels = Labels(truths.__getitem__, stamp, count)
     return labels, [*findings, *cropped(placements)]
 
 
@@ -143,27 +145,34 @@ def _boxes(file: _File, annotations: Annotations, categories: Collection[int]) -
     return replace(boxes, crowds=np.array([bool(one.iscrowd) for _, one in annotations], bool))
 
 
-def _points(file: _File, annotations: Annotations, placement: Placement, output: np.ndarray) -> np.ndarray | None:
-    """Return x and y of each point, with NaN for one that is not labelled or not in the input."""
-    if annotations and not any(one.keypoints for _, one in annotations):
-        raise file.error(
-            annotations[0][0],
-            f"it has no keypoints, and the output of shape {output.shape} is in no known form of boxes; see --decode",
-        )
-    labelled = [(raw, one) for raw, one in annotations if any(one.keypoints[2::3])]
-    if not labelled:
-        return None
-    if len(labelled) > 1:
-        raise file.error(labelled[1][0], "its image has other keypoints too, and only one set an image is compared")
-    raw, annotation = labelled[0]
-    count, rest = divmod(len(annotation.keypoints), 3)
-    if rest or output.size not in (2 * count, 3 * count):
-        raise file.error(
-            raw,
-            f"its {len(annotation.keypoints)} numbers are not x, y and a visibility for each point of an output of "
-            f"shape {output.shape}. If that holds heat maps, turn them into points with --decode",
-        )
-    table = np.reshape(annotation.keypoints, (count, 3))
-    points = placement.points(table[:, :2])
-    is_seen = (table[:, 2] > 0) & ((points >= 0) & (points <= placement.size)).all(axis=1)
-    return np.where(is_seen[:, None], points, np.nan)
+def _keypoint_count(file: _File, request: LabelRequest, annotations: Annotations) -> int:
+    """Return how many keypoints each pose has, or 0 if only boxes are compared."""
+    poses = [(raw, one) for raw, one in annotations if one.keypoints] if request.wants_points else []
+    if annotations and not poses and request.task.kind is not TaskKind.BOXES:
+        shape = request.output.shape
+        problem = f"it has no keypoints, and the output of shape {shape} is in no known form of boxes; see --decode"
+        raise file.error(annotations[0][0], problem)
+    for raw, one in poses:
+        if len(one.keypoints) % 3 or len(one.keypoints) != len(poses[0][1].keypoints):
+            raise file.error(raw, f"its {len(one.keypoints)} numbers are not x, y and a visibility for each keypoint")
+        try:
+            request.require_points(len(one.keypoints) // 3)
+        except ValueError as error:
+            raise file.error(raw, str(error)) from None
+    return len(poses[0][1].keypoints) // 3 if poses else 0
+
+
+def _around_points(annotations: Annotations, placement: Placement) -> Boxes:
+    """A lone object needs no box. Without one, it is as large as the image."""
+    table = np.array([one.bbox if len(one.bbox) == 4 else (0, 0, *placement.source) for _, one in annotations])
+    table = table.reshape(-1, 4)
+    return Boxes.of(np.hstack([table[:, :2], table[:, :2] + table[:, 2:]]), np.zeros(len(table)))
+
+
+def _with_points(boxes: Boxes, annotations: Annotations, count: int) -> Boxes:
+    if not count:
+        return boxes
+    table = np.array([one.keypoints or [0] * 3 * count for _, one in annotations], float).reshape(-1, count, 3)
+    stated = np.array([one.area for _, one in annotations], float)
+    areas = np.where(stated > 0, stated, keypoints.areas_in(boxes.corners))
+    return replace(boxes, points=np.where(table[..., 2:] > 0, table[..., :2], np.nan), areas=areas)

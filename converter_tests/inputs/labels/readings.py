@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from ...compare.boxes import CONFIDENT, Boxes, BoxForm, Outputs
+from ...compare.box_forms import CONFIDENT, BoxForm
+from ...compare.boxes import Boxes, Outputs
 from ...core.errors import UsageError, suggest
 from ...core.files import shown
 from ...core.finding import Finding, FindingKind, Severity

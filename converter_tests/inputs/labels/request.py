@@ -1,7 +1,7 @@
 """What every reader of labels gets, and where an image lies in the model's input, so that labels can follow it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from ...core.finding import Finding, FindingKind, Severity
 from ...core.model_settings import Resize
 from ...model.evaluation import Labels, Task
 from ...sources.media import image_size
-from ..images import Frame, Size
+from ..images import Frame, Preparation, Size
 from .classes import Pairing
 
 _RAMP_ERROR = 0.02  # of the range of grey: what rounding and resampling may add to a straight ramp
@@ -73,12 +73,18 @@ class Placement:
         return np.asarray(points * np.subtract(self.end, self.start) / self.source + self.start)
 
     def boxes(self, boxes: Boxes) -> Boxes:
-        """Those that a crop cuts away are left out."""
+        """Those that a crop cuts away are left out, and such keypoints lose their labels."""
         corners = self.points(boxes.corners.reshape(-1, 2, 2))
         if self.loses_edges:
             corners = corners.clip(0, self.size)
         is_left = np.logical_or((corners[:, 1] > corners[:, 0]).all(axis=1), not self.loses_edges)
-        return replace(boxes, corners=corners.reshape(-1, 4)).only(is_left)
+        placed = replace(boxes, corners=corners.reshape(-1, 4))
+        if boxes.points is not None:
+            points = self.points(boxes.points)
+            is_inside = ((points >= 0) & (points <= self.size)).all(axis=-1, keepdims=True)
+            growth = np.prod(np.subtract(self.end, self.start) / self.source)
+            placed = replace(placed, points=np.where(is_inside, points, np.nan), areas=boxes.object_areas * growth)
+        return placed.only(is_left)
 
     def mask(self, classes: np.ndarray) -> np.ndarray:
         """Padding does not count."""
@@ -132,10 +138,16 @@ class LabelRequest:
     predict: Callable[[int], Outputs] | None = None  # PyTorch's outputs, by an input's number
     roots: Sequence[Path] = ()  # as --input gives them
     reduces_labels: bool = False  # the model's processor takes 0 in a mask for no class, and 1 for the first
+    preparation: Preparation = field(default_factory=Preparation)  # of the input images
 
     @property
     def path(self) -> Path:
         return Path(self.source)
+
+    @property
+    def wants_points(self) -> bool:
+        form = self.task.box_form
+        return form is None or form.point_shape is not None
 
     def placement(self, file: Path, stated: Size | None = None) -> Placement:
         """An array is taken to be its whole image, at the size that the labels state."""
@@ -145,6 +157,17 @@ class LabelRequest:
             return Placement.fitted(stated or self.size, self.size, Resize.STRETCH)
         source = image_size(file)
         return self.own_placement(source) if self.own_placement else Placement.fitted(source, self.size, self.resize)
+
+    def require_points(self, count: int) -> None:
+        """Refuse poses of so many keypoints, unless the output has as many."""
+        form = self.task.box_form
+        shape = form.point_shape if form else None
+        if not (count == shape[0] if shape else self.output.size in (2 * count, 3 * count)):
+            has = f"boxes have {shape[0]}" if shape else f"output of shape {self.output.shape} has no x and y for each"
+            raise ValueError(
+                f"it has {count} keypoints, but the model's {has}. If that holds heat maps, turn them into points "
+                "with --decode"
+            )
 
     def pair(self, names: Iterable[str], complete: bool = True) -> tuple[list[str | None], list[Finding]]:
         """Return the name that stands for each input, whatever their suffixes, and report the others."""
@@ -161,7 +184,9 @@ class LabelRequest:
         used = set(found)
         return found, self.unused([name for name in names if name not in used])
 
-    def pair_files(self, suffix: str, complete: bool = True) -> tuple[list[Path | None], list[Finding]]:
+    def pair_files(
+        self, suffix: str | tuple[str, ...], complete: bool = True
+    ) -> tuple[list[Path | None], list[Finding]]:
         """Return each input's file in the folder of labels, and report the others."""
         files = (Path(file).relative_to(self.path) for file in walk(str(self.path)) if file.lower().endswith(suffix))
         # Labelling tools leave their list of classes among the labels.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +38,7 @@ class _YoloRow:
 def read(request: LabelRequest) -> Read:
     names: dict[int, str] = {}
     pose_length = None
+    form = request.task.box_form
     if request.path.is_dir():
         files, findings = request.pair_files(".txt", complete=False)
     else:
@@ -50,14 +51,15 @@ def read(request: LabelRequest) -> Read:
             )
     rows = [_rows(file, len(names), pose_length) if file else [] for file in files]
     placements = list(map(request.placement, request.files))
-    are_poses, on_poses = (True, []) if pose_length else _are_poses(request, rows, placements)
-    truths = [_boxes(own, are_poses, placement) for own, placement in zip(rows, placements, strict=True)]
+    are_poses, on_poses = (True, []) if pose_length or not form else _are_poses(request, rows, placements)
+    count = _keypoint_count(request, rows) if are_poses and request.wants_points else 0
+    truths = [_boxes(own, are_poses, placement, count) for own, placement in zip(rows, placements, strict=True)]
     names = names or dict.fromkeys(range(1 + max((row.kind for own in rows for row in own), default=0)), "")
-    truths, on_classes = with_model_classes(request, truths, names, names.keys())
+    truths, on_classes = with_model_classes(request, truths, names, names.keys()) if form else (truths, [])
     empty = [shown(image) for image, file in zip(request.files, files, strict=True) if file is None]
     findings += [NO_LABEL_FILE(count=len(empty), files=empty[:50])] if empty else []
-    stamp = digest([(one.corners.tobytes(), one.classes.tobytes()) for one in truths])
-    return Labels(truths.__getitem__, stamp), [*findings, *on_poses, *on_classes, *cropped(placements)]
+    stamp = digest([[np.asarray(part).tolist() for part in (one.corners, one.classes, one.points)] for one in truths])
+    return Labels(truths.__getitem__, stamp, count), [*findings, *on_poses, *on_classes, *cropped(placements)]
 
 
 def _described(path: Path) -> tuple[dict[int, str], int | None]:
@@ -150,10 +152,42 @@ def _are_poses(
     return choose(request, {"as outlines": False, "as boxes with keypoints": True}, fit, advice)
 
 
-def _boxes(rows: Sequence[_YoloRow], are_poses: bool, placement: Placement) -> Boxes:
-    """A row that is there twice counts once, as in Ultralytics."""
-    table = np.array(list(dict.fromkeys((row.kind, *_corners(row, are_poses)) for row in rows)), float).reshape(-1, 5)
-    return placement.boxes(Boxes.of(table[:, 1:] * np.tile(placement.source, 2), table[:, 0]))
+def _keypoint_count(request: LabelRequest, rows: Sequence[Sequence[_YoloRow]]) -> int:
+    """Return how many keypoints each pose has. Each has an x and a y, and maybe a visibility."""
+    every = [row for own in rows for row in own]
+    if not every:
+        return 0
+    length = len(every[0].numbers) - 4
+    for row in every:
+        if len(row.numbers) != length + 4 or length < 2:
+            raise UsageError(
+                f"{row.place}: expected a box and its keypoints, since the output of shape {request.output.shape} is "
+                "in no known form of boxes; see --decode"
+            )
+    has_visibility = length % 3 == 0 and all(set(row.numbers[6::3]) <= {0, 1, 2} for row in every)
+    count = length // 3 if has_visibility or length % 2 else length // 2
+    try:
+        request.require_points(count)
+    except ValueError as error:
+        raise UsageError(f"{every[0].place}: {error}") from None
+    return count
+
+
+def _boxes(rows: Sequence[_YoloRow], are_poses: bool, placement: Placement, points: int = 0) -> Boxes:
+    """A row that is there twice counts once, as in Ultralytics. Each box keeps so many `points`."""
+    distinct = {(row.kind, *_corners(row, are_poses)): row for row in rows}
+    table = np.array(list(distinct), float).reshape(-1, 5)
+    boxes = Boxes.of(table[:, 1:], table[:, 0])
+    if points:
+        boxes = replace(boxes, points=np.reshape([_points(row, points) for row in distinct.values()], (-1, points, 2)))
+    return placement.boxes(boxes.scaled(np.array(placement.source)))
+
+
+def _points(row: _YoloRow, count: int) -> np.ndarray:
+    """One that is not labelled has a visibility of 0, or without visibilities lies at 0, 0."""
+    table = np.reshape(row.numbers[4:], (count, -1))
+    is_labelled = table[:, 2] > 0 if table.shape[1] == 3 else np.abs(table).sum(axis=1) > 0
+    return np.where(is_labelled[:, None], table[:, :2], np.nan)
 
 
 def _corners(row: _YoloRow, is_pose: bool) -> tuple[float, float, float, float]:
