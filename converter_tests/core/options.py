@@ -31,7 +31,7 @@ class Requires(Enum):
     MODEL = "a model, and not an operator"
     CHECKPOINT = "--checkpoint"
     LABELS = "--labels"
-    TASK = "a quantized or float16 target, or --labels"
+    TASK = "a quantized or float16 target, --input or --labels"
 
 
 @dataclass(frozen=True)

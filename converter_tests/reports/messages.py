@@ -11,7 +11,7 @@ from ..core.files import shown
 from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Rewrite, Status, Support
 from ..core.store import SELECTION
-from ..core.task import Chosen, TaskKind, TaskResult, counted
+from ..core.task import Chosen, TaskKind, TaskResult, loss_words
 from ..core.text import printable
 from ..sources import OPS
 from .explanations import departure_lines, noisiest_line, repair_lines
@@ -82,7 +82,7 @@ def figure(result: Result) -> str:
     """The one number that says how close the converted model is."""
     if _loss(result) is not None:
         is_true = all(task.labelled for task in result.tasks)
-        return f"loses {_loss(result):.1%}" if is_true else f"{_loss(result):.1%} off PyTorch's answers"
+        return f"loses {_loss(result):.1%}" if is_true else f"loses about {_loss(result):.1%}"
     if result.snr_db is not None:
         return f"{result.snr_db:.1f} dB"
     wrong = [output for output in result.outputs if output.problem]
@@ -236,8 +236,7 @@ def task_words(task: TaskResult) -> str:
 
 
 def _task_line(task: TaskResult) -> str:
-    sides = f"PyTorch {task.pytorch:.4g}, converted {task.converted:.4g}" if task.labelled else f"{task.converted:.4g}"
-    return f"{task.output} ({task_words(task)}): {task.metric} on {counted(task.inputs)}: {sides}"
+    return f"{task.output} ({task_words(task)}): {loss_words(task)}"
 
 
 def facts(result: Result, brief: bool = False) -> list[str]:
@@ -246,7 +245,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
     counts = result.recognition
     if counts:
         lines.append(
-            f"top-1 on {counts.images} images: PyTorch {counts.pytorch_correct}, converted {counts.converted_correct}; "
+            f"top-1 on {counts.images} inputs: PyTorch {counts.pytorch_correct}, converted {counts.converted_correct}; "
             f"they agree on {counts.agreeing}"
         )
     for output in result.outputs:

@@ -266,7 +266,7 @@ _MEETS: dict[Requires, Callable[[Case], object]] = {
     Requires.MODEL: lambda case: not case.procedure.has_samples,
     Requires.CHECKPOINT: lambda case: case.recipe.checkpoint,
     Requires.LABELS: lambda case: case.recipe.labels,
-    Requires.TASK: lambda case: case.recipe.labels or _MEETS[Requires.REDUCED](case),
+    Requires.TASK: lambda case: case.recipe.labels or case.recipe.input or _MEETS[Requires.REDUCED](case),
 }
 
 

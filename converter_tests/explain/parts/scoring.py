@@ -23,11 +23,11 @@ from ...targets.graph import Graph
 from ...targets.layer_names import OWN, layers_of
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
-from ...verdict.answers import FileFails, answer_of, measurable, paired
+from ...verdict.answers import FileFails, paired
 from ...verdict.budget import standards_for
 from ...verdict.evidence import Evidence
+from ...verdict.measuring import Views, measure_tasks
 from ...verdict.noise import PART_LOST, WRONG_GAIN, WRONG_OFFSET
-from ...verdict.task_loss import TaskMetrics
 from ..part import Part
 from . import modules
 
@@ -110,6 +110,7 @@ class Scorer:
         self._subject = subject
         self._evaluation = replace(subject.evaluation, half=Half.FIRST)
         self._tools = tools
+        self._views: Views = {}
         self._samples = [
             (number, sample) for number, sample, _ in itertools.islice(paired(evidence, self._evaluation), _MOST)
         ]
@@ -135,22 +136,18 @@ class Scorer:
         except Exception as error:  # not every mix of float and integer operators has kernels
             print(f"that file does not run: {error}")
             return FAILED
-        task_metrics = TaskMetrics(self._subject, self._evaluation)
+        answered = [(*numbered, actual) for numbered, actual in zip(self._samples, outputs, strict=True)]
         try:
-            for (number, sample), actual in zip(self._samples, outputs, strict=True):
-                task_metrics.add(
-                    number,
-                    answer_of(self._evaluation, sample, measurable(self._subject, self._evaluation, sample, actual)),
-                )
+            tasks = measure_tasks(self._subject, self._evaluation, answered, self._views)
         except FileFails:
             return FAILED
         excesses = [0.0]
         losses = [0.0]
-        for measured in task_metrics.all:
+        for measured in tasks:
             excesses.append(1.0 + len(measured.metric.kept.lost()) if measured.metric.kept.lost() else 0.0)
             for measure in measured.metric.measures():
                 losses.append(np.nan_to_num(measure.loss.value))
-                goal = _MARGIN * measure.lines.in_shares(self._max_loss)[0]
+                goal = _MARGIN * self._max_loss
                 excesses.append(losses[-1] / max(goal, 1e-9) if measured.decides(self._criteria) else 0.0)
         noises = self._noises(outputs)
         excesses += [noise * 10 ** (budget / 20) / _MARGIN for noise, budget in zip(noises, self._budgets, strict=True)]
