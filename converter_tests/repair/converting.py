@@ -79,7 +79,8 @@ def _attempt(origin: Converted, subject: Subject, built: Result, prepare: Prepar
             job, lambda job, stages: (origin, subject), run_checks_and_time if is_timed else run_checks, built
         )
 
-    return in_child(job, run)
+    result = in_child(job, run)
+    return replace(result, stage_seconds={**result.stage_seconds, **built.stage_seconds})
 
 
 def in_child(job: Job, run: Callable[[], Result]) -> Result:

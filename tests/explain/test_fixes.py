@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from conftest import QUICK, write
+from conftest import ONE_OPERATOR, QUICK, write
 
 pytest_plugins = ["running"]
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -26,7 +26,7 @@ def test_a_real_mismatch_gets_a_file_that_passes(cli):
 
 
 def test_a_converters_option_is_advised_when_the_part_passes_with_it(cli):
-    write("net.py", "class Net(nn.Module):\n    custom_input_shape = (2, 5)\n    def forward(self, x): return x.acosh().nan_to_num()")
+    write("net.py", ONE_OPERATOR.replace("sin()", "asinh()"))
     culprit = cli("explain", "net.py", "--target", QUICK, "--repeats", "1").result["culprit"]
     assert (culprit["fix"], culprit["fixes_model"]) == ("convert with --target onnx", True)
 
