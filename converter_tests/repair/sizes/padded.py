@@ -43,7 +43,10 @@ def take(values: Tensor, axis: int, places: Tensor) -> Tensor:
         return values.index_select(axis, places)
     # Converters surround `index_select` with ten operators that check its range.
     moved = values.movedim(axis, 0) if axis else values
-    taken = F.embedding(places, moved.reshape(len(moved), -1)).reshape(len(places), *moved.shape[1:])
+    if moved.ndim == 2:
+        taken = F.embedding(places, moved)
+    else:
+        taken = F.embedding(places, moved.reshape(len(moved), -1)).reshape(len(places), *moved.shape[1:])
     return taken.movedim(0, axis) if axis else taken
 
 
@@ -139,7 +142,8 @@ class Padded:
     @property
     def live(self) -> Tensor:
         """The mask, in a shape that broadcasts against the values."""
-        return self.rows.live.reshape([-1 if axis == self.axis else 1 for axis in range(self.values.ndim)])
+        shape = [-1 if axis == self.axis else 1 for axis in range(self.values.ndim)]
+        return self.rows.live if len(shape) == 1 else self.rows.live.reshape(shape)
 
     def filled(self, value: float) -> Tensor:
         """Return the values, with this one in the rows that are not live."""

@@ -181,7 +181,9 @@ _RISING = (operator.add, operator.mul, torch.sym_min, torch.sym_max, torch.sym_s
 def arithmetic(function: Any, operands: list[Size | int]) -> Size:
     if function not in _ARITHMETIC:
         raise Unsupported("it computes with a size in Python")
-    value = _ARITHMETIC[function](*map(as_count, operands)).float()
+    value = _ARITHMETIC[function](*map(as_count, operands))
+    if value.dtype is torch.bool:
+        value = value.float()
     bounds: list[Any] = [one.most if isinstance(one, Size) else one for one in operands]
     if function in _RISING and all(isinstance(bound, int) and bound >= 0 for bound in bounds):
         return Size(value, sum(bounds) if function is torch.sym_sum else function(*bounds))
