@@ -164,6 +164,16 @@ def test_every_branch_on_a_size_is_kept():
     assert [port.is_count for port in fixed.outputs] == [False, True]
 
 
+def test_a_path_that_returns_nothing_has_no_rows():
+    def rows_or_none(x):
+        x = x[x[:, 0] > 0.5]
+        return x if len(x) else None
+
+    some, *_, none = tables()
+    (rows,) = runner_of(with_fixed_sizes(model_of(rows_or_none, *some))[0])(*none)
+    assert rows.shape == (0, 6)
+
+
 def test_suppression_equals_torchvisions_across_blocks():
     def suppressed(x):
         x = x[x[:, 4] > 0.5]
@@ -234,6 +244,13 @@ def test_a_model_with_fixed_sizes_is_left_alone(function):
     assert with_fixed_sizes(model, None) == (model, [])
 
 
+def in_a_loop(x):
+    x = x[x[:, 0] > 0.5]
+    while len(x) > 1:
+        x = x[x[:, 1] > x[:, 1].min()]
+    return x
+
+
 @pytest.mark.parametrize(
     ("function", "more"),
     [
@@ -243,12 +260,13 @@ def test_a_model_with_fixed_sizes_is_left_alone(function):
         (lambda x: x[x[:, 0] > 0.5].t() @ x[x[:, 0] > 0.5], {}),
         (lambda x: x[x[:, 0] > 0.5][:, x[0] > 0.5], {}),
         (lambda x: x.round().unique(), {}),
+        (in_a_loop, {}),
         (lambda x: torch.stack([row * 2 for row in x[x[:, 0] > 0.1]]), {}),
         (lambda x: x[x[:, 0] > 0.5], {"dynamic_axes": {0: {0: "rows"}}}),
     ],
 )
 def test_what_padding_would_change_is_refused(function, more):
-    with pytest.raises(CaseError):
+    with pytest.raises(CaseError, match=r"test_sizes\.py:\d+"):
         with_fixed_sizes(model_of(function, *tables()[0], **more), None)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tag, Tensor
 
 from ...core.artifact import Port
-from ...core.errors import CaseError, describe
+from ...core.errors import CaseError
 from ...core.recording import Marks, Operation, calling_line, record, record_modules, submodules
 from ...core.result import Rewrite
 from ...model.flat import Flat, Tensors
@@ -36,19 +36,15 @@ def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list
     rewrites = _variable_sizes(flat, model.example)
     if not rewrites:
         return model, []
-    # Most integers that Python takes from a tensor decide no size.
-    is_certain = rewrites[0].operator != _TO_PYTHON
     try:
         if model.dynamic_axes:
             raise CaseError(f"a fixed size would also freeze the dynamic axes (at {rewrites[0].source})")
         graph = export_paths(flat, model.example)
-    except Exception as error:
-        if not is_certain:
-            return model, []
-        if isinstance(error, CaseError):
+    except Exception:
+        if rewrites[0].operator != _TO_PYTHON:
             raise
-        raise CaseError(f"the model cannot be traced with sizes that depend on the data: {describe(error)}") from error
-    if not (is_certain or any(map(has_variable_size, graph.graph.nodes))):
+        return model, []  # most integers that Python takes from a tensor decide no size
+    if not any(map(has_variable_size, graph.graph.nodes)):
         return model, []
     fixed = FixedSizes(graph, size)
     return replace(model, module=fixed, outputs=_ports(model, fixed)), rewrites

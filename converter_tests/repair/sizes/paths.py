@@ -12,12 +12,16 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_false,
+    statically_known_true,
+)
 from torch.nn.utils import rnn
 from torchvision import ops
 
 from ...core.errors import CaseError
-from ...core.recording import is_model_code
+from ...core.recording import calling_line, is_model_code, source_line
 from ...model.flat import Flat
 from ...sources.programs import allow_eval
 from ...targets.fast_path import without_fast_path
@@ -26,6 +30,7 @@ from .calls import Run
 from .padded import Padded, Rows, Value, lengthened, number, values_of
 
 MAX_PATHS = 32  # the model is traced once for each
+_MAX_QUESTIONS = 8  # on one path. More mean a loop, and to find that out by the paths takes long
 _LITERAL = 4096  # values. Each call makes its own copy of a constant that the code writes out
 aten = torch.ops.aten
 _SPELLED_OUT = (aten.take_along_dim, aten.argwhere, aten.hstack, aten.vstack, aten.column_stack, aten.concat)
@@ -70,8 +75,9 @@ class _Decisions:
 
     def of_tensor(self, question: Tensor) -> bool:
         place = len(self.answers)
-        if place >= MAX_PATHS:
-            raise CaseError("the model repeats a step as often as its data demands, which no file of fixed sizes can")
+        if place >= _MAX_QUESTIONS:
+            line = calling_line(Flat.nested)
+            raise CaseError(f"a path branches on the data over {_MAX_QUESTIONS} times, as in a loop (at {line})")
         answer = place < len(self._told) and self._told[place]
         self.answers.append(answer)
         self.conditions.append(question.reshape(1).bool() if answer else question.reshape(1).logical_not())
@@ -93,6 +99,12 @@ class _EveryPath(nn.Module):
             try:
                 with _deciding(decisions), _traceable_forms():
                     paths.append((decisions.conditions, list(self._call(*(x.clone() for x in inputs)))))
+            except GuardOnDataDependentSymNode as error:
+                frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
+                line = "".join(f" (at {source_line(one.filename, one.lineno or 0)})" for one in frames[-1:])
+                raise CaseError(
+                    f"Python needs a number that depends on the data, as a loop over rows does{line}"
+                ) from error
             except (AssertionError, ValueError) as error:
                 # PyTorch has no result for such data either.
                 if not (decisions.answers and is_model_code(traceback.extract_tb(error.__traceback__)[-1].filename)):
