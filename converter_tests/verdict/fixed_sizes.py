@@ -3,6 +3,7 @@
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage
 from .evidence import Evidence, Figures, Observations
+from .strict import PROBE_MAY_NOT_APPLY
 
 PADDED_OUTPUTS = FindingKind(
     "padded-outputs",
@@ -38,3 +39,5 @@ def check_fixed_sizes(evidence: Evidence) -> Observations:
         yield Figures(failing_input=evidence.save_failing_input(places[0]))
         labels = [evidence.subject.samples[place].label for place in places]
         yield too_many_rows(max(size for needed in runs for size in needed.values()), labels)
+        if evidence.subject.samples[places[0]].is_probe:
+            yield PROBE_MAY_NOT_APPLY()

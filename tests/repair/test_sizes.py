@@ -208,6 +208,16 @@ def test_no_row_is_dropped_silently_and_the_size_that_is_named_suffices(function
     assert_equal_on([(data,)], function, raised.value.needed)
 
 
+def test_without_a_size_there_is_room_for_the_inputs_that_are_known():
+    def best(x):
+        return nms(boxes_of(x), x[:, 4], 0.3)[:2]
+
+    crowd = chain(1100)
+    crowd[:-1, 0] = 0  # only the last box lies apart
+    model = model_of(best, chain(1100))
+    assert runner_of(with_fixed_sizes(model, None, [(crowd,)])[0])(crowd)[0].tolist() == [0, 1099]
+
+
 class Recurrent(nn.Module):
     def __init__(self, rnn, total_length, is_sorted):
         super().__init__()

@@ -83,13 +83,13 @@ class _Start:
     program: Program
     outputs: tuple[Port, ...]
     rewrites: Sequence[Rewrite]
-    max_rows: int | None
 
 
 def _start_of(model: Model, subject: Subject, max_rows: int | None) -> _Start:
+    calls = [sample.inputs for sample in subject.samples]
     with subject.model.get().called():
-        fixed, rewrites = with_fixed_sizes(tracing.in_form(model, Takes.EXPORTABLE), max_rows)
-        return _Start(exported(fixed), fixed.outputs, rewrites, max_rows)
+        fixed, rewrites = with_fixed_sizes(tracing.in_form(model, Takes.EXPORTABLE), max_rows, calls)
+        return _Start(exported(fixed), fixed.outputs, rewrites)
 
 
 class _Search:
@@ -105,10 +105,11 @@ class _Search:
         self._rewritten = Rewritten(start.program)
 
     def prepare(self, model: Model) -> Model:
-        program = self._rewritten.program
+        start, program = self._start, self._rewritten.program
         if model.module is not self._original:
-            program = self._rewriter.replayed(_start_of(model, self._subject, self._start.max_rows).program)
-        return replace(model, module=Flat(ProgramModule(program), (model.example, {})), outputs=self._start.outputs)
+            start = _start_of(model, self._subject, max_rows=None)  # other weights find other numbers of rows
+            program = self._rewriter.replayed(start.program)
+        return replace(model, module=Flat(ProgramModule(program), (model.example, {})), outputs=start.outputs)
 
     def run(self, failure: Result) -> Result:
         result = failure

@@ -25,12 +25,14 @@ _TO_PYTHON = "_local_scalar_dense"  # as when a tensor is a slice's end
 _MASKED = "steps under a mask"
 
 
-def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list[Rewrite]]:
+def with_fixed_sizes(
+    model: Model, size: int | None = None, calls: Sequence[Tensors] = ()
+) -> tuple[Model, list[Rewrite]]:
     """Return an equal model in which no size depends on the data, or the model itself if none does.
 
     An output with a variable number of rows is padded with zeros, and its port names a count, which follows the
     model's own outputs. `size` limits the rows of an output, and the boxes that NMS considers. Without it, an output
-    has room for all that it could hold. A `CaseError` says what cannot be given a fixed size.
+    has room for all that it could hold, and NMS for what `calls` need. A `CaseError` says what cannot be done.
     """
     flat = model.module if isinstance(model.module, Flat) else Flat(model.module, (model.example, {}))
     rewrites = _variable_sizes(flat, model.example)
@@ -47,6 +49,8 @@ def with_fixed_sizes(model: Model, size: int | None = None) -> tuple[Model, list
     if not any(map(has_variable_size, graph.graph.nodes)):
         return model, []
     fixed = FixedSizes(graph, size)
+    if size is None:
+        fixed.make_room_for(calls)
     return replace(model, module=fixed, outputs=_ports(model, fixed)), rewrites
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from ...core.recording import Operation
-from .nms import CANDIDATES
 from .padded import Padded, Rows, Size, Unsupported, aligned, number
 
 # Beside these, an operator treats each row by itself if it is pointwise, or works along other axes.
@@ -27,7 +26,8 @@ _ON_A_BATCH = ("conv", "pool", "upsample", "group_norm", "grid_sampler", "pixel_
 class Run:
     """What the calls of one pass through a graph share."""
 
-    size: int | None  # the user's
+    room: int  # the rows of a result that has no bound of its own, and the boxes that NMS considers
+    room_per_box: int = 0  # NMS considers at least so many for each box that the model goes on to use
     needed: list[Tensor] = field(default_factory=list)  # for each limit, 0 if the data is within it, or a size to try
     _rows: dict[Hashable, tuple[Rows, object]] = field(default_factory=dict)
 
@@ -45,7 +45,7 @@ class Run:
         """Return the rows of a new tensor of that length."""
         if size.rows:
             return size.rows
-        most = size.most or self.size or CANDIDATES
+        most = size.most or self.room
         if not size.most:
             self.limit(size.value, most)
         return self.rows("size", [size], lambda: Rows(most, count=size.value.clamp(0, most)))

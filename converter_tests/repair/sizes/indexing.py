@@ -270,10 +270,7 @@ def sort(call: Call) -> Any:
 def nms(call: Call) -> Padded:
     given = [call[name] for name in ("dets", "scores", "classes") if call.get(name) is not None]
     boxes, scores, *classes = aligned([Padded.whole(tensor, 0) for tensor in given])
-    wanted = used_rows(call.node)
-    result = suppress(boxes, scores, next(iter(classes), None), call["iou_threshold"], wanted, call.run.size)
-    call.run.needed.append(result.needed)
-    return result.kept
+    return suppress(boxes, scores, next(iter(classes), None), call["iou_threshold"], used_rows(call.node), call.run)
 
 
 def used_rows(node: fx.Node) -> int | None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,12 @@ from . import indexing, shapes
 from .calls import Call, Run, row_by_row, variable_axes
 from .padded import Padded, Size, Unsupported, number
 from .paths import merged
+
+# Without a size from the user.
+_ROOM = 1024  # NMS on so many boxes costs about as much as a very small network
+_ROOM_PER_BOX = 8  # a detector suppresses several candidates for each box that it keeps
+_MOST_ROOM = 8192  # past this, NMS is so slow that the user should decide
+_HEADROOM = 2  # times what the inputs need
 
 _RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("nonzero", "nonzero_numpy", "where"), indexing.nonzero),
@@ -92,14 +98,24 @@ class FixedSizes(nn.Module):
         super().__init__()
         self.paths = graph
         self.size = size
+        self.room = size or _ROOM
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, counts = self.padded(*inputs)
         return (*(output.values for output in outputs), *counts)
 
+    @torch.no_grad()
+    def make_room_for(self, calls: Sequence[Sequence[Tensor]]) -> None:
+        for inputs in calls:
+            while self.room < _MOST_ROOM:
+                needed = -min((int(count) for count in self.padded(*inputs)[1]), default=0)
+                if needed <= 0:
+                    break
+                self.room = min(_HEADROOM * max(needed, self.room), _MOST_ROOM)
+
     def padded(self, *inputs: Tensor) -> tuple[list[Output], list[Tensor]]:
-        run = Run(self.size)
+        run = Run(self.room, 0 if self.size else _ROOM_PER_BOX)
         results = merged(run, _Interpreter(self.paths, run).run(*inputs))
         counted = list(dict.fromkeys(one.rows for one in results if isinstance(one, Padded)))
         outputs = [

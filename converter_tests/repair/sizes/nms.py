@@ -6,16 +6,14 @@ the first box that the last pass has changed, the result is exactly that of taki
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .calls import Run
 from .padded import Padded, Rows, number, take
 
-CANDIDATES = 1024  # without a size from the user. Their cost is about that of a very small network
-CANDIDATES_PER_BOX = 8  # or so many for each box of the result, where the model limits those
 _BLOCK = 256  # its table of overlaps fits the processor's cache
 _BLOCKS = 8  # at most, since each adds operators to the file
 _PASSES = 32  # at least. One is needed for each link in a chain of boxes that overlap
@@ -35,20 +33,17 @@ def traceable_batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_thres
     return _batched_nms(boxes, scores, idxs, iou_threshold)
 
 
-@dataclass(frozen=True)
-class Suppressed:
-    kept: Padded  # the indices of the boxes, best first
-    needed: Tensor  # 0 if those are all, and otherwise a size to try
-
-
 def suppress(
-    boxes: Padded, scores: Padded, classes: Padded | None, threshold: float, wanted: int | None, size: int | None
-) -> Suppressed:
-    """The tensors have the same rows. `wanted` is how many of the boxes the model goes on to use, if that is known."""
+    boxes: Padded, scores: Padded, classes: Padded | None, threshold: float, wanted: int | None, run: Run
+) -> Padded:
+    """Return the indices of the boxes that are kept, best first, and tell `run` if those may not be all.
+
+    The tensors have the same rows. `wanted` is how many of the boxes the model goes on to use, if that is known.
+    """
     rows = scores.rows
-    length = min(rows.capacity, size or max(CANDIDATES, CANDIDATES_PER_BOX * (wanted or 0)))
+    length = min(rows.capacity, max(run.room, run.room_per_box * (wanted or 0)))
     most = min(wanted or length, length)
-    passes = max(_PASSES, math.isqrt(size or 0))
+    passes = max(_PASSES, math.isqrt(run.room))
 
     order = scores.best(length)
     fields = [take(boxes.values, 0, order)]
@@ -60,10 +55,11 @@ def suppress(
     kept = Padded.indices(order, 0, Rows(length, keep * settled > 0), into=rows)
     found = kept.rows.count
     enough = rows.count
-    if wanted:  # at twice the rate so far
+    if wanted:  # twice as many as would do at the rate so far
         enough = torch.minimum(enough, (number(2 * length * wanted) / found.clamp(min=1)).floor())
     needed = torch.maximum(enough * (rows.count > length).float(), (1 - settled[-1:]) * (2 * passes) ** 2)
-    return Suppressed(kept.first(most), needed * (found < wanted).float() if wanted else needed)
+    run.needed.append(needed * (found < wanted).float() if wanted else needed)
+    return kept.first(most)
 
 
 def _kept(boxes: Tensor, rows: Rows, threshold: float, most: int, passes: int) -> tuple[Tensor, Tensor]:
