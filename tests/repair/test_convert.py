@@ -1,19 +1,22 @@
 """`convert` and `rewrite=true`, with real converters and in real workers."""
 
 import hashlib
+import os
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import FIXED, QUICK, codes, finding, write
+from conftest import FIXED, ONE_OPERATOR, QUICK, codes, finding, write
 from torch import nn
 
 from converter_tests import convert, targets
 from converter_tests.core.case import ModelRef
 from converter_tests.run.blacklist import find, load_blacklist
 from converter_tests.sources import CUSTOM
+from converter_tests.targets import rules
 
 REWRITING = f"{QUICK},rewrite=true"
+NO_DRIVER = rules.why_no_vulkan({"kernels": "gpu"})
 
 # Both of ONNX's exporters drop the divisor without a word.
 DIVISOR = """
@@ -138,6 +141,14 @@ def test_a_dynamic_axis_stays_dynamic_or_the_rewrite_is_refused(cli):
 def test_operators_that_fail_only_together_are_mended(cli):
     run = cli("run", "custom/OneMinusPermuted", "--target", "litert:rewrite=true")
     assert (run.status, [one["operator"] for one in run.result["rewrites"]]) == (0, ["rsub"])
+
+
+@pytest.mark.skipif(bool(NO_DRIVER) and not os.environ.get("REQUIRE_VULKAN"), reason=NO_DRIVER)
+def test_what_the_gpu_refuses_is_rewritten_or_named(cli):
+    write("net.py", ONE_OPERATOR.replace("x.sin()", "x.tanh()[:, None].expand(2, 4, 3), x.sort().values"))
+    result = cli("run", "net.py", "--target", "litert:kernels=gpu-fp32,rewrite=true", "--no-probes").result
+    assert (result["status"], [one["operator"] for one in result["rewrites"]]) == ("pass", ["expand"])
+    assert finding(result, "left-on-cpu")["operator"] == "sort"
 
 
 def test_the_blacklist_of_a_converter_as_it_is_skips_nothing_once_it_rewrites():
