@@ -1,160 +1,166 @@
-"""Sets the verdict on trained models' files, without labels and on 100 inputs, against what each file truly loses.
+"""Sets the verdict on published models' files, with labels and without, against what each file truly loses.
 
-    .venv/bin/python scripts/benchmarks/benchmark_tasks.py [MODEL...] [--folder FOLDER]
+    .venv/bin/python scripts/benchmarks/benchmark_tasks.py LIST.yaml [MODEL...] [--folder FOLDER]
 
-The weights, the files and their true losses stay in FOLDER, and a later run takes them from there.
+LIST.yaml has an entry for each model. `half` says whether constants were set on it, and only the others are reported.
+
+    Detector: {model: "nets.py:detector", decode: "nets.py:boxes", task: boxes, data: coco, half: reported}
+
+The folder `data` holds `calibration`, `given` and `held-out`, with an input in each 0.npy or 0.npz, and `given-labels`
+and `held-out-labels`, with an array or YOLO's text for each. `verify` gets only what is given, and infers the task.
+The files, their true metrics and the verdicts stay in FOLDER, and a later run takes them from there.
+It needs scikit-learn, scikit-image, pycocotools and torchmetrics.
 """
 
 import argparse
 import json
 import multiprocessing
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from benchmarking import print_table
+from task_published import Study, read_studies, true_losses
 
-from converter_tests.core.artifact import TensorInfo
+from converter_tests.case.origin import Origin
+from converter_tests.case.pipeline import Answer, build_case, measured, run_case
+from converter_tests.case.stages import Stages
 from converter_tests.core.case import Job
 from converter_tests.core.files import clear
-from converter_tests.core.resources import cores
 from converter_tests.core.result import Result, Status
+from converter_tests.core.status import verdict
+from converter_tests.model.subject import Subject
 from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.local import preload_for, result_of, task_for
 from converter_tests.run.pool import Pool
 from converter_tests.run.selection import describe_file, resolve_targets, select, verifying_job
-from converter_tests.run.session import Session
 from converter_tests.run.settings import load_settings
 
-SOUND, RUINED = 0.01, 0.1
-GROUPS = ("under 1%", "1% to 10%", "10% or more")
-STATUSES = (Status.PASS, Status.BLIND, Status.MISMATCH)
-Entry = dict[str, Any]  # a file with its true loss, and what `verify` needs for it
+SOUND, HARMED = 0.01, 0.05  # true losses
+POINTS, SHARE = 0.03, 0.5  # a printed loss is near enough if it is within either of the true one
 
 
-def _float_file(name: str, flags: dict[str, Any], target: str, out: Path) -> Result:
-    settings = load_settings({**flags, "out": str(out), "keep": "true", "probes": "false", "jobs": "1"})
-    with Session(settings) as session:
-        (result,) = session.run(select(settings, Catalogue(settings), [name], resolve_targets([target]), blacklist=[]))
-    if not result:
-        raise RuntimeError(f"{name} on {target}: {result.message}")
-    return result
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    task: str
+    loss: float | None
+    least: float
+    most: float
+    codes: list[str]
+
+    @classmethod
+    def of(cls, result: Result, labelled: bool) -> "Verdict":
+        findings = [one for one in result.findings if one.data.get("labelled", labelled) == labelled]
+        codes = sorted({one.code for one in findings if one.severity in ("fault", "blind")})
+        task = next((one for one in result.tasks if one.labelled == labelled), None)
+        if task is None:
+            return cls(result.status, "", None, 0, 0, codes)
+        return cls(verdict(findings), task.task, task.loss, task.least_loss, task.most_loss, codes)
+
+    def __str__(self) -> str:
+        return self.status if self.loss is None else f"{self.loss:.1%}, {self.status}"
 
 
-def measure_files(name: str, folder: Path) -> list[Entry]:
-    record = folder / name / "files.json"
+@dataclass(frozen=True)
+class Row:
+    study: Study
+    file: Path
+    true: float
+    without: Verdict
+    labelled: Verdict
+
+    def is_near(self, found: Verdict) -> bool:
+        return found.loss is not None and abs(found.loss - self.true) <= max(POINTS, SHARE * self.true)
+
+
+def verify_twice(job: Job) -> Answer:
+    """The worker's entry. It is `verify`, with each task measured without its labels too, so that the file runs once."""
+
+    def build(job: Job, stages: Stages) -> tuple[Origin, Subject]:
+        origin, subject = build_case(job, stages)
+        assert subject.evaluation is not None
+        tasks = subject.evaluation.tasks
+        both = [*tasks, *(replace(task, labels=None) for task in tasks if task.labels)]
+        return origin, replace(subject, evaluation=replace(subject.evaluation, tasks=both))
+
+    return measured(lambda: run_case(job, build))
+
+
+def _job(study: Study, file: Path) -> Job:
+    flags = {"input": [str(study.data / "given")], "labels": str(study.data / "given-labels")}
+    settings = load_settings(flags | ({"decode": study.decode} if study.decode else {}))
+    (listed,) = select(settings, Catalogue(settings), [study.model], resolve_targets(["onnx"]), blacklist=[])
+    job = verifying_job(settings, listed.case.model, *describe_file(str(file), "", "", "", "", ""))
+    return replace(job, folder=file.with_name(f"{file.stem}-verified"))
+
+
+def _verdicts(pool: Pool, job: Job) -> list[Verdict]:
+    record = job.folder.with_suffix(".json")
     if not record.exists():
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(list(_measured(name, record.parent)), indent=1))
-    return list(json.loads(record.read_text()))
+        clear(job.folder)
+        pool.submit(task_for(job, 1800, "benchmark_tasks:verify_twice"))
+        (outcome,) = pool
+        result = result_of(job, outcome) if outcome.failure else outcome.value[0]
+        record.write_text(json.dumps([asdict(Verdict.of(result, labelled)) for labelled in (False, True)]))
+        print(f"{job.folder}: {result.status} after {result.seconds:.0f} s. {result.message}", file=sys.stderr)
+    return [Verdict(**one) for one in json.loads(record.read_text())]
 
 
-def _measured(name: str, folder: Path) -> Iterator[Entry]:
-    import task_files
-    import task_studies
-    import torch
-
-    torch.set_num_threads(1)
-    study = task_studies.study(name, folder)
-    flags = json.loads(json.dumps(study.flags, default=str))
-    with torch.no_grad():
-        own = study.metric(list(map(study.call, study.held_out)))
-    for target, make in (("litert", task_files.tflite_files), ("onnx", task_files.onnx_files)):
-        source = _float_file(study.name, flags, target, folder / target)
-        for path in make(Path(str(source.artifact)), feeds(source, study.calibration)):
-            try:
-                loss = true_loss(study, own, source, path)
-            except RuntimeError as error:
-                print(f"{name} {path.name} is left out, since it does not run: {error}", file=sys.stderr)
-                continue
-            print(f"{name} {path.name}: loses {loss:.1%} of {own:.4g}", file=sys.stderr, flush=True)
-            yield {"model": name, "name": study.name, "flags": flags, "file": str(path), "own": own, "loss": loss}
+def _rows(study: Study, losses: dict[Path, float]) -> list[Row]:
+    jobs = {file: _job(study, file) for file in losses}
+    with Pool(preload_for(list(jobs.values())), jobs=1) as pool:
+        return [Row(study, file, losses[file], *_verdicts(pool, job)) for file, job in jobs.items()]
 
 
-def true_loss(study: Any, own: float, result: Result, path: Path) -> float:
-    """`own` is PyTorch's metric, and `result` tells the file's inputs and outputs."""
-    import task_files
-    import torch
+def _report(rows: Sequence[Row]) -> bool:
+    """Print the tables, and return whether no verdict is wrong."""
+    sound = [row for row in rows if row.true < SOUND]
+    harmed = [row for row in rows if row.true >= HARMED]
 
-    output = result.file_outputs[0]
-    outputs = [
-        torch.from_numpy(one) for one in map(task_files.runner(path, output.name), feeds(result, study.held_out))
-    ]
-    metric = study.metric([one.permute(0, 3, 1, 2) for one in outputs] if output.layout == "nhwc" else outputs)
-    return float((metric - own) / own if study.lower_is_better else (own - metric) / own)
+    def counts(among: Sequence[Row], status: Status | None) -> list[str]:
+        """With None, it counts the printed losses that are near enough."""
+        sides = ([(row, row.without) for row in among], [(row, row.labelled) for row in among])
+        right = (sum(one.status == status if status else row.is_near(one) for row, one in side) for side in sides)
+        return [f"{count} of {len(among)}" for count in right]
 
-
-def feeds(result: Result, data: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    ports = [port for port in result.file_inputs if port.model_name]
-    return [{port.name: _as_held(one[port.model_name], port) for port in ports} for one in data]
-
-
-def _as_held(tensor: Any, port: TensorInfo) -> Any:
-    return (tensor.permute(0, 2, 3, 1) if port.layout == "nhwc" else tensor).contiguous().numpy().astype(port.dtype)
-
-
-def _job(entry: Entry) -> Job:
-    settings = load_settings(entry["flags"])
-    (model,) = (
-        job.case.model
-        for job in select(settings, Catalogue(settings), [entry["name"]], resolve_targets(["onnx"]), blacklist=[])
+    opposed = sum({row.without.status, row.labelled.status} == {Status.PASS, Status.MISMATCH} for row in rows)
+    print_table(
+        ("files", "without labels", "with labels"),
+        [
+            ("whose printed loss is within 3 points of the true one, or within half of it", *counts(rows, None)),
+            ("that truly lose under 1%, and pass", *counts(sound, Status.PASS)),
+            ("that truly lose 5% or more, and pass", *counts(harmed, Status.PASS)),
+            ("that truly lose 5% or more, and are a mismatch", *counts(harmed, Status.MISMATCH)),
+            ("that pass on one side and are a mismatch on the other", f"{opposed} of {len(rows)}", ""),
+        ],
     )
-    job = verifying_job(settings, model, *describe_file(entry["file"], "", "", "", "", ""))
-    return replace(job, folder=Path(f"{entry['file']}-verified"))
-
-
-def verdicts(entries: Sequence[Entry]) -> list[Result]:
-    jobs = list(map(_job, entries))
-    results = {}
-    with Pool(preload_for(jobs)) as pool:
-        for job in jobs:
-            clear(job.folder)
-            pool.submit(task_for(job, 1800))
-        for outcome in pool:
-            job = outcome.task.argument
-            result = results[job.folder] = result_of(job, outcome) if outcome.failure else outcome.value[0]
-            entry = entries[jobs.index(job)]
-            losses = " ".join(f"{one.task} {one.loss:.1%} ({one.least_loss:.1%})" for one in result.tasks)
-            codes = {one.code for one in result.findings if one.severity in ("fault", "blind")}
-            facts = f"truly {entry['loss']:.1%}, {result.status}, {losses} {sorted(codes)}"
-            print(f"{entry['model']} {Path(entry['file']).name}: {facts}", file=sys.stderr, flush=True)
-    return [results[job.folder] for job in jobs]
+    print_table(
+        ("model", "task taken", "file", "true loss", "without labels", "with labels"),
+        [
+            (one.study.name, one.without.task, one.file.stem, f"{one.true:.1%}", one.without, one.labelled)
+            for one in rows
+        ],
+    )
+    return not opposed and all(Status.PASS not in (row.without.status, row.labelled.status) for row in harmed)
 
 
 def main() -> int:
-    from task_studies import NAMES
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(NAMES))
-    parser.add_argument("--folder", type=Path, default=Path("trained"))
+    parser.add_argument("list", type=Path, metavar="LIST.yaml")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="default: those of the reported half")
+    parser.add_argument("--folder", type=Path, default=Path("published"))
     arguments = parser.parse_args()
-    names = arguments.models or NAMES
-    with multiprocessing.get_context("spawn").Pool(cores(), maxtasksperchild=1) as workers:
-        measured = workers.starmap(measure_files, [(name, arguments.folder.absolute()) for name in names], chunksize=1)
-    entries = [entry for each in measured for entry in each]
-    counts: Counter[tuple[str, str, Status]] = Counter()
-    tasks = {}
-    for entry, result in zip(entries, verdicts(entries), strict=True):
-        group = GROUPS[(entry["loss"] >= SOUND) + (entry["loss"] >= RUINED)]
-        counts.update([(entry["model"], group, result.status), ("all", group, result.status)])
-        if result.tasks:
-            tasks[entry["model"]] = result.tasks[0].task.value, f"{entry['own']:.3g}"
-    rows = [
-        (
-            name,
-            *tasks.get(name, ("", "")),
-            *(" / ".join(str(counts[name, group, one]) for one in STATUSES) for group in GROUPS),
-        )
-        for name in (*names, "all")
-    ]
-    print_table(("model", "task taken", "PyTorch's metric", *(f"truly loses {group}" for group in GROUPS)), rows)
-    judged = sum(counts["all", group, status] for group in GROUPS for status in STATUSES)
-    wrong = counts["all", GROUPS[0], Status.MISMATCH] + counts["all", GROUPS[2], Status.PASS] + len(entries) - judged
-    print(f"wrong verdicts and errors: {wrong} of {len(entries)}")
-    return int(bool(wrong))
+    named = arguments.models
+    studies = [one for one in read_studies(arguments.list) if (one.name in named if named else one.half == "reported")]
+    rows = []
+    for study in studies:
+        # In a process of its own, since the modules of two models may have the same names.
+        with multiprocessing.get_context("fork").Pool(1) as worker:
+            _, losses = worker.apply(true_losses, (study, arguments.folder.absolute() / study.name))
+        rows += _rows(study, losses)
+    return int(not _report(rows))
 
 
 if __name__ == "__main__":
