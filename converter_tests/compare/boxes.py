@@ -43,7 +43,7 @@ class Boxes:
         return keypoints.areas_in(self.corners) if self.areas is None else self.areas
 
     def as_poses(self) -> "Boxes":
-        """Return labels for `pose_overlaps`. An object without a labelled keypoint does not count."""
+        """Return labels for `pose_overlaps`. An object without a labelled keypoint counts as a crowd."""
         assert self.points is not None
         return replace(self, crowds=self.crowds | np.isnan(self.points).all(axis=(1, 2)))
 

@@ -1,7 +1,7 @@
 """A picture or a sound that the model restores: PSNR or SI-SDR, in dB.
 
-A file's error adds to the model's own, so what it costs depends on how large that is. Without labels, PyTorch shows it
-on an input whose right answer is known: a picture that was shrunk once more, or its own result with the noise put back.
+A file's error adds to the model's own, so what it costs depends on how large that is. Without labels, a denoiser shows
+it on its own result with the noise put back. A model that enlarges misses about as much detail as it adds.
 """
 
 import math
@@ -16,15 +16,16 @@ from .canvas import Canvas
 from .metric import Answer, KeptClasses, Means, Measure, loss_of, measure
 from .views import resized
 
-_HARDER = 1.35  # a real input leaves this many times the squared error of one that is made from PyTorch's own result
+_HARDER = 1.35  # a model's true squared error is about this many times what it shows in those ways
 _UNCERTAIN = 1.7  # times: how far that may still be from the true one
 _ALIKE = 0.5  # the correlation of a restored output with its input
 _SAME_UNITS = 1.25  # a smaller gain between the two comes from the restoration itself
 _EXACT = 1e-10  # a squared error, against full scale
 _SHORTEST = 256  # values of a sound
 _FRAME = 4096  # values. A sound with fewer is one frame of a stream
+_IDLE = 55.0  # dB. A model that shows so little error has found nothing to restore
 _USELESS = {"PSNR": 10.0, "SI-SDR": 0.0}  # dB
-# Where no view shows a model's own error, it is taken to lie in the range of its field.
+# Where a model does not show its own error, that is taken to lie in the range of its field.
 _USUAL = {"PSNR": (20.0, 30.0, 40.0), "SI-SDR": (5.0, 12.0, 25.0)}  # dB: of rough, of usual and of exact models
 
 
@@ -100,7 +101,7 @@ class _Restoration:
         self._source = source_of(first, [answer.expected[self._place] for answer in first])
         self._estimates = Means(), Means(), Means()  # with the largest, the likeliest and the least own error
         self._on_labels = Means()
-        self._viewed = 0
+        self._shown = 0
         self.kept = KeptClasses()
 
     def _error(self, found: np.ndarray, true: np.ndarray) -> float:
@@ -121,17 +122,8 @@ class _Restoration:
             restored = (self._source.gain * own + self._source.offset).reshape(given.shape)
             outputs = answer.with_input(given, restored - (given - restored))  # the noise, with its sign changed
             return None if outputs is None else _HARDER * self._error(outputs[self._place], own)
-        height, width = given.shape[2:]
-        factor = own.shape[3] / width
-        rows, columns = int(height / factor), int(width / factor)
-        wanted = given[..., : round(rows * factor), : round(columns * factor)]
-        shrunk = resized(wanted, rows, columns, "bicubic", antialias=True)
-        margins = (0, 0), (0, 0), (0, height - rows), (0, width - columns)
-        outputs = answer.with_input(given, np.pad(shrunk, margins, "symmetric"))
-        if outputs is None:
-            return None
-        found = outputs[self._place][..., : wanted.shape[2], : wanted.shape[3]]
-        return _HARDER * self._error(found, (wanted - self._source.offset) / self._source.gain)
+        plain = resized(given, own.shape[2], own.shape[3], "bicubic")
+        return _HARDER * self._error((plain - self._source.offset) / self._source.gain, own)
 
     def _add(self, means: Means, own: float, found: float, weight: float) -> float:
         pytorch, converted = (-10 * math.log10(max(error, _EXACT)) for error in (own, found))
@@ -141,10 +133,10 @@ class _Restoration:
     def add(self, answer: Answer) -> float:
         own, found = answer.expected[self._place], answer.actual[self._place]
         added = self._error(found, own)
-        viewed = self._own_error(answer)
-        if viewed is not None and viewed < _error_at(_USELESS[self._name]):
-            own_errors = [viewed * _UNCERTAIN, viewed, viewed / _UNCERTAIN]
-            self._viewed += 1
+        shown = self._own_error(answer)
+        if shown is not None and _error_at(_IDLE) < shown < _error_at(_USELESS[self._name]):
+            own_errors = [shown * _UNCERTAIN, shown, shown / _UNCERTAIN]
+            self._shown += 1
         else:
             own_errors = list(map(_error_at, _USUAL[self._name]))
         _, worse, _ = (
@@ -165,14 +157,14 @@ class _Restoration:
     def measures(self) -> list[Measure]:
         rough, likeliest, exact = self._estimates
         inputs = likeliest.inputs
-        has_views = 2 * self._viewed > inputs
+        is_shown = 2 * self._shown > inputs
         if self._has_labels:
-            found = measure(self._name, inputs, likeliest if has_views else self._on_labels, self._on_labels)
+            found = measure(self._name, inputs, likeliest if is_shown else self._on_labels, self._on_labels)
             return [replace(found, is_chance=found.pytorch <= _USELESS[self._name])]
         found = measure(self._name, inputs, likeliest, None)
         least, most = (loss_of(means)(None) for means in (rough, exact))
         loss = replace(found.loss, below=found.loss.value - least, above=most - found.loss.value)
-        return [Measure(f"estimated {self._name}", *likeliest(), loss) if has_views else replace(found, loss=loss)]
+        return [Measure(f"estimated {self._name}", *likeliest(), loss) if is_shown else replace(found, loss=loss)]
 
 
 def _error_at(decibels: float) -> float:

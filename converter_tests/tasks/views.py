@@ -22,9 +22,9 @@ class View:
     scale: np.ndarray  # the share of the input's width and height that the copy covers, from its top left corner
 
 
-def resized(images: np.ndarray, height: int, width: int, mode: str = "bilinear", antialias: bool = False) -> np.ndarray:
+def resized(images: np.ndarray, height: int, width: int, mode: str = "bilinear") -> np.ndarray:
     tensor = torch.tensor(images, dtype=torch.float32)
-    return F.interpolate(tensor, (height, width), mode=mode, antialias=antialias).numpy()
+    return F.interpolate(tensor, (height, width), mode=mode).numpy()
 
 
 def smaller_view(answer: Answer) -> View | None:
