@@ -76,6 +76,9 @@ def source_of(first: Sequence[Answer], outputs: Sequence[np.ndarray]) -> Source 
             and np.corrcoef(before, after)[0, 1] > _ALIKE
         ):
             gain, offset = np.polyfit(after, before, 1)
+            if outputs[0].size > given.size:  # it is the output that has more in it, and not the input
+                slope, intercept = np.polyfit(before, after, 1)
+                gain, offset = 1 / slope, -intercept / slope
             is_same = 1 / _SAME_UNITS < gain < _SAME_UNITS and abs(offset) < before.std() / 2
             return Source(place, 1.0, 0.0) if is_same else Source(place, float(gain), float(offset))
     return None

@@ -63,7 +63,7 @@ RUNS = {
     "handed": "benchmark_handed.py --seed 1",
     "onnx-data": "compare_onnx_runner.py",
     "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
-    "tasks": "benchmark_tasks.py --folder ../trained-files",
+    "tasks": "benchmark_tasks.py ../published.yaml --folder ../published-files",
     "repairs": "benchmark_repairs.py --folder ../trained-files",
     "validation": "benchmark_validation.py",
     "speed-tinynn": "benchmark_speed.py tinynn",

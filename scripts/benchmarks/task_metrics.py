@@ -1,51 +1,67 @@
-"""Each task's true metric, from a model's first output on each input and the true answers. None uses our code."""
+"""Each task's true metric, by its field's own tool. None of it uses our code.
+
+A metric gets the model's outputs on each input, one input at a time, and the files of their labels.
+"""
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
-Outputs = Sequence[Tensor]
+Outputs = Iterable[Sequence[Tensor]]
+_VOID = 255
 
 
-def top_1(outputs: Outputs, answers: Outputs) -> float:
-    return float(
-        np.mean([int(output.argmax()) == int(answer) for output, answer in zip(outputs, answers, strict=True)])
-    )
+def top_1(outputs: Outputs, labels: Sequence[Path]) -> float:
+    from sklearn.metrics import accuracy_score
+
+    return float(accuracy_score([int(np.load(one)) for one in labels], [int(one[0].argmax()) for one in outputs]))
 
 
-def recall_at_1(outputs: Outputs, answers: Outputs) -> float:
-    vectors = F.normalize(torch.cat(list(outputs)))
-    identities = torch.stack(list(answers))
-    return float((identities[(vectors @ vectors.T).fill_diagonal_(-2).argmax(1)] == identities).float().mean())
+def recall_at_1(outputs: Outputs, labels: Sequence[Path]) -> float:
+    from sklearn.neighbors import NearestNeighbors
+
+    identities = np.array([np.load(one) for one in labels])
+    index = NearestNeighbors(n_neighbors=1, metric="cosine").fit(torch.cat([one[0] for one in outputs]))
+    return float(np.mean(identities[index.kneighbors(return_distance=False)[:, 0]] == identities))
 
 
-def mean_iou(outputs: Outputs, answers: Outputs) -> float:
-    found = torch.cat([output.argmax(1) for output in outputs])
-    true = torch.stack(list(answers))
-    return float(
-        np.mean([((found == k) & (true == k)).sum() / ((found == k) | (true == k)).sum() for k in true.unique()])
-    )
+def mean_iou(outputs: Outputs, labels: Sequence[Path]) -> float:
+    from torchmetrics.functional.classification import multiclass_confusion_matrix
+
+    counts = torch.tensor(0)
+    for (scores,), label in zip(outputs, labels, strict=True):
+        found, true = torch.from_numpy(scores[0].numpy().argmax(0)), torch.from_numpy(np.load(label)).long()
+        counts = counts + multiclass_confusion_matrix(found, true, scores.shape[1], None, _VOID, validate_args=False)
+    overlaps = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
+    return float(overlaps[counts.sum(1) > 0].mean())
 
 
-def mean_error(outputs: Outputs, answers: Outputs) -> float:
-    return float(F.l1_loss(torch.cat(list(outputs)), torch.stack(list(answers))))
+def psnr(outputs: Outputs, labels: Sequence[Path]) -> float:
+    from skimage.metrics import peak_signal_noise_ratio
+
+    pairs = zip(labels, outputs, strict=True)
+    each = [peak_signal_noise_ratio(np.load(label), one[0].clamp(0, 1).numpy(), data_range=1) for label, one in pairs]
+    return float(np.mean(each))
 
 
-def within_a_pixel(outputs: Outputs, answers: Outputs) -> float:
-    return float(((torch.cat(list(outputs)) - torch.stack(list(answers))).norm(dim=-1) < 1).float().mean())
+def si_sdr(outputs: Outputs, labels: Sequence[Path]) -> float:
+    from torchmetrics.functional.audio import scale_invariant_signal_distortion_ratio
+
+    clean = torch.cat([torch.from_numpy(np.load(one)) for one in labels])
+    return float(scale_invariant_signal_distortion_ratio(torch.cat([one[0] for one in outputs]), clean).mean())
 
 
-def coco_map(labels: list[dict[str, Any]], detections: list[dict[str, Any]], images: int) -> float:
-    """Return pycocotools' mAP50-95."""
+def coco_map(labels: list[dict[str, Any]], detections: list[dict[str, Any]], images: int, of: str = "bbox") -> float:
+    """Return pycocotools' mAP50-95, of boxes or of keypoints."""
     if not detections:
         return 0.0
     with contextlib.redirect_stdout(io.StringIO()):
@@ -57,25 +73,36 @@ def coco_map(labels: list[dict[str, Any]], detections: list[dict[str, Any]], ima
             "annotations": [{"id": number, "area": 1, "iscrowd": 0, **one} for number, one in enumerate(labels, 1)],
         }
         truth.createIndex()
-        evaluation = COCOeval(truth, truth.loadRes(detections), "bbox")
+        evaluation = COCOeval(truth, truth.loadRes(detections), of)
+        evaluation.params.areaRng = evaluation.params.areaRng[:1]
+        evaluation.params.maxDets = evaluation.params.maxDets[-1:]
         evaluation.evaluate()
         evaluation.accumulate()
-        evaluation.summarize()
-    return float(evaluation.stats[0])
+    return float(evaluation.eval["precision"].mean())
 
 
-def mean_average_precision(outputs: Outputs, answers: Outputs) -> float:
-    labels = []
-    detections = []
-    for image, (output, rows) in enumerate(zip(outputs, answers, strict=True)):
+def mean_average_precision(outputs: Outputs, labels: Sequence[Path]) -> float:
+    """The outputs are corners in shares of the image, and each box's score for each class."""
+    true = []
+    found = []
+    for image, ((corners, class_scores), label) in enumerate(zip(outputs, labels, strict=True)):
+        rows = torch.tensor(list(map(float, label.read_text().split()))).view(-1, 5)
         for kind, box in zip(rows[:, 0].tolist(), box_convert(rows[:, 1:], "cxcywh", "xywh").tolist(), strict=True):
-            labels.append({"image_id": image, "category_id": int(kind), "bbox": box})
-        scores, kinds = output[0, 4:].max(0)
-        table = output[0, :4].T
-        kept = batched_nms(box_convert(table, "cxcywh", "xyxy"), scores, kinds, 0.5)
-        for row in kept[scores[kept] >= 0.01].tolist():
-            box = box_convert(table[row], "cxcywh", "xywh").tolist()
-            detections.append(
-                {"image_id": image, "category_id": int(kinds[row]), "bbox": box, "score": float(scores[row])}
-            )
-    return coco_map(labels, detections, len(outputs))
+            true.append({"image_id": image, "category_id": int(kind), "bbox": box})
+        scores, kinds = class_scores.max(1)
+        corners, kinds, scores = (one[scores >= 0.01] for one in (corners, kinds, scores))
+        kept = batched_nms(corners, scores, kinds, 0.5)[:100]
+        columns = (box_convert(corners, "xyxy", "xywh"), kinds, scores)
+        for box, kind, score in zip(*(one[kept].tolist() for one in columns), strict=True):
+            found.append({"image_id": image, "category_id": kind, "bbox": box, "score": score})
+    return coco_map(true, found, len(labels))
+
+
+METRICS = {
+    "classes": top_1,
+    "boxes": mean_average_precision,
+    "masks": mean_iou,
+    "embedding": recall_at_1,
+    "picture": psnr,
+    "sound": si_sdr,
+}

@@ -65,8 +65,8 @@ def float_file(study: Study, folder: Path) -> Path:
 
 def true_metric(study: Study, path: Path) -> float:
     """Return the metric of a file on the held-out inputs."""
-    import task_ladder
-    import task_truth
+    import task_files
+    import task_metrics
     import torch
 
     def decoded(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
@@ -76,19 +76,19 @@ def true_metric(study: Study, path: Path) -> float:
         result = function(study.decode)(*tensors)
         return list(result.values()) if isinstance(result, dict) else [result]
 
-    outputs = map(task_ladder.runner(path), study.feeds("held-out"))
-    return task_truth.METRICS[study.task](map(decoded, outputs), study.labels("held-out"))
+    outputs = map(task_files.runner(path), study.feeds("held-out"))
+    return task_metrics.METRICS[study.task](map(decoded, outputs), study.labels("held-out"))
 
 
 def true_losses(study: Study, folder: Path) -> tuple[float, dict[Path, float]]:
     """Return the float file's metric, and the share of it that each other file loses. Both are kept in the folder."""
-    import task_ladder
+    import task_files
 
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / "truth.json"
     metrics = json.loads(record.read_text()) if record.exists() else {}
     source = float_file(study, folder)
-    files = list(task_ladder.files(source, list(study.feeds("calibration"))))
+    files = list(task_files.files(source, list(study.feeds("calibration"))))
     for path in (source, *files):
         if path.stem not in metrics:
             metrics[path.stem] = true_metric(study, path)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from task_truth import coco_map
+from task_metrics import coco_map
 
 from converter_tests.compare.boxes import Boxes, Ranking
 from converter_tests.compare.intervals import GROUPS, Tally, interval, unseen_share

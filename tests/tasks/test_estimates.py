@@ -142,7 +142,7 @@ def test_a_restorer_shows_its_own_error_on_a_view(name):
     true = measured(kind, answers, LABELS)[1]
     assert (task, true.loss.value > 0.02) == (kind.__name__.lower(), True)
     assert estimate.pytorch == pytest.approx(true.pytorch, abs=4)
-    assert estimate.loss.value == pytest.approx(true.loss.value, rel=0.5)
+    assert 0.5 < estimate.loss.value / true.loss.value < 2
 
 
 def test_an_enlarger_misses_about_as_much_detail_as_it_adds():

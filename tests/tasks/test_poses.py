@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from task_truth import coco_map
+from task_metrics import coco_map
 
 from converter_tests.compare.boxes import Boxes, Ranking, pose_overlaps
 from converter_tests.core.errors import UsageError
