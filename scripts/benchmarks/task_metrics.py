@@ -1,12 +1,11 @@
 """Each task's true metric, by its field's own tool. None of it uses our code.
 
-A metric gets the model's outputs on each input, one input at a time, and the files of their labels.
+A metric gets the model's outputs on each input, one input at a time, and the right answers as arrays.
 """
 
 import contextlib
 import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,46 +16,47 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
 Outputs = Iterable[Sequence[Tensor]]
+Answers = Sequence[Any]
 _VOID = 255
 
 
-def top_1(outputs: Outputs, labels: Sequence[Path]) -> float:
+def top_1(outputs: Outputs, answers: Answers) -> float:
     from sklearn.metrics import accuracy_score
 
-    return float(accuracy_score([int(np.load(one)) for one in labels], [int(one[0].argmax()) for one in outputs]))
+    return float(accuracy_score(list(map(int, answers)), [int(one[0].argmax()) for one in outputs]))
 
 
-def recall_at_1(outputs: Outputs, labels: Sequence[Path]) -> float:
+def recall_at_1(outputs: Outputs, answers: Answers) -> float:
     from sklearn.neighbors import NearestNeighbors
 
-    identities = np.array([np.load(one) for one in labels])
+    identities = np.array(answers)
     index = NearestNeighbors(n_neighbors=1, metric="cosine").fit(torch.cat([one[0] for one in outputs]))
     return float(np.mean(identities[index.kneighbors(return_distance=False)[:, 0]] == identities))
 
 
-def mean_iou(outputs: Outputs, labels: Sequence[Path]) -> float:
+def mean_iou(outputs: Outputs, answers: Answers) -> float:
     from torchmetrics.functional.classification import multiclass_confusion_matrix
 
     counts = torch.tensor(0)
-    for (scores,), label in zip(outputs, labels, strict=True):
-        found, true = torch.from_numpy(scores[0].numpy().argmax(0)), torch.from_numpy(np.load(label)).long()
+    for (scores,), label in zip(outputs, answers, strict=True):
+        found, true = torch.from_numpy(scores[0].numpy().argmax(0)), torch.from_numpy(label).long()
         counts = counts + multiclass_confusion_matrix(found, true, scores.shape[1], None, _VOID, validate_args=False)
     overlaps = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
     return float(overlaps[counts.sum(1) > 0].mean())
 
 
-def psnr(outputs: Outputs, labels: Sequence[Path]) -> float:
+def psnr(outputs: Outputs, answers: Answers) -> float:
     from skimage.metrics import peak_signal_noise_ratio
 
-    pairs = zip(labels, outputs, strict=True)
-    each = [peak_signal_noise_ratio(np.load(label), one[0].clamp(0, 1).numpy(), data_range=1) for label, one in pairs]
+    pairs = zip(answers, outputs, strict=True)
+    each = [peak_signal_noise_ratio(label, one[0].clamp(0, 1).numpy(), data_range=1) for label, one in pairs]
     return float(np.mean(each))
 
 
-def si_sdr(outputs: Outputs, labels: Sequence[Path]) -> float:
+def si_sdr(outputs: Outputs, answers: Answers) -> float:
     from torchmetrics.functional.audio import scale_invariant_signal_distortion_ratio
 
-    clean = torch.cat([torch.from_numpy(np.load(one)) for one in labels])
+    clean = torch.from_numpy(np.concatenate(answers))
     return float(scale_invariant_signal_distortion_ratio(torch.cat([one[0] for one in outputs]), clean).mean())
 
 
@@ -81,12 +81,12 @@ def coco_map(labels: list[dict[str, Any]], detections: list[dict[str, Any]], ima
     return float(evaluation.eval["precision"].mean())
 
 
-def mean_average_precision(outputs: Outputs, labels: Sequence[Path]) -> float:
+def mean_average_precision(outputs: Outputs, answers: Answers) -> float:
     """The outputs are corners in shares of the image, and each box's score for each class."""
     true = []
     found = []
-    for image, ((corners, class_scores), label) in enumerate(zip(outputs, labels, strict=True)):
-        rows = torch.tensor(list(map(float, label.read_text().split()))).view(-1, 5)
+    for image, ((corners, class_scores), label) in enumerate(zip(outputs, answers, strict=True)):
+        rows = torch.from_numpy(label).view(-1, 5)
         for kind, box in zip(rows[:, 0].tolist(), box_convert(rows[:, 1:], "cxcywh", "xywh").tolist(), strict=True):
             true.append({"image_id": image, "category_id": int(kind), "bbox": box})
         scores, kinds = class_scores.max(1)
@@ -95,7 +95,7 @@ def mean_average_precision(outputs: Outputs, labels: Sequence[Path]) -> float:
         columns = (box_convert(corners, "xyxy", "xywh"), kinds, scores)
         for box, kind, score in zip(*(one[kept].tolist() for one in columns), strict=True):
             found.append({"image_id": image, "category_id": kind, "bbox": box, "score": score})
-    return coco_map(true, found, len(labels))
+    return coco_map(true, found, len(answers))
 
 
 METRICS = {

@@ -31,8 +31,9 @@ class Study:
         for file in self.inputs(split):
             yield dict(np.load(file)) if file.suffix == ".npz" else {"x": np.load(file)}
 
-    def labels(self, split: str) -> list[Path]:
-        return self.inputs(f"{split}-labels")
+    def answers(self, split: str) -> list[np.ndarray]:
+        files = self.inputs(f"{split}-labels")
+        return [np.load(one) if one.suffix == ".npy" else np.array(one.read_text().split(), "f") for one in files]
 
 
 def read_studies(file: Path) -> list[Study]:
@@ -77,7 +78,7 @@ def true_metric(study: Study, path: Path) -> float:
         return list(result.values()) if isinstance(result, dict) else [result]
 
     outputs = map(task_files.runner(path), study.feeds("held-out"))
-    return task_metrics.METRICS[study.task](map(decoded, outputs), study.labels("held-out"))
+    return task_metrics.METRICS[study.task](map(decoded, outputs), study.answers("held-out"))
 
 
 def true_losses(study: Study, folder: Path) -> tuple[float, dict[Path, float]]:
