@@ -205,7 +205,7 @@ def test_trained_weights_recognise_photographs_and_errors_are_limited(cli, photo
     command = ("run", "timm/resnet18.a1_in1k", "--target", QUICK, "--input", "images", "--labels", "filename")
     run = cli(*command)
     assert run.status == 0
-    assert "top-1 on 3 images: PyTorch 2, converted 2; they agree on 3" in run.text
+    assert "top-1 on 3 inputs: PyTorch 2, converted 2; they agree on 3" in run.text
     assert cli(*command, "--max-errors", "0").result["status"] == "mismatch"
 
 
