@@ -92,7 +92,7 @@ def finding_of(result: TaskResult, measure: Measure, max_loss: float) -> Finding
     if math.isnan(loss.value):
         return NOTHING_TO_MEASURE(result.output, **data)
     if is_acceptable(loss, max_loss):
-        return LOSS_UNSEEN(result.output, most=result.most_loss, **data)
+        return LOSS_UNSEEN(result.output, most=max(loss.high, 0) + unseen_share(result.inputs), **data)
     data.update(words=loss_words(result), max_loss=max_loss)
     if loss.low > max_loss:
         return TASK_LOST(result.output, line=max_loss, worst=[one.input for one in result.worst], **data)
@@ -210,7 +210,7 @@ def _result(task: Task, measure: Measure, inputs: int, worst: tuple[WorstInput, 
         inputs,
         loss=plain(measure.loss.value),
         least_loss=plain(measure.loss.low),
-        most_loss=plain(max(measure.loss.high, 0) + unseen_share(inputs)),
+        most_loss=plain(measure.loss.high),
         labelled=measure.labelled,
         lower_is_better=measure.lower_is_better,
         chosen=task.chosen,
