@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -96,8 +97,8 @@ def convert(
     with _as_value_error():
         path = shipping.destination(file, force)
         spec = shipping.target_for(Settings(target=(target,), overrides={"target": target} if target else {}), path)
-        result = _run(model, inputs, settings, lambda loaded, name: shipping.shipping_job(loaded, name, spec))
-        result = shipping.delivered(result, path, force)
+        job_for = functools.partial(shipping.shipping_job, target=spec)
+        result = _run(model, inputs, settings, job_for, lambda result: shipping.delivered(result, path, force))
     if result.failed:
         raise AssertionError(failure_text(result))
     print(result_text(result), file=sys.stderr)
@@ -151,7 +152,13 @@ def _as_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _words(value) if OPTIONS[name].repeatable else value for name, value in given.items()}
 
 
-def _run(model: Any, inputs: Any, keywords: Mapping[str, Any], job_for: Callable[[Settings, ModelRef], Job]) -> Result:
+def _run(
+    model: Any,
+    inputs: Any,
+    keywords: Mapping[str, Any],
+    job_for: Callable[[Settings, ModelRef], Job],
+    deliver: Callable[[Result], Result] | None = None,
+) -> Result:
     flags = _as_flags(keywords)
     name = type(model).__name__
     twice = flags.keys() & {"input", "input_shape"}
@@ -166,11 +173,13 @@ def _run(model: Any, inputs: Any, keywords: Mapping[str, Any], job_for: Callable
         if "weights" not in flags and job.case.recipe.weights is not Weights.UNTOUCHED:
             unset["weights"] = Weights.AUTO
         job = replace(job, case=replace(job.case, recipe=replace(job.case.recipe, **unset)))
+        job = replace(job, memory_folder=settings.out.parent.with_name(".operators"))
         for line in idle_settings(Settings(), [job.case], only=flags):
             warnings.warn(line, stacklevel=3)
         with Session(settings) as session:
             (result,) = session.run([job])
-    if result.wrong_call or not (result.failed or job.keeps_files):
+    result = deliver(result) if deliver else result
+    if result.wrong_call or not (result.failed or (job.keeps_files and not deliver)):
         shutil.rmtree(settings.out)
         result = replace(result, log=None)
     if result.wrong_call:

@@ -6,10 +6,17 @@ from typing import Annotated
 import typer
 
 from ..core.files import shown
-from ..core.result import Stage, Status
+from ..core.result import Result, Stage, Status
 from ..run.settings import Settings
 from .app import command
 from .running import OneModel, exit_status, one_model, open_session, warn_of_idle_settings
+
+
+def _is_the_converters(result: Result) -> bool:
+    """Whether it failed in a way that another converter may not."""
+    is_sound_in_float = result.quantization and not result.quantization.float_failed
+    is_the_models = result.stage is Stage.BUILD or result.status is Status.BLIND
+    return result.failed and not (result.wrong_call or is_the_models or is_sound_in_float)
 
 
 @command("convert", replaces_results=True)
@@ -17,6 +24,9 @@ def convert(
     settings: Settings,
     model: OneModel,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The file to write: .tflite, .onnx or .pte.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace FILE if it exists, once the new one has passed.")
+    ] = False,
 ) -> int:
     """Convert a model, repair what fails, and write FILE only once it has passed.
 
@@ -28,7 +38,6 @@ def convert(
     from ..run import shipping
     from ..targets import flow_of
 
-    force = bool(settings.overrides.get("force"))  # in setup.cfg it is about passes, and must not cost a file
     settings = replace(settings, shard=None, ray="")
     with open_session(settings) as session:
         path = shipping.destination(file, force)
@@ -39,10 +48,7 @@ def convert(
             (result,) = session.run([job], display.running)
         print(f"\n{result_text(shipping.delivered(result, path, force))}\n")
         print(f"wrote {shown(path)}" if result else f"{shown(path)} was not written", flush=True)
-        is_sound_in_float = result.quantization and not result.quantization.float_failed
-        if result.failed and not (
-            result.wrong_call or result.stage is Stage.BUILD or is_sound_in_float or result.status is Status.BLIND
-        ):
+        if _is_the_converters(result):
             say("trying the other installed targets")
             takers = [
                 f"--target {one.name} (a {flow_of(one).runtime.suffix} file)"

@@ -106,7 +106,7 @@ def make_job(settings: Settings, model: ModelRef, target: TargetSpec, entry: Ent
         skip=f"blacklisted: {entry.reason}" if entry else "",
         # Nothing shows that a cluster is unchanged, or a user's converter, which may read or start anything.
         resumable=not (settings.force or settings.ci or settings.ray or target.file),
-        memory_folder=settings.out / ".operators",
+        memory_folder=None if settings.ray else settings.out / ".operators",
         budget=settings.budget,
     )
 

@@ -68,9 +68,7 @@ class Settings:
         "The output folder. Default: out.",
         (*_WITH_WORKERS, "draft-blacklist"),
     )
-    force: bool = setting(
-        False, SWITCH, "Run cases that have already passed. For convert, replace FILE.", (*_SELECTING, "convert")
-    )
+    force: bool = setting(False, SWITCH, "Run cases that have already passed.", _SELECTING)
     keep: bool = setting(False, SWITCH, "Keep the converted files of passing cases.", _SELECTING)
     save_data: bool = setting(
         False,

@@ -15,6 +15,8 @@ from .local import run_locally
 from .selection import make_job
 from .settings import Settings
 
+_OF_THE_CASE = (".onnx", ".txt", ".json", ".py", ".npz")  # the suffixes of a case's other files
+
 
 def destination(file: str | os.PathLike[str], force: bool) -> Path:
     """Refuse before the work what could not be written after it."""
@@ -58,6 +60,8 @@ def shipping_job(settings: Settings, model: ModelRef, target: TargetSpec) -> Job
     if job.case.procedure.is_hunt:
         raise UsageError(f"{model.name} is made for tests; try it with `run --target {target.label}`")
     recipe = job.case.recipe
+    if recipe.weights is Weights.CONDITIONED and "weights" not in settings.overrides:  # setup.cfg means it for tests
+        recipe = replace(recipe, weights=Weights.AUTO)
     if recipe.weights is Weights.AUTO and model.source.has_trained_weights and not (recipe.checkpoint or model.trained):
         recipe = replace(recipe, weights=Weights.PRETRAINED)
     return replace(job, case=replace(job.case, recipe=recipe, is_shipped=True), resumable=False)
@@ -68,8 +72,7 @@ def delivered(result: Result, path: Path, force: bool) -> Result:
     if not result:
         return result
     source = Path(str(result.artifact))
-    # Large ONNX weights lie beside the file, under a name that is written in it.
-    weights = [file for file in source.parent.glob("*.data") if file.name.encode() in source.read_bytes()]
+    weights = _weights_beside(source)
     for file in weights:
         _refuse_existing(path.with_name(file.name), force and file.name.startswith(path.name))
     _refuse_existing(path, force)
@@ -77,6 +80,13 @@ def delivered(result: Result, path: Path, force: bool) -> Result:
         copy_whole(file, path.with_name(file.name))
     copy_whole(source, path)
     return replace(result, artifact=str(path))
+
+
+def _weights_beside(source: Path) -> list[Path]:
+    """Large ONNX weights lie beside their file, under names that are written in it."""
+    others = [file for file in source.parent.iterdir() if file.is_file() and file.suffix not in _OF_THE_CASE]
+    contents = source.read_bytes() if others and source.suffix == ".onnx" else b""
+    return [file for file in others if file.name.encode() in contents]
 
 
 def other_takers(settings: Settings, job: Job) -> Iterator[TargetSpec]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import FIXED, ONE_OPERATOR, QUICK, codes, finding, write
+from conftest import FIXED, ONE_OPERATOR, QUICK, finding, write
 from torch import nn
 
 from converter_tests import convert, targets
@@ -53,13 +53,13 @@ def test_a_wrong_operator_is_rewritten_and_only_then_is_the_file_written(cli, mo
 def test_a_file_that_exists_is_kept_unless_force_is_given_and_the_new_one_passes(cli):
     write("net.py", FIXED, "def broken(): raise ValueError")
     Path("net.onnx").write_text("mine")
-    Path("setup.cfg").write_text(f"[converter_tests]\nforce = true\ntarget = litert {QUICK}\n")
+    Path("setup.cfg").write_text(f"[converter_tests]\nforce = true\nweights = conditioned\ntarget = litert {QUICK}\n")
     assert cli("convert", "net.py:fixed", "net.onnx").status == 2
     assert cli("convert", "net.py:broken", "net.onnx", "--force").status == 1
     assert Path("net.onnx").read_text() == "mine"
     run = cli("convert", "net.py:fixed", "net.onnx", "--force")
     assert (run.status, run.result["target"], run.result["rewrites"]) == (0, REWRITING, [])
-    assert Path("net.onnx").stat().st_size > 100
+    assert (run.result["weights"], Path("net.onnx").stat().st_size > 100) == ("untouched", True)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,21 @@ def test_what_the_gpu_refuses_is_rewritten_or_named(cli):
     assert finding(result, "left-on-cpu")["operator"] == "sort"
 
 
+SLOW = """
+from converter_tests.repair import latency
+
+times = iter([{file_ms}, 10.0])
+latency._milliseconds = lambda call: next(times)
+"""
+
+
+@pytest.mark.parametrize(("file_ms", "is_slow"), [(29.0, False), (31.0, True)])
+def test_a_file_that_is_much_slower_than_pytorch_says_so(cli, file_ms, is_slow):
+    write("net.py", FIXED, SLOW.format(file_ms=file_ms))
+    run = cli("convert", "net.py:fixed", "net.onnx", "--target", QUICK)
+    assert (run.status, "slow-file" in run.codes) == (0, is_slow)
+
+
 def test_the_blacklist_of_a_converter_as_it_is_skips_nothing_once_it_rewrites():
     model = ModelRef("custom/AvgPoolDivisor", CUSTOM)
     found = [find(load_blacklist(), model, targets.resolve(text)) for text in ("onnx", "onnx:rewrite=true")]
@@ -164,6 +179,6 @@ def test_the_api_writes_a_file_or_raises():
         convert(model, "a.onnx", x, target=f"{QUICK},rewrite=false")
     result = convert(model, "a.onnx", x, target=QUICK)
     assert (Path(result.artifact), result.rewrites[0].module) == (Path("a.onnx").absolute(), "1")
-    assert "slow-file" not in codes(result)
+    assert len(list(Path("out/check").iterdir())) == 1  # only the failure's files stay
     with pytest.raises(ValueError, match="exists"):
         convert(model, "a.onnx", x)
