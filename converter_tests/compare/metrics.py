@@ -1,5 +1,6 @@
 """Numbers about arrays. What is good enough is decided elsewhere."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -17,12 +18,14 @@ _PIXELS = 10.0
 
 def kind(array: np.ndarray) -> str:
     """Converters may narrow a dtype, but not change its kind."""
-    if array.dtype.kind in "OUS":
+    return _kind_of(array.dtype)
+
+
+@functools.cache  # numpy is slow to name a type, and every comparison asks many times
+def _kind_of(dtype: np.dtype) -> str:
+    if dtype.kind in "OUS":
         return "string"
-    for word in ("complex", "float", "int", "bool"):
-        if word in array.dtype.name:
-            return word
-    return array.dtype.name
+    return next((word for word in ("complex", "float", "int", "bool") if word in dtype.name), dtype.name)
 
 
 def is_float(array: np.ndarray) -> bool:
