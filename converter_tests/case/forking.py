@@ -34,7 +34,7 @@ def serve() -> None:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         if len(sys.modules) != modules_before:
-            user_code.remember_libraries()
+            user_code.users_modules()  # so that no worker need look at the libraries again
         gc.freeze()
         pid = os.fork()
         if pid == 0:

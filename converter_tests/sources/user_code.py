@@ -81,12 +81,13 @@ def _is_users(module: object) -> bool:
     return isinstance(file, str) and os.path.isabs(file) and is_users(file)
 
 
-def remember_libraries() -> None:
-    """In the fork server, so that `loaded_files` need not look at its thousands of modules in every worker."""
-    _libraries.update({id(module): module for module in list(sys.modules.values()) if not _is_users(module)})
+def users_modules() -> dict[str, ModuleType]:
+    """Return the modules that belong to no installed package, by name. Thousands of others are each looked at once."""
+    unknown = {name: module for name, module in list(sys.modules.items()) if id(module) not in _libraries}
+    _libraries.update({id(module): module for module in unknown.values() if not _is_users(module)})
+    return {name: module for name, module in unknown.items() if id(module) not in _libraries}
 
 
 def loaded_files() -> tuple[str, ...]:
-    """The source files in use that belong to no installed package."""
-    modules = [module for module in list(sys.modules.values()) if id(module) not in _libraries]
-    return tuple(sorted({vars(module)["__file__"] for module in modules if _is_users(module)}))
+    """The source files of those modules."""
+    return tuple(sorted({vars(module)["__file__"] for module in users_modules().values()}))
