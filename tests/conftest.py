@@ -1,3 +1,5 @@
+import functools
+import gc
 import json
 import os
 import shutil
@@ -14,13 +16,17 @@ from hypothesis import settings
 
 from converter_tests import targets
 from converter_tests.cli import main
-from converter_tests.run import pool
+from converter_tests.core import environment
+from converter_tests.run import pool, server
+from converter_tests.targets import onnx2tf_program
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT / "scripts" / folder) for folder in ("benchmarks", "families")]
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime themselves
+pytest.register_assert_rewrite("running")  # it is both imported and a plugin
+gc.set_threshold(50_000, 20, 20)  # as in a worker
 
 # The quickest real converter, for tests that are about something else.
 QUICK = "onnx:exporter=torchscript"
@@ -90,6 +96,37 @@ class Bad(Target):
 
         return run
 """
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules stay, and a collection would go through them all again
+
+
+def pytest_sessionfinish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_fixed_costs():
+    """Hundreds of commands look at the installed packages, which do not change meanwhile."""
+    stamp, versions, fork = environment.stamp, environment.versions, server.Server.fork
+    installed = functools.cache(stamp)
+    versions_on = functools.cache(lambda packages, search_path: versions(packages))
+
+    def quick_stamp(paths):
+        is_installed = all(str(path).startswith(sys.prefix) for path in paths)
+        return installed(tuple(paths)) if is_installed else stamp(paths)
+
+    def quick_fork(self, preload, *arguments):
+        converts = "converter_tests.case.pipeline" in preload
+        return fork(self, [*preload, "shortcuts"] if converts else preload, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(environment, "stamp", quick_stamp)
+        patch.setattr(environment, "versions", lambda packages: dict(versions_on(tuple(packages), tuple(sys.path))))
+        patch.setattr(onnx2tf_program, "versions", functools.cache(onnx2tf_program.versions))
+        patch.setattr(server.Server, "fork", quick_fork)
+        yield
 
 
 @pytest.fixture(autouse=True)

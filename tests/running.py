@@ -2,12 +2,13 @@
 
 A module that has ``pytest_plugins = ["running"]`` and uses the fixture `in_process` calls `cli`, `check` and `verify`
 as ever. A test in it that crashes, hangs or resumes also takes `in_workers`, and so gets real processes.
+`run` and `verify` here take a case through its stages with no command around it, and so write no reports.
 """
 
 import contextlib
 import functools
-import gc
 import importlib
+import json
 import os
 import pickle
 import subprocess
@@ -18,18 +19,25 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import shortcuts  # noqa: F401
 import torch
+from conftest import QUICK
 
+from converter_tests import sources, targets
 from converter_tests.case import pipeline
 from converter_tests.case.sandbox import Sandbox
+from converter_tests.core.case import ModelRef
 from converter_tests.core.errors import describe
+from converter_tests.core.files import clear
 from converter_tests.core.result import Status
+from converter_tests.core.store import to_json
 from converter_tests.explain.reproducers import watcher
-from converter_tests.run import session
+from converter_tests.run import cache, catalogue
 from converter_tests.run.pool import Outcome, Pool
+from converter_tests.run.selection import describe_file, make_job, verifying_job
+from converter_tests.run.settings import load_settings
+from converter_tests.sources.user_code import users_modules
 from converter_tests.verdict import run_checks
-
-_machine = functools.cache(session.machine)
 
 
 def _sent(value):
@@ -38,9 +46,8 @@ def _sent(value):
 
 @contextlib.contextmanager
 def _like_a_worker(log):
-    threads, threshold = torch.get_num_threads(), gc.get_threshold()
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    gc.set_threshold(50_000, 20, 20)
     try:
         with (
             open(log or os.devnull, "a") as file,
@@ -52,7 +59,6 @@ def _like_a_worker(log):
             yield
     finally:
         torch.set_num_threads(threads)
-        gc.set_threshold(*threshold)
 
 
 def _run_next_task(pool):
@@ -71,8 +77,8 @@ def _run_next_task(pool):
 
 def _forget_modules_in(folder):
     """The next command may bring another file of the same name."""
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
+    for name, module in users_modules().items():
+        if module.__file__.startswith(str(folder)):
             del sys.modules[name]
     importlib.invalidate_caches()
 
@@ -87,6 +93,31 @@ def _rehearse(command, cwd, env):
         watcher.main(Path(command[-1]))
     _forget_modules_in(cwd)
     return subprocess.CompletedProcess(command, 0, "", "")
+
+
+def run(model, target=QUICK, **settings):
+    """Convert `file.py:Name(arguments)`, and return the result as results.json holds it. Its files are kept."""
+    return _result(make_job(load_settings(settings), _model(model), targets.resolve(target)))
+
+
+def verify(model, file, signature="", **settings):
+    existing, target = describe_file(str(file), "", "", "", signature, "")
+    return _result(verifying_job(load_settings(settings), _model(model), existing, target))
+
+
+def _model(text):
+    file, _, call = text.partition(":")
+    name, bracket, arguments = call.partition("(")
+    return ModelRef(text, sources.FILE, name, str(Path(file).absolute()), bracket + arguments)
+
+
+def _result(job):
+    clear(job.folder)
+    try:
+        with _like_a_worker(job.log), mock.patch.object(sys, "path", list(sys.path)):
+            return json.loads(to_json(pipeline.run_case(job)))
+    finally:
+        _forget_modules_in(Path.cwd())
 
 
 @pytest.fixture
@@ -106,7 +137,8 @@ def in_process(request, monkeypatch, tmp_path):
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(subprocess, "run", run_or_rehearse)
-    monkeypatch.setattr(session, "machine", _machine)
+    for module in (cache, catalogue):  # a test that installs a package, and so runs a case again, takes `in_workers`
+        monkeypatch.setattr(module, "installed_stamp", str)
     monkeypatch.setattr(Sandbox, "call", lambda self, function, arguments, timeout: function(*arguments))
     monkeypatch.setattr(Pool, "poll", _run_next_task)
     monkeypatch.setattr(Pool, "__exit__", lambda *_: _forget_modules_in(tmp_path))

@@ -97,6 +97,8 @@ def quantized(model, pictures=PICTURES, **config):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     quantizer = xnnpack_quantizer.XNNPACKQuantizer()
+    # To look for batch norms, it would export a dozen small models.
+    quantizer.SUPPORTED_PATTERNS = [pattern for pattern in quantizer.SUPPORTED_PATTERNS if "_bn" not in pattern.name]
     quantizer.set_global(xnnpack_quantizer.get_symmetric_quantization_config(**config))
     observed = prepare_pt2e(torch.export.export(model, (PICTURES[0],)).module(), quantizer)
     for picture in pictures:

@@ -21,6 +21,9 @@ from converter_tests.run.settings import load_settings
 from converter_tests.sources import TORCHVISION
 from converter_tests.sources.built import Built, Hints
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 CASE = Case(ModelRef("torchvision/any", TORCHVISION, "any"), targets.resolve(QUICK))
 
 

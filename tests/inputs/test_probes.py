@@ -5,9 +5,9 @@ import shlex
 import shutil
 from pathlib import Path
 
-import in_process
 import numpy as np
 import pytest
+import running
 import torch
 from conftest import QUICK, codes, finding, write
 from hypothesis import given
@@ -20,6 +20,9 @@ from converter_tests.inputs.probes import value_probes
 from converter_tests.inputs.sensitivity import Sensitivity, find_sensitivities
 from converter_tests.model.flat import Flat
 from converter_tests.model.tracing import traced_lines
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 FROZEN = """
 import warnings
@@ -54,7 +57,7 @@ class Unmasked(Pool):
 
 
 def kept(model, target=QUICK):
-    return shutil.copy(in_process.run(model, target, probes=False)["artifact"], "file.onnx")
+    return shutil.copy(running.run(model, target, probes=False)["artifact"], "file.onnx")
 
 
 def test_a_failure_on_a_probe_says_so_saves_it_and_names_the_way_out(cli):
@@ -121,12 +124,12 @@ def test_a_reproducer_shows_a_real_fault_on_the_probe_that_found_it(cli):
 @pytest.mark.parametrize("probes", [True, False])
 def test_a_file_may_lack_only_the_inputs_that_pytorch_does_not_read(probes):
     write("a.py", FROZEN)
-    converted = in_process.run("a.py:Pool", probes=probes)
-    verified = in_process.verify("a.py:Pool", shutil.copy(converted["artifact"], "pool.onnx"), probes=probes)
+    converted = running.run("a.py:Pool", probes=probes)
+    verified = running.verify("a.py:Pool", shutil.copy(converted["artifact"], "pool.onnx"), probes=probes)
     for result in (converted, verified):
         assert result["status"] == "mismatch"
         assert (codes(result).count("input-lost"), finding(result, "input-lost")["subject"]) == (1, "mask")
-    result = in_process.verify("a.py:Unmasked", kept("a.py:Unmasked"), probes=probes)
+    result = running.verify("a.py:Unmasked", kept("a.py:Unmasked"), probes=probes)
     assert (result["status"], finding(result, "input-unread")["inputs"]) == ("pass", ["`mask`", "`segments`"])
     assert ("never-varied" in codes(result)) != probes
 
@@ -134,8 +137,8 @@ def test_a_file_may_lack_only_the_inputs_that_pytorch_does_not_read(probes):
 def test_verify_tries_the_axes_that_the_file_declares():
     write("a.py", FROZEN)
     file = kept("a.py:Unmasked", f"{QUICK},dynamic=[x:1]")
-    assert in_process.verify("a.py:Unmasked", file)["failing_input"]["id"] == "x/axis-1-size-7"
-    result = in_process.verify("a.py:Unmasked", file, probes=False)
+    assert running.verify("a.py:Unmasked", file)["failing_input"]["id"] == "x/axis-1-size-7"
+    result = running.verify("a.py:Unmasked", file, probes=False)
     assert (result["status"], finding(result, "one-size")["axes"]) == ("pass", ["axis 1 of `x`"])
 
 
@@ -144,7 +147,7 @@ def test_a_file_that_raises_on_a_probe_fails_and_names_it():
         "a.py",
         "class Net(nn.Module):\n    custom_input_shape = (1, 6)\n    def forward(self, x): return x.view(len(x), 2, 3)",
     )
-    result = in_process.run("a.py:Net", f"{QUICK},dynamic=[0]")
+    result = running.run("a.py:Net", f"{QUICK},dynamic=[0]")
     assert (result["status"], result["stage"]) == ("error", "run")
     assert ("file-raises" in codes(result), result["failing_input"]["id"]) == (True, "x/axis-0-size-2")
 
@@ -173,7 +176,7 @@ def test_a_branch_that_neither_scaling_nor_chance_would_take(example, condition,
             def forward(self, x): return x.nan_to_num() * (2.0 if {condition} else 3.0)
         """,
     )
-    assert in_process.run("a.py:Net")["failing_input"]["id"] == f"x/{probe}"
+    assert running.run("a.py:Net")["failing_input"]["id"] == f"x/{probe}"
 
 
 @pytest.mark.parametrize(("size", "offset"), [(1, 1e4), (1e7, 0), (1e-5, 0)])
@@ -192,7 +195,7 @@ def test_inputs_that_saturate_or_flatten_a_softmax_do_not_hide_its_scale(size, o
     np.save("x.npy", np.random.default_rng(0).normal(offset, size, (1, 8, 16)).astype(np.float32))
     for model.scale, status in ((0.25, "pass"), (0.3, "mismatch")):
         torch.onnx.export(model, (torch.ones(1, 8, 16),), "file.onnx", dynamo=False)
-        assert in_process.verify("a.py:Net", "file.onnx", input=["x.npy"])["status"] == status
+        assert running.verify("a.py:Net", "file.onnx", input=["x.npy"])["status"] == status
 
 
 def test_a_long_probe_passes_the_usual_limit_of_a_text():
@@ -204,7 +207,7 @@ def test_a_long_probe_passes_the_usual_limit_of_a_text():
             def forward(self, x): return (x[:, :512] if x.shape[1] > 512 else x).float().mean(1)
         """,
     )
-    assert in_process.run("a.py:Net", f"{QUICK},dynamic=[1]")["failing_input"]["id"] == "x/axis-1-size-608"
+    assert running.run("a.py:Net", f"{QUICK},dynamic=[1]")["failing_input"]["id"] == "x/axis-1-size-608"
 
 
 @given(st.integers(0, 1000), st.booleans())
@@ -253,7 +256,7 @@ def test_a_large_integer_is_never_allocated_or_looped_over():
             def forward(self, x, count): return x * torch.ones(count, count).mean()
         """,
     )
-    probes = in_process.run("a.py:Net")["probes"]
+    probes = running.run("a.py:Net")["probes"]
     assert [words for words in probes if "up to" in words] == ["when `count` has values up to 1,000"]
 
 
@@ -269,7 +272,7 @@ def test_a_probe_that_the_files_type_cannot_hold_is_left_out():
     namespace = {}
     exec(Path("a.py").read_text(), namespace)
     torch.onnx.export(namespace["Net"](), (torch.arange(5, dtype=torch.int16),), "short.onnx", dynamo=False)
-    result = in_process.verify("a.py:Net", "short.onnx")
+    result = running.verify("a.py:Net", "short.onnx")
     assert (result["status"], [words[-6:] for words in result["probes"] if "up to" in words]) == ("pass", ["30,000"])
 
 
@@ -319,7 +322,7 @@ def test_what_tracing_froze_is_said_only_where_it_is_more_than_a_fixed_size():
     write("net.py", source)
 
     def frozen(target):
-        findings = in_process.run("net.py:Net", target)["findings"]
+        findings = running.run("net.py:Net", target)["findings"]
         return [one["subject"].split(": ")[1] for one in findings if one["code"] == "frozen-by-tracing"]
 
     assert frozen(QUICK) == ["return x.sin() if x.isfinite().all() else x"]
@@ -330,5 +333,5 @@ def test_past_five_frozen_lines_the_rest_are_counted():
     lines = "".join(f"        x = x + {number} if x.isfinite().all() else x\n" for number in range(7))
     head = "class Net(nn.Module):\n    custom_input_shape = (2,)\n    def forward(self, x):\n"
     write("a.py", f"{head}{lines}        return x")
-    result = in_process.run("a.py:Net", probes=False)
+    result = running.run("a.py:Net", probes=False)
     assert (codes(result).count("frozen-by-tracing"), finding(result, "more-frozen")["count"]) == (5, 2)

@@ -3,9 +3,9 @@ import collections
 import logging
 from pathlib import Path
 
-import in_process
 import numpy as np
 import pytest
+import running
 import torch
 from conftest import QUICK, write
 from torch import nn
@@ -77,7 +77,7 @@ def test_falling_back_on_another_set_is_never_silent():
 def test_lazy_modules_with_and_without_a_checkpoint(cli):
     write("lazy.py", "def make(): return nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(2))")
     torch.save(under("model.", 1), "file.ckpt")
-    assert in_process.run("lazy.py:make", input_shape=["2x3"])["weights"] == "conditioned"
+    assert running.run("lazy.py:make", input_shape=["2x3"])["weights"] == "conditioned"
     result = cli("run", "lazy.py:make", "--input-shape", "2x3", "--target", QUICK, "--checkpoint", "file.ckpt").result
     assert (result["status"], result["weights"]) == ("pass", "untouched")
     assert "file.ckpt" in Path("out/report.html").read_text()

@@ -4,9 +4,9 @@ import copy
 import types
 from collections import deque
 
-import in_process
 import numpy as np
 import pytest
+import running
 import torch
 from conftest import codes, finding, write
 from torch import nn
@@ -14,6 +14,9 @@ from torch import nn
 from converter_tests.core.artifact import Artifact
 from converter_tests.model.state import Snapshot
 from converter_tests.targets.runtimes.tflite import open_file
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 SUMS = """
 class Running(nn.Module):
@@ -56,15 +59,15 @@ def remembering(tmp_path_factory):
 @pytest.mark.parametrize("signature", ["first", "second"])
 def test_a_file_that_remembers_passes_and_is_reset_for_a_model_that_does_not(remembering, signature):
     write("a.py", SUMS)
-    result = in_process.verify("a.py:Running", remembering, signature)
+    result = running.verify("a.py:Running", remembering, signature)
     assert (result["status"], finding(result, "has-state")["names"]) == ("pass", ["total"])
-    assert in_process.verify("a.py:Running(1.01)", remembering, signature)["status"] == "mismatch"
-    assert in_process.verify("a.py:Plain", remembering, signature)["status"] == "pass"
+    assert running.verify("a.py:Running(1.01)", remembering, signature)["status"] == "mismatch"
+    assert running.verify("a.py:Plain", remembering, signature)["status"] == "pass"
 
 
 def test_a_probe_that_fails_after_other_calls_says_that_they_may_be_the_cause(remembering):
     write("a.py", SUMS, "class Clamped(Running):\n    def forward(self, x): return super().forward(x.clamp(-20, 20))")
-    result = in_process.verify("a.py:Clamped", remembering, "first")
+    result = running.verify("a.py:Clamped", remembering, "first")
     assert finding(result, "after-earlier-calls")["call"] == result["failing_input"]["sample"] + 1
     assert "forgets-state" not in codes(result)
 
@@ -113,9 +116,9 @@ def test_state_that_shows_late_gets_a_longer_sequence_and_past_that_is_named():
                 return x * (1 + self.calls // self.after)
         """,
     )
-    result = in_process.run("a.py:Late(20)")
+    result = running.run("a.py:Late(20)")
     assert (result["status"], result["failing_input"]["sample"] + 1) == ("mismatch", 20)
-    result = in_process.run("a.py:Late(100)")
+    result = running.run("a.py:Late(100)")
     assert (result["status"], finding(result, "slow-state")["names"]) == ("pass", ["calls"])
 
 
@@ -130,7 +133,7 @@ def test_a_list_that_each_call_fills_anew_is_not_state():
                 return sum(self.levels)
         """,
     )
-    assert in_process.run("a.py:Pyramid")["unchecked"] == []
+    assert running.run("a.py:Pyramid")["unchecked"] == []
 
 
 class Hoarder(nn.Module):
@@ -181,5 +184,5 @@ def test_a_hook_that_a_model_adds_on_its_first_call_is_never_added_twice():
                 return self.layer(x)
         """,
     )
-    result = in_process.run("hooked.py:Net", weights="conditioned")
+    result = running.run("hooked.py:Net", weights="conditioned")
     assert (result["status"], result["outputs"][0]["shape"]) == ("pass", [2, 3])

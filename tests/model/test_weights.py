@@ -5,10 +5,10 @@ import sys
 import unittest
 from pathlib import Path
 
-import in_process
 import numpy as np
 import onnx
 import pytest
+import running
 import torch
 from conftest import NET, QUICK, codes, finding, write
 from torch import nn
@@ -20,6 +20,9 @@ from converter_tests.core.sample import Sample, SampleKind
 from converter_tests.model.flat import Flat
 from converter_tests.model.visibility import measure
 from converter_tests.model.weights import condition
+
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 # Both exporters drop the pool's divisor, which shows only once `out` is more than zeros.
 ADAPTER = """
@@ -53,10 +56,10 @@ def weights_in(result):
 
 def test_an_untrained_model_is_conditioned_unless_told_otherwise():
     write("a.py", NET, "def dead():\n    net = Net()\n    nn.init.zeros_(net.head.weight)\n    return net")
-    result = in_process.run("a.py:dead")
+    result = running.run("a.py:dead")
     assert (result["status"], result["weights"], "conditioned" in codes(result)) == ("pass", "conditioned", True)
     assert result["visibility"] == {"layers": 4, "visible": 4, "hidden": [], "unmeasured": [], "unused": []}
-    result = in_process.run("a.py:dead", weights="untouched")
+    result = running.run("a.py:dead", weights="untouched")
     assert (result["status"], result["visibility"]["hidden"]) == ("blind", ["body.0", "body.1", "body.2"])
 
 
@@ -67,7 +70,7 @@ def test_fixed_weights_that_hide_a_layer_get_a_conditioned_copy_and_stay_in_the_
     assert (result["visibility"]["hidden"], result["unchecked"]) == ([], [])
     assert not weights_in(result)["model.out.weight"].any()
     assert {path.read_bytes() for path in Path("out").rglob("*.onnx")} == {Path(result["artifact"]).read_bytes()}
-    result = in_process.run("a.py:Adapter(2)")
+    result = running.run("a.py:Adapter(2)")
     assert (result["status"], result["conditioned_copy"]) == ("mismatch", "mismatch")
     assert "copy-fails" in codes(result)
     assert not weights_in(result)["model.out.weight"].any()
@@ -98,9 +101,9 @@ def test_a_checkpoint_vouches_for_its_weights_and_its_hidden_layers_are_named(cl
 def test_a_pass_that_leaves_half_the_layers_hidden_is_blind_unless_the_copy_saw_them():
     write("a.py", ADAPTER)
     torch.save(model_from(ADAPTER, "Adapter", None, 1).state_dict(), "trained.pt")
-    result = in_process.run("a.py:Adapter(None, 1)", checkpoint="trained.pt", weights="untouched")
+    result = running.run("a.py:Adapter(None, 1)", checkpoint="trained.pt", weights="untouched")
     assert (result["status"], finding(result, "mostly-hidden")["layers"]) == ("blind", ["pool", "out"])
-    result = in_process.run("a.py:Adapter(None, 1)", checkpoint="trained.pt")
+    result = running.run("a.py:Adapter(None, 1)", checkpoint="trained.pt")
     assert (result["status"], result["conditioned_copy"], result["visibility"]["hidden"]) == ("pass", "pass", [])
 
 
@@ -116,7 +119,7 @@ def test_layers_behind_an_output_that_is_left_out_do_not_make_a_case_blind():
             def forward(self, x): return {"small": self.small(x), "large": self.large(x)}
         """,
     )
-    result = in_process.run("a.py:Heads", outputs=["small"])
+    result = running.run("a.py:Heads", outputs=["small"])
     assert (result["status"], len(result["visibility"]["unused"])) == ("pass", 3)
 
 
@@ -133,7 +136,7 @@ def test_a_trained_backbone_is_left_alone_beside_a_new_head():
         """,
     )
     torch.save((backbone := nn.Conv2d(3, 4, 3)).state_dict(), "backbone.pt")
-    result = in_process.run("a.py:tuned")
+    result = running.run("a.py:tuned")
     assert finding(result, "partly-conditioned")["modules"] == ["head"]
     assert np.array_equal(weights_in(result)["model.body.weight"], backbone.weight.detach())
 
@@ -157,7 +160,7 @@ def test_weights_that_do_not_survive_conditioning_stay_and_that_is_said():
             def forward(self, x): return super().forward(x) + self.variance.sqrt()
         """,
     )
-    result = in_process.run("a.py:Rooted")
+    result = running.run("a.py:Rooted")
     assert (result["status"], result["weights"], "not-conditioned" in codes(result)) == ("pass", "untouched", True)
 
 

@@ -14,6 +14,8 @@ from converter_tests.run.keeping import keep, with_lasting_answer
 from converter_tests.run.ledger import claim
 from converter_tests.sources import FILE
 
+pytest_plugins = ["running"]
+
 PASSING = ("run", "net.py", "--target", "bad.py:Bad")
 FAILING = ("run", "net.py", "--target", "bad.py:Bad:how=zeros")
 NAMES = ["results.csv", "summary.md", "report.html", "junit.xml", "results.json", "results.previous.json"]
@@ -107,7 +109,7 @@ def test_a_kept_file_that_the_user_has_changed_is_not_overwritten(cli):
     assert (first.read_text(), second.read_bytes()) == ("with my metadata", original)
 
 
-def test_the_failing_input_and_the_reproducer_of_explain_outlast_later_commands(cli):
+def test_the_failing_input_and_the_reproducer_of_explain_outlast_later_commands(cli, in_process):
     write("net.py", ONE_OPERATOR)
     folder = Path(given_back(cli, ("explain", *FAILING[1:], "--repeats=1"), 2)["culprit"]["reproducer"])
     files = {path: path.read_bytes() for path in folder.iterdir()}

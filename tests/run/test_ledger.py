@@ -13,6 +13,8 @@ from conftest import MISBEHAVING, NET, ONE_OPERATOR, codes, python, stored, writ
 from converter_tests.core import store
 from converter_tests.core.result import OutputResult, Result, Stage, Status
 
+pytest_plugins = ["running"]
+
 pytestmark = pytest.mark.usefixtures("warm_server")
 
 PASS = Result("a", "litert", Status.PASS, Stage.COMPARE)
@@ -91,7 +93,7 @@ def test_a_suite_with_a_wrong_setting_keeps_the_reports_from_being_green(cli, ru
     assert (run.status, run.result["status"], f"mine.{broken}" in run.text) == (1, "pass", True)
 
 
-def test_explain_adds_to_the_results_and_keeps_the_failing_file(cli):
+def test_explain_adds_to_the_results_and_keeps_the_failing_file(cli, in_process):
     write("net.py", ONE_OPERATOR)
     cli("run", "net.py", "--target", "bad.py:Bad")
     failure = cli("run", "net.py", "--target", "bad.py:Bad", "--target", "bad.py:Bad:how=zeros").results[1]

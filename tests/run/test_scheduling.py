@@ -14,6 +14,8 @@ from converter_tests.run import local
 from converter_tests.run.local import SharedExports, largest_first, task_for
 from converter_tests.run.pool import Pool, WorkerTask
 
+pytest_plugins = ["running"]
+
 TVM = "tvm:exporter=torchscript"
 
 
@@ -31,7 +33,7 @@ def test_onnx_and_tvm_share_one_export_which_is_the_one_that_each_would_make(cli
     assert not Path("out/.exports").exists()
 
 
-def test_the_precisions_of_one_converter_share_its_float_file(cli):
+def test_the_precisions_of_one_converter_share_its_float_file(cli, in_process):
     run = cli(
         "run", "custom/FlattenAfterConv", "--jobs", "1", "--target", "litert", "--target", "litert:precision=int8"
     )

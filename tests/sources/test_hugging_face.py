@@ -16,6 +16,9 @@ from converter_tests.sources.hugging_face import families
 from converter_tests.sources.media import read_sound
 from converter_tests.sources.sentences import read_sentences
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def loaded_once():

@@ -28,6 +28,9 @@ from converter_tests.run.catalogue import Catalogue
 from converter_tests.run.settings import Settings
 from converter_tests.sources.built import Hints
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def subject(name):
     source, _, attribute = name.rpartition("/")

@@ -14,6 +14,9 @@ from onnx import TensorProto, helper, numpy_helper
 from converter_tests.core.errors import UsageError
 from converter_tests.sources.onnx_data import finding
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 SIMPLE = Path(onnx.__file__).parent / "backend/test/data/simple"
 ONE = np.ones(2, np.float32)
 

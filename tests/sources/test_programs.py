@@ -8,6 +8,9 @@ from torch import nn
 from converter_tests import check
 from converter_tests.sources.programs import training_findings
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.fixture
 def programs():

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from converter_tests.sources.random_graphs import write_graph
 
+pytest_plugins = ["running"]
+
 # It runs the model itself, but takes `1 - x` for `x - 1`, and refuses LayerNorm.
 NEGATING = """
 from converter_tests import Target
@@ -59,7 +61,7 @@ def test_graphs_pass_on_a_real_converter_and_keep_no_folder(cli):
     assert [path for path in Path("out").glob("*/random/*") if path.is_dir()] == []
 
 
-def test_a_hunt_ends_with_distinct_faults(cli):
+def test_a_hunt_ends_with_distinct_faults(cli, in_process):
     graphs = {seed: write_graph(seed) for seed in range(150)}
     refused = next(seed for seed, text in graphs.items() if "LayerNorm" in text)
     wrong = [seed for seed, text in graphs.items() if re.search(r"= 1 - \w+", text) and "LayerNorm" not in text]

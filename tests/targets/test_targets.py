@@ -25,6 +25,9 @@ from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
 from converter_tests.targets.wiring import connect
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 AWKWARD = [f"custom/{name}" for name in ("CubeConv", "TwinInputs", "ManyOutputs", "NestedOutputs", "WriteToInput")]
 NO_TINYNN, NO_TENSORRT = (targets.BUILTIN[name].missing() for name in ("tinynn", "tensorrt"))
 needs_tinynn = pytest.mark.skipif(bool(NO_TINYNN), reason=NO_TINYNN)
@@ -71,7 +74,7 @@ def test_real_tinynn_swaps_the_two_gelus(cli):
 
 
 @needs_tinynn
-def test_real_tinynn_quantizes_and_forgets_state_between_inputs(cli, monkeypatch):
+def test_real_tinynn_quantizes_and_forgets_state_between_inputs(cli, monkeypatch, in_workers):
     monkeypatch.setenv("IS_CI", "1")
     assert cli("run", "custom/BidirectionalLstm", "--target", "tinynn").status == 0
     for precision in ("fp16", "int8-dynamic"):
@@ -103,7 +106,7 @@ def fake_tinynn(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path / "site")
 
 
-def test_the_contract_with_tinynn(cli, fake_tinynn, monkeypatch):
+def test_the_contract_with_tinynn(cli, fake_tinynn, monkeypatch, in_workers):
     write("site/tinynn/converter/__init__.py", STAND_IN)
     command = ("run", "custom/CubeConv", "--target", "tflite:optimize=2")
     run = cli(*command)
@@ -170,7 +173,7 @@ def test_gpt2_on_two_texts_of_different_length(cli):
 
 
 @pytest.mark.parametrize("provider", ["cuda", "azure"])
-def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provider):
+def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provider, in_workers):
     if provider == "cuda" and not NO_TENSORRT:
         pytest.skip("this machine has a GPU")
     result = cli("run", "custom/CubeConv", "--target", f"{QUICK},providers=[{provider}]").result
@@ -299,7 +302,7 @@ def test_polygraphy_is_shown_the_cuda_13_wheels_runtime(gpu_boundary, monkeypatc
     assert (first, Path(second).absolute()) == ("/somewhere", library.parent)
 
 
-def test_values_that_a_file_leaves_unwritten_do_not_pass_for_zeros(cli):
+def test_values_that_a_file_leaves_unwritten_do_not_pass_for_zeros(cli, in_workers):
     write("net.py", "class Padded(nn.Module):\n    def forward(self, x): return nn.functional.pad(x, (0, 2))")
     write(
         "runtime.py",
@@ -376,7 +379,7 @@ def test_tensorrts_parser_errors_reach_the_message(gpu_boundary):
         convert("tensorrt:exporter=torchscript")
 
 
-def test_the_small_fault_benchmark(capsys):
+def test_the_small_fault_benchmark(capsys, in_workers):
     import benchmark_faults
 
     assert benchmark_faults.main(["custom/DecoderDeconv", "custom/Audio1d", "custom/TwinInputs"]) == 0

@@ -13,6 +13,9 @@ from converter_tests.verdict import hints
 from converter_tests.verdict.evidence import Figures
 from converter_tests.verdict.hints import HintTest
 
+pytest_plugins = ["running"]
+pytestmark = pytest.mark.usefixtures("in_process")
+
 TWO_CHANNELS = "2 of the 3 places along axis 1 (0-1)"
 SHAPES = st.sampled_from([(1, 10), (2, 24), (1, 9, 20), (1, 3, 6, 8), (1, 4, 4, 4)])
 

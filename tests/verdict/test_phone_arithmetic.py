@@ -1,17 +1,21 @@
 """Float16 and the GPU, on LiteRT's real runtimes. A software GPU will do."""
 
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from conftest import QUICK, ROOT, codes, finding, python, stored, write
 from onnx.reference import ReferenceEvaluator
 
 from converter_tests.core.errors import UsageError
 from converter_tests.targets import rules
 from converter_tests.targets.runtimes import litert_compiler
+
+pytest_plugins = ["running"]
 
 CASES = ROOT / "scripts" / "benchmarks" / "precision_cases.py"
 FLOAT16, GPU, GPU_FP32 = (f"litert:kernels={name}" for name in ("xnnpack-fp16", "gpu", "gpu-fp32"))
@@ -73,6 +77,12 @@ class Never(nn.Module):
     def forward(self, x):
         return x.cumsum(1)
 """
+
+
+@pytest.fixture(autouse=True)
+def in_process_on_the_cpu(request):
+    if "gpu" not in request.node.name:  # a driver is loaded for good, so it gets a worker
+        request.getfixturevalue("in_process")
 
 
 def by_model(run):
@@ -162,7 +172,8 @@ def test_explain_cuts_out_the_norm_and_its_reproducer_runs_in_float16(cli):
     write("a.py", RANGES)
     culprit = cli("explain", "a.py:Tiny", "--target", f"{FLOAT16},runtime=litert", "--repeats=1").result["culprit"]
     assert (culprit["module"], culprit["blame"]) == ("1", "model")
-    assert "the SNR is" in python(Path(culprit["reproducer"], "reproduce.py")).text
+    with torch.enable_grad(), pytest.raises(AssertionError, match="the SNR is"):  # the script turns gradients off
+        runpy.run_path(str(Path(culprit["reproducer"], "reproduce.py").absolute()), run_name="__main__")
 
 
 def test_a_machine_that_computes_in_float32_is_refused(monkeypatch):
