@@ -101,7 +101,7 @@ def test_cases_that_share_an_export_share_its_warnings(tmp_path):
 
 def test_explain_replays_the_probe(cli):
     write("a.py", FROZEN)
-    culprit = cli("explain", "a.py:Net", "--target", QUICK).result["culprit"]
+    culprit = cli("explain", "a.py:Net", "--target", QUICK, "--repeats=1").result["culprit"]
     assert (culprit["module"], "3 times larger" in culprit["error"]) == ("rescale", True)
 
 
@@ -114,7 +114,7 @@ def test_a_reproducer_shows_a_real_fault_on_the_probe_that_found_it(cli):
             def forward(self, x): return F.logsigmoid(x).sin() + F.logsigmoid(x)
         """,
     )
-    culprit = cli("explain", "a.py:Net", "--target", QUICK).result["culprit"]
+    culprit = cli("explain", "a.py:Net", "--target", QUICK, "--repeats=1").result["culprit"]
     assert [op.partition("(")[0] for op in culprit["ops"]] == ["aten.log_sigmoid"]
     # The script turns gradients off.
     with torch.enable_grad(), pytest.raises(AssertionError, match="inf location mismatch"):

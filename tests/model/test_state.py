@@ -95,7 +95,7 @@ def test_a_file_that_forgets_is_a_mismatch_and_explain_names_the_module(cli):
             def __init__(self): super().__init__(nn.Tanh(), Running(), nn.ELU())
         """,
     )
-    result = cli("explain", "a.py:Net", "--target", "onnx", "--no-probes").result
+    result = cli("explain", "a.py:Net", "--target", "onnx", "--no-probes", "--repeats=1").result
     assert (result["status"], result["culprit"]["module"]) == ("mismatch", "1")
     assert finding(result, "forgets-state")["state"] == ["1.total"]
     assert result["failing_input"]["sample"] == 1

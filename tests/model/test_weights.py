@@ -78,7 +78,7 @@ def test_fixed_weights_that_hide_a_layer_get_a_conditioned_copy_and_stay_in_the_
 
 def test_explain_searches_the_copy_that_failed(cli):
     write("a.py", ADAPTER)
-    assert cli("explain", "a.py:Adapter(2)", "--target", QUICK).result["culprit"]["module"] == "pool"
+    assert cli("explain", "a.py:Adapter(2)", "--target", QUICK, "--repeats=1").result["culprit"]["module"] == "pool"
 
 
 def test_a_checkpoint_vouches_for_its_weights_and_its_hidden_layers_are_named(cli):

@@ -120,7 +120,10 @@ def test_explain_does_not_go_on_in_a_worker_where_something_failed(cli):
                 return super().convert(model, inputs, folder)
     """
     write("bad.py", MISBEHAVING, source)
-    assert cli("explain", "net.py", "--target", "bad.py:Spoils", "--jobs", "1").result["culprit"]["module"] == "head"
+    assert (
+        cli("explain", "net.py", "--target", "bad.py:Spoils", "--jobs=1", "--repeats=1").result["culprit"]["module"]
+        == "head"
+    )
 
 
 def test_numbers_that_json_lacks_are_saved():

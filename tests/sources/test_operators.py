@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, codes, finding, stored, write
+from conftest import QUICK, codes, finding, preload, stored, write
 
 from converter_tests import TestModelMeta
 from converter_tests.compare.output import compare_output
@@ -79,6 +79,7 @@ class Unsafe(Crowded):
 
 @pytest.fixture(scope="module")
 def listing(tmp_path_factory):
+    preload("operator_table")
     out = tmp_path_factory.mktemp("listed")
     Catalogue(Settings(out=out)).models_of(OPS)
     return out

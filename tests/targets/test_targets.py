@@ -168,7 +168,7 @@ class Short(example.Gpt2):
 def test_gpt2_on_two_texts_of_different_length(cli):
     shutil.copy(ROOT / "examples/gpt2.py", "example.py")
     write("short.py", ONE_BLOCK)
-    run = cli("run", "short.py:Short", "--target", "onnx:dynamic=[1]", "--keep")
+    run = cli("run", "short.py:Short", "--target", "onnx:dynamic=[1]", "--keep", "--no-probes")
     assert (run.status, run.result["file_inputs"][0]["shape"]) == (0, [1, -1])
 
 
@@ -182,7 +182,7 @@ def test_a_provider_that_would_leave_the_work_to_the_cpu_is_an_error(cli, provid
 
 
 def test_a_detector_yields_real_boxes_matched_as_a_set(cli):
-    result = cli("run", "fasterrcnn_mobilenet_v3_large_320_fpn", "--target", QUICK).result
+    result = cli("run", "fasterrcnn_mobilenet_v3_large_320_fpn", "--target", QUICK, "--no-probes").result
     assert result["status"] == "pass"
     assert result["outputs"][0]["shape"][0] > 10
 

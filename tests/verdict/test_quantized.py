@@ -138,23 +138,21 @@ def test_a_users_weights_need_calibration_data_whose_order_and_saturation_are_re
 def test_minmax_calibration_covers_every_file_where_the_average_clips(cli):
     Path("data").mkdir()
     for number, size in enumerate((0.2, 1, 1, 1)):
-        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-size, size, (1, 3, 6, 8)))
-    write("net.py", NET)
+        np.save(f"data/{number}.npy", np.random.default_rng(number).uniform(-size, size, (1, 3, 5, 7)))
     targets = [f"--target=litert:precision=int8,calibrator={kind}" for kind in ("average", "minmax")]
-    average, minmax = cli("run", "net.py", *targets, "--calibration=data", "--input=data").results
+    average, minmax = cli("run", MODEL, *targets, "--calibration=data", "--input=data").results
     assert (average["quantization"]["saturated"]["input args_0"], minmax["quantization"]["saturated"]) == (3, {})
 
 
 def test_the_order_of_calibration_files_does_not_change_the_file(cli):
-    write("net.py", NET, "def trained():\n    torch.manual_seed(5)\n    return Net()")
-    arrays = [np.random.default_rng(size).uniform(-size, size, (1, 3, 6, 8)) for size in (1, 2, 3, 5)]
+    arrays = [np.random.default_rng(size).uniform(-size, size, (1, 3, 5, 7)) for size in (1, 2, 3, 5)]
     targets = [f"--target=litert:precision=int8,calibrator={kind}" for kind in ("auto", "average")]
     hashes = []
     for folder, ordered in (("forwards", arrays), ("backwards", arrays[::-1])):
         Path(folder).mkdir()
         for number, array in enumerate(ordered):
             np.save(f"{folder}/{number}.npy", array)
-        results = cli("run", "net.py:trained", *targets, "--calibration", folder, "--keep", "--no-probes").results
+        results = cli("run", MODEL, *targets, "--calibration", folder, "--keep", "--no-probes").results
         hashes.append({result["target"]: result["sha256"] for result in results})
     assert hashes[0] == hashes[1] and len(set(filter(None, hashes[0].values()))) == 2
 
