@@ -179,11 +179,11 @@ def with_unittest():
 
 
 def with_pytest():
-    return pytest.main(["-q", "test_wordy.py"]) == 0
+    return pytest.main(["-q", "--disable-plugin-autoload", "-p", "converter_tests", "test_wordy.py"]) == 0
 
 
 @pytest.mark.parametrize("passes", [with_unittest, with_pytest])
-def test_what_a_pass_did_not_check_reaches_the_test_runners_output(passes, monkeypatch, capfd):
+def test_what_a_pass_did_not_check_reaches_the_test_runners_output(passes, monkeypatch, capfd, in_workers):
     write("a.py", ADAPTER, "class Wordy(Adapter):\n    def forward(self, x): return super().forward(x), 'a word'")
     write(
         "test_wordy.py",

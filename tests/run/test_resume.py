@@ -100,13 +100,12 @@ def test_a_variable_runs_a_catalogues_model_again_unless_it_only_names_the_termi
     assert not cli(*command).result["cached"]
 
 
-def test_a_model_of_several_files_resumes_in_another_process(cli):
+def test_a_model_of_several_files_resumes_in_another_process():
     write("net.py", "import a, b, c", NET)
     for name in "abc":
         write(f"{name}.py")
-    command = ("run", "net.py", "--target", QUICK)
-    assert not cli(*command).result["cached"]
-    assert python("-m", "converter_tests", *command, PYTHONHASHSEED="1").result["cached"]  # its sets have another order
+    command = ("-m", "converter_tests", "run", "net.py", "--target", QUICK)
+    assert [python(*command, PYTHONHASHSEED=seed).result["cached"] for seed in "12"] == [False, True]
 
 
 def test_a_users_converter_runs_every_time(cli):
