@@ -103,7 +103,7 @@ def test_every_form_of_model(cli):
     assert {result["model"] for result in run.results} == {"nets/a.py:Own", *forms}
 
 
-def test_a_models_package_is_discovered_and_a_failed_import_is_one_failure(cli):
+def test_a_models_package_is_discovered_and_a_failed_import_is_one_failure(cli, in_workers):
     write("models/__init__.py")
     write("models/deep/mine.py", NET, "class NeedsWidth(Net):\n    def __init__(self, width): ...")
     write("models/broken.py", "import no_such_package")
