@@ -183,7 +183,7 @@ def test_a_real_conversion_error_and_its_standalone_reproducer(cli):
     failure = cli("run", f"{ROOT}/examples/buried.py:Decoder", "--target", "litert", "--rtol", "2e-4")
     command = shlex.split(re.search(r"to find the layer: converter-tests (.*)", failure.text)[1])
     assert command[-1] == "--rtol=0.0002"
-    culprit = cli(*command).result["culprit"]
+    culprit = cli(*command, "--repeats=1").result["culprit"]
     assert (culprit["module"], operators(culprit)) == ("body.2.1", ["aten.conv_transpose2d.input"])
     assert "output_padding=[0, 1]" in culprit["ops"][0]
     folder = Path(culprit["reproducer"])
