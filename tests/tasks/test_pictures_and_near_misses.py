@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import in_process
 import numpy as np
 import pytest
+import running
 import torch
 from conftest import QUICK, codes, finding, write
 from PIL import Image
@@ -44,7 +44,7 @@ def photographs(workplace):
 )
 def test_labels_that_are_larger_than_the_inputs_give_psnr(model, settings):
     target = f"{QUICK},precision=fp16"
-    result = in_process.run(f"m.py:{model}", target, input=["small"], labels="large", probes="false", **settings)
+    result = running.run(f"m.py:{model}", target, input=["small"], labels="large", probes="false", **settings)
     (task,) = result["tasks"]
     assert (result["status"], task["task"], task["metric"]) == ("pass", "picture", "PSNR")
     assert task["pytorch"] == pytest.approx(29.3, abs=0.1)  # whatever the units
@@ -52,7 +52,7 @@ def test_labels_that_are_larger_than_the_inputs_give_psnr(model, settings):
 
 def test_a_label_of_other_proportions_is_refused():
     Image.new("RGB", (32, 32)).save("large/3.bmp")
-    assert "3.bmp is 32x32" in in_process.run("m.py:Enlarger", input=["small"], labels="large")["message"]
+    assert "3.bmp is 32x32" in running.run("m.py:Enlarger", input=["small"], labels="large")["message"]
 
 
 @pytest.mark.parametrize(("gain", "is_near"), [(1.0005, True), (1.1, False)])
@@ -60,7 +60,7 @@ def test_a_float_file_that_narrowly_fails_says_what_that_costs(gain, is_near):
     names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
     exec(MODEL, names)
     torch.onnx.export(names["Enlarger"](gain=gain), (torch.zeros(1, 3, 16, 16),), "file.onnx", dynamo=False)
-    result = in_process.verify("m.py:Enlarger", "file.onnx", input=["small"])
+    result = running.verify("m.py:Enlarger", "file.onnx", input=["small"])
     assert (result["status"], "near-miss-costs" in codes(result)) == ("mismatch", is_near)
     if is_near:
         cost = finding(result, "near-miss-costs")
