@@ -158,7 +158,7 @@ def test_help_and_report_import_nothing_heavy():
 def test_every_flag_setting_and_option_is_in_the_reference(cli):
     reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/targets.md").read_text()
     commands = re.findall(r"^  ([a-z][\w-]+)  ", cli("--help").text, re.MULTILINE)
-    assert len(commands) == 9
+    assert len(commands) == 10
     flags = {flag for name in commands for flag in re.findall(r"--(?!no-|help)[a-z-]+", cli(name, "--help").text)}
     flags |= {f"--{name.replace('_', '-')}" for name in OPTIONS if name != "models"}
     options = {option for flow in targets.BUILTIN.values() for option in flow.options}
