@@ -16,7 +16,7 @@ _ON_ANY_AXIS = {
     *("_to_copy", "alias", "copy", "detach", "fill", "empty_like", "full_like", "ones_like", "zeros_like", "type_as"),
     *("permute", "t", "transpose", "squeeze", "unsqueeze", "stack", "broadcast_tensors", "expand_as", "dropout"),
     *("where", "masked_fill", "floor_divide", "rsub", "__and", "__or", "__xor", "hardswish", "hardsigmoid", "prelu"),
-    *("linear", "addmm", "mm", "bmm", "matmul", "einsum", "layer_norm", "rms_norm", "embedding", "one_hot"),
+    *("linear", "addmm", "mm", "bmm", "matmul", "layer_norm", "rms_norm", "embedding", "one_hot"),
     *("_native_batch_norm_legit_no_training", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"),
 }
 _ON_A_BATCH = ("conv", "pool", "upsample", "group_norm", "grid_sampler", "pixel_")  # parts of names

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ...core.errors import CaseError
+from .padded import take
 
 State = tuple[Tensor, ...]  # the hidden state, and an LSTM's cell
 _LIVE = "live_steps"  # an attribute of `batch_sizes`, which the model hands on: a mask of steps by sorted sequences
@@ -25,9 +26,12 @@ def pack(
     sizes = torch.as_tensor(lengths).float()
     order = inverse = None
     if not enforce_sorted:
-        order = (sizes * batch - torch.arange(batch)).topk(batch).indices
-        inverse = (-order.float()).topk(batch).indices
-        sizes = sizes.index_select(0, order)
+        places = torch.arange(batch, dtype=torch.float32)
+        keys = sizes * batch - places
+        ranks = (keys[None] > keys[:, None]).float().sum(1)
+        inverse = ranks.long()
+        order = ((ranks[None] == places[:, None]).float() * places).sum(1).long()
+        sizes = take(sizes, 0, order)
     live = torch.arange(steps, dtype=torch.float32)[:, None] < sizes[None]
     batch_sizes = live.sum(1)[live[:, 0]]
     setattr(batch_sizes, _LIVE, live)
@@ -60,7 +64,7 @@ def taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reordered(batch: Tensor, order: Tensor | None) -> Tensor:
-    return batch if order is None else batch.index_select(1, order)
+    return batch if order is None else take(batch, 1, order)
 
 
 def _spread(sequence: PackedSequence, padding: float) -> tuple[Tensor, Tensor]:
