@@ -34,17 +34,36 @@ class Departure:
     others: tuple[str, ...] = ()  # the other places that depart
 
 
-# What `explain` found when it searched for a quantized file that works.
+# What the search for a quantized file that works has found.
+
+
+class RemedyKind(StrEnum):
+    INPUTS = "calibration on the inputs"
+    RANGES = "safe biases and better ranges"
+    EQUALISATION = "channel equalisation"
+    ROUNDING = "better rounding and bias correction"
+    INT16 = "16-bit activations"
+    FLOAT = "operators in float"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """The outputs' SNR is on the inputs of the search. It is None for a file that does not run."""
+
+    kind: RemedyKind
+    snr_before_db: float | None = None
+    snr_db: float | None = None
+    detail: str = ""
 
 
 @dataclass(frozen=True)
 class LayerCost:
-    """What is lost when this layer alone is quantized. The figures are None if that file gives no numbers."""
+    """What rounding this layer's result costs."""
 
     name: str
     ops: tuple[str, ...]
     source: str
-    loss: float | None
+    loss: float | None  # of the task. It is no longer measured
     noise: float | None  # against what the output varies by
     share: float  # of the model's multiply-adds
     is_kept: bool
@@ -52,29 +71,30 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class FileFigures:
-    """One file, on the inputs that the search did not use."""
-
     name: str  # float, failing, and fixed or best
     size: int
     latency_ms: float | None
     reduced: float  # the share of its multiply-adds that lies in quantized layers
-    task: TaskResult | None
+    task: TaskResult | None  # on inputs that the search did not use
 
 
 @dataclass(frozen=True)
 class Repair:
-    options: dict[str, Any]  # of the target, which make the best file that was found
+    options: dict[str, Any]  # this, `recipe` and `calibration` are empty, except in results of earlier releases
     passes: bool  # on the inputs that the search did not use
     problem: str  # why not
-    file: str
-    recipe: str  # the same options in the quantizer's own terms
-    calibration: str  # a folder of the inputs that it was calibrated on instead, if any
+    file: str  # empty if the time ran out before there was one
+    recipe: str
+    calibration: str
     searched: int  # inputs
     files: tuple[FileFigures, ...]
-    layers: tuple[LayerCost, ...]  # the costliest first
-    is_complete: bool
+    layers: tuple[LayerCost, ...]  # the costliest first. They are measured only if 8 bits are not enough
+    is_complete: bool  # false if the time ran out
     is_in_doubt: bool = False  # the best file does not fail, but nothing vouches for it
     command: str = ""  # it makes that file again
+    remedies: tuple[Remedy, ...] = ()  # those that the file has
+    verdicts: int = 0  # files that were checked on the inputs, with this one
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -309,6 +329,7 @@ class Result:
     layers: tuple[LayerAgreement, ...] = ()  # from `explain MODEL FILE`, in the order in which they run
     rewrites: tuple[Rewrite, ...] = ()
     latency: Latency | None = None  # from `convert`, and of a rewritten file
+    repair: Repair | None = None  # how this file was made, if the plain quantized one failed
 
     def __bool__(self) -> bool:
         """Only a pass is true, so that ``assert check(model)`` means what it seems to."""

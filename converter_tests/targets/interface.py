@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.artifact import Port, TensorInfo
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
     from ..core.artifact import GpuUse, Saturating
@@ -30,15 +31,34 @@ class Model:
 
 
 @dataclass(frozen=True)
+class NewWeights:
+    """What a layer gets in place of the float file's weights."""
+
+    values: np.ndarray  # in the same shape
+    correction: np.ndarray  # to add to its bias
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a search has chosen for a quantizer, in the float file's names. An operator has that of its first result.
+
+    With it, a quantizer also keeps each bias from overflowing, and gives weights 127 steps on each side of zero.
+    """
+
+    ranges: Mapping[str, tuple[float, float]]  # of the activations, for int8
+    weights: Mapping[str, NewWeights] = field(default_factory=dict)  # by operator
+    in_float: Collection[str] = ()  # in place of the option `keep_float`
+    in_int16: Collection[str] = ()  # only for a quantizer whose module has HAS_INT16
+
+
+@dataclass(frozen=True)
 class Workspace:
     """Where a converter writes, and how much of the machine it may use."""
 
     folder: Path
     threads: int = 1
     low_memory: bool = False
-    # For a search that quantizes one file many times, what each calibrator has observed of it.
-    calibrations: dict[str, Any] | None = None
-    writes_recipe: bool = False  # a quantizer leaves its settings in `recipe.json`
+    tuning: Tuning | None = None  # without one, the stock quantizer is used as it is
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which of a file's operators the option `keep_float` means. Its names are those of PyTorch's modules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..core.errors import UsageError, some, suggest
@@ -12,9 +12,14 @@ OWN = "forward"  # the operators that a module with children computes itself
 
 def layers_of(flat: Any, example: Sequence[Any], operators: Sequence[Operator]) -> list[str]:
     """Return each operator's layer. `flat` is the model in our wrapper."""
+    return layers_named(flat, full_names(flat, example, operators))
+
+
+def layers_named(flat: Any, modules: Iterable[str]) -> list[str]:
+    """Return the layer that an operator of each of those modules belongs to."""
     known = dict(flat.model.named_modules())
     layers = []
-    for name in full_names(flat, example, operators):
+    for name in modules:
         while name not in known:
             name = name.rpartition(".")[0]
         has_children = next(known[name].children(), None) is not None

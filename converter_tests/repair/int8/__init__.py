@@ -1,0 +1,273 @@
+"""From a quantized file that fails to one that passes. `ladder` makes the files, and `run_case` judges them.
+
+The search looks only at the calibration data. The verdict is on the inputs, which the search never saw.
+"""
+
+import itertools
+import shutil
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from ...case.converted import Converted
+from ...case.pipeline import run_case
+from ...case.stages import Stages
+from ...core.artifact import Artifact, Precision
+from ...core.case import Job
+from ...core.errors import UsageError, describe
+from ...core.files import clear, copy_whole
+from ...core.finding import FindingKind, Severity
+from ...core.result import FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result, Stage, Status
+from ...core.status import with_findings
+from ...model.evaluation import Half
+from ...model.subject import Subject
+from ...targets.layer_names import kept_in_float, layers_named
+from .files import FloatFile
+from .ladder import Ladder
+from .network import Inputs, Origin, exported
+from .noise import Reference
+from .trials import Bench, Measure, OutOfTime, Trial
+
+_CALIBRATING = 128  # inputs at the most
+_MEASURING = 32  # of those, on which noise is measured
+_UNLIKE = 8.0  # dB more noise on the inputs than on the calibration data, which shows that they are not alike
+_NAMED = 12  # layers
+_Item = TypeVar("_Item")
+
+NO_SEARCH = FindingKind("no-search", Severity.NOTE, "no better file was searched for: {reason}")
+
+
+def repaired(job: Job, origin: Converted, subject: Subject, failure: Result, seconds: float) -> Result:
+    """Return the result of the best file, with its `repair`. Where no remedy can apply, return `failure`.
+
+    That file is in the job's folder, under `fixed` if it passes and otherwise under `best`.
+    """
+    tools = origin.tools
+    if not (tools.quantizes and "keep_float" in tools.options and _is_noisy(failure, subject)):
+        return failure
+    if reason := _why_not(origin, subject):
+        return with_findings(failure, [NO_SEARCH(reason=reason)])
+    deadline = time.monotonic() + seconds
+    try:
+        is_calibrated = tools.precision is Precision.INT8
+        search = _Search(job, origin, subject, failure, on_inputs=not is_calibrated)
+        result = search.run(deadline)
+        if search.finds_data_unlike:
+            result = _Search(job, origin, subject, failure, on_inputs=True).run(deadline)
+    except UsageError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        result = with_findings(failure, [NO_SEARCH(reason=f"the search failed: {describe(error)}")])
+    finally:
+        shutil.rmtree(job.folder / "tried", ignore_errors=True)
+    for left in job.folder.glob("best-so-far.*"):
+        left.unlink()
+    return result
+
+
+def _is_noisy(result: Result, subject: Subject) -> bool:
+    """Whether a file with less noise might pass where this one does not."""
+    if result.stage is Stage.RUN:  # as when a divisor is rounded to zero
+        return result.status is Status.ERROR and not result.wrong_call
+    if result.quantization is None or result.quantization.float_failed:
+        return False
+    has_enough = subject.evaluation is not None and subject.evaluation.has_enough
+    is_in_doubt = any(finding.code.endswith("in-doubt") for finding in result.findings)
+    return result.status is Status.MISMATCH or (result.status is Status.BLIND and is_in_doubt and has_enough)
+
+
+def _why_not(origin: Converted, subject: Subject) -> str:
+    if origin.tools.options.get("recipe"):
+        return "the recipe decides how the file is quantized"
+    if subject.state:
+        return "the model keeps state between calls"
+    if origin.tools.precision is not Precision.INT8 and not _can_be_halved(subject):
+        return "it needs trained weights, and several real inputs as --input"
+    return ""
+
+
+def _can_be_halved(subject: Subject) -> bool:
+    return subject.evaluation is not None and subject.evaluation.decides and subject.evaluation.inputs > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Made(Converted):
+    """The origin of a file that the search has already made."""
+
+    artifact: Artifact
+
+    def supply(self, subject: Subject, stages: Stages) -> Artifact:
+        return stages.produced(self.artifact)
+
+
+class _Search:
+    def __init__(self, job: Job, origin: Converted, subject: Subject, failure: Result, on_inputs: bool) -> None:
+        """`on_inputs` searches on every other input, in place of the calibration data, and confirms on the rest."""
+        self._job = job
+        self._origin = origin
+        self._failure = failure
+        self._on_inputs = on_inputs
+        self._verdicts = 0
+        self.finds_data_unlike = False
+        samples = _spread(_every_other(subject) if on_inputs else [one.inputs for one in subject.calibration], _CALIBRATING)
+        if on_inputs:
+            assert subject.evaluation is not None
+            subject = replace(subject, evaluation=replace(subject.evaluation, half=Half.SECOND))
+        self._subject = subject
+        measured = _spread(samples, _MEASURING)
+        unordered = subject.evaluation.unordered if subject.evaluation else ()
+        reference = Reference(measured, subject.model.get().evaluate_each(measured), unordered)
+        self._bench = Bench(origin.tools, subject, reference, samples, job.folder / "tried")
+
+        model = origin.prepare(subject.to_convert())
+        network = exported(model)
+        self._plain = self._bench.convert(network, model)
+        kept = _kept_by_user(self._plain, subject, origin.tools.options["keep_float"])
+        subject.model.release()  # the converter may have changed it
+        self._float = self._bench.measure(self._plain.artifact)
+        failing = replace(self._plain.artifact, path=Path(str(failure.artifact)), precision=origin.tools.precision)
+        self._failing = self._bench.measure(failing)
+        self._ladder = Ladder(self._bench, self._plain, self._failing, kept, self._keep)
+
+    def _keep(self, trial: Trial) -> None:
+        """For the user who stops the search."""
+        assert trial.artifact is not None
+        copy_whole(trial.artifact.path, self._job.folder / f"best-so-far{trial.artifact.suffix}")
+
+    def run(self, deadline: float) -> Result:
+        self._bench.deadline = deadline
+        result = self._failure
+        judged = None
+        is_complete = True
+        is_settled = False
+        try:
+            for judged in self._ladder.offers():
+                result = self._verdict(judged)
+                self.finds_data_unlike = self._verdicts == 1 and self._is_unlike(judged, result)
+                is_settled = self.finds_data_unlike or not _is_noisy(result, self._subject)
+                if is_settled:
+                    break
+        except OutOfTime:
+            is_complete = False
+        self._bench.deadline = float("inf")
+        best = self._ladder.best
+        if not is_settled and best.artifact and (judged is None or best is not judged):
+            judged = best
+            result = self._verdict(judged)
+        return self._reported(result, judged, is_complete)
+
+    def _verdict(self, trial: Trial) -> Result:
+        assert trial.artifact is not None
+        assert trial.artifact.unquantized is not None
+        self._verdicts += 1
+        print(f"checking the file with {', '.join(remedy.kind for remedy in trial.remedies)}", flush=True)
+        folder = self._job.folder / "best"
+        clear(folder, sparing=())
+        for made in (trial.artifact, trial.artifact.unquantized):
+            shutil.copytree(made.path.parent, folder, dirs_exist_ok=True)
+        unquantized = replace(trial.artifact.unquantized, path=folder / trial.artifact.unquantized.path.name)
+        artifact = replace(trial.artifact, path=folder / trial.artifact.path.name, unquantized=unquantized)
+        job = replace(self._job, folder=folder, keep=True, earlier_pass=None)
+
+        def build(job: Job, stages: Stages) -> tuple[Converted, Subject]:
+            failure = self._failure
+            stages.record(weights=failure.weights, checkpoint=failure.checkpoint, rewrites=failure.rewrites)
+            stages.add(self._subject.findings)
+            return _Made(job, self._origin.tools, artifact=artifact), self._subject
+
+        result = run_case(job, build)
+        print(f"{result.status}: {result.message}", flush=True)
+        return result
+
+    def _is_unlike(self, trial: Trial, result: Result) -> bool:
+        """Whether the file fails because it is far worse on the inputs than on the calibration data."""
+        if result or self._on_inputs or not _can_be_halved(self._subject):
+            return False
+        return result.stage is Stage.RUN or (result.snr_db is not None and result.snr_db < trial.measure.snr - _UNLIKE)
+
+    def _reported(self, result: Result, trial: Trial | None, is_complete: bool) -> Result:
+        if trial and result:
+            fixed = self._job.folder / "fixed"
+            shutil.rmtree(fixed, ignore_errors=True)
+            (self._job.folder / "best").rename(fixed)
+            result = replace(result, artifact=str(fixed / Path(str(result.artifact)).name))
+        remedies = trial.remedies if trial else ()
+        if self._on_inputs and self._origin.tools.precision is Precision.INT8:
+            remedies = (Remedy(RemedyKind.INPUTS), *remedies)
+        repair = Repair(
+            options={},
+            passes=bool(result),
+            problem=result.message,
+            file=str(result.artifact) if trial else "",
+            recipe="",
+            calibration="",
+            searched=len(self._bench.samples),
+            files=tuple(self._figures(result, trial)),
+            layers=tuple(self._costs(trial)) if trial else (),
+            is_complete=is_complete or bool(result),
+            is_in_doubt=result.status is Status.BLIND,
+            remedies=remedies,
+            verdicts=self._verdicts,
+            notes=tuple(self._ladder.notes),
+        )
+        return replace(result, repair=repair)
+
+    def _figures(self, result: Result, trial: Trial | None) -> Iterator[FileFigures]:
+        def figures(name: str, path: object, measure: Measure, reduced: float, own: Result | None) -> FileFigures:
+            task = replace(own.tasks[0], worst=()) if own is not None and own.tasks else None
+            size = Path(str(path)).stat().st_size
+            return FileFigures(name, size, measure.latency_ms, round(reduced, 4), task)
+
+        failing = self._origin.tools.inspector.read_graph(Path(str(self._failure.artifact)), "")
+        reduced = 1 - self._plain.share_of(self._plain.left_in_float(failing))
+        yield figures("float", self._plain.artifact.path, self._float, 0.0, None)
+        yield figures("failing", self._failure.artifact, self._failing, reduced, self._failure)
+        if trial:
+            name = "fixed" if result else "best"
+            yield figures(name, result.artifact, trial.measure, self._ladder.share_in_integers(trial), result)
+
+    def _costs(self, trial: Trial) -> Iterator[LayerCost]:
+        file = trial.plan.form.file
+        noises = self._ladder.noise_by_node
+        for node in sorted(noises, key=lambda node: -noises[node])[:_NAMED]:
+            own: Origin = node.meta["origin"]
+            named = file.representative(own)
+            yield LayerCost(
+                named.module or ("input" if node.op == "placeholder" else "forward"),
+                (named.kind,),
+                named.source,
+                loss=None,
+                noise=round(noises[node] ** 0.5, 5),
+                share=round(file.share_of([own]), 4),
+                is_kept=own in trial.plan.in_float,
+            )
+
+
+def _every_other(subject: Subject) -> list[Inputs]:
+    evaluation = subject.evaluation
+    assert evaluation is not None
+    held = evaluation.held
+    model = subject.model.get()
+    return [
+        subject.samples[number].inputs if number < held else model.flatten(evaluation.further[number - held].load())
+        for number in _spread(replace(evaluation, half=Half.FIRST).numbers, _CALIBRATING)
+    ]
+
+
+def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """Return at most so many, evenly spaced, since files are often sorted by their class."""
+    count = min(len(items), most)
+    return [items[place * len(items) // count] for place in range(count)]
+
+
+def _kept_by_user(file: FloatFile, subject: Subject, names: Sequence[object]) -> frozenset[Origin]:
+    if not names:
+        return frozenset()
+    flat = subject.model.get()
+    members = [(origin, node) for origin, nodes in file.members.items() for node in nodes]
+    layers = layers_named(flat, (node.meta["origin"].module for _, node in members))
+    return frozenset(origin for origin, _ in itertools.compress(members, kept_in_float(names, layers)))

@@ -1,0 +1,211 @@
+"""The remedies, cheapest first. It offers the files that are worth a verdict, and knows nothing of that verdict."""
+
+import contextlib
+import functools
+import traceback
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from ...core.artifact import Precision
+from ...core.errors import UsageError, describe
+from ...core.result import Remedy, RemedyKind
+from .equalisation import equalised, note_floors, without_leaky_relus
+from .files import FloatFile
+from .network import Origin
+from .noise import Rounding, to_dynamic_int8, to_float16, to_int8
+from .rounding import rounded_weights
+from .trials import Bench, Form, Measure, OutOfTime, Plan, Trial
+
+_CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
+_HOPELESS = 4.0  # dB. One with more is not worth a verdict
+_GAIN = 0.3  # dB that a remedy must win to stay in the file
+_WORTH_A_VERDICT = 1.5  # dB over the file that last failed
+_LEFT = (1 / 3, 1 / 10, 1 / 30, 1 / 100, 0.0)  # of the noise, after each step of widening
+_MOST_IN_FLOAT = 0.5  # of the multiply-adds. With more, the file is hardly a quantized one
+_EACH = 0.002  # of the multiply-adds, which any operator is taken to cost: even a light one has its casts
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Noise that goes away if all these operators are wide."""
+
+    noise: float
+    origins: frozenset[Origin]
+
+
+class Ladder:
+    def __init__(
+        self, bench: Bench, plain: FloatFile, failing: Measure, kept: frozenset[Origin], keep: Callable[[Trial], None]
+    ) -> None:
+        """`kept` stay in float at the user's wish. `keep` is told of each file that is the best so far."""
+        self._bench = bench
+        self._keep = keep
+        self._start = Trial(Plan(Form(plain), in_float=kept), None, failing)
+        self.best = self._start
+        self.noise_by_node: dict[fx.Node, float] = {}
+        self.notes: list[str] = []
+
+    def offers(self) -> Iterator[Trial]:
+        """Yield files with ever less noise, and at ever greater cost."""
+        offered = None
+        for trial in self._trials():
+            is_better = offered is None or trial.measure.snr >= offered.measure.snr + _WORTH_A_VERDICT
+            if trial.artifact and trial.measure.snr >= _HOPELESS and is_better:
+                offered = self.best = trial
+                yield offered
+
+    def _trials(self) -> Iterator[Trial]:
+        tools = self._bench.tools
+        base = self._start
+        if tools.precision is Precision.INT8:
+            for remedy in (self._with_ranges, self._with_equal_channels, self._with_rounded_weights):
+                with self._unless_it_fails():
+                    base = remedy(base)
+                if base.measure.snr >= _CLEAN:
+                    yield base
+            yield self.best
+            if base.artifact is None:
+                return
+        self.noise_by_node = self._bench.reference.noise_by_node(base.plan.form.file.network, self._roundings(base))
+        if tools.precision is Precision.INT8 and getattr(tools.quantizer, "HAS_INT16", False):
+            yield from self._widened(base, RemedyKind.INT16)
+        yield from self._widened(base, RemedyKind.FLOAT)
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self) -> Iterator[None]:
+        """A converter may refuse another form of a model, or get it wrong. The later remedies then do without it."""
+        try:
+            yield
+        except (UsageError, OutOfTime):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            self.notes.append(f"a remedy was left out: {describe(error)}")
+
+    def _after(self, base: Trial, kind: RemedyKind, plan: Plan, detail: str = "") -> Trial:
+        """Try a plan that adds one remedy to `base`."""
+        trial = self._bench.trial(plan)
+        before = base.measure.snr if base.measure.latency_ms is not None else None
+        after = trial.measure.snr if trial.measure.latency_ms is not None else None
+        trial = replace(trial, remedies=(*base.remedies, Remedy(kind, _tenths(before), _tenths(after), detail)))
+        if trial.artifact and (self.best.artifact is None or trial.measure.snr >= self.best.measure.snr + _GAIN):
+            self.best = trial
+            self._keep(trial)
+        return trial
+
+    # The remedies that leave the whole file in 8 bits.
+
+    def _with_ranges(self, base: Trial) -> Trial:
+        file = base.plan.form.file
+        note_floors(file.network)
+        return self._after(base, RemedyKind.RANGES, replace(base.plan, form=self._bench.calibrated(file)))
+
+    def _with_equal_channels(self, base: Trial) -> Trial:
+        bench = self._bench
+        bench.check_time()
+        network = equalised(base.plan.form.file.network, bench.samples, bench.reference)
+        network = without_leaky_relus(network, self._left_in_float(base) - base.plan.in_float)
+        form = bench.calibrated(bench.proven(bench.convert(network)))
+        trial = self._after(base, RemedyKind.EQUALISATION, replace(base.plan, form=form))
+        # Other noise may hide what it wins, until that too has been remedied.
+        return trial if trial.measure.snr > base.measure.snr - _WORTH_A_VERDICT or _is_drowned(trial, base) else base
+
+    def _with_rounded_weights(self, base: Trial) -> Trial:
+        self._bench.check_time()
+        file = base.plan.form.file
+        weights = file.in_own_terms(rounded_weights(file.network, self._bench.samples))
+        for name in file.names_of(self._left_in_float(base)):
+            weights.pop(name, None)
+        trial = self._after(base, RemedyKind.ROUNDING, replace(base.plan, weights=weights))
+        return trial if trial.measure.snr > base.measure.snr - _GAIN or _is_drowned(trial, base) else base
+
+    def _left_in_float(self, trial: Trial) -> frozenset[Origin]:
+        if trial.artifact is None:
+            return frozenset()
+        return trial.plan.form.file.left_in_float(self._bench.tools.inspector.read_graph(trial.artifact.path, ""))
+
+    def share_in_integers(self, trial: Trial) -> float:
+        return 1 - trial.plan.form.file.share_of(self._left_in_float(trial) | trial.plan.in_float)
+
+    # The remedies that give some operators more bits.
+
+    def _roundings(self, base: Trial) -> dict[fx.Node, Rounding]:
+        form = base.plan.form
+        precision = self._bench.tools.precision
+        if precision is Precision.INT8:
+            return {node: to_int8(limits) for node, limits in form.node_ranges.items()}
+        if precision is Precision.FP16:
+            return dict.fromkeys(form.file.twins.values(), to_float16)
+        return {layer.input: to_dynamic_int8 for layer in form.file.network.layers()}
+
+    def _widened(self, base: Trial, kind: RemedyKind) -> Iterator[Trial]:
+        file = base.plan.form.file
+        plan_for = functools.partial(_plan_with, base.plan, kind)
+        sources = [
+            _Source(sum(self.noise_by_node.get(node, 0.0) for node in nodes), frozenset(origins))
+            for nodes, origins in file.shared_scales()
+        ]
+        sources += self._hidden_sources(file, plan_for)
+        most = _MOST_IN_FLOAT if kind is RemedyKind.FLOAT else 1.0
+        for chosen in _growing(sources, file.share_of, most):
+            yield self._after(base, kind, plan_for(chosen), _in_words(chosen, file))
+
+    def _hidden_sources(self, file: FloatFile, plan_for: Callable[[frozenset[Origin]], Plan]) -> Iterator[_Source]:
+        """What a converter splits into steps, as it does a layer norm, rounds where PyTorch has no tensor to show it.
+
+        So the noise of each such kind of operator is measured in a real file.
+        """
+        kinds = [frozenset(own) for own in file.in_steps().values() if not file.share_of(own)]
+        if not kinds:
+            return
+        everything = frozenset().union(*kinds)
+        without = self._bench.trial(plan_for(everything)).measure
+        for own in kinds if without.latency_ms is not None else ():
+            noise = min(self._bench.trial(plan_for(everything - own)).measure.noise, 1e10)
+            yield _Source(max(noise - without.noise, 0.0), own)
+
+
+def _plan_with(plan: Plan, kind: RemedyKind, wide: frozenset[Origin]) -> Plan:
+    if kind is RemedyKind.INT16:
+        return replace(plan, in_int16=wide - plan.in_float)
+    return replace(plan, in_float=wide | plan.in_float)
+
+
+def _growing(
+    sources: Sequence[_Source], share_of: Callable[[Collection[Origin]], float], most: float
+) -> Iterator[frozenset[Origin]]:
+    """Yield ever larger sets of operators. Each takes away most of the noise that is left, as cheaply as it can."""
+    shares = {origin: share_of([origin]) for source in sources for origin in source.origins}
+    total = sum(source.noise for source in sources)
+    chosen = yielded = frozenset[Origin]()
+
+    def worth(source: _Source) -> float:
+        return source.noise / sum(shares[origin] + _EACH for origin in source.origins - chosen)
+
+    for share_left in _LEFT:
+        while True:
+            left = [source for source in sources if source.noise and not source.origins <= chosen]
+            affordable = [one for one in left if sum(shares[origin] for origin in one.origins | chosen) <= most + 1e-6]
+            if not affordable or sum(source.noise for source in left) <= share_left * total:
+                break
+            chosen |= max(affordable, key=worth).origins
+        if chosen != yielded:
+            yielded = chosen
+            yield chosen
+
+
+def _is_drowned(*trials: Trial) -> bool:
+    return all(-float("inf") < trial.measure.snr < 2 * _HOPELESS for trial in trials)
+
+
+def _tenths(snr: float | None) -> float | None:
+    return None if snr is None else round(snr, 1)
+
+
+def _in_words(origins: Collection[Origin], file: FloatFile) -> str:
+    kinds = Counter(file.representative(origin).kind for origin in origins if origin in file.members)
+    listed = ", ".join(f"{kind} x{count}" for kind, count in sorted(kinds.items(), key=lambda one: (-one[1], one[0]))[:4])
+    return f"{len(origins)} operators with {file.share_of(origins):.1%} of the multiply-adds: {listed}"

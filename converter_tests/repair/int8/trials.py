@@ -1,0 +1,155 @@
+"""Converts forms of a model, quantizes their files, and measures each file on the inputs of the search."""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torch import fx
+
+from ...case.converted import compiled, fill_heap_gaps
+from ...core.artifact import Artifact, Precision
+from ...core.errors import CaseError, UsageError, describe
+from ...core.files import clear
+from ...core.result import Remedy
+from ...model.flat import to_numpy
+from ...model.subject import Subject
+from ...model.tracing import in_form
+from ...targets.interface import Model, NewWeights, Tuning, Workspace
+from ...targets.toolchain import Toolchain
+from ...targets.wiring import connect
+from ...verdict.evidence import open_and_run
+from ...verdict.strict import judge_file
+from .files import FloatFile
+from .network import Inputs, Network, Origin
+from .noise import Range, Reference
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Form:
+    """An equal form of the model, with its float file and that file's ranges."""
+
+    file: FloatFile
+    ranges: dict[str, Range] = field(default_factory=dict)  # by the names of the file's tensors
+    node_ranges: dict[fx.Node, Range] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that makes one quantized file."""
+
+    form: Form
+    weights: Mapping[str, NewWeights] = field(default_factory=dict)  # by operator
+    in_int16: frozenset[Origin] = frozenset()
+    in_float: frozenset[Origin] = frozenset()
+
+
+@dataclass(frozen=True)
+class Measure:
+    snr: float = -math.inf  # dB
+    latency_ms: float | None = None
+
+    @property
+    def noise(self) -> float:
+        return 10 ** (-self.snr / 10)
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    artifact: Artifact | None  # None if the quantizer refuses
+    measure: Measure
+    remedies: tuple[Remedy, ...] = ()  # those that led to it
+
+
+class Bench:
+    def __init__(
+        self, tools: Toolchain, subject: Subject, reference: Reference, samples: Sequence[Inputs], folder: Path
+    ) -> None:
+        self.tools = tools
+        self.reference = reference
+        self.samples = samples  # to calibrate on
+        self.deadline = math.inf
+        self._subject = subject
+        self._folders = (folder / str(number) for number in itertools.count(1))
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+    def _workspace(self, tuning: Tuning | None = None) -> Workspace:
+        self.check_time()
+        folder = next(self._folders)
+        clear(folder)
+        return Workspace(folder, self.tools.threads, tuning=tuning)
+
+    def convert(self, network: Network, model: Model | None = None) -> FloatFile:
+        """`model` is converted in the network's place."""
+        tools = self.tools
+        workspace = self._workspace()
+        model = model or network.to_convert()
+        with fill_heap_gaps(model.module):
+            taken = in_form(model, tools.flow.converters[0].takes(tools.options))
+            artifact = compiled(tools.exporter.convert(taken, tools.options, workspace), tools, workspace)
+        return FloatFile(tools, artifact.set_aside(), network, self.samples[0])
+
+    def proven(self, file: FloatFile) -> FloatFile:
+        """Raise unless it computes what the original model does, on every input and probe."""
+        tools = replace(self.tools.on_cpu, precision=Precision.FP32)
+        judgement = judge_file(self._subject, open_and_run(tools, file.artifact, self._subject))
+        if judgement.has_fault:
+            raise CaseError(f"its float file differs from the model: {judgement.findings[0].message}")
+        return file
+
+    def calibrated(self, file: FloatFile) -> Form:
+        self.check_time()
+        observed = file.observed_ranges(self.samples)
+        self.check_time()
+        of_twins: dict[fx.Node, Range] = {}
+        for key, node in file.twins.items():
+            of_twins.setdefault(node, observed[key])
+        best = self.reference.best_ranges(file.network, of_twins)
+        # A tensor may have been like its twin on one input only.
+        chosen = {key: best[node] for key, node in file.twins.items() if observed[key] == of_twins[node]}
+        return Form(file, {file.name_of(key): own for key, own in (observed | chosen).items()}, best)
+
+    def trial(self, plan: Plan) -> Trial:
+        file = plan.form.file
+        in_float = file.names_of(plan.in_float)
+        weights = {name: own for name, own in plan.weights.items() if name not in in_float}
+        workspace = self._workspace(Tuning(plan.form.ranges, weights, in_float, file.names_of(plan.in_int16)))
+        try:
+            artifact = self.tools.quantizer.quantize(file.artifact, file.network.model, self.tools.options, workspace)
+        except UsageError:
+            raise
+        except Exception as error:
+            print(f"the quantizer refuses: {describe(error)}")
+            return Trial(plan, None, Measure())
+        measure = self.measure(artifact)
+        print(f"{len(plan.in_int16)} operators in int16 and {len(plan.in_float)} in float: {measure}", flush=True)
+        return Trial(plan, artifact, measure)
+
+    def measure(self, artifact: Artifact) -> Measure:
+        """Its latency is that of its fastest call, which a busy machine changes least."""
+        outputs = []
+        times = []
+        try:
+            with self.tools.open(artifact) as file:
+                runner = connect(file, artifact)
+                for inputs in self.reference.samples:
+                    arrays = list(map(to_numpy, inputs))
+                    started = time.perf_counter()
+                    outputs.append([output.copy() for output in runner.run(arrays)])
+                    times.append(time.perf_counter() - started)
+            return Measure(self.reference.snr(outputs), round(1000 * min(times), 2))
+        except UsageError:
+            raise
+        except Exception as error:  # not every mix of types has kernels
+            print(f"that file does not run: {describe(error)}")
+            return Measure()
