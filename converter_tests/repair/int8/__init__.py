@@ -33,6 +33,7 @@ from .trials import Bench, Measure, OutOfTime, Trial
 
 _CALIBRATING = 128  # inputs at the most
 _MEASURING = 32  # of those, on which noise is measured
+_TO_SPLIT = 8  # inputs
 _UNLIKE = 8.0  # dB more noise on the inputs than on the calibration data, which shows that they are not alike
 _NAMED = 12  # layers
 _Item = TypeVar("_Item")
@@ -118,7 +119,8 @@ class _Search:
             assert subject.evaluation is not None
             subject = replace(subject, evaluation=replace(subject.evaluation, half=Half.SECOND))
         self._subject = subject
-        measured = _spread(samples, _MEASURING)
+        self._searched = len(samples)
+        samples, measured = _split(samples)
         unordered = subject.evaluation.unordered if subject.evaluation else ()
         reference = Reference(measured, subject.model.get().evaluate_each(measured), unordered)
         self._bench = Bench(origin.tools, subject, reference, samples, job.folder / "tried")
@@ -205,7 +207,7 @@ class _Search:
             file=str(result.artifact) if trial else "",
             recipe="",
             calibration="",
-            searched=len(self._bench.samples),
+            searched=self._searched,
             files=tuple(self._figures(result, trial)),
             layers=tuple(self._costs(trial)) if trial else (),
             is_complete=is_complete or bool(result),
@@ -262,6 +264,14 @@ def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
     """Return at most so many, evenly spaced, since files are often sorted by their class."""
     count = min(len(items), most)
     return [items[place * len(items) // count] for place in range(count)]
+
+
+def _split(samples: Sequence[Inputs]) -> tuple[list[Inputs], list[Inputs]]:
+    """Return those to fit to, and others that show what is clipped on inputs that the fit has not seen."""
+    if len(samples) < _TO_SPLIT:
+        return list(samples), list(samples)
+    held = _spread(range(len(samples)), min(_MEASURING, len(samples) // 2))
+    return [one for place, one in enumerate(samples) if place not in held], [samples[place] for place in held]
 
 
 def _kept_by_user(file: FloatFile, subject: Subject, names: Sequence[object]) -> frozenset[Origin]:

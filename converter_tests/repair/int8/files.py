@@ -150,8 +150,8 @@ class FloatFile:
                 kinds[origin.kind].add(origin)
         return kinds
 
-    def shared_scales(self) -> Iterator[tuple[set[fx.Node], set[Origin]]]:
-        """Yield the nodes whose results share one scale in the file, with all that writes or reads them."""
+    def shared_scales(self) -> Iterator[tuple[set[Hashable], set[Origin]]]:
+        """Yield the tensors that share one scale, with all that writes or reads them."""
         moves: networkx.Graph = networkx.Graph()
         moves.add_nodes_from(self.twins)
         touching = defaultdict(set)
@@ -162,8 +162,7 @@ class FloatFile:
             if operator.role in (OperatorRole.MOVE, OperatorRole.SELECT):
                 networkx.add_path(moves, keys)
         for keys in networkx.connected_components(moves):
-            nodes = {self.twins[key] for key in keys if key in self.twins}
-            yield nodes, {origin for key in keys for origin in touching[key]}
+            yield keys, {origin for key in keys for origin in touching[key]}
 
     def share_of(self, origins: Collection[Origin]) -> float:
         """Return their share of the network's multiply-adds."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -109,9 +110,7 @@ class Ladder:
         network = equalised(base.plan.form.file.network, bench.samples, bench.reference)
         network = without_leaky_relus(network, self._left_in_float(base) - base.plan.in_float)
         form = bench.calibrated(bench.proven(bench.convert(network)))
-        trial = self._after(base, RemedyKind.EQUALISATION, replace(base.plan, form=form))
-        # Other noise may hide what it wins, until that too has been remedied.
-        return trial if trial.measure.snr > base.measure.snr - _WORTH_A_VERDICT or _is_drowned(trial, base) else base
+        return _unless_worse(self._after(base, RemedyKind.EQUALISATION, replace(base.plan, form=form)), base)
 
     def _with_rounded_weights(self, base: Trial) -> Trial:
         self._bench.check_time()
@@ -119,8 +118,7 @@ class Ladder:
         weights = file.in_own_terms(rounded_weights(file.network, self._bench.samples))
         for name in file.names_of(self._left_in_float(base)):
             weights.pop(name, None)
-        trial = self._after(base, RemedyKind.ROUNDING, replace(base.plan, weights=weights))
-        return trial if trial.measure.snr > base.measure.snr - _GAIN or _is_drowned(trial, base) else base
+        return _unless_worse(self._after(base, RemedyKind.ROUNDING, replace(base.plan, weights=weights)), base)
 
     def _left_in_float(self, trial: Trial) -> frozenset[Origin]:
         if trial.artifact is None:
@@ -144,10 +142,10 @@ class Ladder:
     def _widened(self, base: Trial, kind: RemedyKind) -> Iterator[Trial]:
         file = base.plan.form.file
         plan_for = functools.partial(_plan_with, base.plan, kind)
-        sources = [
-            _Source(sum(self.noise_by_node.get(node, 0.0) for node in nodes), frozenset(origins))
-            for nodes, origins in file.shared_scales()
-        ]
+        sources = []
+        for keys, origins in file.shared_scales():
+            nodes = {file.twins[key] for key in keys if key in file.twins}
+            sources.append(_Source(sum(self.noise_by_node.get(node, 0.0) for node in nodes), frozenset(origins)))
         sources += self._hidden_sources(file, plan_for)
         most = _MOST_IN_FLOAT if kind is RemedyKind.FLOAT else 1.0
         for chosen in _growing(sources, file.share_of, most):
@@ -197,8 +195,10 @@ def _growing(
             yield chosen
 
 
-def _is_drowned(*trials: Trial) -> bool:
-    return all(-float("inf") < trial.measure.snr < 2 * _HOPELESS for trial in trials)
+def _unless_worse(trial: Trial, base: Trial) -> Trial:
+    """Return the one to build on. Other noise may hide what a remedy wins, until that too has been remedied."""
+    is_drowned = all(-math.inf < one.measure.snr < 2 * _HOPELESS for one in (trial, base))
+    return trial if is_drowned or trial.measure.snr >= base.measure.snr - _WORTH_A_VERDICT else base
 
 
 def _tenths(snr: float | None) -> float | None:

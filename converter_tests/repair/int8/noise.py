@@ -27,6 +27,10 @@ _BINS = 512
 _ENDS = torch.linspace(1, 0.25, 31)  # that are tried for a range, as shares of the observed one
 # Clipped values lie side by side and err the same way, so they harm more than as much random noise.
 _CLIPPING = 4.0
+# Other inputs bring larger values. So a tensor gets room for them where that makes only slight noise.
+_SLIGHT = 0.25  # of the mean tensor's
+_MOST_ROOM = 2.0  # times
+_BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "hardtanh", "relu6", "softmax", "_softmax", "_safe_softmax")
 _SATURATED = {"sigmoid": (-7.0, 7.0), "hardsigmoid": (-3.0, 3.0), "tanh": (-4.0, 4.0), "gelu": (-4.0, math.inf)}
 
 
@@ -64,10 +68,15 @@ class Reference:
         return bool(self._parts)
 
     def snr(self, actual: Sequence[Outputs]) -> float:
-        """Return a file's signal-to-noise ratio in dB."""
-        ratios = [metrics.snr(part.of(self._expected), part.of(actual)) for part in self._parts]
-        noise = float(np.mean(10 ** (-np.nan_to_num(ratios, nan=-_BEST).clip(-_BEST, _BEST) / 10)))
-        return -10 * math.log10(noise)
+        """Return a file's signal-to-noise ratio in dB.
+
+        The noise is the mean of each input's amplitude. That of their powers would be at the mercy of one odd input.
+        """
+        noises = np.zeros(len(actual))
+        for part in self._parts:
+            errors = map(metrics.errors_past_masks, part.of(self._expected), part.of(actual))
+            noises += [metrics.power([error]) / part.power / len(self._parts) for error in errors]
+        return float(np.clip(metrics.decibels(1.0, np.sqrt(noises).mean() ** 2), -_BEST, _BEST))
 
     def gradients(self, network: Network, nodes: Collection[fx.Node]) -> Iterator[tuple[fx.Node, Tensor, Tensor]]:
         """For each input, yield each of the nodes with its value and its gradient."""
@@ -106,15 +115,16 @@ class Reference:
 
     def noise_by_node(self, network: Network, roundings: Mapping[fx.Node, Rounding]) -> dict[fx.Node, float]:
         """Return the power of the noise that rounding each node's result makes, against that of the outputs."""
-        noise = dict.fromkeys(roundings, 0.0)
+        sums = dict.fromkeys(roundings, 0.0)
         for node, value, gradient in self.gradients(network, roundings):
             value = value.clamp(*useful_range(node))
             effect = float((gradient * (roundings[node](value) - value)).sum())
-            noise[node] += (effect**2 if math.isfinite(effect) else 1 / 1e-10) / len(self.samples)
-        return noise
+            sums[node] += abs(effect) if math.isfinite(effect) else 10 ** (_BEST / 20)
+        # The mean magnitude of a normal variable is the root of 2 / pi times its deviation.
+        return {node: (total / len(self.samples)) ** 2 * math.pi / 2 for node, total in sums.items()}
 
     def best_ranges(self, network: Network, observed: Mapping[fx.Node, Range]) -> dict[fx.Node, Range]:
-        """Return for each node the range that makes the least noise in the outputs, within the observed one."""
+        """Return for each node the range that makes the least noise in the outputs, given the observed one."""
         ranges = {node: _within(own, useful_range(node)) for node, own in observed.items()}
         weights = {node: torch.zeros(_BINS) for node, (low, high) in ranges.items() if high > low}
         for node, value, gradient in self.gradients(network, weights):
@@ -123,13 +133,26 @@ class Reference:
             # A value's gradient on one input says little about such a value on another, so the mean counts as much.
             harm = gradient.square()
             weights[node] += torch.bincount(bins.flatten(), harm.add_(harm.mean()).flatten(), _BINS)
-        return ranges | {node: _least_harmful(ranges[node], own) for node, own in weights.items()}
+        best = {node: _least_harmful(ranges[node], own) for node, own in weights.items()}
+        noises = {node: (high - low) ** 2 * float(weights[node].sum()) for node, (low, high) in best.items()}
+        slight = _SLIGHT * sum(noises.values()) / max(len(noises), 1)
+        for node, noise in noises.items():
+            room = min(math.sqrt(slight / noise), _MOST_ROOM) if noise else _MOST_ROOM
+            ranges[node] = with_room(node, best[node], max(room, 1))
+        return ranges
 
 
 def useful_range(node: fx.Node) -> Range:
     """Return the range outside which its readers no longer tell values apart."""
     ends = [_SATURATED.get(kind_of(user), (-math.inf, math.inf)) for user in node.users] or [(-math.inf, math.inf)]
     return max(min(low for low, _ in ends), node.meta.get("floor", -math.inf)), max(high for _, high in ends)
+
+
+def with_room(node: fx.Node, limits: Range, factor: float) -> Range:
+    """Return a range that holds larger values than were seen, unless the operator itself sets the limits."""
+    if kind_of(node) in _BOUNDED or node.op == "placeholder":
+        return limits
+    return _within((limits[0] * factor, limits[1] * factor), useful_range(node))
 
 
 def _within(observed: Range, limits: Range) -> Range:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
@@ -17,7 +18,7 @@ from .network import Inputs, Layer, Network, arguments
 
 _STEPS = 127  # on each side of zero
 _FARTHEST = 0.95  # steps that a weight may move
-_PATCHES = 192  # that are taken from each input of a layer
+_PATCHES = 128  # that are taken from each input of a layer
 _DAMPING = 0.03  # of the inputs' mean variance. It keeps a few calibration inputs from being fitted
 _WIDEST = 5000  # columns, past which the covariance is too large and only the bias is corrected
 _BLOCK = 64  # columns, whose errors are handed on together
@@ -34,7 +35,7 @@ class _Moments:
         self._sum = torch.zeros(layer.groups, 1, columns)
         self._products = torch.zeros(layer.groups, columns, columns) if columns <= _WIDEST else None
 
-    def add(self, x: Tensor, generator: torch.Generator) -> None:
+    def add(self, x: Tensor, generator: np.random.Generator) -> None:
         patches = _patches(self._layer, x, generator).nan_to_num(0, 0, 0)
         if not self._count:
             self._centre = patches.mean(1, keepdim=True)
@@ -54,7 +55,7 @@ class _Moments:
         return None if self._products is None else self._products / self._count - offset.mT @ offset
 
 
-def _patches(layer: Layer, x: Tensor, generator: torch.Generator) -> Tensor:
+def _patches(layer: Layer, x: Tensor, generator: np.random.Generator) -> Tensor:
     """Return some of the windows that a layer sees, by group, window and column."""
     kernel = layer.weight.shape[2:]
     x = x.reshape(-1, *x.shape[layer.axis :])
@@ -69,8 +70,9 @@ def _patches(layer: Layer, x: Tensor, generator: torch.Generator) -> Tensor:
             x = x.unfold(2 + axis, span, stride)[..., ::dilation]
         x = x.movedim(1, 1 + len(kernel))
     places = x.shape[: 1 + len(kernel)]
-    chosen = torch.randperm(places.numel(), generator=generator)[:_PATCHES]
-    return x[torch.unravel_index(chosen, places)].reshape(len(chosen), layer.groups, -1).transpose(0, 1)
+    chosen = np.unravel_index(generator.choice(places.numel(), min(_PATCHES, places.numel()), replace=False), places)
+    windows = torch.from_numpy(x.numpy()[chosen])
+    return windows.reshape(len(windows), layer.groups, -1).transpose(0, 1).contiguous()
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Rounded:
 def rounded_weights(network: Network, samples: Sequence[Inputs]) -> dict[fx.Node, Rounded]:
     layers = (layer for layer in network.layers() if not layer.is_transposed and layer.weight[0].numel() > 1)
     moments = {layer.node: _Moments(layer) for layer in layers}
-    generator = torch.Generator().manual_seed(0)
+    generator = np.random.default_rng(0)
 
     def observe(node: fx.Node, values: dict[fx.Node, Any]) -> None:
         if node in moments and values[node].numel():

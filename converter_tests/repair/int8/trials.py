@@ -24,7 +24,9 @@ from ...verdict.evidence import open_and_run
 from ...verdict.strict import judge_file
 from .files import FloatFile
 from .network import Inputs, Network, Origin
-from .noise import Range, Reference
+from .noise import Range, Reference, with_room
+
+_ROOM_IN_INT16 = 4.0  # times the observed range
 
 
 class OutOfTime(Exception):
@@ -37,6 +39,7 @@ class Form:
 
     file: FloatFile
     ranges: dict[str, Range] = field(default_factory=dict)  # by the names of the file's tensors
+    observed: dict[str, Range] = field(default_factory=dict)
     node_ranges: dict[fx.Node, Range] = field(default_factory=dict)
 
 
@@ -68,13 +71,24 @@ class Trial:
     remedies: tuple[Remedy, ...] = ()  # those that led to it
 
 
+def _int16_ranges(plan: Plan) -> dict[str, Range]:
+    """A tensor that only int16 operators touch has steps to spare, so it need clip nothing."""
+    file = plan.form.file
+    ranges = {}
+    for keys, origins in file.shared_scales():
+        for key in keys if origins and origins <= plan.in_int16 else ():
+            if key in file.twins and (name := file.name_of(key)) in plan.form.observed:
+                ranges[name] = with_room(file.twins[key], plan.form.observed[name], _ROOM_IN_INT16)
+    return ranges
+
+
 class Bench:
     def __init__(
         self, tools: Toolchain, subject: Subject, reference: Reference, samples: Sequence[Inputs], folder: Path
     ) -> None:
         self.tools = tools
         self.reference = reference
-        self.samples = samples  # to calibrate on
+        self.samples = samples  # to fit scales and weights to. The reference has others
         self.deadline = math.inf
         self._subject = subject
         self._folders = (folder / str(number) for number in itertools.count(1))
@@ -109,7 +123,7 @@ class Bench:
 
     def calibrated(self, file: FloatFile) -> Form:
         self.check_time()
-        observed = file.observed_ranges(self.samples)
+        observed = file.observed_ranges([*self.samples, *self.reference.samples])
         self.check_time()
         of_twins: dict[fx.Node, Range] = {}
         for key, node in file.twins.items():
@@ -117,13 +131,14 @@ class Bench:
         best = self.reference.best_ranges(file.network, of_twins)
         # A tensor may have been like its twin on one input only.
         chosen = {key: best[node] for key, node in file.twins.items() if observed[key] == of_twins[node]}
-        return Form(file, {file.name_of(key): own for key, own in (observed | chosen).items()}, best)
+        by_name = ({file.name_of(key): own for key, own in one.items()} for one in (observed | chosen, observed))
+        return Form(file, next(by_name), next(by_name), best)
 
     def trial(self, plan: Plan) -> Trial:
         file = plan.form.file
         in_float = file.names_of(plan.in_float)
         weights = {name: own for name, own in plan.weights.items() if name not in in_float}
-        workspace = self._workspace(Tuning(plan.form.ranges, weights, in_float, file.names_of(plan.in_int16)))
+        workspace = self._workspace(Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, file.names_of(plan.in_int16)))
         try:
             artifact = self.tools.quantizer.quantize(file.artifact, file.network.model, self.tools.options, workspace)
         except UsageError:
