@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from ..core.errors import some
 from ..core.files import shown
-from ..core.result import Culprit, FileFigures, LayerCost, Repair, Result
+from ..core.result import Culprit, FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result
+from ..core.task import counted
 
 # The words for what `explain MODEL FILE` has found.
 
@@ -53,41 +54,74 @@ def noisiest_line(result: Result) -> Iterator[str]:
 
 _NAMED = 5  # layers
 _NEXT = "calibrate on more of its real inputs, take precision=int8-dynamic or fp16, or train with quantization"
+_WORTH_SAYING = 0.1  # milliseconds, below which the overhead of a call decides
 
 
 def cost_words(layer: LayerCost) -> str:
-    return "no numbers" if layer.loss is None else f"{max(layer.loss, 0):.1%} loss, {layer.noise:.1%} noise"
+    return "no numbers" if layer.noise is None else f"{layer.noise:.1%} noise"
+
+
+def slower_line(repair: Repair | None) -> list[str]:
+    """It comes before all else, since such a file may not be worth shipping."""
+    if repair is None or not repair.file or len(repair.files) < 2:
+        return []
+    in_float, own = repair.files[0].latency_ms, repair.files[-1].latency_ms
+    if in_float is None or own is None or own <= max(in_float, _WORTH_SAYING):
+        return []
+    return [f"slower than float: the repaired file takes {own:g} ms on this CPU, and the float file {in_float:g} ms"]
+
+
+def _remedy_line(remedy: Remedy) -> str:
+    before, after = ("no result" if snr is None else f"{snr:g} dB" for snr in (remedy.snr_before_db, remedy.snr_db))
+    won = "" if remedy.kind is RemedyKind.INPUTS else f": {before} -> {after}"
+    return f"  {remedy.kind}{won}" + (f" ({remedy.detail})" if remedy.detail else "")
 
 
 def _file_line(file: FileFigures) -> str:
-    words = [f"{file.task.metric} {file.task.converted:.4g}" if file.task else "no metric", f"{file.size / 1e6:.3g} MB"]
-    words += [] if file.latency_ms is None else [f"{file.latency_ms} ms"]
-    return f"  {file.name + ':':9}{', '.join(words)}, {file.reduced:.1%} of its multiply-adds quantized"
+    words = [f"{file.size / 1e6:.3g} MB", *([] if file.latency_ms is None else [f"{file.latency_ms:g} ms"])]
+    words += [f"{file.reduced:.1%} of its multiply-adds quantized"] if file.reduced else []
+    words += [f"{file.task.metric} {file.task.converted:.4g}"] if file.task else []
+    return f"  {('plain' if file.name == 'failing' else file.name) + ':':7}{', '.join(words)}"
 
 
 def repair_lines(repair: Repair) -> Iterator[str]:
-    yield "at fault: the precision, since the float file is right"
-    if repair.calibration:
-        yield "ranges taken from the inputs that the search used did better than those of the calibration data"
+    if repair.remedies:
+        yield f"remedies, searched on {counted(repair.searched)}, each with the SNR before and after it:"
+        yield from map(_remedy_line, repair.remedies)
+    yield from (f"note: {note}" for note in repair.notes)
     if repair.layers:
-        yield "the layers that cost most, each quantized alone:"
+        yield "the layers whose rounding makes the most noise:"
     for layer in repair.layers[:_NAMED]:
         yield f"  {layer.name} ({', '.join(layer.ops)}): {cost_words(layer)}"
         if layer.source:
             yield f"    {layer.source}"
-    inputs = next((file.task.inputs for file in repair.files if file.task), None)
-    yield f"searched on {repair.searched} inputs" + (f", and checked on {inputs} others:" if inputs else "")
+    tried = f", of {repair.verdicts} that were checked" if repair.verdicts > 1 else ""
+    yield f"the files{tried}:"
     yield from map(_file_line, repair.files)
-    problem = repair.problem.partition("\n")[0]
+    if repair.passes:
+        return
+    best = f"The best file, {shown(repair.file)}," if repair.file else "The plain file"
+    state = "is in doubt" if repair.is_in_doubt else "still fails"
+    if not repair.is_complete:
+        yield f"the search ran out of time; give a larger --budget. {best} {state}"
+    else:
+        yield f"no fix is known{' for sure' * repair.is_in_doubt}. {best} {state}"
+    if repair.is_complete and not repair.is_in_doubt:
+        yield f"to try next: {_NEXT}"
+
+
+def repaired_culprit_lines(culprit: Culprit) -> Iterator[str]:
+    repair = culprit.repair
+    assert repair
+    if culprit.blame == "converter":
+        yield f"at fault: the quantizer, which overflows a bias of {culprit.module}"
+    else:
+        yield "at fault: the precision, since the float file is right"
+    yield from slower_line(repair)
+    yield from repair_lines(repair)
     if repair.passes:
         yield f"fixed file: {shown(repair.file)}"
-        yield "checked: the fixed file passes"
-    elif repair.is_in_doubt:
-        yield f"no fix is known for sure. The best file, {shown(repair.file)}, is blind: {problem}"
-    else:
-        yield f"no fix is known. The best file, {shown(repair.file)}, still fails: {problem}"
-        yield f"to try next: {_NEXT}"
-    if not repair.is_complete:
-        yield "note: the time budget ended the search, so a better file may exist; see --budget"
-    yield f"to make it again: {repair.command}"
-    yield f"the quantizer's own recipe for it: {shown(repair.recipe)}"
+        yield "checked: the fixed file passes on inputs that the search did not use"
+        yield f"to make it again: {repair.command}"
+    elif repair.file:
+        yield "because: " + repair.problem.partition("\n")[0]

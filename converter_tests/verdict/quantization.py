@@ -148,6 +148,48 @@ def check_layer_noise(evidence: Evidence) -> Observations:
         yield NOISIEST_LAYERS(layers=[f"{one.name} ({one.op}, {one.snr_db} dB)" for one in measured[:_NAMED]])
 
 
+# A bias is stored in steps of its input's scale times its weights', so a channel with tiny weights may not hold it.
+
+_INT32_END = 2**31 - 2**7  # the largest float32 that an int32 holds
+
+BIAS_OVERFLOW = FindingKind(
+    "bias-overflow",
+    Severity.CAUSE,
+    "the quantizer has overflowed the bias of layer {subject}, in channel {channels:3}: the weights there are nearly "
+    "zero, so the bias does not fit in 32 bits and its value is lost. `convert` makes a file without that fault",
+)
+
+
+def explain_biases(evidence: Evidence) -> Observations:
+    """Where an int8 file fails, whether a bias that matters lies at the end of its integers."""
+    artifact = evidence.file.artifact
+    if not (evidence.judges_quantized and artifact.precision is Precision.INT8 and evidence.has_fault):
+        return
+    graph = evidence.graph
+    for operator in graph.all_operators:
+        bias = graph.tensors[operator.inputs[-1]] if operator.inputs and operator.outputs else None
+        stored = bias.load() if bias and bias.is_quantized and bias.dtype in ("int32", "int64") else None
+        if stored is None:
+            continue
+        size = np.abs(stored.astype(np.int64))
+        is_lost = (size >= _INT32_END) & (size <= 2**31)
+        result = graph.tensors[operator.outputs[0]]
+        if is_lost.any() and result.grid and (true := _float_bias(evidence, result.name)) is not None:
+            is_lost &= np.abs(true) > result.grid.step
+        if is_lost.any():
+            yield BIAS_OVERFLOW(operator.module, channels=np.flatnonzero(is_lost).tolist())
+
+
+def _float_bias(evidence: Evidence, result: str) -> np.ndarray | None:
+    """Return the bias of the float file's layer whose result has that name, if there is such a file."""
+    float_file = evidence.file.artifact.unquantized
+    if float_file is None:
+        return None
+    floats = evidence.file.tools.inspector.read_graph(float_file.path, "")
+    twins = (one for one in floats.all_operators if one.outputs and floats.tensors[one.outputs[0]].name == result)
+    return next((floats.tensors[twin.inputs[-1]].load() for twin in twins), None)
+
+
 # A calibrated file holds only values like those that it was calibrated on, so pictures must be prepared rightly.
 
 WRONGLY_PREPARED = FindingKind(

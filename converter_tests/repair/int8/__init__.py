@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from ...case.converted import Converted
+from ...case.halving import MOST_CALIBRATING, can_be_halved, halved, spread
 from ...case.pipeline import run_case
 from ...case.stages import Stages
 from ...core.artifact import Artifact, Precision
@@ -22,21 +22,21 @@ from ...core.files import clear, copy_whole
 from ...core.finding import FindingKind, Severity
 from ...core.result import FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result, Stage, Status
 from ...core.status import with_findings
-from ...model.evaluation import Half
 from ...model.subject import Subject
 from ...targets.layer_names import kept_in_float, layers_named
+from ...verdict import run_checks
+from ..latency import run_checks_and_time
 from .files import FloatFile
 from .ladder import Ladder
 from .network import Inputs, Origin, exported
 from .noise import Reference
 from .trials import Bench, Measure, OutOfTime, Trial
 
-_CALIBRATING = 128  # inputs at the most
-_MEASURING = 32  # of those, on which noise is measured
+_MEASURING = 32  # inputs, on which noise is measured
 _TO_SPLIT = 8  # inputs
 _UNLIKE = 8.0  # dB more noise on the inputs than on the calibration data, which shows that they are not alike
 _NAMED = 12  # layers
-_Item = TypeVar("_Item")
+_OF_THE_MODEL = ("untrained-weights",)  # the findings that hold for any of its files
 
 NO_SEARCH = FindingKind("no-search", Severity.NOTE, "no better file was searched for: {reason}")
 
@@ -86,13 +86,9 @@ def _why_not(origin: Converted, subject: Subject) -> str:
         return "the recipe decides how the file is quantized"
     if subject.state:
         return "the model keeps state between calls"
-    if origin.tools.precision is not Precision.INT8 and not _can_be_halved(subject):
+    if origin.tools.precision is not Precision.INT8 and not can_be_halved(subject):
         return "it needs trained weights, and several real inputs as --input"
     return ""
-
-
-def _can_be_halved(subject: Subject) -> bool:
-    return subject.evaluation is not None and subject.evaluation.decides and subject.evaluation.inputs > 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,11 +110,8 @@ class _Search:
         self._on_inputs = on_inputs
         self._verdicts = 0
         self.finds_data_unlike = False
-        samples = _spread(_every_other(subject) if on_inputs else [one.inputs for one in subject.calibration], _CALIBRATING)
-        if on_inputs:
-            assert subject.evaluation is not None
-            subject = replace(subject, evaluation=replace(subject.evaluation, half=Half.SECOND))
-        self._subject = subject
+        self._subject = subject = halved(subject) if on_inputs else subject
+        samples = spread([sample.inputs for sample in subject.calibration], MOST_CALIBRATING)
         self._searched = len(samples)
         samples, measured = _split(samples)
         unordered = subject.evaluation.unordered if subject.evaluation else ()
@@ -178,16 +171,16 @@ class _Search:
         def build(job: Job, stages: Stages) -> tuple[Converted, Subject]:
             failure = self._failure
             stages.record(weights=failure.weights, checkpoint=failure.checkpoint, rewrites=failure.rewrites)
-            stages.add(self._subject.findings)
+            stages.add([*self._subject.findings, *(one for one in failure.findings if one.code in _OF_THE_MODEL)])
             return _Made(job, self._origin.tools, artifact=artifact), self._subject
 
-        result = run_case(job, build)
+        result = run_case(job, build, run_checks_and_time if job.case.is_shipped else run_checks)
         print(f"{result.status}: {result.message}", flush=True)
         return result
 
     def _is_unlike(self, trial: Trial, result: Result) -> bool:
         """Whether the file fails because it is far worse on the inputs than on the calibration data."""
-        if result or self._on_inputs or not _can_be_halved(self._subject):
+        if result or self._on_inputs or not can_be_halved(self._subject):
             return False
         return result.stage is Stage.RUN or (result.snr_db is not None and result.snr_db < trial.measure.snr - _UNLIKE)
 
@@ -249,28 +242,11 @@ class _Search:
             )
 
 
-def _every_other(subject: Subject) -> list[Inputs]:
-    evaluation = subject.evaluation
-    assert evaluation is not None
-    held = evaluation.held
-    model = subject.model.get()
-    return [
-        subject.samples[number].inputs if number < held else model.flatten(evaluation.further[number - held].load())
-        for number in _spread(replace(evaluation, half=Half.FIRST).numbers, _CALIBRATING)
-    ]
-
-
-def _spread(items: Sequence[_Item], most: int) -> list[_Item]:
-    """Return at most so many, evenly spaced, since files are often sorted by their class."""
-    count = min(len(items), most)
-    return [items[place * len(items) // count] for place in range(count)]
-
-
 def _split(samples: Sequence[Inputs]) -> tuple[list[Inputs], list[Inputs]]:
     """Return those to fit to, and others that show what is clipped on inputs that the fit has not seen."""
     if len(samples) < _TO_SPLIT:
         return list(samples), list(samples)
-    held = _spread(range(len(samples)), min(_MEASURING, len(samples) // 2))
+    held = spread(range(len(samples)), min(_MEASURING, len(samples) // 2))
     return [one for place, one in enumerate(samples) if place not in held], [samples[place] for place in held]
 
 

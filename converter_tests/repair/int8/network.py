@@ -6,7 +6,6 @@ written as ``x * gate(x)``. All other operators stay as they are, whether or not
 
 import functools
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tag, Tensor, fx
 
-from ...core.recording import is_model_code, source_line
+from ...model.exporting import export, module_of, source_of
 from ...model.flat import Flat
 from ...model.tracing import in_form
-from ...targets.fast_path import without_fast_path
 from ...targets.flow import Takes
 from ...targets.interface import Model
 
@@ -242,35 +240,23 @@ def exported(model: Model) -> Network:
 
 
 def _export(model: Model) -> fx.Graph:
-    shapes = None
-    if model.dynamic_axes:
-        axes = (model.dynamic_axes.get(place, {}) for place in range(len(model.example)))
-        shapes = (tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes),)
-    with without_fast_path():
-        program = torch.export.export(model.module, model.example, dynamic_shapes=shapes)
-        attention = aten.scaled_dot_product_attention.default
-        table = {attention: torch.export.default_decompositions()[attention]}
-        module = program.run_decompositions(table).module(check_guards=False)
+    attention = aten.scaled_dot_product_attention.default
+    table = {attention: torch.export.default_decompositions()[attention]}
+    program = export(model.module, model.example, model.dynamic_axes).run_decompositions(table)
+    module = program.module(check_guards=False)
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in list(graph.nodes):
         sizes = getattr(node.meta.get("val"), "shape", ())
         dynamic = [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
-        node.meta = {"origin": _origin(node), "dynamic": dynamic}
+        origin = Origin(node.name, kind_of(node) or node.op, module_of([node]), source_of([node]))
+        node.meta = {"origin": origin, "dynamic": dynamic}
         if node.op == "get_attr":
             value = functools.reduce(getattr, node.target.split("."), module)
             node.replace_all_uses_with(new_constant(node, value.clone() if isinstance(value, Tensor) else value))
         if node.op == "get_attr" or kind_of(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
     return graph
-
-
-def _origin(node: fx.Node) -> Origin:
-    path = [name for name, _ in node.meta.get("nn_module_stack", {}).values()][-1:]
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [source_line(file, int(line)) for file, line in frames if is_model_code(file)][-1:]
-    module = "".join(path).partition(".")[2]  # the model lies in our wrapper
-    return Origin(node.name, kind_of(node) or node.op, module, "".join(lines))
 
 
 def _fold_constants(network: Network) -> None:
