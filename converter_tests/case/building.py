@@ -14,6 +14,7 @@ from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Weights
 from ..core.sample import Sample, by_output
 from ..core.syntax import require_named
+from ..inputs.feed import Feed
 from ..inputs.input_size import Shapes
 from ..inputs.preparing import Prepared, prepare
 from ..inputs.probes import MAX_PROBES, make_probes
@@ -32,6 +33,7 @@ from ..verdict.strict import judge
 from . import process
 from .evaluating import with_evaluation
 from .external import ExternalFile
+from .halving import can_be_halved, halved
 from .origin import Origin
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
@@ -80,7 +82,9 @@ def build(case: Case, origin: Origin) -> Subject:
         subject = _with_probes(subject, case, origin, prepared.is_plain)
     if not (case.only_probe or case.procedure.is_hunt):
         subject = _with_visibility(subject, case, origin, prepared)
-    if origin.tools.quantizes and origin.tools.precision is Precision.INT8:
+    is_calibrated = origin.tools.quantizes and origin.tools.precision is Precision.INT8
+    shares_inputs = is_calibrated and task_decides and not subject.state and _has_one_set(case, prepared.feed)
+    if is_calibrated and not shares_inputs:
         subject = _with_calibration(subject, case, prepared)
     if prepared.weights is not Weights.CONDITIONED:
         unlike = compare_with_training(prepared.feed, subject.calibration, case.criteria)
@@ -88,6 +92,10 @@ def build(case: Case, origin: Origin) -> Subject:
         subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
     if task_decides or case.recipe.labels:
         subject = with_evaluation(subject, case, prepared.feed, task_decides)
+    if shares_inputs and can_be_halved(subject):
+        subject = halved(subject)
+    elif shares_inputs:
+        subject = _with_calibration(subject, case, prepared)
     reader = prepared.feed.reader
     findings = [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()]
     return _adding(subject, [*findings, *_limits(subject, case, origin, prepared)])
@@ -108,6 +116,12 @@ def prepare_for(case: Case, file_shapes: Shapes) -> Prepared:
     end_at(feed.flat, case.existing.heads)
     feed.known.clear()
     return replace(prepared, rule=replace(prepared.rule, unordered=False, row_axes=()))
+
+
+def _has_one_set(case: Case, feed: Feed) -> bool:
+    """Whether `convert` has only one set of real inputs, to calibrate on and to judge by."""
+    recipe = case.recipe
+    return case.is_shipped and (not recipe.calibration or (recipe.calibration == recipe.input and bool(feed.files)))
 
 
 def _adding(subject: Subject, findings: Iterable[Finding]) -> Subject:

@@ -55,7 +55,6 @@ class PartRequest:
     blame: bool = False  # also run the file without the runtime's optimisations
     failure: Result | None = None  # what a reproducer must show
     seconds: float = 0  # that a search in the worker may take
-    lasting: Path = Path()  # the folder for files that no later run touches
 
 
 def _probe_of(result: Result) -> str:

@@ -25,6 +25,7 @@ from ..core.result import Result, Stage, Status, not_compared, with_failure
 from ..model.subject import Subject
 from ..model.weights import try_building_again
 from ..verdict import run_checks
+from .int8 import repaired
 from .latency import run_checks_and_time
 from .rewrite import Prepare, needs_rewriting, rewritten_file
 
@@ -51,12 +52,16 @@ def working_file(job: Job, known: Result | None = None) -> Result:
     if job.case.is_shipped and _looks_untrained(job, subject):
         stages.add([UNTRAINED()])
     attempt = functools.partial(_attempt, origin, subject, stages.result)
+    prepare: Prepare = unchanged
     if origin.tools.options.get("max_rows"):  # a file that passes as it is may have sizes that vary
         result = with_failure(stages.result, Stage.CONVERT, Status.ERROR, "max_rows asks for fixed sizes")
     else:
         result = attempt(unchanged)
     if origin.tools.options.get("rewrite") and needs_rewriting(result) and not result.cached:
-        result, _ = rewritten_file(job, subject, result, attempt)
+        result, prepare = rewritten_file(job, subject, result, attempt)
+    if job.case.is_shipped and result.failed and origin.tools.quantizes:
+        search = functools.partial(repaired, job, replace(origin, prepare=prepare), subject, result, job.budget)
+        return in_child(job, search)
     return result
 
 

@@ -14,7 +14,7 @@ from ..core.store import SELECTION
 from ..core.task import Chosen, TaskKind, TaskResult, loss_words
 from ..core.text import printable
 from ..sources import OPS
-from .explanations import departure_lines, noisiest_line, repair_lines
+from .explanations import departure_lines, noisiest_line, repair_lines, repaired_culprit_lines, slower_line
 
 # The support matrix: operators by targets, with what became of each sample.
 
@@ -160,7 +160,7 @@ def fix_check(culprit: Culprit) -> str:
 
 def culprit_lines(culprit: Culprit) -> list[str]:
     if culprit.repair:
-        return list(repair_lines(culprit.repair))
+        return list(repaired_culprit_lines(culprit))
     if culprit.departure:
         return list(departure_lines(culprit))
     others = {True: "others remain without this part", False: "none: the rest of the model passes", None: "not checked"}
@@ -278,6 +278,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
     lines += noisiest_line(result)
     lines += rewrite_lines(result.rewrites)
+    lines += repair_lines(result.repair) if result.repair else ()
     if result.latency:
         lines.append(f"latency on one thread: {result.latency.file_ms:g} ms; PyTorch: {result.latency.pytorch_ms:g} ms")
     if result.gpu:
@@ -339,12 +340,13 @@ def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
 
 def details(result: Result, for_terminal: bool = False) -> list[str]:
     brief = for_terminal and not result.failed
-    lines = [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result, brief)]
+    lines = slower_line(result.repair)
+    lines += [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result, brief)]
     if result.failed and result.log and not result.wrong_call:
         lines.append(f"log: {shown(result.log)}")
     if result.culprit:
         lines += culprit_lines(result.culprit)
-    elif result.explain_command:
+    elif result.explain_command and not result.repair:
         lines.append(f"to find the layer: {result.explain_command}")
     return [printable(line) for line in lines]
 

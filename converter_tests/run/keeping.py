@@ -125,10 +125,10 @@ def with_lasting_answer(job: Job, result: Result, out: Path) -> Result:
     culprit = result.culprit
     if culprit and culprit.reproducer:
         culprit = replace(culprit, reproducer=str(moved(Path(culprit.reproducer), "reproducer")))
-    if culprit and culprit.repair:
-        file, recipe = Path(culprit.repair.file), Path(culprit.repair.recipe)
+    if culprit and culprit.repair and culprit.repair.file:
+        file = Path(culprit.repair.file)
         folder = moved(file.parent, "fixed" if culprit.fixed_file else "best")
-        repair = replace(culprit.repair, file=str(folder / file.name), recipe=str(folder / recipe.name))
+        repair = replace(culprit.repair, file=str(folder / file.name))
         culprit = replace(culprit, repair=repair, fixed_file=culprit.fixed_file and repair.file)
     elif culprit and culprit.fixed_file:
         file = Path(culprit.fixed_file)

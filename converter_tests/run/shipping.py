@@ -64,6 +64,7 @@ def shipping_job(settings: Settings, model: ModelRef, target: TargetSpec) -> Job
         recipe = replace(recipe, weights=Weights.AUTO)
     if recipe.weights is Weights.AUTO and model.source.has_trained_weights and not (recipe.checkpoint or model.trained):
         recipe = replace(recipe, weights=Weights.PRETRAINED)
+    recipe = replace(recipe, input=recipe.input or recipe.calibration)  # one set of inputs is divided in two
     return replace(job, case=replace(job.case, recipe=recipe, is_shipped=True), resumable=False)
 
 

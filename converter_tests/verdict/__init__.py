@@ -21,7 +21,14 @@ from .float16 import check_float16_noise, check_float16_range
 from .hints import find_hints, note_quantizing_noise
 from .layers import check_layers
 from .probes import check_probes
-from .quantization import check_flattened_layers, check_layer_noise, check_preparation, explain_ranges, measure_cost
+from .quantization import (
+    check_flattened_layers,
+    check_layer_noise,
+    check_preparation,
+    explain_biases,
+    explain_ranges,
+    measure_cost,
+)
 from .runtime import check_gpu_share, note_layouts, note_unheld_probes, note_untried_sizes
 from .saturation import check_saturation
 from .strict import check_gpu_against_cpu, check_lacking_inputs, check_outputs
@@ -51,6 +58,7 @@ CHECKS: tuple[Callable[[Evidence], Observations], ...] = (
     check_weights,  # without a float file, they are PyTorch's
     check_float16_noise,  # a file that only stores float16 is no noisier than that explains
     check_layer_noise,  # each layer computes what its float twin does
+    explain_biases,  # whether a failure comes from a bias that has overflowed
     check_float16_range,  # no layer overflows or underflows, and float16 was really used
     check_saturation,  # what it would lose on a processor whose int8 products saturate
     check_preparation,  # a calibrated file had pictures like those of training

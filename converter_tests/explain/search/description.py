@@ -246,6 +246,8 @@ def _of_reduced_precision(failure: Result) -> Culprit:
     codes = {finding.code for finding in failure.findings}
     if "weights-not-rounded" in codes:
         return Culprit("", blame="converter", notes=("the quantizer's weights are not the float file's, rounded",))
+    if "bias-overflow" in codes:
+        return Culprit("", blame="converter", notes=("the quantizer has overflowed a bias",))
     if "layer-arithmetic" in codes:
         return Culprit("", blame="runtime", notes=("a layer does not compute what its weights and scales say",))
     return Culprit("", blame="precision", notes=("the float file is right, and so is each layer's arithmetic",))

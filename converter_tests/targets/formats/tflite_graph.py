@@ -28,7 +28,7 @@ _ROLES = {
 }
 _WITH_GRIDS = ("int8", "uint8", "int16")
 _PACKED = {"int4": 4, "uint4": 4, "int2": 2}  # bits
-_READABLE = ("float32", "float16", *_WITH_GRIDS, *_PACKED)
+_READABLE = ("float32", "float16", "int32", "int64", *_WITH_GRIDS, *_PACKED)
 _SCOPE = re.compile(r"[\w.<>]*\w\._?[A-Z]\w*(/|$)")  # package.Class/package.Class_attribute/...
 _WEIGHTED_STEP = re.compile(r"torch\.nn\.modules\.(linear|conv)\.")
 
