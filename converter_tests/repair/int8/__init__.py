@@ -5,6 +5,7 @@ The search looks only at the calibration data. The verdict is on the inputs, whi
 
 import itertools
 import shutil
+import statistics
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,9 @@ from .trials import Bench, Measure, OutOfTime, Trial
 
 _MEASURING = 32  # inputs, on which noise is measured
 _TO_SPLIT = 8  # inputs
-_UNLIKE = 8.0  # dB more noise on the inputs than on the calibration data, which shows that they are not alike
+# Calibration data is unlike the inputs if a file has so much more noise on those, and their values differ so in size.
+_UNLIKE = 3.0  # dB
+_OTHER_SIZE = 1.5  # times
 _NAMED = 12  # layers
 _OF_THE_MODEL = ("untrained-weights",)  # the findings that hold for any of its files
 
@@ -182,7 +185,10 @@ class _Search:
         """Whether the file fails because it is far worse on the inputs than on the calibration data."""
         if result or self._on_inputs or not can_be_halved(self._subject):
             return False
-        return result.stage is Stage.RUN or (result.snr_db is not None and result.snr_db < trial.measure.snr - _UNLIKE)
+        is_worse = result.snr_db is not None and result.snr_db < trial.measure.snr - _UNLIKE
+        sizes = [_sizes(self._bench.samples), _sizes([sample.inputs for sample in self._subject.ordinary])]
+        is_other_size = any(max(pair) > _OTHER_SIZE * min(pair) for pair in zip(*sizes, strict=True))
+        return (is_worse or result.stage is Stage.RUN) and is_other_size
 
     def _reported(self, result: Result, trial: Trial | None, is_complete: bool) -> Result:
         if trial and result:
@@ -248,6 +254,12 @@ def _split(samples: Sequence[Inputs]) -> tuple[list[Inputs], list[Inputs]]:
         return list(samples), list(samples)
     held = spread(range(len(samples)), min(_MEASURING, len(samples) // 2))
     return [one for place, one in enumerate(samples) if place not in held], [samples[place] for place in held]
+
+
+def _sizes(samples: Sequence[Inputs]) -> list[float]:
+    """Return the mean magnitude of each input of floats."""
+    floats = (own for own in zip(*samples, strict=True) if own[0].is_floating_point())
+    return [statistics.fmean(float(tensor.abs().mean()) for tensor in own) for own in floats]
 
 
 def _kept_by_user(file: FloatFile, subject: Subject, names: Sequence[object]) -> frozenset[Origin]:

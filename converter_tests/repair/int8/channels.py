@@ -43,7 +43,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Excitation:
-    """``x * factor``, with one factor for each channel of an image. The factor can change the product's scale cheaply."""
+    """``x * factor``, with one factor for each channel of an image. The factor can rescale the product cheaply."""
 
     x: fx.Node
     factor: fx.Node
@@ -198,7 +198,10 @@ class _Walk:
             if other is not carrier:
                 self.fix(other)
                 shape = node.meta["shape"]
-                if kind_of(node) == "mul" and other.meta["shape"] == (*shape[:2], 1, 1) != shape == carrier.meta["shape"]:
+                if (
+                    kind_of(node) == "mul"
+                    and other.meta["shape"] == (*shape[:2], 1, 1) != shape == carrier.meta["shape"]
+                ):
                     self._merged(self.numbers[carrier], (0, 2, 3))
                     self.excitations.append(Excitation(carrier, other, node))
                     return along(self._new(shape[1]), 1, 4)
@@ -223,7 +226,9 @@ class _Walk:
         """A constant that is concatenated, such as a class token, takes the scales of its neighbour if they fit."""
         numbers: Tensor = self.numbers[activation]
         shape = constant.meta["constant"].shape
-        if len(shape) != numbers.ndim or any(own not in (1, size) for own, size in zip(numbers.shape, shape, strict=True)):
+        if len(shape) != numbers.ndim or any(
+            own not in (1, size) for own, size in zip(numbers.shape, shape, strict=True)
+        ):
             return torch.tensor(FIXED)
         self.constants.append((node, constant, numbers))
         return numbers

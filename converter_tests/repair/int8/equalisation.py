@@ -1,7 +1,7 @@
 """Gives every channel the whole range of its tensor, by an exact rewrite.
 
-One scale serves all the channels of a quantized tensor, so a narrow channel is left with a few values. Here each channel
-is divided by its own range in the layer that makes it, and multiplied by that again in the layers that read it.
+One scale serves all the channels of a quantized tensor, so a narrow channel is left with a few values. Here each
+channel is divided by a scale in the layer that makes it, and multiplied by that again in the layers that read it.
 """
 
 import functools

@@ -121,7 +121,9 @@ class FloatFile:
             rows = moved.reshape(len(moved), -1)
             for node, place in itertools.product(rounded.keys() & self.members[origin], (1, -1)):
                 # The input channels come first in a row, or last.
-                own, new = (one.movedim(1, place).flatten(1).numpy() for one in (Layer(node).weight, rounded[node].weight))
+                own, new = (
+                    one.movedim(1, place).flatten(1).numpy() for one in (Layer(node).weight, rounded[node].weight)
+                )
                 factors = _row_factors(own, rows)
                 if factors is not None:
                     values = np.moveaxis((new * factors).reshape(moved.shape), 0, stored.axis)
@@ -183,7 +185,9 @@ def _multiply_adds(node: fx.Node) -> int:
     kind = kind_of(node)
     if layer := Layer.of(node):
         return layer.multiply_adds
-    shapes = [one.meta["constant"].shape if "constant" in one.meta else one.meta.get("shape") for one in node.all_input_nodes]
+    shapes = [
+        one.meta["constant"].shape if "constant" in one.meta else one.meta.get("shape") for one in node.all_input_nodes
+    ]
     if not is_activation(node) or not shapes or not all(shapes):
         return 0
     if kind in ("mm", "bmm", "matmul", "addmm", "linear"):

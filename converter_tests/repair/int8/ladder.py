@@ -207,5 +207,7 @@ def _tenths(snr: float | None) -> float | None:
 
 def _in_words(origins: Collection[Origin], file: FloatFile) -> str:
     kinds = Counter(file.representative(origin).kind for origin in origins if origin in file.members)
-    listed = ", ".join(f"{kind} x{count}" for kind, count in sorted(kinds.items(), key=lambda one: (-one[1], one[0]))[:4])
+    listed = ", ".join(
+        f"{kind} x{count}" for kind, count in sorted(kinds.items(), key=lambda one: (-one[1], one[0]))[:4]
+    )
     return f"{len(origins)} operators with {file.share_of(origins):.1%} of the multiply-adds: {listed}"

@@ -4,6 +4,7 @@ A tensor's step is set by its widest channel, and the noise from a channel grows
 channel's scale. The sum over all tensors is convex in the logarithms of the scales, so simple steps find its minimum.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from .noise import Reference, useful_range
 # A channel that seldom fires may be far wider on other inputs than on those at hand.
 _OF_THE_MEDIAN = 0.3  # no channel is taken to be narrower than this, against the others of its tensor
 _OF_THE_WIDEST = 1e-3
+_DOUBT = 1.0
 _SHARED = 0.05  # of a tensor's mean sensitivity, which each channel is given on top of its own
 _POWER = 20  # of the norm that stands for a maximum. It leaves room above the channels that matter little
 _STEPS = 300
@@ -29,28 +31,36 @@ class Spread:
 
     high: Tensor
     low: Tensor  # as a magnitude
+    halves: Tensor  # the largest magnitude on the even inputs, and on the odd ones
     harm: Tensor  # the noise in the outputs from an error of 1
 
 
-def spreads(network: Network, channels: Channels, samples: Sequence[Inputs], reference: Reference) -> dict[fx.Node, Spread]:
+def spreads(
+    network: Network, channels: Channels, samples: Sequence[Inputs], reference: Reference
+) -> dict[fx.Node, Spread]:
     """Measure the tensors that have a scale, and that a file rounds."""
     shapes = {node: own.shape for node, own in channels.numbers.items() if own.any() and _is_rounded(node)}
     shapes |= {one.factor: channels.numbers[one.product].shape for one in channels.excitations}
-    found = {node: Spread(*torch.zeros(3, *shape)) for node, shape in shapes.items()}
+    found = {
+        node: Spread(*torch.zeros(2, *shape), torch.zeros(2, *shape), torch.zeros(shape))
+        for node, shape in shapes.items()
+    }
 
     def by_number(node: fx.Node, values: Tensor, reduce: Any) -> Tensor:
         axes = [axis for axis, size in enumerate(shapes[node]) if size == 1]
         return (reduce(values, axes, keepdim=True) if axes else values).nan_to_num(0, 0, 0)
 
-    def observe(node: fx.Node, values: dict[fx.Node, Any]) -> None:
+    def observe(half: int, node: fx.Node, values: dict[fx.Node, Any]) -> None:
         if node in found and values[node].numel():
             own = found[node]
-            own.high = own.high.maximum(by_number(node, values[node], torch.amax))
-            own.low = own.low.maximum(-by_number(node, values[node], torch.amin).clamp(min=useful_range(node)[0]))
+            high = by_number(node, values[node], torch.amax)
+            low = -by_number(node, values[node], torch.amin).clamp(min=useful_range(node)[0])
+            own.high, own.low = own.high.maximum(high), own.low.maximum(low)
+            own.halves[half] = own.halves[half].maximum(high.maximum(low))
 
     with torch.no_grad():
-        for inputs in samples:
-            network.run(inputs, observe)
+        for place, inputs in enumerate(samples):
+            network.run(inputs, functools.partial(observe, place % 2))
     for node, value, gradient in reference.gradients(network, found):
         found[node].harm += by_number(node, gradient.mul(value != 0).square_(), torch.sum)  # a zero is held exactly
     return found
@@ -68,7 +78,9 @@ def best_scales(channels: Channels, measured: Mapping[fx.Node, Spread]) -> Tenso
     ratios = {one.factor: (one.product, one.x) for one in channels.excitations}
     rows = []
     for place, (node, spread) in enumerate(item for item in measured.items() if (item[1].high + item[1].low).any()):
-        over, under = (channels.numbers[one] for one in ratios[node]) if node in ratios else (channels.numbers[node], None)
+        over, under = (
+            (channels.numbers[one] for one in ratios[node]) if node in ratios else (channels.numbers[node], None)
+        )
         columns = (torch.tensor(place), over, torch.tensor(FIXED) if under is None else under, *_steadied(spread))
         rows.append([column.flatten() for column in torch.broadcast_tensors(*columns)])
     logs = torch.zeros(channels.count, dtype=torch.float64)
@@ -108,4 +120,9 @@ def _steadied(spread: Spread) -> tuple[Tensor, Tensor, Tensor]:
     least = max(_OF_THE_WIDEST * width.max().item(), _OF_THE_MEDIAN * width.median().item())
     high, low = (end.where(width >= least, least * (end.max() > 0)) for end in (high, low))
     width = width.clamp(min=least)
+    # As far as the widths differ only by the luck of the inputs, they are drawn towards the widest.
+    even, odd = spread.halves.clamp(min=least).log()
+    luck = (_DOUBT * (even - odd).square().mean() / 2 / width.log().var(correction=0)).nan_to_num(0).clamp(max=1)
+    growth = (width.max() / width) ** luck
+    high, low, width = high * growth, low * growth, width * growth
     return high, low, harm + (_SHARED * (harm * width**2).mean() + 1e-30) / width**2

@@ -138,7 +138,9 @@ class Bench:
         file = plan.form.file
         in_float = file.names_of(plan.in_float)
         weights = {name: own for name, own in plan.weights.items() if name not in in_float}
-        workspace = self._workspace(Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, file.names_of(plan.in_int16)))
+        workspace = self._workspace(
+            Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, file.names_of(plan.in_int16))
+        )
         try:
             artifact = self.tools.quantizer.quantize(file.artifact, file.network.model, self.tools.options, workspace)
         except UsageError:

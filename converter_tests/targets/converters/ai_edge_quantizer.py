@@ -15,7 +15,16 @@ from ai_edge_quantizer.utils import qsv_utils
 
 from ...core.artifact import Artifact, Precision
 from ...core.errors import UsageError, describe
-from ..formats.tflite import WEIGHTED, Flatbuffer, dtype_of, name_of, read_flatbuffer, serialise, shape_of, with_uint8_io
+from ..formats.tflite import (
+    WEIGHTED,
+    Flatbuffer,
+    dtype_of,
+    name_of,
+    read_flatbuffer,
+    serialise,
+    shape_of,
+    with_uint8_io,
+)
 from ..formats.tflite_graph import read_graph
 from ..interface import Model, NewWeights, Options, Tuning, Workspace
 from ..layer_names import kept_in_float, layers_of
@@ -101,7 +110,9 @@ def _tuned(file: Flatbuffer, tuning: Tuning) -> dict[str, Statistics]:
     ranges = {}
     for tensor in file.main.tensors:
         if name_of(tensor) in tuning.ranges:
-            low, high = (np.full([1] * len(shape_of(tensor)), end, np.float32) for end in tuning.ranges[name_of(tensor)])
+            low, high = (
+                np.full([1] * len(shape_of(tensor)), end, np.float32) for end in tuning.ranges[name_of(tensor)]
+            )
             ranges[name_of(tensor)] = {"min": low, "max": high}
     for op, (activation, weights, bias) in _with_biases(file):
         if name_of(activation) not in tuning.ranges or dtype_of(weights) != "float32" or file.data(weights) is None:
@@ -130,7 +141,7 @@ def _with_biases(file: Flatbuffer) -> Iterator[tuple[Any, list[Any]]]:
 
 
 def _with_int32_biases(file: Flatbuffer) -> bytes:
-    """The quantizer stores an int16 layer's int32 bias as int64, for which TFLite has only its slow reference kernel."""
+    """The quantizer stores an int16 layer's int32 bias as int64, for which TFLite has only a slow kernel."""
     for op, (_, _, bias) in _with_biases(file):
         if dtype_of(bias) == "int64" and file.op_name(op) in ("CONV_2D", "FULLY_CONNECTED"):
             bias.buffer = _new_buffer(file, np.frombuffer(bytes(file.data(bias)), np.int64).astype(np.int32))

@@ -64,19 +64,27 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
             for sample in model.calibration
         )
         if tuning:
-            _quantize_tuned(artifact.path, path, tuning, settings)
+            _quantize_tuned(artifact.path, path, tuning, next(feeds), settings)
         else:
             quantization.quantize_static(artifact.path, path, _CalibrationFeeds(feeds), **settings)
     return replace(artifact, path=path, precision=precision, unquantized=artifact)
 
 
-def _quantize_tuned(source: Path, path: Path, tuning: Tuning, settings: dict[str, Any]) -> None:
+def _quantize_tuned(source: Path, path: Path, tuning: Tuning, feed: dict[str, Any], settings: dict[str, Any]) -> None:
     """The quantizer itself widens the scale of weights whose bias would overflow."""
     model = onnx.load(str(source))
     settings["extra_options"]["TensorQuantOverrides"] = _put_weights(model.graph, tuning.weights)
     ranges = {name: tuple(np.array([end], np.float32) for end in ends) for name, ends in tuning.ranges.items()}
     with tempfile.TemporaryDirectory() as folder:
         cache = Path(folder, "ranges.json")
+        if any(name not in ranges for node in model.graph.node for name in node.output):  # it needs those of constants
+            observer = calibrate.create_calibrator(
+                source,
+                augmented_model_path=str(Path(folder, "observed.onnx")),
+                use_external_data_format=settings["use_external_data_format"],
+            )
+            observer.collect_data(_CalibrationFeeds([feed]))
+            ranges = dict(observer.compute_data().items()) | ranges
         calibrate.save_tensors_data(calibrate.TensorsData(quantization.CalibrationMethod.MinMax, ranges), cache)
         quantization.quantize_static(model, path, None, calibration_cache_path=cache, **settings)
 
