@@ -58,6 +58,7 @@ class Workspace:
     folder: Path
     threads: int = 1
     low_memory: bool = False
+    writes_recipe: bool = False  # a quantizer leaves its settings in `recipe.json`
     tuning: Tuning | None = None  # without one, the stock quantizer is used as it is
 
 

@@ -86,7 +86,7 @@ def classifier(name: str, photos: Sequence[Path]) -> Study:
     module = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
     unseen = _unseen(photos)[::step]
-    score = functools.partial(task_metrics.top_1, answers=[photos.index(photo) for photo in unseen])
+    score = functools.partial(task_metrics.top_1, answers=[torch.tensor(photos.index(photo)) for photo in unseen])
 
     def load(photo: Path) -> np.ndarray:
         return transform(Image.open(photo).convert("RGB")).numpy()[None]
@@ -288,7 +288,7 @@ def main() -> None:
     given = parser.parse_args()
     torch.set_num_threads(1)
     photos = sorted(given.photos.glob("*.JPEG"))
-    studies = {name: functools.partial(classifier, name, photos) for name in CLASSIFIERS}
+    studies: dict[str, Callable[[], Study]] = {name: functools.partial(classifier, name, photos) for name in CLASSIFIERS}
     if given.detector:
         studies[given.detector.rpartition(":")[2]] = lambda: detector(given.detector, given.decode, given.coco)
     if given.upscaler:

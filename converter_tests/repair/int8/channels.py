@@ -66,12 +66,13 @@ def only_moves(node: fx.Node) -> bool:
 
 
 def find_gates(network: Network) -> list[Gate]:
-    gates = []
+    gates: list[Gate] = []
     for product in network.nodes:
-        if kind_of(product) == "mul" and all(map(is_activation, product.args)) and rank_of(product) == 4:
-            operands = product.all_input_nodes
-            gates += filter(None, (_gate(*pair, product) for pair in (operands, operands[::-1]) if len(pair) == 2))
-    return gates
+        operands = product.all_input_nodes
+        if kind_of(product) == "mul" and len(operands) == 2 and all(map(is_activation, operands)):
+            first, second = operands
+            gates += filter(None, (_gate(first, second, product), _gate(second, first, product)))
+    return [gate for gate in gates if rank_of(gate.product) == 4]
 
 
 def _gate(x: fx.Node, end: fx.Node, product: fx.Node) -> Gate | None:
@@ -187,7 +188,7 @@ class _Walk:
         self.constants += [(node, one, numbers[0]) for one in node.all_input_nodes if not is_activation(one)]
         return numbers[0]
 
-    def _product(self, node: fx.Node) -> Tensor | None:
+    def _product(self, node: fx.Node) -> Any:
         """One factor carries the scale: the larger one, unless it is known to be fixed."""
         factors = [one for one in node.all_input_nodes if is_activation(one)]
         carriers = [one for one in factors if kind_of(node) == "mul" or one is node.args[0]]
@@ -205,7 +206,7 @@ class _Walk:
                     self._merged(self.numbers[carrier], (0, 2, 3))
                     self.excitations.append(Excitation(carrier, other, node))
                     return along(self._new(shape[1]), 1, 4)
-        return self.numbers[carrier]  # type: ignore[no-any-return]
+        return self.numbers[carrier]
 
     def _moved(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         """PyTorch itself moves the numbers as it does the values."""

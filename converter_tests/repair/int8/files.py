@@ -5,6 +5,7 @@ that has the same ones, in whatever order.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ from ...targets.graph import Graph
 from ...targets.interface import NewWeights
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
-from .network import Inputs, Layer, Network, Origin, is_activation, kind_of
+from .network import Inputs, Layer, Network, Origin, constant_of, is_activation, kind_of
 from .noise import Range
 from .rounding import Rounded
 
@@ -185,14 +186,12 @@ def _multiply_adds(node: fx.Node) -> int:
     kind = kind_of(node)
     if layer := Layer.of(node):
         return layer.multiply_adds
-    shapes = [
-        one.meta["constant"].shape if "constant" in one.meta else one.meta.get("shape") for one in node.all_input_nodes
-    ]
-    if not is_activation(node) or not shapes or not all(shapes):
+    shapes = [getattr(constant_of(one), "shape", one.meta.get("shape", ())) for one in node.all_input_nodes]
+    if not is_activation(node) or len(shapes) < 2 or not all(shapes):
         return 0
     if kind in ("mm", "bmm", "matmul", "addmm", "linear"):
         return int(node.meta["shape"].numel() * shapes[kind == "addmm"][-1])
-    return int(node.meta["shape"].numel() * shapes[1][1:].numel()) if kind.startswith("conv") else 0
+    return int(node.meta["shape"].numel() * math.prod(shapes[1][1:])) if kind.startswith("conv") else 0
 
 
 def _activations(trace: Trace) -> dict[Hashable, np.ndarray]:

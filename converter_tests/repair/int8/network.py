@@ -6,7 +6,7 @@ written as ``x * gate(x)``. All other operators stay as they are, whether or not
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...targets.flow import Takes
 from ...targets.interface import Model
 
 aten = torch.ops.aten
-Inputs = Sequence[Tensor]  # of one call
+Inputs = tuple[Tensor, ...]  # of one call
 Observer = Callable[[fx.Node, dict[fx.Node, Any]], None]  # it is given a node that has just run, and the live values
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "convolution")

@@ -34,6 +34,10 @@ class Spread:
     halves: Tensor  # the largest magnitude on the even inputs, and on the odd ones
     harm: Tensor  # the noise in the outputs from an error of 1
 
+    @classmethod
+    def empty(cls, shape: torch.Size) -> "Spread":
+        return cls(torch.zeros(shape), torch.zeros(shape), torch.zeros(2, *shape), torch.zeros(shape))
+
 
 def spreads(
     network: Network, channels: Channels, samples: Sequence[Inputs], reference: Reference
@@ -42,7 +46,7 @@ def spreads(
     shapes = {node: own.shape for node, own in channels.numbers.items() if own.any() and _is_rounded(node)}
     shapes |= {one.factor: channels.numbers[one.product].shape for one in channels.excitations}
     found = {
-        node: Spread(*torch.zeros(2, *shape), torch.zeros(2, *shape), torch.zeros(shape))
+        node: Spread.empty(shape)
         for node, shape in shapes.items()
     }
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -51,6 +52,8 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         tool.add_static_config(_scope(widened), every, activation_num_bits=16, weight_num_bits=8)
     if kept:
         tool.update_quantization_recipe(_scope(kept), every, algorithm_key="no_quantize")
+    if workspace.writes_recipe:
+        (workspace.folder / "recipe.json").write_text(json.dumps(tool.get_quantization_recipe(), indent=1))
     path = workspace.folder / "model.tflite"
     tool.quantize(ranges).export_model(str(path), overwrite=True)
     if widened:
@@ -117,9 +120,9 @@ def _tuned(file: Flatbuffer, tuning: Tuning) -> dict[str, Statistics]:
     for op, (activation, weights, bias) in _with_biases(file):
         if name_of(activation) not in tuning.ranges or dtype_of(weights) != "float32" or file.data(weights) is None:
             continue
-        low, high = tuning.ranges[name_of(activation)]
+        lowest, highest = tuning.ranges[name_of(activation)]
         is_wide = name_of(file.main.tensors[op.outputs[0]]) in tuning.in_int16
-        step = max(high - low, 1e-9) / (2**16 if is_wide else 2**8)
+        step = max(highest - lowest, 1e-9) / (2**16 if is_wide else 2**8)
         values = np.frombuffer(file.data(weights), np.float32).reshape(shape_of(weights))
         axis = values.ndim - 1 if file.op_name(op) == "DEPTHWISE_CONV_2D" else 0
         widest = np.abs(values).max(tuple(set(range(values.ndim)) - {axis}), keepdims=True)
