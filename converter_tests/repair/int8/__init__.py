@@ -23,6 +23,7 @@ from ...core.files import clear, copy_whole
 from ...core.finding import FindingKind, Severity
 from ...core.result import FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result, Stage, Status
 from ...core.status import with_findings
+from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...targets.layer_names import kept_in_float, layers_named
 from ...verdict import run_checks
@@ -117,12 +118,14 @@ class _Search:
         samples = spread([sample.inputs for sample in subject.calibration], MOST_CALIBRATING)
         self._searched = len(samples)
         samples, measured = _split(samples)
-        unordered = subject.evaluation.unordered if subject.evaluation else ()
-        reference = Reference(measured, subject.model.get().evaluate_each(measured), unordered)
-        self._bench = Bench(origin.tools, subject, reference, samples, job.folder / "tried")
-
         model = origin.prepare(subject.to_convert())
         network = exported(model)
+        unordered = {place for place, port in enumerate(model.outputs) if port.count}
+        unordered |= subject.evaluation.unordered if subject.evaluation else set()
+        expected = [list(map(to_numpy, network.run(inputs))) for inputs in measured]
+        reference = Reference(measured, expected, unordered)
+        self._bench = Bench(origin.tools, subject, reference, samples, job.folder / "tried")
+
         self._plain = self._bench.convert(network, model)
         kept = _kept_by_user(self._plain, subject, origin.tools.options["keep_float"])
         subject.model.release()  # the converter may have changed it

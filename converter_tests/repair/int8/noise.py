@@ -53,28 +53,34 @@ class _Part:
 class Reference:
     """PyTorch's outputs for the inputs that the search measures on. The parts of the outputs count alike."""
 
-    def __init__(self, samples: Sequence[Inputs], expected: Sequence[Outputs], left_out: Collection[int] = ()) -> None:
+    def __init__(self, samples: Sequence[Inputs], expected: Sequence[Outputs], unordered: Collection[int] = ()) -> None:
+        """Of the `unordered` outputs, such as chosen boxes, a file may have other rows. Only their values count."""
         self.samples = samples
-        self._expected = expected
+        self._unordered = unordered
+        self._expected = expected = [self._comparable(outputs, outputs) for outputs in expected]
         self._parts = []
-        for place in (place for place in range(len(expected[0])) if place not in left_out):
+        for place in range(len(expected[0])):
             arrays = [metrics.unmasked(outputs[place]) for outputs in expected]
-            for slices in (None, *(narrow for narrow, _ in narrow_parts(arrays))):
+            for slices in (None, *(narrow for narrow, _ in narrow_parts(arrays) if place not in unordered)):
                 power = metrics.power(metrics.centred(slices.of(arrays) if slices else arrays)) / len(expected)
                 self._parts += [_Part(place, slices, power)] if power else []
         # Integers, such as a mask's classes, count only where there is nothing finer.
         floats = [part for part in self._parts if metrics.is_float(expected[0][part.place])]
         self._parts = floats or self._parts
 
-    @property
-    def is_measurable(self) -> bool:
-        return bool(self._parts)
+    def _comparable(self, outputs: Outputs, expected: Outputs) -> Outputs:
+        arrays = list(outputs)
+        for place in self._unordered:
+            largest_first = np.sort(arrays[place], axis=None)[::-1][: expected[place].size]
+            arrays[place] = np.pad(largest_first, (0, expected[place].size - largest_first.size))
+        return arrays
 
     def snr(self, actual: Sequence[Outputs]) -> float:
         """Return a file's signal-to-noise ratio in dB.
 
         The noise is the mean of each input's amplitude. That of their powers would be at the mercy of one odd input.
         """
+        actual = list(map(self._comparable, actual, self._expected))
         noises = np.zeros(len(actual))
         for part in self._parts:
             errors = map(metrics.errors_past_masks, part.of(self._expected), part.of(actual))

@@ -158,7 +158,9 @@ class Bench:
         times = []
         try:
             with self.tools.open(artifact) as file:
-                runner = connect(file, artifact)
+                # An output of a fixed size is taken with its padding, as the network returns it.
+                whole = tuple(replace(port, count="", is_count=False) for port in artifact.outputs)
+                runner = connect(file, replace(artifact, outputs=whole))
                 for inputs in self.reference.samples:
                     arrays = list(map(to_numpy, inputs))
                     started = time.perf_counter()
