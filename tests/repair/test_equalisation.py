@@ -69,6 +69,7 @@ CROSSED = {
 }
 OTHERS = {
     "attention": attend,
+    "sums": lambda own, x: own.b(own.a(x + own.up(x)) + own.linear(x.mean(1, keepdim=True).expand(x.shape))),
     "relu6": lambda own, x: F.relu6(x),
     "square": lambda own, x: x * x / (1 + x.abs()),
     "offset": lambda own, x: F.pad(x + 1, (1, 0), value=2.0)[..., :-1],
@@ -81,16 +82,16 @@ OTHERS = {
 }
 
 
-def prepared(functions):
+def prepared(functions, offset=0):
     steps = [uneven(nn.Conv2d(3, WIDTH, 1)), *map(Step, functions), nn.Conv2d(WIDTH, 4, 1)]
-    samples = [(torch.randn(1, 3, 6, 6),) for _ in range(8)]
+    samples = [(torch.randn(1, 3, 6, WIDTH) + offset,) for _ in range(8)]
     flat = Flat(nn.Sequential(*steps).eval(), (samples[0], {}))
     network = exported(Model(flat, samples[0], (), ()))
     return flat, network, samples, Reference(samples, flat.evaluate_each(samples))
 
 
 def assert_equal(flat, network):
-    unseen = (3 * torch.randn(1, 3, 6, 6),)
+    unseen = (3 * torch.randn(1, 3, 6, WIDTH),)
     (expected,), (actual,) = flat.evaluate(unseen), network.to_convert().module.evaluate(unseen)
     assert abs(actual - expected).max() < 1e-4 * abs(expected).max()
 
@@ -120,6 +121,16 @@ def test_any_chain_of_operators_stays_equal(seed):
     even = equalised(network, samples, reference)
     assert_equal(flat, without_leaky_relus(even, {node.meta.get("origin") for node in even.nodes}))
     assert_equal(flat, network)
+
+
+def test_channels_are_centred_where_the_next_layer_can_take_that_back():
+    torch.manual_seed(0)
+    flat, network, samples, reference = prepared([lambda own, x: x + own.a(x)], offset=30)
+    even = equalised(network, samples, reference)
+    assert_equal(flat, even)
+    layer = next(even.layers())
+    values = F.conv2d(torch.cat([x for (x,) in samples]), layer.weight, layer.bias)
+    assert (values.mean((0, 2, 3)).abs() < values.std((0, 2, 3))).all()
 
 
 def test_rounding_makes_less_noise_than_the_nearest_steps_and_stays_beside_them():

@@ -32,7 +32,7 @@ from .files import FloatFile
 from .ladder import Ladder
 from .network import Inputs, Origin, exported
 from .noise import Reference
-from .trials import Bench, Measure, OutOfTime, Trial
+from .trials import Bench, OutOfTime, Trial
 
 _MEASURING = 32  # inputs, on which noise is measured
 _TO_SPLIT = 8  # inputs
@@ -129,10 +129,10 @@ class _Search:
         self._plain = self._bench.convert(network, model)
         kept = _kept_by_user(self._plain, subject, origin.tools.options["keep_float"])
         subject.model.release()  # the converter may have changed it
-        self._float = self._bench.measure(self._plain.artifact)
-        failing = replace(self._plain.artifact, path=Path(str(failure.artifact)), precision=origin.tools.precision)
-        self._failing = self._bench.measure(failing)
-        self._ladder = Ladder(self._bench, self._plain, self._failing, kept, self._keep)
+        self._failing = replace(
+            self._plain.artifact, path=Path(str(failure.artifact)), precision=origin.tools.precision
+        )
+        self._ladder = Ladder(self._bench, self._plain, self._bench.snr(self._failing), kept, self._keep)
 
     def _keep(self, trial: Trial) -> None:
         """For the user who stops the search."""
@@ -188,7 +188,7 @@ class _Search:
         """Whether the file fails because it is far worse on the inputs than on the calibration data."""
         if result or self._on_inputs or not can_be_halved(self._subject):
             return False
-        is_worse = result.snr_db is not None and result.snr_db < trial.measure.snr - _UNLIKE
+        is_worse = result.snr_db is not None and result.snr_db < trial.snr - _UNLIKE
         sizes = [_sizes(self._bench.samples), _sizes([sample.inputs for sample in self._subject.ordinary])]
         is_other_size = any(max(pair) > _OTHER_SIZE * min(pair) for pair in zip(*sizes, strict=True))
         return (is_worse or result.stage is Stage.RUN) and is_other_size
@@ -221,18 +221,23 @@ class _Search:
         return replace(result, repair=repair)
 
     def _figures(self, result: Result, trial: Trial | None) -> Iterator[FileFigures]:
-        def figures(name: str, path: object, measure: Measure, reduced: float, own: Result | None) -> FileFigures:
-            task = replace(own.tasks[0], worst=()) if own is not None and own.tasks else None
-            size = Path(str(path)).stat().st_size
-            return FileFigures(name, size, measure.latency_ms, round(reduced, 4), task)
-
-        failing = self._origin.tools.inspector.read_graph(Path(str(self._failure.artifact)), "")
-        reduced = 1 - self._plain.share_of(self._plain.left_in_float(failing))
-        yield figures("float", self._plain.artifact.path, self._float, 0.0, None)
-        yield figures("failing", self._failure.artifact, self._failing, reduced, self._failure)
-        if trial:
+        failing = self._origin.tools.inspector.read_graph(self._failing.path, "")
+        files = [
+            ("float", self._plain.artifact, 0.0, ()),
+            (
+                "failing",
+                self._failing,
+                1 - self._plain.share_of(self._plain.left_in_float(failing)),
+                self._failure.tasks,
+            ),
+        ]
+        if trial and trial.artifact:
             name = "fixed" if result else "best"
-            yield figures(name, result.artifact, trial.measure, self._ladder.share_in_integers(trial), result)
+            files.append((name, trial.artifact, self._ladder.share_in_integers(trial), result.tasks))
+        latencies = self._bench.latencies([artifact for _, artifact, _, _ in files])
+        for (name, artifact, share, tasks), latency in zip(files, latencies, strict=True):
+            task = replace(tasks[0], worst=()) if tasks else None
+            yield FileFigures(name, artifact.path.stat().st_size, latency, round(share, 4), task)
 
     def _costs(self, trial: Trial) -> Iterator[LayerCost]:
         file = trial.plan.form.file

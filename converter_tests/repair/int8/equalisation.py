@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, fx
 
+from .centring import centre
 from .channels import FIXED, Channels, Gate, find_channels, find_gates
 from .network import (
     Inputs,
@@ -37,6 +38,8 @@ _LEVELS = 127  # that a quantized constant of positive values has at the least
 
 def equalised(original: Network, samples: Sequence[Inputs], reference: Reference) -> Network:
     network = original.copy()
+    centre(network, samples)
+    network.graph.eliminate_dead_code()
     channels = find_channels(network)
     note_floors(network)
     measured = spreads(network, channels, samples, reference)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,10 +17,11 @@ from .files import FloatFile
 from .network import Origin
 from .noise import Rounding, to_dynamic_int8, to_float16, to_int8
 from .rounding import rounded_weights
-from .trials import Bench, Form, Measure, OutOfTime, Plan, Trial
+from .trials import NO_RESULT, Bench, Form, OutOfTime, Plan, Trial
 
 _CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
 _HOPELESS = 4.0  # dB. One with more is not worth a verdict
+_WORST = -100.0  # dB, which stands for no result
 _GAIN = 0.3  # dB that a remedy must win to stay in the file
 _WORTH_A_VERDICT = 1.5  # dB over the file that last failed
 _LEFT = (1 / 3, 1 / 10, 1 / 30, 1 / 100, 0.0)  # of the noise, after each step of widening
@@ -39,9 +39,9 @@ class _Source:
 
 class Ladder:
     def __init__(
-        self, bench: Bench, plain: FloatFile, failing: Measure, kept: frozenset[Origin], keep: Callable[[Trial], None]
+        self, bench: Bench, plain: FloatFile, failing: float, kept: frozenset[Origin], keep: Callable[[Trial], None]
     ) -> None:
-        """`kept` stay in float at the user's wish. `keep` is told of each file that is the best so far."""
+        """`failing` is the plain file's SNR. `kept` stay in float. `keep` is told of each best file so far."""
         self._bench = bench
         self._keep = keep
         self._start = Trial(Plan(Form(plain), in_float=kept), None, failing)
@@ -53,8 +53,8 @@ class Ladder:
         """Yield files with ever less noise, and at ever greater cost."""
         offered = None
         for trial in self._trials():
-            is_better = offered is None or trial.measure.snr >= offered.measure.snr + _WORTH_A_VERDICT
-            if trial.artifact and trial.measure.snr >= _HOPELESS and is_better:
+            is_better = offered is None or trial.snr >= offered.snr + _WORTH_A_VERDICT
+            if trial.artifact and trial.snr >= _HOPELESS and is_better:
                 offered = self.best = trial
                 yield offered
 
@@ -65,7 +65,7 @@ class Ladder:
             for remedy in (self._with_ranges, self._with_equal_channels, self._with_rounded_weights):
                 with self._unless_it_fails():
                     base = remedy(base)
-                if base.measure.snr >= _CLEAN:
+                if base.snr >= _CLEAN:
                     yield base
             yield self.best
             if base.artifact is None:
@@ -89,10 +89,8 @@ class Ladder:
     def _after(self, base: Trial, kind: RemedyKind, plan: Plan, detail: str = "") -> Trial:
         """Try a plan that adds one remedy to `base`."""
         trial = self._bench.trial(plan)
-        before = base.measure.snr if base.measure.latency_ms is not None else None
-        after = trial.measure.snr if trial.measure.latency_ms is not None else None
-        trial = replace(trial, remedies=(*base.remedies, Remedy(kind, _tenths(before), _tenths(after), detail)))
-        if trial.artifact and (self.best.artifact is None or trial.measure.snr >= self.best.measure.snr + _GAIN):
+        trial = replace(trial, remedies=(*base.remedies, Remedy(kind, _tenths(base.snr), _tenths(trial.snr), detail)))
+        if trial.artifact and (self.best.artifact is None or trial.snr >= self.best.snr + _GAIN):
             self.best = trial
             self._keep(trial)
         return trial
@@ -160,10 +158,10 @@ class Ladder:
         if not kinds:
             return
         everything = frozenset().union(*kinds)
-        without = self._bench.trial(plan_for(everything)).measure
-        for own in kinds if without.latency_ms is not None else ():
-            noise = min(self._bench.trial(plan_for(everything - own)).measure.noise, 1e10)
-            yield _Source(max(noise - without.noise, 0.0), own)
+        without = self._bench.trial(plan_for(everything)).snr
+        for own in kinds if without > NO_RESULT else ():
+            snr = max(self._bench.trial(plan_for(everything - own)).snr, _WORST)
+            yield _Source(max(10 ** (-snr / 10) - 10 ** (-without / 10), 0.0), own)
 
 
 def _plan_with(plan: Plan, kind: RemedyKind, wide: frozenset[Origin]) -> Plan:
@@ -197,12 +195,12 @@ def _growing(
 
 def _unless_worse(trial: Trial, base: Trial) -> Trial:
     """Return the one to build on. Other noise may hide what a remedy wins, until that too has been remedied."""
-    is_drowned = all(-math.inf < one.measure.snr < 2 * _HOPELESS for one in (trial, base))
-    return trial if is_drowned or trial.measure.snr >= base.measure.snr - _WORTH_A_VERDICT else base
+    is_drowned = all(NO_RESULT < one.snr < 2 * _HOPELESS for one in (trial, base))
+    return trial if is_drowned or trial.snr >= base.snr - _WORTH_A_VERDICT else base
 
 
-def _tenths(snr: float | None) -> float | None:
-    return None if snr is None else round(snr, 1)
+def _tenths(snr: float) -> float | None:
+    return None if snr == NO_RESULT else round(snr, 1)
 
 
 def _in_words(origins: Collection[Origin], file: FloatFile) -> str:
@@ -210,4 +208,4 @@ def _in_words(origins: Collection[Origin], file: FloatFile) -> str:
     listed = ", ".join(
         f"{kind} x{count}" for kind, count in sorted(kinds.items(), key=lambda one: (-one[1], one[0]))[:4]
     )
-    return f"{len(origins)} operators with {file.share_of(origins):.1%} of the multiply-adds: {listed}"
+    return f"{len(origins)} of the model's operators, with {file.share_of(origins):.1%} of the multiply-adds: {listed}"

@@ -45,10 +45,7 @@ def spreads(
     """Measure the tensors that have a scale, and that a file rounds."""
     shapes = {node: own.shape for node, own in channels.numbers.items() if own.any() and _is_rounded(node)}
     shapes |= {one.factor: channels.numbers[one.product].shape for one in channels.excitations}
-    found = {
-        node: Spread.empty(shape)
-        for node, shape in shapes.items()
-    }
+    found = {node: Spread.empty(shape) for node, shape in shapes.items()}
 
     def by_number(node: fx.Node, values: Tensor, reduce: Any) -> Tensor:
         axes = [axis for axis, size in enumerate(shapes[node]) if size == 1]

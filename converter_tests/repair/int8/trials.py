@@ -1,9 +1,10 @@
 """Converts forms of a model, quantizes their files, and measures each file on the inputs of the search."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,8 +25,11 @@ from ...verdict.evidence import open_and_run
 from ...verdict.strict import judge_file
 from .files import FloatFile
 from .network import Inputs, Network, Origin
-from .noise import Range, Reference, with_room
+from .noise import Outputs, Range, Reference, with_room
 
+NO_RESULT = -math.inf  # the SNR of a file that cannot be made, or does not run
+_TIMED_CALLS = 15
+_TIMED_SECONDS = 2.0  # after which it stops at two calls
 _ROOM_IN_INT16 = 4.0  # times the observed range
 
 
@@ -54,20 +58,10 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Measure:
-    snr: float = -math.inf  # dB
-    latency_ms: float | None = None
-
-    @property
-    def noise(self) -> float:
-        return 10 ** (-self.snr / 10)
-
-
-@dataclass(frozen=True)
 class Trial:
     plan: Plan
     artifact: Artifact | None  # None if the quantizer refuses
-    measure: Measure
+    snr: float  # in dB
     remedies: tuple[Remedy, ...] = ()  # those that led to it
 
 
@@ -147,28 +141,43 @@ class Bench:
             raise
         except Exception as error:
             print(f"the quantizer refuses: {describe(error)}")
-            return Trial(plan, None, Measure())
-        measure = self.measure(artifact)
-        print(f"{len(plan.in_int16)} operators in int16 and {len(plan.in_float)} in float: {measure}", flush=True)
-        return Trial(plan, artifact, measure)
+            return Trial(plan, None, NO_RESULT)
+        snr = self.snr(artifact)
+        print(f"{len(plan.in_int16)} operators in int16 and {len(plan.in_float)} in float: {snr:.1f} dB", flush=True)
+        return Trial(plan, artifact, snr)
 
-    def measure(self, artifact: Artifact) -> Measure:
-        """Its latency is that of its fastest call, which a busy machine changes least."""
-        outputs = []
-        times = []
+    @contextlib.contextmanager
+    def _running(self, artifact: Artifact) -> Iterator[Callable[[Inputs], Outputs]]:
+        """An output of a fixed size comes with its padding, as the network returns it."""
+        whole = tuple(replace(port, count="", is_count=False) for port in artifact.outputs)
+        with self.tools.open(artifact) as file:
+            runner = connect(file, replace(artifact, outputs=whole))
+            yield lambda inputs: [output.copy() for output in runner.run(list(map(to_numpy, inputs)))]
+
+    def snr(self, artifact: Artifact) -> float:
         try:
-            with self.tools.open(artifact) as file:
-                # An output of a fixed size is taken with its padding, as the network returns it.
-                whole = tuple(replace(port, count="", is_count=False) for port in artifact.outputs)
-                runner = connect(file, replace(artifact, outputs=whole))
-                for inputs in self.reference.samples:
-                    arrays = list(map(to_numpy, inputs))
-                    started = time.perf_counter()
-                    outputs.append([output.copy() for output in runner.run(arrays)])
-                    times.append(time.perf_counter() - started)
-            return Measure(self.reference.snr(outputs), round(1000 * min(times), 2))
+            with self._running(artifact) as run:
+                return self.reference.snr(list(map(run, self.reference.samples)))
         except UsageError:
             raise
         except Exception as error:  # not every mix of types has kernels
             print(f"that file does not run: {describe(error)}")
-            return Measure()
+            return NO_RESULT
+
+    def latencies(self, artifacts: Sequence[Artifact]) -> list[float | None]:
+        """Return each file's fastest call in milliseconds. They take turns, so that a busy machine slows all alike."""
+        times: dict[Path, list[float]] = {artifact.path: [] for artifact in artifacts}
+        deadline = time.monotonic() + _TIMED_SECONDS
+        with contextlib.ExitStack() as files:
+            runs = {}
+            for artifact in artifacts:
+                with contextlib.suppress(Exception):  # the plain file may be one that does not run
+                    run = files.enter_context(self._running(artifact))
+                    run(self.samples[0])
+                    runs[artifact.path] = run
+            for done in range(_TIMED_CALLS):
+                for path, run in runs.items() if done < 2 or time.monotonic() < deadline else ():
+                    started = time.perf_counter()
+                    run(self.samples[0])
+                    times[path].append(time.perf_counter() - started)
+        return [round(1000 * min(own), 2) if own else None for own in times.values()]
