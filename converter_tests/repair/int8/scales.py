@@ -19,7 +19,6 @@ from .noise import Reference, useful_range
 # A channel that seldom fires may be far wider on other inputs than on those at hand.
 _OF_THE_MEDIAN = 0.3  # no channel is taken to be narrower than this, against the others of its tensor
 _OF_THE_WIDEST = 1e-3
-_DOUBT = 1.0
 _SHARED = 0.05  # of a tensor's mean sensitivity, which each channel is given on top of its own
 _POWER = 20  # of the norm that stands for a maximum. It leaves room above the channels that matter little
 _STEPS = 300
@@ -123,7 +122,7 @@ def _steadied(spread: Spread) -> tuple[Tensor, Tensor, Tensor]:
     width = width.clamp(min=least)
     # As far as the widths differ only by the luck of the inputs, they are drawn towards the widest.
     even, odd = spread.halves.clamp(min=least).log()
-    luck = (_DOUBT * (even - odd).square().mean() / 2 / width.log().var(correction=0)).nan_to_num(0).clamp(max=1)
+    luck = ((even - odd).square().mean() / 2 / width.log().var(correction=0)).nan_to_num(0).clamp(max=1)
     growth = (width.max() / width) ** luck
     high, low, width = high * growth, low * growth, width * growth
     return high, low, harm + (_SHARED * (harm * width**2).mean() + 1e-30) / width**2
