@@ -119,15 +119,15 @@ def test_the_failing_input_and_the_reproducer_of_explain_outlast_later_commands(
 
 
 @pytest.mark.parametrize("passes", [True, False])
-def test_a_repaired_file_is_kept_with_its_recipe(passes):
-    file, recipe = (str(write(f"case/fixed/{name}")) for name in ("model.onnx", "recipe.json"))
-    repair = Repair({}, passes, "", file, recipe, "", 2, (), (), is_complete=True)
+def test_a_repaired_file_is_kept(passes):
+    file = str(write("case/fixed/model.onnx"))
+    repair = Repair({}, passes, "", file, "", "", 2, (), (), is_complete=True)
     result = Result(
         "a", "onnx", Status.MISMATCH, culprit=Culprit("", fixed_file=file if passes else None, repair=repair)
     )
     job = Job(Case(ModelRef("a", FILE), TargetSpec("onnx")), Path("case"))
     culprit = with_lasting_answer(job, result, Path("out")).culprit
-    assert sorted(map(str, Path("out/kept").glob("*/*"))) == [culprit.repair.file, culprit.repair.recipe]
+    assert sorted(map(str, Path("out/kept").glob("*/*"))) == [culprit.repair.file]
     assert culprit.fixed_file == (culprit.repair.file if passes else None)
 
 
