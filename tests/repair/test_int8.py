@@ -44,6 +44,13 @@ class Uneven(Plain):
         self.body.insert(1, nn.ReLU())
 
 
+class Rewritten(Uneven):
+    '''ONNX's exporters drop the divisor, so its float file is wrong until it is rewritten.'''
+
+    def forward(self, x):
+        return F.avg_pool2d(super().forward(x).reshape(-1, 1, 2, 2), (1, 2), divisor_override=1).flatten(1)
+
+
 class Tail(Plain):
     '''Its forward adds large offsets and takes them away again, which no int8 grid survives.'''
 
@@ -97,6 +104,8 @@ def test_uneven_channels_are_equalised_with_the_whole_file_in_integers(cli, targ
     assert (result["status"], remedies(result)[:2]) == ("pass", [RemedyKind.RANGES, RemedyKind.EQUALISATION])
     assert repair["remedies"][1]["snr_db"] > repair["remedies"][1]["snr_before_db"] + 20
     assert [(one["name"], one["reduced"]) for one in repair["files"]] == [("float", 0), ("failing", 1), ("fixed", 1)]
+    assert RemedyKind.ROUNDING in remedies(result)
+    assert repair["files"][2]["size"] < 1.25 * repair["files"][1]["size"]
     assert (repair["searched"], result["quantization"]["float_ops"], repair["notes"]) == (48, [], [])
 
 
@@ -106,6 +115,13 @@ def test_what_8_bits_cannot_hold_gets_16_where_the_runtime_has_them(cli, target,
     assert (result["status"], remedies(result)[-1]) == ("pass", remedy)
     assert remedy is RemedyKind.FLOAT or not result["quantization"]["float_ops"]
     assert "far" in result["repair"]["layers"][0]["source"]
+
+
+@pytest.mark.parametrize("options", ["", ",dynamic=[0]"])
+def test_the_remedies_start_from_the_rewritten_model(cli, options):
+    result = convert(cli, "Rewritten", ONNX + options).result
+    assert (result["status"], RemedyKind.EQUALISATION in remedies(result)) == ("pass", True)
+    assert [rewrite["operator"] for rewrite in result["rewrites"]] == ["avg_pool2d"]
 
 
 def test_a_form_that_is_not_equal_is_left_out(cli, monkeypatch):

@@ -40,7 +40,7 @@ _LARGEST_BIAS = 2**28  # in steps. The rest of an int32 is room for the products
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     tuning = workspace.tuning
     file = _with_weights(read_flatbuffer(artifact.path), tuning.weights) if tuning else None
-    tool = quantizer.Quantizer(bytearray(serialise(file.model)) if file else str(artifact.path))
+    tool = quantizer.Quantizer(bytearray(_without_unread(file)) if file else str(artifact.path))
     _load_recipe(tool, options)
     kept = tuning.in_float if tuning else _names_to_keep(artifact, model, options)
     widened = tuning.in_int16 if tuning else ()
@@ -100,6 +100,17 @@ def _with_weights(file: Flatbuffer, weights: Mapping[str, NewWeights]) -> Flatbu
     return file
 
 
+def _without_unread(file: Flatbuffer) -> bytes:
+    """Return the file with nothing in the buffers that others have replaced."""
+    read = {entry.buffer for entry in file.model.metadata or ()}
+    for subgraph in file.model.subgraphs:
+        indices = {*subgraph.outputs, *(index for op in subgraph.operators or () for index in op.inputs)}
+        read.update(subgraph.tensors[index].buffer for index in indices if index >= 0)
+    for number in set(range(len(file.model.buffers))) - read:
+        file.model.buffers[number] = schema.BufferT()
+    return serialise(file.model)
+
+
 def _new_buffer(file: Flatbuffer, values: np.ndarray) -> int:
     file.model.buffers.append(schema.BufferT(np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
     return len(file.model.buffers) - 1
@@ -149,7 +160,7 @@ def _with_int32_biases(file: Flatbuffer) -> bytes:
         if dtype_of(bias) == "int64" and file.op_name(op) in ("CONV_2D", "FULLY_CONNECTED"):
             bias.buffer = _new_buffer(file, np.frombuffer(bytes(file.data(bias)), np.int64).astype(np.int32))
             bias.type = op.builtinOptions.quantizedBiasType = schema.TensorType.INT32
-    return serialise(file.model)
+    return _without_unread(file)
 
 
 def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Any:
