@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx, nn
@@ -19,8 +19,15 @@ def export(flat: nn.Module, example: Tensors, dynamic_axes: Axes | None = None) 
         dict.fromkeys((dynamic_axes or {}).get(place, ()), torch.export.Dim.DYNAMIC) for place in range(len(example))
     ]
     with torch.no_grad(), without_fast_path():
-        copies = tuple(tensor.clone() for tensor in example)
+        copies = tuple(map(_traceable, example, varying))
         return torch.export.export(flat, copies, dynamic_shapes=(tuple(varying),) if dynamic_axes else None)
+
+
+def _traceable(tensor: torch.Tensor, varying: Iterable[int]) -> torch.Tensor:
+    """Return a copy. Export would freeze an axis of size 1, such as the usual batch, so a dynamic one is doubled."""
+    for axis in varying:
+        tensor = torch.cat([tensor, tensor], axis) if tensor.shape[axis] == 1 else tensor
+    return tensor.clone()
 
 
 def module_of(nodes: Sequence[fx.Node]) -> str:
