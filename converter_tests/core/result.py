@@ -42,6 +42,7 @@ class RemedyKind(StrEnum):
     RANGES = "safe biases and better ranges"
     EQUALISATION = "channel equalisation"
     ROUNDING = "better rounding and bias correction"
+    CORRECTION = "bias correction for the activations"
     INT16 = "16-bit activations"
     FLOAT = "operators in float"
 

@@ -114,6 +114,7 @@ def test_what_8_bits_cannot_hold_gets_16_where_the_runtime_has_them(cli, target,
     result = convert(cli, "Tail", target, "--min-snr=15").result
     assert (result["status"], remedies(result)[-1]) == ("pass", remedy)
     assert remedy is RemedyKind.FLOAT or not result["quantization"]["float_ops"]
+    assert [port["dtype"] for port in result["file_inputs"] + result["file_outputs"]] == ["float32"] * 2
     assert "far" in result["repair"]["layers"][0]["source"]
 
 

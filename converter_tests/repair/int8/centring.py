@@ -34,8 +34,7 @@ def centre(network: Network, samples: Sequence[Inputs]) -> None:
     for node in network.nodes:
         given = [offsets[one] for one in node.all_input_nodes if one in offsets]
         if given and (layer := Layer.of(node)):
-            weight = layer.weight.reshape(layer.groups, -1, layer.weight.shape[1], layer.weight[0, 0].numel())
-            layer.set(layer.weight, layer.bias + (weight.sum(3) @ given[0].reshape(layer.groups, -1, 1)).flatten())
+            layer.set(layer.weight, layer.bias + layer.response(given[0]))
         elif given:
             offsets[node] = torch.stack(given).sum(0)
         if node in ends:

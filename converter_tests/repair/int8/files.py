@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from ...compare import metrics
 from ...core.artifact import Artifact, Precision
 from ...core.trace import Operator, OperatorRole, Trace, TraceRequest
 from ...model.flat import to_numpy
@@ -28,7 +29,8 @@ from .noise import Range
 from .rounding import Rounded
 
 _SAME = 2e-4  # of a tensor's largest value
-_LARGEST = 1e30  # past which a value is a mask, and is not part of a range
+_LARGEST = 1e30
+_MASK = 1e3  # past which a value may be one
 
 
 class FloatFile:
@@ -37,20 +39,14 @@ class FloatFile:
         self.network = network
         self._tools = replace(tools.on_cpu, precision=Precision.FP32)
         self.graph = tools.inspector.read_graph(artifact.path, "")
-        (trace,) = self._traces([inputs])
+        (trace,) = traces_of(self._tools, artifact, self.graph, [inputs])
         self.operators = [one for one in trace.operators if not self.graph.constants.issuperset(one.outputs)]
         self.twins: dict[Hashable, fx.Node] = {}
         self._shown: set[fx.Node] = set()  # the nodes whose values the file has
         self._find_twins(_activations(trace), inputs)
         self.origins = self._origins_of_operators()
+        self.masked: frozenset[Origin] = frozenset()  # those that touch a mask or an infinity, which no range holds
         self.members = self._members_of_origins()
-
-    def _traces(self, samples: Sequence[Inputs]) -> Iterator[Trace]:
-        with self._tools.open(self.artifact) as file:
-            as_held = connect(file, self.artifact).as_held
-            feeds = [as_held(list(map(to_numpy, inputs))) for inputs in samples]
-        request = TraceRequest(feeds, self._tools.threads)
-        return self._tools.tracer.traces(self.graph, self.artifact, self._tools.options, request)
 
     @torch.no_grad()
     def _find_twins(self, tensors: Mapping[Hashable, np.ndarray], inputs: Inputs) -> None:
@@ -134,16 +130,18 @@ class FloatFile:
         return found
 
     def observed_ranges(self, samples: Sequence[Inputs]) -> dict[Hashable, Range]:
+        """It also finds what is `masked`. Those tensors get a range that is never used."""
         ranges: dict[Hashable, Range] = {}
-        for trace in self._traces(samples):
+        masked = set()
+        for trace in traces_of(self._tools, self.artifact, self.graph, samples):
             for key, array in _activations(trace).items():
                 low, high = float(array.min()), float(array.max())
-                if not -_LARGEST < low <= high < _LARGEST:
-                    usable = array[np.abs(array) < _LARGEST]
-                    low, high = float(usable.min(initial=0)), float(usable.max(initial=0))
+                if not -_MASK < low <= high < _MASK and not metrics.countable(np.abs(array)).all():
+                    masked.add(key)
                 earlier = ranges.get(key, (0.0, 0.0))
                 ranges[key] = min(low, earlier[0]), max(high, earlier[1])
-        return ranges
+        self.masked = frozenset().union(*(origins for keys, origins in self.shared_scales() if keys & masked))
+        return {key: (0.0, 1.0) if key in masked else own for key, own in ranges.items()}
 
     def in_steps(self) -> dict[str, set[Origin]]:
         """Return the origins that the file computes in several steps whose results the network lacks, by kind."""
@@ -156,12 +154,12 @@ class FloatFile:
     def shared_scales(self) -> Iterator[tuple[set[Hashable], set[Origin]]]:
         """Yield the tensors that share one scale, with all that writes or reads them."""
         moves: networkx.Graph = networkx.Graph()
-        moves.add_nodes_from(self.twins)
         touching = defaultdict(set)
         for operator, origin in self.origins.items():
             keys = [key for key in (*operator.inputs, *operator.outputs) if key not in self.graph.constants]
             for key in keys:
                 touching[key].add(origin)
+            moves.add_nodes_from(keys)
             if operator.role in (OperatorRole.MOVE, OperatorRole.SELECT):
                 networkx.add_path(moves, keys)
         for keys in networkx.connected_components(moves):
@@ -171,6 +169,13 @@ class FloatFile:
         """Return their share of the network's multiply-adds."""
         own = sum(_multiply_adds(node) for origin in origins for node in self.members.get(origin, ()))
         return own / max(sum(map(_multiply_adds, self.network.nodes)), 1)
+
+
+def traces_of(tools: Toolchain, artifact: Artifact, graph: Graph, samples: Sequence[Inputs]) -> Iterator[Trace]:
+    with tools.open(artifact) as file:
+        as_held = connect(file, artifact).as_held
+        feeds = [as_held(list(map(to_numpy, inputs))) for inputs in samples]
+    return tools.tracer.traces(graph, artifact, tools.options, TraceRequest(feeds, tools.threads))
 
 
 def _row_factors(rows: np.ndarray, scaled: np.ndarray) -> np.ndarray | None:

@@ -12,11 +12,12 @@ from torch import fx
 from ...core.artifact import Precision
 from ...core.errors import UsageError, describe
 from ...core.result import Remedy, RemedyKind
+from .correction import corrected
 from .equalisation import equalised, note_floors, without_leaky_relus
 from .files import FloatFile
 from .network import Origin
 from .noise import Rounding, to_dynamic_int8, to_float16, to_int8
-from .rounding import rounded_weights
+from .rounding import Rounded, rounded_weights
 from .trials import NO_RESULT, Bench, Form, OutOfTime, Plan, Trial
 
 _CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
@@ -45,6 +46,7 @@ class Ladder:
         self._bench = bench
         self._keep = keep
         self._start = Trial(Plan(Form(plain), in_float=kept), None, failing)
+        self._rounded: dict[fx.Node, Rounded] = {}
         self.best = self._start
         self.noise_by_node: dict[fx.Node, float] = {}
         self.notes: list[str] = []
@@ -71,6 +73,11 @@ class Ladder:
             if base.artifact is None:
                 return
         self.noise_by_node = self._bench.reference.noise_by_node(base.plan.form.file.network, self._roundings(base))
+        if base.plan.weights:  # wider operators would not make the errors that this corrects, so they start from `base`
+            with self._unless_it_fails():
+                plan = corrected(self._bench, base, self._rounded, self.noise_by_node)
+                self._after(base, RemedyKind.CORRECTION, plan)
+            yield self.best
         if tools.precision is Precision.INT8 and getattr(tools.quantizer, "HAS_INT16", False):
             yield from self._widened(base, RemedyKind.INT16)
         yield from self._widened(base, RemedyKind.FLOAT)
@@ -100,7 +107,9 @@ class Ladder:
     def _with_ranges(self, base: Trial) -> Trial:
         file = base.plan.form.file
         note_floors(file.network)
-        return self._after(base, RemedyKind.RANGES, replace(base.plan, form=self._bench.calibrated(file)))
+        form = self._bench.calibrated(file)
+        detail = "the operators that touch a mask stay in float" if file.masked else ""
+        return self._after(base, RemedyKind.RANGES, replace(base.plan, form=form), detail)
 
     def _with_equal_channels(self, base: Trial) -> Trial:
         bench = self._bench
@@ -113,7 +122,8 @@ class Ladder:
     def _with_rounded_weights(self, base: Trial) -> Trial:
         self._bench.check_time()
         file = base.plan.form.file
-        weights = file.in_own_terms(rounded_weights(file.network, self._bench.samples))
+        self._rounded = rounded_weights(file.network, self._bench.samples)
+        weights = file.in_own_terms(self._rounded)
         for name in file.names_of(self._left_in_float(base)):
             weights.pop(name, None)
         return _unless_worse(self._after(base, RemedyKind.ROUNDING, replace(base.plan, weights=weights)), base)
@@ -124,7 +134,8 @@ class Ladder:
         return trial.plan.form.file.left_in_float(self._bench.tools.inspector.read_graph(trial.artifact.path, ""))
 
     def share_in_integers(self, trial: Trial) -> float:
-        return 1 - trial.plan.form.file.share_of(self._left_in_float(trial) | trial.plan.in_float)
+        file = trial.plan.form.file
+        return 1 - file.share_of(self._left_in_float(trial) | trial.plan.in_float | file.masked)
 
     # The remedies that give some operators more bits.
 

@@ -156,6 +156,12 @@ class Layer:
         set_constant(self.node, 1, weight.transpose(0, 1) if self.is_transposed else weight)
         set_constant(self.node, 2, bias)
 
+    def response(self, offsets: Tensor) -> Tensor:
+        """Return what it adds to each channel of the result, away from padding, if those are added to the input's."""
+        weight = self.weight
+        by_group = weight.reshape(self.groups, -1, weight.shape[1], weight[0, 0].numel())
+        return (by_group.sum(3) @ offsets.reshape(self.groups, -1, 1)).flatten()
+
     def scale_result(self, scale: Tensor, shift: Tensor | float = 0.0) -> None:
         self.set(self.weight * along(scale, 0, self.weight.ndim), self.bias * scale + shift)
 
@@ -240,9 +246,8 @@ def exported(model: Model) -> Network:
 
 
 def _export(model: Model) -> fx.Graph:
-    attention = aten.scaled_dot_product_attention.default
-    table = {attention: torch.export.default_decompositions()[attention]}
-    program = export(model.module, model.example, model.dynamic_axes).run_decompositions(table)
+    program = export(model.module, model.example, model.dynamic_axes)
+    program = program.run_decompositions({aten.scaled_dot_product_attention.default: _attention})
     module = program.module(check_guards=False)
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -257,6 +262,30 @@ def _export(model: Model) -> fx.Graph:
         if node.op == "get_attr" or kind_of(node) == "_assert_tensor_metadata":
             graph.erase_node(node)
     return graph
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention in plain steps, whose tensors can be measured. A row that is wholly masked gives zeros."""
+    if enable_gqa:
+        key, value = (one.repeat_interleave(query.shape[-3] // one.shape[-3], -3) for one in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    is_open = attn_mask if attn_mask.dtype is torch.bool else attn_mask > -torch.inf
+    scores = scores if attn_mask.dtype is torch.bool else scores + attn_mask
+    weights = torch.where(is_open, scores, torch.finfo(scores.dtype).min).softmax(-1)
+    return (weights * is_open.to(weights.dtype)) @ value
 
 
 def _fold_constants(network: Network) -> None:

@@ -6,7 +6,6 @@ gradient is then, on average, the noise that an error there makes in the outputs
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,16 +23,6 @@ Range = tuple[float, float]
 Rounding = Callable[[Tensor], Tensor]
 
 _BEST = 100.0  # dB, past which all is alike
-_BINS = 512
-_ENDS = 2 ** torch.linspace(1, -2, 61)  # that are tried for a range, as shares of the observed one
-# Clipped values lie side by side and err the same way, so they harm more than as much random noise.
-_CLIPPING = 3.0
-# Other inputs bring larger values. These shares of them are taken to lie 0, 1 and 2 steps further out in the tail.
-_FURTHER = (0.8, 0.15, 0.05)
-# A tensor gets still more room where that makes only slight noise.
-_SLIGHT = 0.25  # of the mean tensor's
-_MOST_ROOM = 2.0  # times
-_BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "hardtanh", "relu6", "softmax", "_softmax", "_safe_softmax")
 _SATURATED = {"sigmoid": (-7.0, 7.0), "hardsigmoid": (-3.0, 3.0), "tanh": (-4.0, 4.0), "gelu": (-4.0, math.inf)}
 
 
@@ -132,64 +121,11 @@ class Reference:
         # The mean magnitude of a normal variable is the root of 2 / pi times its deviation.
         return {node: (total / len(self.samples)) ** 2 * math.pi / 2 for node, total in sums.items()}
 
-    def best_ranges(self, network: Network, observed: Mapping[fx.Node, Range]) -> dict[fx.Node, Range]:
-        """Return for each node the range that makes the least noise in the outputs, given the observed one."""
-        ranges = {node: _within(own, useful_range(node)) for node, own in observed.items()}
-        weights = {node: torch.zeros(_BINS) for node, (low, high) in ranges.items() if high > low}
-        peaks = defaultdict(list)
-        for node, value, gradient in self.gradients(network, weights):
-            low, high = ranges[node]
-            peaks[node].append(torch.stack(value.clamp(*useful_range(node)).aminmax()))
-            bins = value.sub(low).mul_(_BINS / (high - low)).clamp_(0, _BINS - 1).short()
-            # A value's gradient on one input says little about such a value on another, so the mean counts as much.
-            harm = gradient.square()
-            weights[node] += torch.bincount(bins.flatten(), harm.add_(harm.mean()).flatten(), _BINS)
-        best = {node: _least_harmful(node, ranges[node], own, peaks[node]) for node, own in weights.items()}
-        noises = {node: (high - low) ** 2 * float(weights[node].sum()) for node, (low, high) in best.items()}
-        slight = _SLIGHT * sum(noises.values()) / max(len(noises), 1)
-        for node, noise in noises.items():
-            room = min(math.sqrt(slight / noise), _MOST_ROOM) if noise else _MOST_ROOM
-            ranges[node] = with_room(node, best[node], max(room, 1))
-        return ranges
-
 
 def useful_range(node: fx.Node) -> Range:
     """Return the range outside which its readers no longer tell values apart."""
     ends = [_SATURATED.get(kind_of(user), (-math.inf, math.inf)) for user in node.users] or [(-math.inf, math.inf)]
     return max(min(low for low, _ in ends), node.meta.get("floor", -math.inf)), max(high for _, high in ends)
-
-
-def with_room(node: fx.Node, limits: Range, factor: float) -> Range:
-    """Return a range that holds larger values than were seen, unless the operator itself sets the limits."""
-    if kind_of(node) in _BOUNDED or node.op == "placeholder":
-        return limits
-    return _within((limits[0] * factor, limits[1] * factor), useful_range(node))
-
-
-def _within(observed: Range, limits: Range) -> Range:
-    return max(min(observed[0], 0), limits[0]), min(max(observed[1], 0), limits[1])
-
-
-def _least_harmful(node: fx.Node, observed: Range, weights: Tensor, peaks: Sequence[Tensor]) -> Range:
-    """`weights` says what an error costs in each bin of the observed range, and `peaks` are each input's own ends."""
-    edges = torch.linspace(*observed, _BINS + 1, dtype=torch.float64)
-    weights = weights.double()
-    limits = with_room(node, observed, _MOST_ROOM)
-    lows, highs = ((end * _ENDS.double()).clamp(*limits) for end in observed)
-    down, up = _tail_steps(torch.stack(list(peaks)) * torch.tensor([-1, 1]))
-    under = over = torch.zeros(len(_ENDS), dtype=torch.float64)
-    for steps, share in enumerate(_FURTHER):
-        under = under + share * (lows[:, None] - (edges[:-1] * down**steps).clamp(*limits)).relu().square() @ weights
-        over = over + share * ((edges[1:] * up**steps).clamp(*limits) - highs[:, None]).relu().square() @ weights
-    rounding = ((highs - lows[:, None]) / 255).square() / 12 * weights.sum()
-    low, high = divmod(int((rounding + _CLIPPING * (under[:, None] + over)).argmin()), len(_ENDS))
-    return float(lows[low]), float(highs[high])
-
-
-def _tail_steps(peaks: Tensor) -> Tensor:
-    """Return for each column the mean factor by which its largest quarter exceeds the next value."""
-    top = peaks.sort(0, descending=True).values[: len(peaks) // 4 + 1].clamp(min=1e-30).log()
-    return (top[:-1] - top[-1]).mean(0).nan_to_num(0).exp().clamp(max=_MOST_ROOM)
 
 
 def to_int8(limits: Range) -> Rounding:

@@ -25,7 +25,8 @@ from ...verdict.evidence import open_and_run
 from ...verdict.strict import judge_file
 from .files import FloatFile
 from .network import Inputs, Network, Origin
-from .noise import Outputs, Range, Reference, with_room
+from .noise import Outputs, Range, Reference
+from .ranges import best_ranges, with_room
 
 NO_RESULT = -math.inf  # the SNR of a file that cannot be made, or does not run
 _TIMED_CALLS = 15
@@ -121,20 +122,20 @@ class Bench:
         self.check_time()
         of_twins: dict[fx.Node, Range] = {}
         for key, node in file.twins.items():
-            of_twins.setdefault(node, observed[key])
-        best = self.reference.best_ranges(file.network, of_twins)
+            if node.meta["origin"] not in file.masked:
+                of_twins.setdefault(node, observed[key])
+        best = best_ranges(file.network, of_twins, self.reference)
         # A tensor may have been like its twin on one input only.
-        chosen = {key: best[node] for key, node in file.twins.items() if observed[key] == of_twins[node]}
+        chosen = {key: best[node] for key, node in file.twins.items() if observed[key] == of_twins.get(node)}
         by_name = ({file.name_of(key): own for key, own in one.items()} for one in (observed | chosen, observed))
         return Form(file, next(by_name), next(by_name), best)
 
     def trial(self, plan: Plan) -> Trial:
         file = plan.form.file
-        in_float = file.names_of(plan.in_float)
+        in_float = file.names_of(plan.in_float | file.masked)
         weights = {name: own for name, own in plan.weights.items() if name not in in_float}
-        workspace = self._workspace(
-            Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, file.names_of(plan.in_int16))
-        )
+        in_int16 = file.names_of(plan.in_int16 - file.masked)
+        workspace = self._workspace(Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, in_int16))
         try:
             artifact = self.tools.quantizer.quantize(file.artifact, file.network.model, self.tools.options, workspace)
         except UsageError:

@@ -52,6 +52,12 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         tool.add_static_config(_scope(widened), every, activation_num_bits=16, weight_num_bits=8)
     if kept:
         tool.update_quantization_recipe(_scope(kept), every, algorithm_key="no_quantize")
+    for end in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT) if tuning and ranges else ():
+        # The rules above would also change the type of an input or an output that has such an operator's name.
+        if options["io"] == "float":
+            tool.update_quantization_recipe("^", end, algorithm_key="no_quantize")
+        else:
+            tool.add_static_config("^", end, activation_num_bits=8, weight_num_bits=8)
     if workspace.writes_recipe:
         (workspace.folder / "recipe.json").write_text(json.dumps(tool.get_quantization_recipe(), indent=1))
     path = workspace.folder / "model.tflite"
@@ -139,7 +145,10 @@ def _tuned(file: Flatbuffer, tuning: Tuning) -> dict[str, Statistics]:
         widest = np.abs(values).max(tuple(set(range(values.ndim)) - {axis}), keepdims=True)
         needed = 127 * np.abs(np.frombuffer(file.data(bias), np.float32)) / (step * _LARGEST_BIAS)
         if needed.size == widest.size:
-            bound = np.maximum(ranges.get(name_of(weights), {}).get("max", widest), needed.reshape(widest.shape))
+            # Weights that were rounded already are rounded again, which stays within a step if that is twice as wide.
+            needed = needed.reshape(widest.shape)
+            bound = np.where(needed > widest, np.maximum(needed, 2 * widest), widest)
+            bound = np.maximum(bound, ranges.get(name_of(weights), {}).get("max", 0))
             ranges[name_of(weights)] = {"min": -bound, "max": bound}
     return ranges
 
@@ -172,8 +181,14 @@ def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, wo
     observer = calibrator.Calibrator(
         str(artifact.path), num_threads=workspace.threads, qsv_update_func=functools.partial(_merge, update)
     )
+    graph = read_graph(artifact.path)
+    types = {name: graph.tensors[key].dtype for name, key in graph.inputs.items()}  # the converter narrows int64
     data = [
-        {port.name_in_file: to_file(x.numpy(), port.layout) for port, x in zip(artifact.inputs, one, strict=True)}
+        {
+            port.name_in_file: to_file(x.numpy(), port.layout).astype(types[port.name_in_file])
+            for port, x in zip(artifact.inputs, one, strict=True)
+            if port.name_in_file in types
+        }
         for one in model.calibration
     ]
     observer.calibrate({"serving_default": data}, rules)
