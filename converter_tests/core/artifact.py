@@ -117,6 +117,7 @@ class Artifact:
     in_order: bool = True  # where names do not pair them, the file lists its tensors in that order too
     precision: Precision = Precision.FP32
     unquantized: Artifact | None = None  # the float file that this one was made from
+    tuned: Artifact | None = None  # that file as the quantizer got it, if its weights and biases were changed
     spare_outputs: tuple[str, ...] = ()  # those of the file that the user has left out of the comparison
     compiled: Any = None  # what a compiler made of the file, for its own runtime
 

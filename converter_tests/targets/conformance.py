@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     EXPORTERS: list[protocols.Exporter] = [executorch_export, litert_torch, tinynn, torch_onnx, user]
     COMPILERS: list[protocols.Compiler] = [onnx2tf, tensorrt_builder, tvm_relax]
     QUANTIZERS: list[protocols.Quantizer] = [ai_edge_quantizer, onnx_quantizer, tinynn]
+    TUNABLE: list[protocols.Tunable] = [ai_edge_quantizer, onnx_quantizer]
     CHECKERS: list[protocols.Checker] = [onnx_graph, tflite_graph, torch_onnx, tvm_relax]
     INSPECTORS: list[protocols.Inspector] = [executorch_graph, onnx_graph, tflite_graph]
     TRACERS: list[protocols.Tracer] = [onnx_tracer, tflite_tracer]

@@ -48,7 +48,7 @@ class Tuning:
     ranges: Mapping[str, tuple[float, float]]  # of the activations, for int8
     weights: Mapping[str, NewWeights] = field(default_factory=dict)  # by operator
     in_float: Collection[str] = ()  # in place of the option `keep_float`
-    in_int16: Collection[str] = ()  # only for a quantizer whose module has HAS_INT16
+    in_int16: Collection[str] = ()  # only for a quantizer that HAS_INT16
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 from ..core.artifact import Artifact
 from ..core.trace import LayerPair, Trace, TraceRequest
 from .graph import Graph
-from .interface import Model, OpenFile, Options, Workspace
+from .interface import Model, NewWeights, OpenFile, Options, Workspace
 
 
 class Exporter(Protocol):
@@ -29,6 +29,16 @@ class Compiler(Protocol):
 class Quantizer(Protocol):
     def quantize(self, artifact: Artifact, model: Model, options: Options, workspace: Workspace, /) -> Artifact:
         """Write a file of the precision that the options ask for. `artifact` is the float file, which stays."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A quantizer that follows a workspace's `Tuning`."""
+
+    HAS_INT16: bool  # its runtime has kernels for 16-bit activations
+
+    def write_tuned(self, artifact: Artifact, weights: Mapping[str, NewWeights], path: Path, /) -> None:
+        """Write the float file with those weights, as it is quantized."""
 
 
 @runtime_checkable

@@ -135,6 +135,7 @@ def check_layer_noise(evidence: Evidence) -> Observations:
     if budget is None and not tools.options.get("recipe"):  # a recipe may choose 4 bits for a layer
         budget = MIN_LAYER_SNR[artifact.precision]
     request = evidence.watch(range(min(len(evidence.subject.ordinary), _LAYER_INPUTS)))
+    artifact = replace(artifact, unquantized=artifact.tuned or artifact.unquantized)  # a bias may be corrected
     measured = layers.layer_noise(tools.tracer.layer_pairs(evidence.graph, artifact, tools.options, request))
     worst = sorted(measured, key=lambda layer: layer.arithmetic_snr_db)[:_NAMED]
     kept = tuple(dict.fromkeys([*measured[:_KEPT], *worst]))

@@ -22,6 +22,8 @@ import runpy
 import shutil
 import subprocess
 import sys
+import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -188,10 +190,10 @@ def other_tools(study: Study, calibration: Sequence[np.ndarray], folder: Path) -
         yield "NNCF", theirs
 
 
-def converted(study: Study, target: str, folder: Path) -> tuple[dict[str, Any], dict[str, Path]]:
-    """Return what `convert` says, and its plain and its last file."""
+def converted(study: Study, target: str, folder: Path) -> dict[str, Any]:
+    """Return what `convert` says."""
     file = folder / ("model.onnx" if target == "onnx" else "model.tflite")
-    out = folder / "out"
+    out = folder / target
     shutil.rmtree(out, ignore_errors=True)
     command = [sys.executable, "-m", "converter_tests", "convert", study.model, str(file), "--force", f"--out={out}"]
     command += [f"--target={target}:precision=int8", f"--calibration={folder / 'calibration'}"]
@@ -199,15 +201,25 @@ def converted(study: Study, target: str, folder: Path) -> tuple[dict[str, Any], 
     subprocess.run(command, stdout=sys.stderr, check=False)
     (result,) = store.load(out).results
     repair = result.repair
-    said = {
+    return {
         "verdict": str(result.status),
         "remedies": [remedy.kind for remedy in repair.remedies] if repair else [],
         "in integers": repair.files[-1].reduced if repair else None,
         "float operators": result.quantization and result.quantization.float_ops,
-        "ms": [one.latency_ms for one in repair.files] if repair else [],
         "seconds": result.seconds,
     }
-    return said, {"plain": Path(str(result.log)).with_name(file.name), "convert": Path(str(result.artifact))}
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return the float file, the plain int8 one, and the last that `convert` made."""
+    (result,) = store.load(folder).results
+    last = Path(str(result.artifact))
+    case = Path(str(result.log)).parent
+    return {"float": case / f"float{last.suffix}", "plain": case / f"model{last.suffix}", "convert": last}
+
+
+def milliseconds(run: Run, array: np.ndarray) -> float:
+    return round(1000 * min(timeit.repeat(lambda: run(array), timer=time.process_time, repeat=10, number=1)), 1)
 
 
 def _cpu_seconds() -> float:
@@ -235,9 +247,10 @@ def measure(study: Study, photos: Sequence[Path], target: str, folder: Path, wit
         row["PyTorch"] = score(lambda array: study.module(torch.from_numpy(array)).numpy())
     if target not in row:
         before = _cpu_seconds()
-        said, files = converted(study, target, folder)
-        row[target] = said | {"cpu seconds": _cpu_seconds() - before}
-        row[target] |= {name: score(runner(file)) for name, file in files.items()}
+        row[target] = converted(study, target, folder) | {"cpu seconds": _cpu_seconds() - before}
+        runs = {name: runner(file) for name, file in files_in(folder / target).items()}
+        row[target] |= {name: score(runs[name]) for name in ("plain", "convert")}
+        row[target]["ms"] = [milliseconds(run, unseen[0]) for run in runs.values()]
         record.write_text(json.dumps(row))
     if with_others and "ONNX Runtime" not in row:
         calibration = list(map(np.load, sorted((folder / "calibration").iterdir())))
@@ -288,7 +301,9 @@ def main() -> None:
     given = parser.parse_args()
     torch.set_num_threads(1)
     photos = sorted(given.photos.glob("*.JPEG"))
-    studies: dict[str, Callable[[], Study]] = {name: functools.partial(classifier, name, photos) for name in CLASSIFIERS}
+    studies: dict[str, Callable[[], Study]] = {
+        name: functools.partial(classifier, name, photos) for name in CLASSIFIERS
+    }
     if given.detector:
         studies[given.detector.rpartition(":")[2]] = lambda: detector(given.detector, given.decode, given.coco)
     if given.upscaler:

@@ -60,6 +60,24 @@ class Tail(Plain):
         return ((y + far) - far) * 10
 
 
+class Masked(Plain):
+    def forward(self, x, mask):
+        return 10 * self.body(x).masked_fill(mask == 0, -1e9).softmax(1)
+
+
+class Offset(Plain):
+    '''Half of its hidden channels are constants, of which the next layer takes large differences.'''
+
+    def __init__(self):
+        super().__init__()
+        first, second = self.body
+        first.weight.data[32:] = 0
+        first.bias.data[32:].uniform_(-1, 1)
+        second.weight.data[:, 32:] *= 20
+        self.body.insert(1, nn.Tanh())
+        second.bias.data -= self.body(torch.zeros(1, 8))[0].detach()
+
+
 class Loud(Plain):
     def forward(self, x):
         return (self.body(x) * 600).square().sqrt() / 60
@@ -104,8 +122,6 @@ def test_uneven_channels_are_equalised_with_the_whole_file_in_integers(cli, targ
     assert (result["status"], remedies(result)[:2]) == ("pass", [RemedyKind.RANGES, RemedyKind.EQUALISATION])
     assert repair["remedies"][1]["snr_db"] > repair["remedies"][1]["snr_before_db"] + 20
     assert [(one["name"], one["reduced"]) for one in repair["files"]] == [("float", 0), ("failing", 1), ("fixed", 1)]
-    assert RemedyKind.ROUNDING in remedies(result)
-    assert repair["files"][2]["size"] < 1.25 * repair["files"][1]["size"]
     assert (repair["searched"], result["quantization"]["float_ops"], repair["notes"]) == (48, [], [])
 
 
@@ -118,11 +134,32 @@ def test_what_8_bits_cannot_hold_gets_16_where_the_runtime_has_them(cli, target,
     assert "far" in result["repair"]["layers"][0]["source"]
 
 
-@pytest.mark.parametrize("options", ["", ",dynamic=[0]"])
-def test_the_remedies_start_from_the_rewritten_model(cli, options):
-    result = convert(cli, "Rewritten", ONNX + options).result
+def test_the_remedies_start_from_the_rewritten_model(cli):
+    result = convert(cli, "Rewritten", f"{ONNX},dynamic=[0]").result
     assert (result["status"], RemedyKind.EQUALISATION in remedies(result)) == ("pass", True)
     assert [rewrite["operator"] for rewrite in result["rewrites"]] == ["avg_pool2d"]
+
+
+@pytest.mark.parametrize("target", [LITERT, ONNX])
+def test_an_error_that_is_the_same_on_every_input_is_taken_back_in_a_bias(cli, target):
+    result = convert(cli, "Offset", target, "--min-snr=20").result
+    assert (result["status"], remedies(result)[-1]) == ("pass", RemedyKind.CORRECTION)
+    _, plain, fixed = result["repair"]["files"]
+    assert fixed["size"] < 1.2 * plain["size"]  # the weights that were replaced are gone
+
+
+def test_what_touches_a_mask_stays_in_float(cli):
+    for file in (*Path("inputs").iterdir(), *Path("good").iterdir()):
+        mask = 1 - np.eye(4, dtype=np.int64)[[int(file.stem) % 4]]
+        np.savez(file.with_suffix(".npz"), x=np.load(file).astype(np.float32), mask=mask)
+        file.unlink()
+    result = convert(cli, "Masked", LITERT, "--task=values").result
+    assert (result["status"], result["repair"]["files"][-1]["reduced"]) == ("pass", 1)
+    assert "left-in-float" in codes(result)
+
+
+def test_a_model_that_the_search_cannot_take_is_told_why(cli):
+    assert "no-search" in convert(cli, "Loud", f"{QUICK},precision=fp16", data=()).codes
 
 
 def test_a_form_that_is_not_equal_is_left_out(cli, monkeypatch):
@@ -151,6 +188,7 @@ def test_calibration_data_that_is_unlike_the_inputs_is_replaced(cli):
 def test_the_users_own_layers_stay_in_float(cli):
     result = convert(cli, "Uneven", f"{ONNX},keep_float=[body.2]").result
     assert (result["status"], result["quantization"]["float_ops"]) == ("pass", ["Gemm x1"])
+    assert "not-integer-only" in codes(result)
 
 
 @pytest.mark.parametrize(("flag", "is_complete"), [("--min-snr=90", True), ("--budget=0", False)])

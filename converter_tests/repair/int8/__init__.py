@@ -19,13 +19,14 @@ from ...case.stages import Stages
 from ...core.artifact import Artifact, Precision
 from ...core.case import Job
 from ...core.errors import UsageError, describe
-from ...core.files import clear, copy_whole
+from ...core.files import copy_whole
 from ...core.finding import FindingKind, Severity
 from ...core.result import FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result, Stage, Status
 from ...core.status import with_findings
 from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...targets.layer_names import kept_in_float, layers_named
+from ...targets.protocols import Tunable
 from ...verdict import run_checks
 from ..latency import run_checks_and_time
 from .files import FloatFile
@@ -51,7 +52,7 @@ def repaired(job: Job, origin: Converted, subject: Subject, failure: Result, sec
     That file is in the job's folder, under `fixed` if it passes and otherwise under `best`.
     """
     tools = origin.tools
-    if not (tools.quantizes and "keep_float" in tools.options and _is_noisy(failure, subject)):
+    if not (tools.quantizes and isinstance(tools.quantizer, Tunable) and _is_noisy(failure, subject)):
         return failure
     if reason := _why_not(origin, subject):
         return with_findings(failure, [NO_SEARCH(reason=reason)])
@@ -162,16 +163,10 @@ class _Search:
         return self._reported(result, judged, is_complete)
 
     def _verdict(self, trial: Trial) -> Result:
-        assert trial.artifact is not None
-        assert trial.artifact.unquantized is not None
         self._verdicts += 1
         print(f"checking the file with {', '.join(remedy.kind for remedy in trial.remedies)}", flush=True)
         folder = self._job.folder / "best"
-        clear(folder, sparing=())
-        for made in (trial.artifact, trial.artifact.unquantized):
-            shutil.copytree(made.path.parent, folder, dirs_exist_ok=True)
-        unquantized = replace(trial.artifact.unquantized, path=folder / trial.artifact.unquantized.path.name)
-        artifact = replace(trial.artifact, path=folder / trial.artifact.path.name, unquantized=unquantized)
+        artifact = self._bench.placed(trial, folder)
         job = replace(self._job, folder=folder, keep=True, earlier_pass=None)
 
         def build(job: Job, stages: Stages) -> tuple[Converted, Subject]:

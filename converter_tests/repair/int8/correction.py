@@ -71,7 +71,7 @@ def _mean_in_file(bench: Bench, trial: Trial, name: str, expected: Tensor, sampl
     graph = bench.tools.inspector.read_graph(trial.artifact.path, "")
     key = next((key for key, tensor in graph.tensors.items() if tensor.name == name), None)
     arrays = [trace.values.get(key) for trace in traces_of(bench.tools.on_cpu, trial.artifact, graph, samples)]
-    if any(array is None or array.shape != np.shape(arrays[0]) for array in arrays):
+    if any(array is None for array in arrays):
         return None
     mean = torch.from_numpy(np.mean(np.array(arrays), axis=0, dtype=np.float32))
     axes = [axis for axis, size in enumerate(mean.shape) if size == len(expected)]

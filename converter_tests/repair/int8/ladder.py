@@ -12,6 +12,7 @@ from torch import fx
 from ...core.artifact import Precision
 from ...core.errors import UsageError, describe
 from ...core.result import Remedy, RemedyKind
+from ...targets.protocols import Tunable
 from .correction import corrected
 from .equalisation import equalised, note_floors, without_leaky_relus
 from .files import FloatFile
@@ -78,7 +79,7 @@ class Ladder:
                 plan = corrected(self._bench, base, self._rounded, self.noise_by_node)
                 self._after(base, RemedyKind.CORRECTION, plan)
             yield self.best
-        if tools.precision is Precision.INT8 and getattr(tools.quantizer, "HAS_INT16", False):
+        if tools.precision is Precision.INT8 and isinstance(tools.quantizer, Tunable) and tools.quantizer.HAS_INT16:
             yield from self._widened(base, RemedyKind.INT16)
         yield from self._widened(base, RemedyKind.FLOAT)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...model.tracing import in_form
 from ...targets.interface import Model, NewWeights, Tuning, Workspace
+from ...targets.protocols import Tunable
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
 from ...verdict.evidence import open_and_run
@@ -56,6 +58,14 @@ class Plan:
     weights: Mapping[str, NewWeights] = field(default_factory=dict)  # by operator
     in_int16: frozenset[Origin] = frozenset()
     in_float: frozenset[Origin] = frozenset()
+
+    @property
+    def tuning(self) -> Tuning:
+        file = self.form.file
+        in_float = file.names_of(self.in_float | file.masked)
+        weights = {name: own for name, own in self.weights.items() if name not in in_float}
+        ranges = self.form.ranges | _int16_ranges(self)
+        return Tuning(ranges, weights, in_float, file.names_of(self.in_int16 - file.masked))
 
 
 @dataclass(frozen=True)
@@ -132,10 +142,7 @@ class Bench:
 
     def trial(self, plan: Plan) -> Trial:
         file = plan.form.file
-        in_float = file.names_of(plan.in_float | file.masked)
-        weights = {name: own for name, own in plan.weights.items() if name not in in_float}
-        in_int16 = file.names_of(plan.in_int16 - file.masked)
-        workspace = self._workspace(Tuning(plan.form.ranges | _int16_ranges(plan), weights, in_float, in_int16))
+        workspace = self._workspace(plan.tuning)
         try:
             artifact = self.tools.quantizer.quantize(file.artifact, file.network.model, self.tools.options, workspace)
         except UsageError:
@@ -147,17 +154,33 @@ class Bench:
         print(f"{len(plan.in_int16)} operators in int16 and {len(plan.in_float)} in float: {snr:.1f} dB", flush=True)
         return Trial(plan, artifact, snr)
 
+    def placed(self, trial: Trial, folder: Path) -> Artifact:
+        """Copy a file into a folder beside its float file, with all that a verdict needs."""
+        assert trial.artifact is not None
+        assert isinstance(self.tools.quantizer, Tunable)
+        source = trial.plan.form.file.artifact
+        clear(folder, sparing=())
+        for made in (trial.artifact, source):
+            shutil.copytree(made.path.parent, folder, dirs_exist_ok=True)
+        tuned = None
+        if weights := trial.plan.tuning.weights:
+            tuned = replace(source, path=source.path.parent.with_name("tuned") / source.path.name)
+            clear(tuned.path.parent)
+            self.tools.quantizer.write_tuned(source, weights, tuned.path)
+        unquantized = replace(source, path=folder / source.path.name)
+        return replace(trial.artifact, path=folder / trial.artifact.path.name, unquantized=unquantized, tuned=tuned)
+
     @contextlib.contextmanager
-    def _running(self, artifact: Artifact) -> Iterator[Callable[[Inputs], Outputs]]:
+    def _running(self, artifact: Artifact, tools: Toolchain) -> Iterator[Callable[[Inputs], Outputs]]:
         """An output of a fixed size comes with its padding, as the network returns it."""
         whole = tuple(replace(port, count="", is_count=False) for port in artifact.outputs)
-        with self.tools.open(artifact) as file:
+        with tools.open(artifact) as file:
             runner = connect(file, replace(artifact, outputs=whole))
             yield lambda inputs: [output.copy() for output in runner.run(list(map(to_numpy, inputs)))]
 
     def snr(self, artifact: Artifact) -> float:
         try:
-            with self._running(artifact) as run:
+            with self._running(artifact, self.tools) as run:
                 return self.reference.snr(list(map(run, self.reference.samples)))
         except UsageError:
             raise
@@ -166,19 +189,19 @@ class Bench:
             return NO_RESULT
 
     def latencies(self, artifacts: Sequence[Artifact]) -> list[float | None]:
-        """Return each file's fastest call in milliseconds. They take turns, so that a busy machine slows all alike."""
+        """Return each file's fastest call, in milliseconds of one thread. They take turns, so all meet the same load."""
         times: dict[Path, list[float]] = {artifact.path: [] for artifact in artifacts}
         deadline = time.monotonic() + _TIMED_SECONDS
         with contextlib.ExitStack() as files:
             runs = {}
             for artifact in artifacts:
                 with contextlib.suppress(Exception):  # the plain file may be one that does not run
-                    run = files.enter_context(self._running(artifact))
+                    run = files.enter_context(self._running(artifact, replace(self.tools.on_cpu, threads=1)))
                     run(self.samples[0])
                     runs[artifact.path] = run
             for done in range(_TIMED_CALLS):
                 for path, run in runs.items() if done < 2 or time.monotonic() < deadline else ():
-                    started = time.perf_counter()
+                    started = time.process_time()
                     run(self.samples[0])
-                    times[path].append(time.perf_counter() - started)
+                    times[path].append(time.process_time() - started)
         return [round(1000 * min(own), 2) if own else None for own in times.values()]

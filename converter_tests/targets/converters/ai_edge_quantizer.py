@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,10 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
     if options["io"] == "uint8":
         path.write_bytes(with_uint8_io(read_flatbuffer(path)))
     return replace(artifact, path=path, precision=Precision(options["precision"]), unquantized=artifact)
+
+
+def write_tuned(artifact: Artifact, weights: Mapping[str, NewWeights], path: Path) -> None:
+    path.write_bytes(_without_unread(_with_weights(read_flatbuffer(artifact.path), weights)))
 
 
 def _names_to_keep(artifact: Artifact, model: Model, options: Options) -> list[str]:

@@ -22,6 +22,7 @@ from ..formats.onnx_graph import read_graph
 from ..interface import Model, NewWeights, Options, Tuning, Workspace
 from ..layer_names import kept_in_float, layers_of
 
+HAS_INT16 = False  # the CPU provider would compute in float
 _UNSIGNED = quantization.QuantType.QUInt8  # products with signed weights saturate on some x86 processors
 
 
@@ -68,6 +69,12 @@ def quantize(artifact: Artifact, model: Model, options: Options, workspace: Work
         else:
             quantization.quantize_static(artifact.path, path, _CalibrationFeeds(feeds), **settings)
     return replace(artifact, path=path, precision=precision, unquantized=artifact)
+
+
+def write_tuned(artifact: Artifact, weights: Mapping[str, NewWeights], path: Path) -> None:
+    model = onnx.load(str(artifact.path))
+    _put_weights(model.graph, weights)
+    onnx.save(model, str(path), save_as_external_data=True, location=f"{path.name}.data")
 
 
 def _quantize_tuned(source: Path, path: Path, tuning: Tuning, feed: dict[str, Any], settings: dict[str, Any]) -> None:
