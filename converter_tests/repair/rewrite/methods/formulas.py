@@ -113,7 +113,7 @@ def _log10(x: Tensor) -> Tensor:
 
 
 @form(_WORDS, "logsumexp")
-def _logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+def _logsumexp(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     return (x - x.amax(axes, keepdim=True)).exp().sum(axes, keepdim).log() + x.amax(axes, keepdim)
 
 
