@@ -95,8 +95,8 @@ class Rows:
         if self.are_first:
             return every_place(length)
         if length not in self._orders:
-            earliness = torch.arange(self.capacity, 0, -1, dtype=torch.float32)
-            self._orders[length] = (self.live.float() * earliness).topk(length).indices
+            keys = self.live.float() * self.capacity - torch.arange(self.capacity, dtype=torch.float32)
+            self._orders[length] = keys.topk(length).indices
         return self._orders[length]
 
     def first(self, length: int) -> Rows:
