@@ -75,6 +75,8 @@ class Builder:
 
         if step.name in _COPIES:
             return x
+        if Tag.pointwise in getattr(step.op, "tags", ()) and (operands := self._unexpanded(step)):
+            return self.add(step.op, operands, step.kwargs, [result], step.place)
         if step.name in _CASTS and isinstance(x, Value):
             if x.dtype == result.dtype:
                 return x
@@ -103,6 +105,19 @@ class Builder:
             constant = step.run(blanks)[result]
             return constant.zero_() if "empty" in step.name else constant.reshape(result.shape)
         return None
+
+    def _unexpanded(self, step: Step) -> list[Any]:
+        """Return a pointwise step's operands without an `expand` that broadcasting does anyway, if there is one."""
+        shape = step.writes[0].shape
+        operands = list(step.args)
+        for place, operand in enumerate(step.args):
+            maker = self._makers.get(operand) if isinstance(operand, Value) else None
+            others = [getattr(other, "shape", None) for other in step.args if other is not operand]
+            is_implied = None not in shape and shape in others
+            if is_implied and maker and maker.name == "expand" and len(maker.args[0].shape) == len(shape):
+                operands[place] = maker.args[0]
+                return operands
+        return []
 
     def _reshaped(self, step: Step, maker: Step | None) -> Any:
         x, result = step.args[0], step.writes[0]
