@@ -94,7 +94,10 @@ class Settings:
         separators=LINES,
     )
     budget: float = setting(
-        900, options.number("SECONDS", least=0), "Time limit of the search. Default: 900.", ("explain", "convert")
+        900,
+        options.number("SECONDS", least=0),
+        "Time limit of the search. Default: 900.",
+        ("explain", "convert", "run"),
     )
     repeats: int = setting(
         3, options.count(least=1), "Conversions before a part counts as sound. Default: 3.", ("explain",)

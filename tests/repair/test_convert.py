@@ -143,6 +143,11 @@ def test_operators_that_fail_only_together_are_mended(cli):
     assert (run.status, [one["operator"] for one in run.result["rewrites"]]) == (0, ["rsub"])
 
 
+def test_a_search_that_runs_out_of_time_says_so(cli):
+    write("net.py", DIVISOR, PLANTED.format(factor=1.01, is_unproven=True))
+    assert "rewriting-unfinished" in cli("run", "net.py", "--target", REWRITING, "--budget", "0").codes
+
+
 @pytest.mark.skipif(bool(NO_DRIVER) and not os.environ.get("REQUIRE_VULKAN"), reason=NO_DRIVER)
 def test_what_the_gpu_refuses_is_rewritten_or_named(cli):
     write("net.py", ONE_OPERATOR.replace("x.sin()", "x.tanh()[:, None].expand(2, 4, 3), x.sort().values"))

@@ -6,6 +6,7 @@
 
 import contextlib
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,9 @@ BLOCKER = FindingKind("blocker", Severity.CAUSE, "no rewrite works for {operator
 NOT_EXPORTED = FindingKind(
     "not-exported", Severity.CAUSE, "nothing can be rewritten, as it cannot be exported: {error}"
 )
+OUT_OF_TIME = FindingKind(
+    "rewriting-unfinished", Severity.CAUSE, "the search for rewrites ran out of time; give it more with --budget"
+)
 LEFT_ON_CPU = FindingKind(
     "left-on-cpu", Severity.NOTE, "no rewrite puts {operator} in {subject} on the GPU{source}\n    {reason}"
 )
@@ -68,7 +72,7 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
         return _explained(failure, [NOT_EXPORTED(error=describe(error))]), unchanged
     with contextlib.closing(Trials(job)) as trials:
         search = _Search(subject, start, trials, attempt)
-        result = search.run(failure)
+        result = search.run(failure, time.monotonic() + job.budget)
     shutil.rmtree(job.folder / "trials", ignore_errors=True)
     print(f"{trials.conversions} conversions of operators")
     if result.failed and not failure.failed:  # the file was right, though not all on the GPU
@@ -111,7 +115,7 @@ class _Search:
             program = self._rewriter.replayed(start.program)
         return replace(model, module=Flat(ProgramModule(program), (model.example, {})), outputs=start.outputs)
 
-    def run(self, failure: Result) -> Result:
+    def run(self, failure: Result, deadline: float) -> Result:
         result = failure
         tried = None
         blockers: Sequence[Blocker] = ()
@@ -124,6 +128,9 @@ class _Search:
                 tried = steps
                 result = self._attempt(self.prepare)
             if not needs_rewriting(result) or (blockers and _is_due_to(result, blockers)):
+                break
+            if time.monotonic() > deadline:
+                result = _explained(result, [OUT_OF_TIME()]) if result.failed else result
                 break
             if not self._trials.is_thorough:
                 self._trials.is_thorough = True

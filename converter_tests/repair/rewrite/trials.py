@@ -28,6 +28,7 @@ from ...core.sample import Sample, SampleKind
 from ...model.flat import Flat, Tensors
 from ...model.subject import Subject
 from ...verdict.evidence import Evidence
+from ...verdict.strict import judge_file
 from .building import traced
 from .calls import Call
 from .program import Program, ProgramModule, Values
@@ -78,6 +79,11 @@ class Piece:
         return cls(traced(function, inputs[0]), inputs)
 
     @property
+    def may_tie(self) -> bool:
+        """Whether it returns indices, which a file may give in another order where values are equal."""
+        return any(output.dtype is torch.int64 for output in self.program.outputs)
+
+    @property
     def names(self) -> set[str]:
         return {step.name for step in self.program.steps} - {"reshape"}
 
@@ -126,7 +132,10 @@ def _convert(job: Job, pickled: bytes) -> tuple[Result, list[int]]:
         return Converted(job, tools.baseline if tools.is_reduced else tools), Subject.of(flat, model, samples, rule)
 
     def compare(evidence: Evidence) -> None:
-        right.extend(plainly_right(evidence))
+        if len(pieces) > 1:
+            right.extend(plainly_right(evidence))
+        elif not judge_file(evidence.subject, evidence.file).has_fault:  # which allows for rounding and ties
+            right.append(0)
 
     return run_case(job, build, compare), right
 
@@ -193,7 +202,12 @@ class Trials:
         result, right = self._converted(pieces, self._plain_job if is_plain else self._job)
         refusals = result.gpu.refused if result.gpu else ()
         if not (result.failed or refusals):
-            return [Problem("" if number in right else _WRONG_VALUES) for number in range(len(pieces))]
+            return [
+                self.problems([piece], is_plain)[0]
+                if number not in right and piece.may_tie and len(pieces) > 1
+                else Problem("" if number in right else _WRONG_VALUES)
+                for number, piece in enumerate(pieces)
+            ]
         if len(pieces) == 1 and result.failed:
             return [Problem(result.message.partition("\n")[0], result.stage is Stage.CONVERT)]
         if len(pieces) == 1:
