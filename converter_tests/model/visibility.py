@@ -6,6 +6,7 @@ every layer. Where no gradient flows, as behind an argmax, the layer is perturbe
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from ..core.sample import Sample, by_output, ordinary
 from .flat import Flat, Tensors, tensors_in
 
 _FAINT = 0.05  # a layer in which only a larger fault than this shows is worth conditioning
+_LONGER = 20  # times the usual number of calls, after which a perturbed model counts as changed
 _PERTURBATIONS = 24  # forward passes for the layers without a gradient
 _INPUTS = 3
 
@@ -103,11 +105,11 @@ def _changing_layers(
     versions: dict[int, int] = {}
 
     def before(call: ModuleCall) -> None:
-        versions.update({id(tensor): tensor._version for tensor in tensors_in(call.args)})
+        versions.update({id(tensor): _version(tensor) for tensor in tensors_in(call.args)})
 
     def after(call: ModuleCall, output: Any) -> Any:
         given = dense_tensors(tensors_in(call.args))
-        untouched = {_memory(tensor) for tensor in given if versions.get(id(tensor)) == tensor._version}
+        untouched = {_memory(tensor) for tensor in given if versions.get(id(tensor)) == _version(tensor)}
 
         def changed(tensor: torch.Tensor) -> torch.Tensor:
             is_computed = tensor.layout is torch.strided and tensor.numel() and _memory(tensor) not in untouched
@@ -116,6 +118,11 @@ def _changing_layers(
         return pytree.tree_map_only(torch.Tensor, changed, output)
 
     return record_modules(_layers(flat), before, after)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """It counts the writes in place. A model that runs in inference mode keeps no such count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -188,10 +195,32 @@ def _by_gradient(
     return squares
 
 
+def _count_calls(flat: Flat, samples: Sequence[Sample], chosen: Sequence[int]) -> int:
+    """Return how many torch functions the model calls on those samples together."""
+    counter = itertools.count()
+    for place in chosen:
+        earlier = [sample.inputs for sample in samples[:place]]
+        flat.evaluate(samples[place].inputs, earlier, lambda: record(lambda *_: next(counter), functions=True))
+    return next(counter)
+
+
+def _at_most(calls: int) -> contextlib.AbstractContextManager[Any]:
+    """A loop in the model, such as its own NMS, may never end on values that it was not made for."""
+    counter = itertools.count()
+
+    def count(*_: object) -> None:
+        if next(counter) > calls:
+            raise TimeoutError("the model does not end")
+
+    return record(count, functions=True)
+
+
 def _by_perturbing(
     flat: Flat, samples: Sequence[Sample], chosen: Sequence[int], names: Sequence[str], rule: Rule
 ) -> tuple[list[str], list[str]]:
     """Of the named layers, those in which a gross fault shows, and those that there was no time for."""
+
+    most_calls = _LONGER * _count_calls(flat, samples, chosen) if names else 0
 
     def shows(group: Collection[str]) -> bool:
         generator = torch.Generator().manual_seed(0)
@@ -203,9 +232,10 @@ def _by_perturbing(
             return tensor * (torch.randn(tensor.shape, generator=generator) - 0.5).to(tensor.dtype)
 
         for place in chosen:
+            earlier = [sample.inputs for sample in samples[:place]]
             try:
                 with _changing_layers(flat, perturb):
-                    outputs = flat.evaluate(samples[place].inputs, [sample.inputs for sample in samples[:place]])
+                    outputs = flat.evaluate(samples[place].inputs, earlier, lambda: _at_most(most_calls))
             except Exception:
                 return True
             if not agree(flat.output_names, samples[place].expected, outputs, rule):

@@ -274,7 +274,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         if result.status is not Status.SKIPPED:
             for trial in refused[:_REFUSED]:
                 lines += [f"  refused: {trial.call}", f"    {trial.message[:150]}"]
-    if result.quantization:
+    if result.quantization and not result.repair:  # a repair lists its files itself
         lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
     lines += noisiest_line(result)
     lines += rewrite_lines(result.rewrites)

@@ -34,7 +34,7 @@ def destination(file: str | os.PathLike[str], force: bool) -> Path:
 
 def _refuse_existing(path: Path, force: bool) -> None:
     if os.path.lexists(path) and not force:
-        raise UsageError(f"{shown(path)} exists; give --force to replace it")
+        raise UsageError(f"{shown(path)} exists; to replace it, give --force, or force=True in Python")
 
 
 def target_for(settings: Settings, path: Path) -> TargetSpec:

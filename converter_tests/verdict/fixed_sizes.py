@@ -8,8 +8,9 @@ from .strict import PROBE_MAY_NOT_APPLY
 PADDED_OUTPUTS = FindingKind(
     "padded-outputs",
     Severity.NOTE,
-    "the file's outputs differ from the model's: it pads {outputs} to a fixed size, and the added output {subject} "
-    "says how many rows to read. If it is negative, the input needs more rows, and no output may be used",
+    "the file's outputs differ from the model's: it pads the outputs named {outputs} to a fixed size, and the added "
+    "one named {subject} says how many rows to read. If it is negative, the input needs more rows, and no "
+    "output may be used",
 )
 ADDED_COUNT = FindingKind(
     "added-count",

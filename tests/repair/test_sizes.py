@@ -149,7 +149,12 @@ def with_a_fallback(x):
     return (x[keep], x.sum(0)) if keep.any() else (x[:2] - 1, x.amax(0))
 
 
-@pytest.mark.parametrize("function", [selections, orders, shapes_and_writes, with_a_fallback])
+def sampled_at_keypoints(x):
+    points = x[x[:, 4] > 0.5][:, :2].sin()
+    return F.grid_sample(x[None, None], points[None, :, None], align_corners=False)[0, 0, :, 0]
+
+
+@pytest.mark.parametrize("function", [selections, orders, shapes_and_writes, with_a_fallback, sampled_at_keypoints])
 def test_padded_operators_equal_pytorchs(function):
     assert_equal_on(tables(), function)
 

@@ -7,8 +7,11 @@
 import contextlib
 import shutil
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...case import process
 from ...case.converted import unchanged
@@ -16,6 +19,7 @@ from ...core.artifact import Port
 from ...core.case import Job
 from ...core.errors import UsageError, cause_of, describe
 from ...core.finding import Finding, FindingKind, Severity
+from ...core.recording import is_model_code, source_line
 from ...core.result import Result, Rewrite, Stage, Status
 from ...core.status import with_findings
 from ...model import tracing
@@ -37,9 +41,7 @@ _MOST_ATTEMPTS = 12
 _EXPORT_ALONE = Rewrite("", "", "", "exported with no write in place, and with its constants folded")
 
 BLOCKER = FindingKind("blocker", Severity.CAUSE, "no rewrite works for {operator} in {subject}{source}\n    {reason}")
-NOT_EXPORTED = FindingKind(
-    "not-exported", Severity.CAUSE, "nothing can be rewritten, as it cannot be exported: {error}"
-)
+NOT_EXPORTED = FindingKind("not-exported", Severity.CAUSE, "nothing can be rewritten: {error}")
 OUT_OF_TIME = FindingKind(
     "rewriting-unfinished", Severity.CAUSE, "the search for rewrites ran out of time; give it more with --budget"
 )
@@ -69,7 +71,7 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
     except UsageError:
         raise
     except Exception as error:
-        return _explained(failure, [NOT_EXPORTED(error=describe(error))]), unchanged
+        return _explained(failure, [NOT_EXPORTED(error=_why_not_exported(error))]), unchanged
     with contextlib.closing(Trials(job)) as trials:
         search = _Search(subject, start, trials, attempt)
         result = search.run(failure, time.monotonic() + job.budget)
@@ -78,6 +80,14 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
     if result.failed and not failure.failed:  # the file was right, though not all on the GPU
         return attempt(unchanged), unchanged
     return result, search.prepare
+
+
+def _why_not_exported(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_model_code(frame.filename)]
+    if isinstance(error, GuardOnDataDependentSymNode) and frames:
+        line = source_line(frames[-1].filename, frames[-1].lineno or 0)
+        return f"the model makes a Python decision on a tensor's values, which no file can hold, at {line}"
+    return describe(error)
 
 
 @dataclass(frozen=True)

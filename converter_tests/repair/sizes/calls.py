@@ -137,6 +137,8 @@ def _keeps_rows_apart(call: Call, tensor: Padded) -> bool:
     name = call.operation.name
     if name in _ON_ANY_AXIS:
         return True
+    if "grid_sampler" in name and not isinstance(call["input"], Padded):  # each place is sampled by itself
+        return tensor.axis < tensor.values.ndim - 1
     if any(part in name for part in _ON_A_BATCH):
         return tensor.axis == 0 and tensor.values.ndim > 2
     if name == "select_scatter":  # what it writes has one axis less
@@ -147,7 +149,7 @@ def _keeps_rows_apart(call: Call, tensor: Padded) -> bool:
 def _harmless(call: Call, tensor: Padded, is_first: bool) -> Tensor:
     """Return the values, without what would stop a runtime in the other rows: a wild index, or a divisor of 0."""
     name = call.operation.name
-    if name.endswith(("roi_align", "roi_pool")):
+    if name.endswith(("roi_align", "roi_pool")) or "grid_sampler" in name:
         return tensor.filled(0)
     if tensor.values.is_floating_point():
         return tensor.values
