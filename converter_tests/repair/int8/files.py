@@ -46,6 +46,7 @@ class FloatFile:
         self._find_twins(_activations(trace), inputs)
         self.origins = self._origins_of_operators()
         self.masked: frozenset[Origin] = frozenset()  # those that touch a mask or an infinity, which no range holds
+        self._work = {node: _multiply_adds(node) for node in network.nodes}
         self.members = self._members_of_origins()
 
     @torch.no_grad()
@@ -167,8 +168,8 @@ class FloatFile:
 
     def share_of(self, origins: Collection[Origin]) -> float:
         """Return their share of the network's multiply-adds."""
-        own = sum(_multiply_adds(node) for origin in origins for node in self.members.get(origin, ()))
-        return own / max(sum(map(_multiply_adds, self.network.nodes)), 1)
+        own = sum(self._work[node] for origin in origins for node in self.members.get(origin, ()))
+        return own / max(sum(self._work.values()), 1)
 
 
 def traces_of(tools: Toolchain, artifact: Artifact, graph: Graph, samples: Sequence[Inputs]) -> Iterator[Trace]:
