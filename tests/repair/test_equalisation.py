@@ -121,6 +121,7 @@ def test_any_chain_of_operators_stays_equal(seed):
     even = equalised(network, samples, reference)
     assert_equal(flat, without_leaky_relus(even, {node.meta.get("origin") for node in even.nodes}))
     assert_equal(flat, network)
+    assert_equal(flat, equalised(network, samples, reference, is_rough=True))
 
 
 def test_channels_are_centred_where_the_next_layer_can_take_that_back():

@@ -34,12 +34,12 @@ def centre(network: Network, samples: Sequence[Inputs]) -> None:
     for node in network.nodes:
         given = [offsets[one] for one in node.all_input_nodes if one in offsets]
         if given and (layer := Layer.of(node)):
-            layer.set(layer.weight, layer.bias + layer.response(given[0]))
+            layer.shift_result(layer.response(given[0]))
         elif given:
             offsets[node] = torch.stack(given).sum(0)
         if node in ends:
-            offsets[node] = (ends[node][0] - ends[node][1]) / 2
-            layers[node].set(layers[node].weight, layers[node].bias - offsets[node])
+            offsets[node] = (ends[node][0] - ends[node][1]).double() / 2
+            layers[node].shift_result(-offsets[node])
 
 
 def _has_no_padding(node: fx.Node, axis: int) -> bool:

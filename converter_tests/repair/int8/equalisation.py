@@ -36,14 +36,16 @@ _SHUT = 0.007  # a gated activation that stays under this counts as 0
 _LEVELS = 127  # that a quantized constant of positive values has at the least
 
 
-def equalised(original: Network, samples: Sequence[Inputs], reference: Reference) -> Network:
+def equalised(original: Network, samples: Sequence[Inputs], reference: Reference, is_rough: bool = False) -> Network:
+    """A rough one has only scales that are powers of two, which do not even change how floats are rounded."""
     network = original.copy()
-    centre(network, samples)
+    centre(network, () if is_rough else samples)
     network.graph.eliminate_dead_code()
     channels = find_channels(network)
     note_floors(network)
     measured = spreads(network, channels, samples, reference)
     scales = _snapped(best_scales(channels, measured), channels)
+    scales = 2 ** scales.log2().round() if is_rough else scales
     of_node = {node: scales[numbers] for node, numbers in channels.numbers.items()}
     for excitation in channels.excitations:
         x, factor, product = excitation.x, excitation.factor, excitation.product
@@ -57,7 +59,8 @@ def equalised(original: Network, samples: Sequence[Inputs], reference: Reference
             gate.x.meta["floor"] /= float(of_node[gate.x].min())
     for layer in channels.layers:
         layer.scale_input(_vector(of_node[layer.input], layer.input, layer.axis))
-        layer.scale_result(1 / _vector(of_node[layer.node], layer.node, layer.axis))
+        layer.scale_result(1 / _vector(of_node[layer.node], layer.node, layer.axis).double())
+        del layer.node.meta["precise"]  # no later change needs its memory
     for norm in channels.norms:
         _scale_norm(norm, of_node)
     for node, constant, numbers in channels.constants:

@@ -19,7 +19,7 @@ from .files import FloatFile
 from .network import Origin
 from .noise import Rounding, to_dynamic_int8, to_float16, to_int8
 from .rounding import Rounded, rounded_weights
-from .trials import NO_RESULT, Bench, Form, OutOfTime, Plan, Trial
+from .trials import NO_RESULT, Bench, Form, NotEqual, OutOfTime, Plan, Trial
 
 _CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
 _HOPELESS = 4.0  # dB. One with more is not worth a verdict
@@ -114,10 +114,19 @@ class Ladder:
 
     def _with_equal_channels(self, base: Trial) -> Trial:
         bench = self._bench
-        bench.check_time()
-        network = equalised(base.plan.form.file.network, bench.samples, bench.reference)
-        network = without_leaky_relus(network, self._left_in_float(base) - base.plan.in_float)
-        form = bench.calibrated(bench.proven(bench.convert(network)))
+        leaky = self._left_in_float(base) - base.plan.in_float
+
+        def proven(is_rough: bool) -> FloatFile:
+            bench.check_time()
+            network = equalised(base.plan.form.file.network, bench.samples, bench.reference, is_rough)
+            return bench.proven(bench.convert(without_leaky_relus(network, leaky)))
+
+        try:
+            file = proven(is_rough=False)
+        except NotEqual as error:  # a model may amplify even the rounding of its scaled weights
+            print(error)
+            file = proven(is_rough=True)
+        form = bench.calibrated(file)
         return _unless_worse(self._after(base, RemedyKind.EQUALISATION, replace(base.plan, form=form)), base)
 
     def _with_rounded_weights(self, base: Trial) -> Trial:

@@ -150,25 +150,38 @@ class Layer:
         places = (self.input if self.is_transposed else self.node).meta["shape"]
         return int(places.numel() // places[self.axis] * self.weight.numel())
 
+    @property
+    def precise(self) -> tuple[Tensor, Tensor]:
+        """The weights and the bias in float64, so that any number of changes rounds them only once."""
+        weight, bias = self.node.meta.get("precise") or (self.weight.double(), self.bias.double())
+        return weight, bias
+
     def set(self, weight: Tensor, bias: Tensor) -> None:
         if len(self.node.args) < 3:
             self.node.args = (*self.node.args, None)
-        set_constant(self.node, 1, weight.transpose(0, 1) if self.is_transposed else weight)
-        set_constant(self.node, 2, bias)
+        self.node.meta["precise"] = weight.double(), bias.double()
+        set_constant(self.node, 1, (weight.transpose(0, 1) if self.is_transposed else weight).float())
+        set_constant(self.node, 2, bias.float())
+
+    def _by_group(self) -> Tensor:
+        weight, _ = self.precise
+        return weight.reshape(self.groups, -1, weight.shape[1], weight[0, 0].numel())
 
     def response(self, offsets: Tensor) -> Tensor:
         """Return what it adds to each channel of the result, away from padding, if those are added to the input's."""
-        weight = self.weight
-        by_group = weight.reshape(self.groups, -1, weight.shape[1], weight[0, 0].numel())
-        return (by_group.sum(3) @ offsets.reshape(self.groups, -1, 1)).flatten()
+        return (self._by_group().sum(3) @ offsets.double().reshape(self.groups, -1, 1)).flatten()
+
+    def shift_result(self, shift: Tensor) -> None:
+        weight, bias = self.precise
+        self.set(weight, bias + shift)
 
     def scale_result(self, scale: Tensor, shift: Tensor | float = 0.0) -> None:
-        self.set(self.weight * along(scale, 0, self.weight.ndim), self.bias * scale + shift)
+        weight, bias = self.precise
+        self.set(weight * along(scale, 0, weight.ndim), bias * scale + shift)
 
     def scale_input(self, scale: Tensor) -> None:
-        weight = self.weight
-        by_group = weight.reshape(self.groups, -1, weight.shape[1], weight[0, 0].numel())
-        self.set((by_group * scale.reshape(self.groups, 1, -1, 1)).reshape(weight.shape), self.bias)
+        weight, bias = self.precise
+        self.set((self._by_group() * scale.reshape(self.groups, 1, -1, 1)).reshape(weight.shape), bias)
 
 
 class Network:
@@ -334,7 +347,7 @@ def _fold_factor(node: fx.Node) -> None:
         layer.scale_result(by_axis[0].flatten(), by_axis[1].flatten())
         node.replace_all_uses_with(x)
     elif kind_of(node) == "getitem" and rank_of(x) == 4:
-        node.replace_all_uses_with(insert_depthwise(node, x, scale.flatten(), shift.flatten()))
+        node.replace_all_uses_with(insert_depthwise(node, x, scale.flatten().float(), shift.flatten().float()))
     else:
         return
     sources = node.all_input_nodes
@@ -351,7 +364,7 @@ def _factor_of(node: fx.Node) -> tuple[fx.Node, Tensor, Tensor] | None:
         given = arguments(first)
         if any(constant_of(one) is None for one in first.all_input_nodes[1:]):
             return None
-        scale = (given["running_var"].meta["constant"] + given["eps"]).rsqrt()
+        scale = (given["running_var"].meta["constant"].double() + given["eps"]).rsqrt()
         scale = scale * given["weight"].meta["constant"] if given["weight"] else scale
         shift = -given["running_mean"].meta["constant"] * scale
         shift = shift + given["bias"].meta["constant"] if given["bias"] else shift
@@ -359,7 +372,8 @@ def _factor_of(node: fx.Node) -> tuple[fx.Node, Tensor, Tensor] | None:
     if kind not in ("mul", "add") or len(node.args) != 2 or node.kwargs:
         return None
     x, other = node.args if is_activation(node.args[0]) else node.args[::-1]
-    value = torch.tensor(float(other)) if isinstance(other, int | float) else constant_of(other)
+    value = torch.tensor(other, dtype=torch.float64) if isinstance(other, int | float) else constant_of(other)
     if value is None or not isinstance(x, fx.Node) or x.meta.get("shape") != node.meta["shape"]:
         return None
-    return (x, value.float(), torch.zeros(())) if kind == "mul" else (x, torch.ones(()), value.float())
+    value = value.double()
+    return (x, value, torch.zeros_like(value)) if kind == "mul" else (x, torch.ones_like(value), value)

@@ -40,6 +40,10 @@ class OutOfTime(Exception):
     pass
 
 
+class NotEqual(CaseError):
+    pass
+
+
 @dataclass(frozen=True)
 class Form:
     """An equal form of the model, with its float file and that file's ranges."""
@@ -123,7 +127,7 @@ class Bench:
         tools = replace(self.tools.on_cpu, precision=Precision.FP32)
         judgement = judge_file(self._subject, open_and_run(tools, file.artifact, self._subject))
         if judgement.has_fault:
-            raise CaseError(f"its float file differs from the model: {judgement.findings[0].message}")
+            raise NotEqual(f"its float file differs from the model: {judgement.findings[0].message}")
         return file
 
     def calibrated(self, file: FloatFile) -> Form:
