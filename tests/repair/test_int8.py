@@ -44,6 +44,13 @@ class Uneven(Plain):
         self.body.insert(1, nn.ReLU())
 
 
+class Pooled(Uneven):
+    '''Its TFLite file pads with infinities, which are no mask.'''
+
+    def forward(self, x):
+        return F.max_pool2d(super().forward(x).reshape(1, 2, 1, 2), (1, 3), (1, 2), (0, 1)).flatten(1)
+
+
 class Rewritten(Uneven):
     '''ONNX's exporters drop the divisor, so its float file is wrong until it is rewritten.'''
 
@@ -117,7 +124,7 @@ def remedies(result):
 
 @pytest.mark.parametrize("target", [LITERT, ONNX])
 def test_uneven_channels_are_equalised_with_the_whole_file_in_integers(cli, target):
-    result = convert(cli, "Uneven", target).result
+    result = convert(cli, "Pooled", target).result
     repair = result["repair"]
     assert (result["status"], remedies(result)[:2]) == ("pass", [RemedyKind.RANGES, RemedyKind.EQUALISATION])
     assert repair["remedies"][1]["snr_db"] > repair["remedies"][1]["snr_before_db"] + 20

@@ -131,18 +131,25 @@ class FloatFile:
         return found
 
     def observed_ranges(self, samples: Sequence[Inputs]) -> dict[Hashable, Range]:
-        """It also finds what is `masked`. Those tensors get a range that is never used."""
+        """Masks and infinities are not part of a range. It also finds what is `masked` by them."""
         ranges: dict[Hashable, Range] = {}
         masked = set()
+        # The infinities that pad a max pooling may be clipped like any other low value.
+        pooled = {key for one, origin in self.origins.items() if "max_pool" in origin.kind for key in one.outputs}
         for trace in traces_of(self._tools, self.artifact, self.graph, samples):
             for key, array in _activations(trace).items():
                 low, high = float(array.min()), float(array.max())
-                if not -_MASK < low <= high < _MASK and not metrics.countable(np.abs(array)).all():
-                    masked.add(key)
+                if not -_MASK < low <= high < _MASK:
+                    is_number = metrics.countable(np.abs(array))
+                    low, high = (
+                        float(array.min(where=is_number, initial=0)),
+                        float(array.max(where=is_number, initial=0)),
+                    )
+                    masked |= set() if is_number.all() or key in pooled else {key}
                 earlier = ranges.get(key, (0.0, 0.0))
                 ranges[key] = min(low, earlier[0]), max(high, earlier[1])
         self.masked = frozenset().union(*(origins for keys, origins in self.shared_scales() if keys & masked))
-        return {key: (0.0, 1.0) if key in masked else own for key, own in ranges.items()}
+        return ranges
 
     def in_steps(self) -> dict[str, set[Origin]]:
         """Return the origins that the file computes in several steps whose results the network lacks, by kind."""
