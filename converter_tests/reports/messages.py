@@ -290,7 +290,8 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         layers = f"; {fault} would show in {seen.visible} of {seen.layers} layers" if measured else ""
         weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
         lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
-    routine = {finding.message for finding in result.findings if brief and finding.code in _ROUTINE}
+    hidden = _ROUTINE - {"left-in-float"} if result.repair else _ROUTINE
+    routine = {finding.message for finding in result.findings if brief and finding.code in hidden}
     lines += [f"not checked: {note}" for note in result.unchecked]
     lines += [f"note: {note}" for note in result.notes if note not in result.unchecked and note not in routine]
     if result.checkpoint and not brief:

@@ -64,7 +64,8 @@ RUNS = {
     "onnx-data": "compare_onnx_runner.py",
     "packing": f"benchmark_hunt.py {' '.join(ZOO_TARGETS)}",
     "tasks": "benchmark_tasks.py ../published.yaml --folder ../published-files",
-    "repairs": "benchmark_repairs.py --folder ../trained-files",
+    "repairs": "benchmark_repairs.py --photos ../photos --folder ../repaired --coco ../coco "
+    "--detector ../nets.py:FastestDet --decode ../nets.py:decode --upscaler ../nets.py:IMDN",
     "validation": "benchmark_validation.py",
     "speed-tinynn": "benchmark_speed.py tinynn",
     "speed-litert": "benchmark_speed.py litert --rounds 1",
