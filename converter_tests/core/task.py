@@ -5,6 +5,7 @@ from enum import StrEnum
 
 DEFAULT_MAX_LOSS = 0.02
 RELATIVE = "relative "  # it begins the name of a metric that is known only as a share of PyTorch's
+_SLIGHT = 0.001  # a loss that would be printed as 0
 
 
 class TaskKind(StrEnum):
@@ -72,9 +73,12 @@ def loss_words(task: TaskResult) -> str:
     on = f"on {counted(task.inputs)}"
     most = task.most_loss if task.lower_is_better else min(task.most_loss, 1)
     span = f"{max(task.least_loss, 0):.1%} to {max(most, 0):.1%}"
+    is_slight = most < _SLIGHT
     if task.task is TaskKind.VALUES and not task.labelled:
-        return f"its {task.metric} is {task.converted:.3g} {on}, which may cost from {span}"
-    loss = f"about {max(task.loss, 0):.1%} ({span})"
+        cost = f"costs under {_SLIGHT:.1%}" if is_slight else f"may cost from {span}"
+        return f"its {task.metric} is {task.converted:.3g} {on}, which {cost}"
+    loss = f"under {_SLIGHT:.1%}" if is_slight else f"about {max(task.loss, 0):.1%} ({span})"
     if task.metric.startswith(RELATIVE):
-        return f"its {task.metric.removeprefix(RELATIVE)} loses {loss}, as estimated {on} without labels"
+        change = "grows by" if task.lower_is_better else "loses"
+        return f"its {task.metric.removeprefix(RELATIVE)} {change} {loss}, as estimated {on} without labels"
     return f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}, and its loss is {loss}"

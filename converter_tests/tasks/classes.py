@@ -12,7 +12,7 @@ from scipy import special
 from ..compare import metrics
 from ..compare.boxes import Rankings
 from ..compare.class_scores import are_probabilities, as_logits, sharpening
-from ..compare.intervals import unseen_share
+from ..compare.intervals import GROUPS, unseen_share
 from ..core.result import Recognition
 from ..model.evaluation import Task
 from .canvas import Canvas
@@ -20,7 +20,6 @@ from .metric import Answer, KeptClasses, Means, Measure, measure
 
 _COST_OF_A_FLIP = 4.0  # a changed answer gives up at most about this many times the probability that noise moves
 _PRESENT = 0.5  # the probability from which one of several classes counts as present
-_DRAWS = 8  # sets of labels for each input
 _NEAR_CHANCE = 1.2  # times what a guess scores
 _LEAST_RIGHT = 0.1  # among many classes, labels in a wrong order still fit a few inputs
 
@@ -105,7 +104,7 @@ class OneClass(_Scores):
 class SeveralClasses(_Scores):
     def __init__(self, task: Task, are_logits: bool, names: Sequence[str]) -> None:
         super().__init__(task, are_logits, names)
-        self._expected = Rankings()
+        self._expected = _ExpectedPrecision()
         self._right = Rankings()
 
     def _likely(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -117,12 +116,11 @@ class SeveralClasses(_Scores):
         given = np.flatnonzero(sides[0] >= _PRESENT)
         is_lost = sides[1][given] < _PRESENT
         self.kept.add(given, is_lost, 2 * (sides[0][given[is_lost]] - _PRESENT))
-        # Labels are drawn by PyTorch's probabilities, so that a swap of two doubtful classes costs as little as it
-        # truly does. A ranking alone would not show that every score has sunk under an app's threshold.
-        drawn = np.random.default_rng(self._expected.inputs).random((len(sides[0]), _DRAWS)) < sides[0][:, None]
-        _rank(self._expected, sides, drawn, least=_PRESENT / 2)
+        self._expected.add(sides)
         if self._has_labels:
-            _rank(self._right, sides, answer.truth.astype(bool)[:, None], least=0)
+            present = answer.truth.astype(bool)
+            for ranking, likely in zip(self._right.sides, sides, strict=True):
+                ranking.add(np.zeros(len(likely)), likely, present[:, None], np.zeros(present.sum(), int))
         return float(np.abs(sides[0] - sides[1]).max())
 
     def measures(self) -> list[Measure]:
@@ -134,9 +132,27 @@ class SeveralClasses(_Scores):
         return ", ".join(f"{self._name(index)} {likely[index]:.0%}" for index in np.argsort(-likely, kind="stable")[:3])
 
 
-def _rank(rankings: Rankings, sides: Sequence[np.ndarray], present: np.ndarray, least: float) -> None:
-    """`present` has a row for each class, and a column for each set of labels. All classes share one ranking."""
-    for ranking, likely in zip(rankings.sides, sides, strict=True):
-        kept = likely >= least
-        scores = likely[kept].repeat(present.shape[1])
-        ranking.add(np.zeros(len(scores)), scores, present[kept].reshape(-1, 1), np.zeros(present.sum(), int))
+class _ExpectedPrecision:
+    """Each side's average precision, where a class is present with PyTorch's probability of it."""
+
+    def __init__(self) -> None:
+        self.inputs = 0
+        self._sides: tuple[list[np.ndarray], list[np.ndarray]] = [], []  # rows of a score, a probability and a group
+
+    def add(self, sides: Sequence[np.ndarray]) -> None:
+        for rows, likely in zip(self._sides, sides, strict=True):
+            # A ranking alone would not show that every score has sunk under an app's threshold.
+            kept = likely >= _PRESENT / 2
+            rows.append(np.column_stack([likely[kept], sides[0][kept], np.full(kept.sum(), self.inputs % GROUPS)]))
+        self.inputs += 1
+
+    def __call__(self, without: int | None = None) -> tuple[float, float]:
+        """Both lack the division by the number of present classes, which their ratio does not need."""
+        pytorch, converted = (self._summed(np.concatenate(rows), without) for rows in self._sides)
+        return pytorch, converted
+
+    @staticmethod
+    def _summed(rows: np.ndarray, without: int | None) -> float:
+        scores, chances, _ = rows[rows[:, 2] != without].T
+        chances = chances[np.argsort(-scores, kind="stable")]
+        return float(chances @ (chances.cumsum() / np.arange(1, len(chances) + 1)))

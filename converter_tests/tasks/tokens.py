@@ -27,6 +27,7 @@ class Tokens:
         self._input_names = input_names
         self._are_logits = not all(metrics.are_shares(answer.expected[self._place]) for answer in first)
         self._vocabulary = first[0].expected[self._place].shape[-1]
+        self._takes_tokens = not all(map(metrics.is_float, first[0].inputs))  # only then is perplexity the known one
         self._expected_nats, self._true_nats = Means(), Means()  # cross-entropies
         self._expected_top, self._true_top = Means(), Means()
         self.kept = KeptClasses()
@@ -78,7 +79,8 @@ class Tokens:
         perplexity = measure("perplexity", inputs, _perplexities(self._expected_nats), on_labels, lower_is_better=True)
         top = measure("top-1", inputs, self._expected_top, self._true_top if self._has_labels else None)
         is_chance = self._has_labels and perplexity.pytorch >= self._vocabulary
-        return [replace(perplexity, is_chance=is_chance), top]
+        both = [replace(perplexity, is_chance=is_chance), top]
+        return both if self._takes_tokens else both[::-1]
 
     def show(self, answer: Answer, outputs: Sequence[np.ndarray], canvas: Canvas) -> str:
         # The tokens themselves would spell out the user's text in results.json.

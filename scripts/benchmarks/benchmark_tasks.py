@@ -76,7 +76,7 @@ class Row:
 
 
 def verify_twice(job: Job) -> Answer:
-    """The worker's entry. It is `verify`, with each task measured without its labels too, so that the file runs once."""
+    """The worker's entry. It is `verify`, with each task also measured without labels, so the file runs once."""
 
     def build(job: Job, stages: Stages) -> tuple[Origin, Subject]:
         origin, subject = build_case(job, stages)

@@ -38,7 +38,7 @@ def classified(rng, count, noise):
     return [Answer("", [], [own], [other], truth) for own, other, truth in zip(scores, found, truths, strict=True)]
 
 
-def top_1(answers, labels=None):
+def of_classes(answers, labels=None):
     metric = classes.metric_for(Task(TaskKind.CLASSES, (0,), "", Chosen.GIVEN, labels=labels), answers[:32], ())
     for answer in answers:
         metric.add(answer)
@@ -47,8 +47,8 @@ def top_1(answers, labels=None):
 
 def test_the_estimate_makes_a_loss_on_labels_nearer_to_the_truth_and_its_interval_holds():
     rng = np.random.default_rng(0)
-    true = top_1(classified(rng, 3000, noise=1)).loss.value
-    each = [top_1(classified(rng, 100, noise=1), LABELS) for _ in range(25)]
+    true = of_classes(classified(rng, 3000, noise=1)).loss.value
+    each = [of_classes(classified(rng, 100, noise=1), LABELS) for _ in range(25)]
     plain = np.mean([abs(1 - one.converted / one.pytorch - true) for one in each])
     assert np.mean([abs(one.loss.value - true) for one in each]) < 0.7 * plain
     assert np.mean([one.loss.low <= true <= one.loss.high for one in each]) >= 0.8
@@ -60,13 +60,24 @@ def test_labels_overrule_an_estimate_that_they_contradict(lead, lost, loss):
     changed = Answer("", [], [np.array([[lead, 0, -9.0]])], [np.array([[0, lead, -9.0]])], {0 if lost else 2})
     kept = Answer("", [], [np.array([[9.0, 0, 0]])], [np.array([[9.0, 0, 0]])], {0})
     answers = [changed if one else kept for one in np.random.default_rng(0).permutation(400) < 80]
-    assert top_1(answers, LABELS).loss.value == pytest.approx(loss, abs=0.01)
+    assert of_classes(answers, LABELS).loss.value == pytest.approx(loss, abs=0.01)
+
+
+@pytest.mark.parametrize("noise", [0.1, 2])
+def test_the_average_precision_of_several_classes_is_estimated(noise):
+    rng = np.random.default_rng(0)
+    scores = rng.normal(-2, 3, (400, 1, 6))
+    present = rng.random(scores.shape) < special.expit(scores)
+    sides = zip(special.expit(scores), special.expit(rng.normal(scores, noise)), present, strict=True)
+    answers = [Answer("", [], [own], [found], truth[0]) for own, found, truth in sides]
+    true = of_classes(answers, Labels(lambda number: present[number, 0], ""))
+    assert of_classes(answers).loss.value == pytest.approx(1 - true.converted / true.pytorch, rel=0.5, abs=0.005)
 
 
 def test_few_inputs_without_a_changed_answer_do_not_clear_a_noisy_file():
     def high(noise):
         answers = classified(np.random.default_rng(0), 30, noise)
-        return top_1([one for one in answers if one.actual[0].argmax() == one.expected[0].argmax()][:8]).loss.high
+        return of_classes([one for one in answers if one.actual[0].argmax() == one.expected[0].argmax()][:8]).loss.high
 
     assert high(0.01) < 0.01 < 0.05 < high(2)
 
