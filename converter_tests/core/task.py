@@ -6,6 +6,7 @@ from enum import StrEnum
 DEFAULT_MAX_LOSS = 0.02
 RELATIVE = "relative "  # it begins the name of a metric that is known only as a share of PyTorch's
 _SLIGHT = 0.001  # a loss that would be printed as 0
+_NOTICEABLE = 0.005  # by which a loss differs from the one that its two figures give
 
 
 class TaskKind(StrEnum):
@@ -81,4 +82,8 @@ def loss_words(task: TaskResult) -> str:
     if task.metric.startswith(RELATIVE):
         change = "grows by" if task.lower_is_better else "loses"
         return f"its {task.metric.removeprefix(RELATIVE)} {change} {loss}, as estimated {on} without labels"
-    return f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}, and its loss is {loss}"
+    words = f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}"
+    change = task.converted / task.pytorch - 1 if task.pytorch else 0
+    if abs((change if task.lower_is_better else -change) - task.loss) > _NOTICEABLE:
+        return f"{words}. So few labels are a rough measure, and with the estimate that needs none its loss is {loss}"
+    return f"{words}, and its loss is {loss}"
