@@ -83,7 +83,7 @@ def loss_words(task: TaskResult) -> str:
         change = "grows by" if task.lower_is_better else "loses"
         return f"its {task.metric.removeprefix(RELATIVE)} {change} {loss}, as estimated {on} without labels"
     words = f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}"
-    change = task.converted / task.pytorch - 1 if task.pytorch else 0
-    if abs((change if task.lower_is_better else -change) - task.loss) > _NOTICEABLE:
+    growth = task.converted / task.pytorch - 1 if task.pytorch else 0
+    if abs((growth if task.lower_is_better else -growth) - task.loss) > _NOTICEABLE:
         return f"{words}. So few labels are a rough measure, and with the estimate that needs none its loss is {loss}"
     return f"{words}, and its loss is {loss}"
