@@ -11,6 +11,7 @@ from converter_tests.model.flat import Flat
 from converter_tests.repair.int8.equalisation import equalised, without_leaky_relus
 from converter_tests.repair.int8.network import exported, kind_of
 from converter_tests.repair.int8.noise import Reference, to_int8
+from converter_tests.repair.int8.ranges import best_ranges
 from converter_tests.repair.int8.rounding import rounded_weights
 from converter_tests.targets.interface import Model
 
@@ -149,6 +150,14 @@ def test_rounding_makes_less_noise_than_the_nearest_steps_and_stays_beside_them(
     assert noise(rounded.weight, rounded.correction) < noise((conv.weight / step).round() * step, None) / 2
     assert torch.allclose(rounded.weight / step, (rounded.weight / step).round(), atol=1e-3)
     assert ((rounded.weight - conv.weight).abs() < step).all()
+
+
+def test_a_tensor_behind_a_saturated_gate_is_not_clipped():
+    torch.manual_seed(0)
+    _, network, _, reference = prepared([lambda own, x: x * F.hardsigmoid(x.abs() + 9)])
+    nodes = {kind_of(node): node for node in network.nodes}
+    ranges = best_ranges(network, {nodes["abs"]: (0, 20), nodes["mul"]: (-20, 20)}, reference)
+    assert ranges[nodes["abs"]][1] >= 20
 
 
 def test_the_noise_is_put_down_to_the_tensor_that_makes_it():

@@ -18,7 +18,9 @@ _ENDS = 2 ** torch.linspace(1, -2, 25, dtype=torch.float64)  # that are tried, a
 _CLIPPING = 3.0
 # Other inputs bring larger values. These shares of them are taken to lie 0, 1 and 2 steps further out in the tail.
 _FURTHER = (0.8, 0.15, 0.05)
-_SLIGHT = 0.25  # of the mean tensor's noise. One that makes less is given room for larger values still
+# Behind a saturated gate the gradient is zero, and yet clipping would move the gate. Then all errors count alike.
+_LEAST_HARM = 1e-40
+_SLIGHT = 0.25  # of the mean tensor's noise. One that makes less is not clipped, and gets more room
 _BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "hardtanh", "relu6", "softmax", "_softmax")
 
 
@@ -38,6 +40,7 @@ class _Histogram:
         # A value's gradient on one input says little about such a value on another, so the mean counts as much.
         harm = gradient.square()
         self.harm += torch.bincount(bins, harm.add_(harm.mean()).flatten(), _BINS)
+        self.harm += _LEAST_HARM * torch.bincount(bins, minlength=_BINS).double()
         self.slopes.append(torch.bincount(bins, gradient.mul(value != 0).flatten(), _BINS))  # a zero is held exactly
         self.peaks.append(torch.stack([-value.min().clamp(min=useful_range(self.node)[0]), value.max()]))
 
@@ -83,7 +86,8 @@ def best_ranges(network: Network, observed: Mapping[fx.Node, Range], reference: 
     best = {node: own.best() for node, own in histograms.items() if own.peaks}
     slight = _SLIGHT * sum(histograms[node].rounding(own) for node, own in best.items()) / max(len(best), 1)
     for node, own in best.items():
-        wider = (with_room(node, own, factor) for factor in (_MOST_ROOM, math.sqrt(_MOST_ROOM)))
+        whole = min(own[0], ranges[node][0]), max(own[1], ranges[node][1])
+        wider = (with_room(node, whole, factor) for factor in (_MOST_ROOM, math.sqrt(_MOST_ROOM), 1))
         ranges[node] = next((one for one in wider if histograms[node].rounding(one) <= slight), own)
     return ranges
 
