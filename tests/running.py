@@ -6,7 +6,6 @@ as ever. A test in it that crashes, hangs or resumes also takes `in_workers`, an
 """
 
 import contextlib
-import functools
 import importlib
 import json
 import os
@@ -23,7 +22,7 @@ import shortcuts  # noqa: F401
 import torch
 from conftest import QUICK
 
-from converter_tests import sources, targets
+from converter_tests import sources, targets, verdict
 from converter_tests.case import pipeline
 from converter_tests.case.sandbox import Sandbox
 from converter_tests.core.case import ModelRef
@@ -37,7 +36,6 @@ from converter_tests.run.pool import Outcome, Pool
 from converter_tests.run.selection import describe_file, make_job, verifying_job
 from converter_tests.run.settings import load_settings
 from converter_tests.sources.user_code import users_modules
-from converter_tests.verdict import run_checks
 
 
 def _sent(value):
@@ -149,10 +147,10 @@ def before_checks(in_process, monkeypatch):
     """A decorator for a function that alters a case's evidence, to fake what no small file or no CPU would show."""
 
     def install(alter):
-        def compare(evidence):
+        def check(evidence):
             alter(evidence)
-            run_checks(evidence)
+            return ()
 
-        monkeypatch.setattr(pipeline, "run_case", functools.partial(pipeline.run_case, compare=compare))
+        monkeypatch.setattr(verdict, "CHECKS", (check, *verdict.CHECKS))
 
     return install

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import FIXED, ONE_OPERATOR, QUICK, finding, write
+from conftest import FIXED, QUICK, finding, write
 from torch import nn
 
 from converter_tests import convert, targets
@@ -150,10 +150,18 @@ def test_a_search_that_runs_out_of_time_says_so(cli):
 
 @pytest.mark.skipif(bool(NO_DRIVER) and not os.environ.get("REQUIRE_VULKAN"), reason=NO_DRIVER)
 def test_what_the_gpu_refuses_is_rewritten_or_named(cli):
-    write("net.py", ONE_OPERATOR.replace("x.sin()", "x.tanh()[:, None].expand(2, 4, 3), x.sort().values"))
+    net = """
+    class Net(nn.Module):
+        def example_inputs(self):
+            return torch.linspace(-1, 1, 6).reshape(2, 3), torch.arange(4, dtype=torch.int32)
+
+        def forward(self, x, n):
+            return x.tanh()[:, None].expand(2, 4, 3), n.bitwise_xor(3)
+    """
+    write("net.py", net)
     result = cli("run", "net.py", "--target", "litert:kernels=gpu-fp32,rewrite=true", "--no-probes").result
     assert (result["status"], [one["operator"] for one in result["rewrites"]]) == ("pass", ["expand"])
-    assert finding(result, "left-on-cpu")["operator"] == "sort"
+    assert finding(result, "left-on-cpu")["operator"] == "bitwise_xor"
 
 
 SLOW = """

@@ -172,6 +172,8 @@ ARITHMETIC = [
     lambda x: torch.var_mean(x, 2, False, True),
     lambda x: x.softmax(1),
     lambda x: x.any(1),
+    lambda x: x.sort(1),
+    lambda x: x.argsort(descending=True, stable=True),
     lambda x: F.softplus(x, 2.5),
     lambda x: x.logsumexp((1, 2)),
     *(F.logsigmoid, torch.cosh, torch.sinh, torch.tan, torch.atan, torch.log2, torch.log10),

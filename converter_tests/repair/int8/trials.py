@@ -193,7 +193,7 @@ class Bench:
             return NO_RESULT
 
     def latencies(self, artifacts: Sequence[Artifact]) -> list[float | None]:
-        """Return each file's fastest call, in milliseconds of one thread. They take turns, so all meet the same load."""
+        """Return each file's fastest call, in milliseconds of one thread. They take turns, to meet the same load."""
         times: dict[Path, list[float]] = {artifact.path: [] for artifact in artifacts}
         deadline = time.monotonic() + _TIMED_SECONDS
         with contextlib.ExitStack() as files:

@@ -191,6 +191,19 @@ def _or(a: Tensor, b: Tensor) -> Tensor:
     return a.bool() | b.bool()
 
 
+@form("the top values, as many as there are", "sort")
+def _sort(x: Tensor, axis: int = -1, is_descending: bool = False, **named: Any) -> tuple[Tensor, Tensor]:
+    """The overload that may be stable takes its arguments by name."""
+    axis, is_descending = named.get("dim", axis), named.get("descending", is_descending)
+    values, indices = (x if is_descending else x * -1).topk(x.shape[axis], axis)
+    return values if is_descending else values * -1, indices
+
+
+@form("the top values, as many as there are", "argsort")
+def _argsort(*args: Any, **named: Any) -> Any:
+    return _sort(*args, **named)[1]
+
+
 @form("a maximum", "any")
 def _any(x: Tensor, axes: Any = (), keepdim: bool = False) -> Tensor:
     return x.bool().float().amax(() if axes is None else axes, keepdim) > 0
