@@ -63,7 +63,8 @@ def choose_input_size(case: Case, built: Built) -> InputSize:
     except Exception as error:
         print(f"it keeps its native size, since it cannot be run on shapes alone: {describe(error)}")
         return InputSize(native)
-    is_plain = all(call.operator in _PLAIN for call in wanted)
+    # A rewrite may put any operator in the place of a plain one.
+    is_plain = all(call.operator in _PLAIN for call in wanted) and not case.target.rewrites
     for shapes in _smaller(native):
         try:
             is_alike = _configurations(model, shapes, built.hints.keywords) == wanted
