@@ -12,7 +12,7 @@ from ..core.case import Case
 from ..core.errors import CaseError, UsageError, some, suggest
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Weights
-from ..core.sample import Sample, by_output
+from ..core.sample import Sample, StreamedInput, by_output
 from ..core.syntax import require_named
 from ..inputs.feed import Feed
 from ..inputs.input_size import Shapes
@@ -29,12 +29,14 @@ from ..model.randomness import random_lines
 from ..model.state import Snapshot
 from ..model.subject import Subject, WeightsInUse
 from ..model.weights import has_default_layers
+from ..verdict.answers import read_in_blocks, with_pytorchs_side
 from ..verdict.strict import judge
 from . import process
 from .evaluating import with_evaluation
 from .external import ExternalFile
 from .halving import can_be_halved, halved
 from .origin import Origin
+from .screening import with_samples
 
 _REDUCED_INPUTS = 8  # enough to tell the part of an output that depends on the input from the rest
 
@@ -75,27 +77,28 @@ TOLERANCES_IDLE = FindingKind(
 def build(case: Case, origin: Origin) -> Subject:
     prepared = prepare_for(case, _file_shapes(origin))
     task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
-    if not task_decides:  # every input gets every check
-        prepared.feed.read_all()
-    subject = _ordinary_subject(case, origin, prepared)
+    subject = _ordinary_subject(case, origin, prepared, task_decides)
+    # Bad labels and files are refused before the slow steps.
+    if task_decides or case.recipe.labels:
+        subject = with_evaluation(subject, case, prepared.feed, task_decides)
+    is_calibrated = origin.tools.quantizes and origin.tools.precision is Precision.INT8
+    shares_inputs = is_calibrated and task_decides and not subject.state and _has_one_set(case, prepared.feed)
+    if shares_inputs and can_be_halved(subject):
+        subject = halved(subject)
+    elif is_calibrated:
+        subject = _with_calibration(subject, case, prepared)
+    _require_readable(subject, [*prepared.feed.further, *subject.calibration])
+    if not task_decides:
+        subject = _with_further(subject, case, prepared.feed)
     if case.recipe.probes and subject.rule.needs_variation:
         subject = _with_probes(subject, case, origin, prepared.is_plain)
     if not (case.only_probe or case.procedure.is_hunt):
         subject = _with_visibility(subject, case, origin, prepared)
-    is_calibrated = origin.tools.quantizes and origin.tools.precision is Precision.INT8
-    shares_inputs = is_calibrated and task_decides and not subject.state and _has_one_set(case, prepared.feed)
-    if is_calibrated and not shares_inputs:
-        subject = _with_calibration(subject, case, prepared)
     if prepared.weights is not Weights.CONDITIONED:
-        unlike = compare_with_training(prepared.feed, subject.calibration, case.criteria)
+        calibration = () if shares_inputs else subject.calibration_calls
+        unlike = compare_with_training(prepared.feed, calibration, case.criteria)
         # Beside weights that look untrained, statistics count only if some preparation fits them.
         subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
-    if task_decides or case.recipe.labels:
-        subject = with_evaluation(subject, case, prepared.feed, task_decides)
-    if shares_inputs and can_be_halved(subject):
-        subject = halved(subject)
-    elif shares_inputs:
-        subject = _with_calibration(subject, case, prepared)
     reader = prepared.feed.reader
     findings = [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()]
     return _adding(subject, [*findings, *_limits(subject, case, origin, prepared)])
@@ -124,6 +127,17 @@ def _has_one_set(case: Case, feed: Feed) -> bool:
     return case.is_shipped and (not recipe.calibration or (recipe.calibration == recipe.input and bool(feed.files)))
 
 
+def _require_readable(subject: Subject, streamed: Sequence[StreamedInput]) -> None:
+    for _ in read_in_blocks(subject, process.counted(streamed), process.threads()):
+        pass
+
+
+def _with_further(subject: Subject, case: Case, feed: Feed) -> Subject:
+    replayed = [one for one in feed.further if one.id == case.also_held]
+    subject = with_samples(subject, next(with_pytorchs_side(subject, replayed, threads=1), []))
+    return replace(subject, further=feed.further)
+
+
 def _adding(subject: Subject, findings: Iterable[Finding]) -> Subject:
     return replace(subject, findings=(*subject.findings, *findings))
 
@@ -133,13 +147,17 @@ def _reserve(case: Case, weight_bytes: int) -> None:
         process.reserve(resources.memory_for(weight_bytes))
 
 
-def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared) -> Subject:
+def _ordinary_subject(case: Case, origin: Origin, prepared: Prepared, task_decides: bool) -> Subject:
     """Return the subject with its ordinary samples, and with what the file asks of its tensors."""
     flat = prepared.feed.flat
     rule = prepared.rule
     flat.initial = Snapshot(flat.model)
     count = _REDUCED_INPUTS if origin.tools.is_reduced else 2
-    samples = choose_samples(prepared.feed, rule, count, keep_repeats=bool(case.recipe.labels or prepared.feed.unread))
+
+    def are_consecutive() -> bool:
+        return not task_decides and bool(flat.changed or case.recipe.feedback)
+
+    samples = choose_samples(prepared.feed, rule, count, bool(case.recipe.labels), holds_all=are_consecutive)
     _require_outputs("row_axis", dict(rule.row_axes), flat.output_names)
     samples, left_out = _select_outputs(flat, samples, case, origin)
     if origin.tools.is_reduced:

@@ -175,6 +175,8 @@ class Converted:
     def _free(self, subject: Subject) -> None:
         """Free the model before the runtime loads. The converter may have changed it in any case."""
         model = subject.model.get()
+        if _is_still_needed(subject) and subject.is_answered_by(model):
+            return
         weights = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
         if self.job.case.model.in_catalogue and not self.job.case.target.file:
             # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
@@ -189,6 +191,10 @@ class Converted:
             gc.collect()
         if self.job.low_memory:
             return_free_memory()
+
+
+def _is_still_needed(subject: Subject) -> bool:
+    return bool(subject.further or (subject.evaluation and subject.evaluation.further))
 
 
 def compiled(artifact: Artifact, tools: Toolchain, workspace: Workspace) -> Artifact:

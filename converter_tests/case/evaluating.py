@@ -58,7 +58,9 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
         tasks = choose([*first, *later])
     scored = next((first[0].expected[task.places[0]].size for task in tasks if task.kind is TaskKind.CLASSES), None)
     evaluation = replace(evaluation, class_names=class_names(recipe.classes, scored, feed.reader.hints.class_names))
-    findings = [ONLY_BY_TASK(count=len(evaluation.further), total=evaluation.inputs)] if evaluation.further else []
+    findings = (
+        [ONLY_BY_TASK(count=len(evaluation.further), total=evaluation.inputs)] if decides and feed.further else []
+    )
     if labels:
         task = _labelled(tasks, labels, first[0], case)
         found, more = labels.read(_request(case, feed, task, first[0], evaluation.class_names, answer))
@@ -77,7 +79,7 @@ def _pytorchs_answer(subject: Subject, evaluation: Evaluation, number: int) -> A
     else:
         further = evaluation.further[number - evaluation.held]
         with subject.model.get().called():
-            sample = with_pytorchs_side(subject, further.label, further.load())
+            ((sample,),) = with_pytorchs_side(subject, [further], threads=1)
     return answer_of(evaluation, sample, sample.expected)
 
 

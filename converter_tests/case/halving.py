@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..core.finding import FindingKind, Severity
-from ..core.sample import Sample, SampleKind
+from ..core.sample import StreamedInput
 from ..model.evaluation import Half
 from ..model.subject import Subject
 
@@ -28,14 +28,9 @@ def halved(subject: Subject) -> Subject:
     """Return the subject with every other input as its calibration data, and with only the rest to be evaluated."""
     evaluation = subject.evaluation
     assert evaluation is not None
-    samples = []
-    for number in spread(replace(evaluation, half=Half.FIRST).numbers, MOST_CALIBRATING):
-        if number < evaluation.held:
-            label, inputs = subject.samples[number].label, subject.samples[number].inputs
-        else:
-            further = evaluation.further[number - evaluation.held]
-            label, inputs = further.label, subject.model.get().flatten(further.load())
-        samples.append(Sample(f"calibration-{number}", SampleKind.CALIBRATION, label, inputs))
+    every = [*map(StreamedInput.of, subject.samples[: evaluation.held]), *evaluation.further]
+    numbers = spread(replace(evaluation, half=Half.FIRST).numbers, MOST_CALIBRATING)
+    samples = [replace(every[number], id=f"calibration-{number}") for number in numbers]
     evaluation = replace(evaluation, half=Half.SECOND)
     findings = (*subject.findings, HALVED(count=len(samples), others=evaluation.inputs))
     return replace(subject, calibration=samples, evaluation=evaluation, findings=findings)

@@ -7,16 +7,17 @@ What is compared, and how, is the list in `verdict`.
 import contextlib
 import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ..core import resources
 from ..core.artifact import Arithmetic, Artifact, Precision
 from ..core.case import Job
 from ..core.files import contents_digest, digest, sha256, write_text
+from ..core.finding import Finding
 from ..core.model_settings import Weights
 from ..core.ownership import case_files
-from ..core.result import Result, Stage, Status, not_compared
+from ..core.result import FLOAT_FILE_RIGHT, Result, Stage, Status, not_compared
 from ..core.status import with_findings
 from ..model.fingerprint import fingerprint
 from ..model.subject import Subject
@@ -26,24 +27,26 @@ from ..targets.wiring import Runner, connect
 from ..verdict import run_checks
 from ..verdict.blindness import COPY_COMPARED
 from ..verdict.evidence import Evidence, Figures, open_and_run, run_file
+from ..verdict.strict import judge_file
 from . import building, process
 from .converted import Converted, unchanged
 from .external import ExternalFile
 from .origin import Origin, toolchain_for
 from .saved_data import DATA_SAVED, save_data, save_for_app
+from .screening import screened
 from .stages import Stages
 
-Answer = tuple[Result, tuple[str, ...]]  # a result, and the user's Python files that it depends on
+JobAnswer = tuple[Result, tuple[str, ...]]  # a result, and the user's Python files that it depends on
 Build = Callable[[Job, Stages], tuple[Origin, Subject]]  # the first stage: where the file comes from, and its reference
 Compare = Callable[[Evidence], None]
 
 
-def answer_job(job: Job) -> Answer:
+def answer_job(job: Job) -> JobAnswer:
     """The worker's entry for `run`."""
     return measured(lambda: run_case(job))
 
 
-def measured(run: Callable[[], Result]) -> Answer:
+def measured(run: Callable[[], Result]) -> JobAnswer:
     """Add to a result what the parent needs to schedule and to resume its case."""
     resources.forget_peak()
     result = run()
@@ -84,8 +87,21 @@ def run_case(job: Job, build: Build = build_case, compare: Compare = run_checks,
             # A user's code may read anything while it is exported, so only the file shows that nothing has changed.
             stages.record(fingerprint=digest(stages.result.fingerprint, contents_digest(case_files(job.folder))))
             stages.end_if_unchanged(job.earlier_pass)
-        _test_file(job, origin, subject, artifact, stages, compare)
+        try:
+            _test_file(job, origin, subject, artifact, stages, compare)
+        finally:
+            if stages.has_failed and not (stages.result.quantization or stages.result.wrong_call):
+                stages.add(_judge_float_file(origin, subject, artifact))
     return stages.result
+
+
+def _judge_float_file(origin: Origin, subject: Subject, artifact: Artifact) -> Iterator[Finding]:
+    """Where a quantized file does not even run, this says whether the converter or the quantizer is to blame."""
+    if artifact.unquantized is None:
+        return
+    with contextlib.suppress(Exception):
+        if not judge_file(subject, open_and_run(origin.tools.baseline, artifact.unquantized, subject)).has_fault:
+            yield FLOAT_FILE_RIGHT(artifact.unquantized.path.name)
 
 
 def _test_file(
@@ -105,10 +121,11 @@ def _test_file(
             stages.record(file_inputs=runner.inputs, file_outputs=runner.outputs, gpu=file.gpu)
 
         with stages(Stage.RUN):
+            subject = screened(subject, tools, artifact, runner)
             evidence = _gather_evidence(job, origin, subject, artifact, runner)
             if job.case.procedure.converts and not (tools.is_reduced or stages.has_failed):
                 evidence.test_copy = functools.partial(_test_copy, job, origin)
-            evidence.on_progress = process.count
+            evidence.counted = process.counted
 
         with stages(Stage.COMPARE):
             compare(evidence)

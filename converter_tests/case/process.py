@@ -11,9 +11,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.errors import describe
 
@@ -21,7 +22,8 @@ _parent: Connection | None = None
 _threads = 1
 _pid = 0
 _log: Path | None = None
-_FEW = 200  # inputs, and about how often a pass over more is reported
+_Item = TypeVar("_Item")
+_COUNT_EVERY = 0.5  # seconds
 _COLLECT_AFTER = 5  # seconds of work
 
 
@@ -43,10 +45,19 @@ def report(progress: Any) -> None:
         _send("progress", progress)
 
 
-def count(done: int, total: int, always: bool = False) -> None:
-    """Tell the parent how much of a long pass is done. `always` is for few steps that are each slow."""
-    if _parent and (always or (total > _FEW and (done == total or done % (total // _FEW) == 0))):
-        _send("count", None if done == total else (done, total))
+def counted(items: Sequence[_Item]) -> Iterator[_Item]:
+    """Yield the inputs of a pass, and tell the parent how far it has come."""
+    started = told = time.monotonic()
+    try:
+        for done, item in enumerate(items):
+            now = time.monotonic()
+            if _parent and done and now - told > _COUNT_EVERY:
+                _send("count", (done, len(items), (now - started) / done * (len(items) - done)))
+                told = now
+            yield item
+    finally:
+        if told != started:
+            _send("count", None)
 
 
 def report_to(connection: Connection, threads: int) -> None:

@@ -23,7 +23,7 @@ from ..targets.wiring import bare_name, connect, from_file
 from ..verdict import run_checks
 from .building import prepare_for
 from .external import ExternalFile, pair_inputs
-from .pipeline import Answer, Compare, measured, run_case
+from .pipeline import Compare, JobAnswer, measured, run_case
 from .stages import Stages
 
 ASKED = ("raw-heads",)  # as --outputs
@@ -53,7 +53,7 @@ class Ending:
     looks_decoded: bool  # one of them has the size of one of the model's outputs, so an app could take it for that
 
 
-def verify_file(job: Job) -> Answer:
+def verify_file(job: Job) -> JobAnswer:
     """The worker's entry for `verify`."""
     return measured(lambda: run_where_it_ends(job))
 

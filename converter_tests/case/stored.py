@@ -24,7 +24,7 @@ from ..targets.interface import Workspace
 from ..verdict.differences import Judgement, figures_of, finding_of
 from .converted import compiled
 from .origin import toolchain_for
-from .pipeline import Answer, measured
+from .pipeline import JobAnswer, measured
 from .stages import Stages
 
 OUTPUT_STRUCTURE = FindingKind(
@@ -32,7 +32,7 @@ OUTPUT_STRUCTURE = FindingKind(
 )
 
 
-def test_stored_data(job: Job) -> Answer:
+def test_stored_data(job: Job) -> JobAnswer:
     """Go through the stages of `pipeline`, with no model. The data already has the file's own names and layouts."""
     return measured(lambda: _run(job))
 

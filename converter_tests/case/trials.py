@@ -8,7 +8,7 @@ from ..core.finding import FindingKind, Severity
 from ..core.result import Result, Stage, Status, Support, Trial, not_compared
 from ..core.status import with_findings
 from ..model.loading import load_model
-from .pipeline import Answer, measured, run_case
+from .pipeline import JobAnswer, measured, run_case
 
 # From the results of a hunt's samples to the result of its case.
 
@@ -57,7 +57,7 @@ def unsupported(result: Result, trials: Sequence[Trial]) -> Result:
 # A generated model that is converted by itself: a random graph, or one sample of an operator.
 
 
-def as_one_trial(job: Job, run: Callable[..., Result] = run_case) -> Answer:
+def as_one_trial(job: Job, run: Callable[..., Result] = run_case) -> JobAnswer:
     call = "the whole graph" if job.case.model.source.numbered else load_model(job.case).source
     known = replace(not_compared(*job.case.key), trials=(Trial(0, call, Support.BROKEN),))
     result, code_files = measured(lambda: run(job, known=known))

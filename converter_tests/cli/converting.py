@@ -6,17 +6,9 @@ from typing import Annotated
 import typer
 
 from ..core.files import shown
-from ..core.result import Result, Stage, Status
 from ..run.settings import Settings
 from .app import command
 from .running import OneModel, exit_status, one_model, open_session, warn_of_idle_settings
-
-
-def _is_the_converters(result: Result) -> bool:
-    """Whether it failed in a way that another converter may not."""
-    is_sound_in_float = result.quantization and not result.quantization.float_failed
-    is_the_models = result.stage is Stage.BUILD or result.status is Status.BLIND
-    return result.failed and not (result.wrong_call or is_the_models or is_sound_in_float)
 
 
 @command("convert", replaces_results=True)
@@ -48,7 +40,7 @@ def convert(
             (result,) = session.run([job], display.running)
         print(f"\n{result_text(shipping.delivered(result, path, force))}\n")
         print(f"wrote {shown(path)}" if result else f"{shown(path)} was not written", flush=True)
-        if _is_the_converters(result):
+        if result.blames_converter:
             say("trying the other installed targets")
             takers = [
                 f"--target {one.name} (a {flow_of(one).runtime.suffix} file)"

@@ -9,8 +9,9 @@ from enum import Enum, auto
 import numpy as np
 from scipy import special
 
+from ..core.sample import Outputs
 from . import metrics
-from .boxes import Boxes, Outputs
+from .boxes import Boxes
 
 CONFIDENT = 0.3  # a score from which an app would show the box
 _LARGEST_SHARE = 2.0  # coordinates up to this are shares of the image, and not pixels

@@ -21,7 +21,7 @@ _SATURATING = {"SOFTMAX", "LOG_SOFTMAX", "EXP", "LOGISTIC", "TANH", "Softmax", "
 _STEEP = {"RSQRT", "SQRT", "DIV", "LOG", "Sqrt", "Div", "Log", "Reciprocal"}
 
 
-class Loss(Enum):
+class RangeFault(Enum):
     """What leaves the range of float16 in an operator."""
 
     CONSTANT = auto()
@@ -33,7 +33,7 @@ class Loss(Enum):
 
 @dataclass(frozen=True)
 class OutOfRange:
-    loss: Loss
+    loss: RangeFault
     operator: Operator
     value: float  # as float32 has it
 
@@ -157,21 +157,21 @@ def _overflow(operator: Operator, wide: Trace, narrow: Trace) -> OutOfRange | No
     for key in operator.inputs:
         constant = wide.values.get(key) if key in wide.constants else None
         if constant is not None and constant.dtype.kind == "f" and abs(_peak(constant)) > LARGEST:
-            return OutOfRange(Loss.CONSTANT, operator, _peak(constant))
+            return OutOfRange(RangeFault.CONSTANT, operator, _peak(constant))
     for expected, actual in filter(None, (_pair(wide, narrow, key) for key in operator.outputs)):
         if expected.dtype.kind != "f":
             continue
         peak = _peak(expected)
         if abs(peak) > LARGEST:
-            return OutOfRange(Loss.RESULT, operator, peak)
+            return OutOfRange(RangeFault.RESULT, operator, peak)
         total = peak * wide.values.get(operator.inputs[0], expected).size / expected.size
         is_gross = metrics.errors(expected, actual).max() > _GROSS * abs(peak)
         if operator.op == "MEAN" and abs(total) > LARGEST and is_gross:
-            return OutOfRange(Loss.SUM, operator, total)
+            return OutOfRange(RangeFault.SUM, operator, total)
         given = (narrow.values[key] for key in operator.inputs if key in narrow.values)
         appears = (np.isinf(actual) & np.isfinite(expected)).any() and all(np.isfinite(one).all() for one in given)
         if appears and abs(peak) * _INSIDE > LARGEST:
-            return OutOfRange(Loss.INSIDE, operator, peak)
+            return OutOfRange(RangeFault.INSIDE, operator, peak)
     return None
 
 
@@ -183,7 +183,7 @@ def _underflow(operator: Operator, wide: Trace, narrow: Trace, steep: set[Hashab
         size = np.abs(pair[0])
         lost = (size > 0) & (size < SMALLEST) & (metrics.errors(*pair) > _GROSS * size)
         if lost.any() and (key in steep or (size.max() < SMALLEST and 2 * lost.sum() > np.count_nonzero(size))):
-            return OutOfRange(Loss.UNDERFLOW, operator, float(np.median(size[lost])))
+            return OutOfRange(RangeFault.UNDERFLOW, operator, float(np.median(size[lost])))
     return None
 
 

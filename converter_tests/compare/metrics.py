@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..core.lazy import Lazy
 from ..core.result import INFINITE
 
 MAX_DB = 200.0
@@ -147,17 +148,23 @@ def unmasked(array: np.ndarray) -> np.ndarray:
     return np.where(countable(np.abs(values)), values, 0.0)
 
 
-def centred(arrays: Sequence[np.ndarray], usable: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+def zeroed(array: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Return floats of 32 bits or more, with zeros where they are not `usable`. Mostly that takes no copy."""
+    floats = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+    return floats if usable.all() else np.where(usable, floats, 0)
+
+
+def centred(arrays: Sequence[np.ndarray], usable: Sequence[np.ndarray] = ()) -> Sequence[np.ndarray]:
     """The part of each array that depends on the input. Where an array is not `usable`, it must hold zeros.
 
     With one input, or shapes that differ, only the overall mean can be taken out.
     """
-    usable = usable or [np.ones(array.shape, bool) for array in arrays]
+    usable = usable or [np.broadcast_to(True, array.shape) for array in arrays]
     if len(arrays) > 1 and len({array.shape for array in arrays}) == 1:
-        mean = sum(arrays) / np.maximum(sum(usable), 1)
+        mean = sum(map(wide, arrays)) / np.maximum(sum(usable), 1)
     else:
-        mean = sum(array.sum() for array in arrays) / max(sum(int(where.sum()) for where in usable), 1)
-    return [np.where(where, array - mean, 0.0) for array, where in zip(arrays, usable, strict=True)]
+        mean = sum(wide(array).sum() for array in arrays) / max(sum(int(where.sum()) for where in usable), 1)
+    return Lazy(lambda array, where: np.where(where, array - mean, 0.0), arrays, usable)
 
 
 def power(arrays: Iterable[np.ndarray]) -> float:
@@ -169,7 +176,7 @@ def power(arrays: Iterable[np.ndarray]) -> float:
 def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
     """Noise against the part of the output that depends on the input, so that a constant scores about 0 dB."""
     noise = power(errors_past_masks(e, a) for e, a in zip(expected, actual, strict=True))
-    return decibels(power(centred([unmasked(e) for e in expected])), noise)
+    return decibels(power(centred(Lazy(unmasked, expected))), noise)
 
 
 def cosine(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 One scale serves a whole quantized tensor, so a narrow part can be lost while the whole still looks good.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,28 +42,46 @@ def shared_axes(arrays: Sequence[np.ndarray]) -> list[int]:
     return [axis for axis, along in enumerate(lengths) if len(set(along)) == 1 and along[0] > 1]
 
 
-def by_slice(arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
-    """A row for each position along the axis, with its values on all the inputs."""
-    return np.concatenate([np.moveaxis(a, axis, 0).reshape(a.shape[axis], -1) for a in arrays], axis=1)
+@dataclass(frozen=True)
+class SliceFigures:
+    """Of each position along an axis, over all the inputs."""
+
+    count: int
+    lowest: np.ndarray
+    highest: np.ndarray
+    nonzero: np.ndarray  # the share of its values
+    mean_square: np.ndarray
+
+    @classmethod
+    def of(cls, arrays: Iterable[np.ndarray], axis: int) -> "SliceFigures":
+        """One array is read at a time. Some array must have values."""
+        count = 0
+        figures = []
+        for array in arrays:
+            if array.size:
+                rows = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1).astype(np.float64)
+                count += rows.shape[1]
+                figures.append((rows.min(1), rows.max(1), np.count_nonzero(rows, 1), np.square(rows).sum(1)))
+        lowest, highest, nonzero, squares = np.stack(figures, axis=1)
+        return cls(count, lowest.min(0), highest.max(0), nonzero.sum(0) / count, squares.sum(0) / count)
 
 
 def narrow_parts(expected: Sequence[np.ndarray]) -> Iterator[tuple[Slices, Slices]]:
     """Each part, with the wider slices beside it. `expected` is one output on every input, without masks."""
-    for axis in shared_axes(expected):
-        rows = by_slice(expected, axis)
-        if not rows.size:
-            return
-        widths = np.ptp(rows, axis=1) if rows.shape[1] >= _FOR_A_SPREAD else np.abs(rows).max(axis=1)
+    for axis in shared_axes(expected) if any(array.size for array in expected) else ():
+        slices = SliceFigures.of(expected, axis)
+        lowest, highest = slices.lowest, slices.highest
+        widths = highest - lowest if slices.count >= _FOR_A_SPREAD else np.maximum(highest, -lowest)
         # What is mostly zero is narrow because it seldom fires, and what float32 hardly resolves is constant.
-        live = np.flatnonzero(((rows != 0).mean(axis=1) > 0.5) & (widths > 1e-9 * widths.max()))
-        rest = np.arange(len(rows))
-        while rest.size > 1 and not (rows[rest].min() >= 0 and rows[rest].max() <= 1):  # probabilities are one range
+        live = np.flatnonzero((slices.nonzero > 0.5) & (widths > 1e-9 * widths.max()))
+        rest = np.arange(len(widths))
+        while rest.size > 1 and not (lowest[rest].min() >= 0 and highest[rest].max() <= 1):  # as probabilities are
             narrow = np.intersect1d(rest[widths[rest] * _NARROW < widths[rest].max()], live)
             wide = rest[widths[rest] * _NARROW >= widths[rest].max()]
             if not narrow.size:
                 break
             stands_apart = widths[wide].min() >= _GAP * widths[narrow].max() or np.ptp(narrow) < 1.2 * narrow.size
-            if len(rows) <= _FIELDS or (narrow.size >= _SHARE * len(rows) and stands_apart):
+            if len(widths) <= _FIELDS or (narrow.size >= _SHARE * len(widths) and stands_apart):
                 yield Slices(axis, tuple(narrow.tolist())), Slices(axis, tuple(wide.tolist()))
             rest = narrow
 

@@ -1,5 +1,6 @@
 """The strict rule on all the inputs: which one fails, once rounding is allowed for, and whether any could have."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +9,13 @@ import numpy as np
 
 from ..core.errors import CaseError
 from ..core.result import OutputResult
-from ..core.sample import Sample, SampleKind, by_output, ordinary
+from ..core.sample import Outputs, Sample, SampleKind, by_output, ordinary
 from . import metrics, rows
-from .output import Defect, Difference, compare_output
-from .tolerance import Leeway, Rerun, RerunKind, Rule, usual
+from .output import Difference, compare_output
+from .tolerance import Leeway, Reach, Rerun, RerunKind, Rule, usual
 
-Outputs = Sequence[np.ndarray]  # for one input
-# From a sample's place and the file's outputs there to PyTorch's other answers. It raises CaseError if it cannot tell.
-Rerunner = Callable[[int, Outputs], Iterable[Rerun]]
-_GROSS = 30  # tolerances, past which more reruns of the same kind are not worth their time
+# From a sample and the file's outputs there to PyTorch's other answers. It raises CaseError if it cannot tell.
+Rerunner = Callable[[Sample, Outputs], Iterable[Rerun | Reach]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class StrictComparison:
     spread: Sequence[int] = ()  # the file makes those NaN, and so spoils others, which were left out too
 
 
-def no_reruns(place: int, actual: Outputs) -> Iterable[Rerun]:
+def no_reruns(sample: Sample, actual: Outputs) -> Iterable[Rerun]:
     return ()
 
 
@@ -82,6 +81,33 @@ def compare_strictly(
     )
 
 
+def most_telling(
+    names: Sequence[str],
+    samples: Sequence[Sample],
+    rule: Rule,
+    rerun: Rerunner,
+    further: Iterable[tuple[Sample, Outputs]],
+) -> list[Sample]:
+    """Return the first further input that fails, if one does.
+
+    Otherwise return the one that comes nearest to it, and those that first vary an output that the samples do not.
+    """
+    reference = _Comparator(names, samples, rule)
+    blind = {index: values[0] for index, values in enumerate(by_output(ordinary(samples))) if is_blind(values, rule)}
+    varying = []
+    nearest: list[Sample] = []
+    worst = (False, -1.0)
+    for sample, actual in further:
+        if len(actual) != len(names) or _fails(differences := reference.compare_another(sample, actual, rerun)):
+            return [sample]
+        if (closeness := max(map(_closeness, differences))) > worst:
+            nearest, worst = [sample], closeness
+        for index in [index for index, first in blind.items() if not is_blind([first, sample.expected[index]], rule)]:
+            del blind[index]
+            varying.append(sample)
+    return [*varying, *nearest]
+
+
 def agree(names: Sequence[str], expected: Outputs, again: Outputs, rule: Rule) -> bool:
     """Whether two of PyTorch's own results would pass as each other."""
     if len(expected) != len(again):
@@ -114,10 +140,10 @@ def _fails(differences: Iterable[Difference]) -> bool:
     return any(difference.defect for difference in differences)
 
 
-def _is_gross(difference: Difference) -> bool:
-    if difference.defect is Defect.VALUES:
-        return (difference.figures.in_tolerances or 0) > _GROSS
-    return difference.defect is not None
+def _is_beyond(reach: Reach, difference: Difference) -> bool:
+    if difference.badness is None:
+        return difference.defect is not None and not reach.share
+    return bool((difference.badness > reach.tolerances).mean() > reach.share)
 
 
 def _closeness(difference: Difference) -> tuple[bool, float]:
@@ -136,6 +162,15 @@ class _Comparator:
         self._rule = rule
         self._values = by_output(samples)
         self._usual = [usual(values[: self.ordinary], values[self.ordinary :]) for values in self._values]
+
+    def compare_another(self, sample: Sample, actual: Outputs, rerun: Rerunner) -> list[Difference]:
+        """Compare on an input that is not among the samples, with the tolerances that those have set."""
+        extended = copy.copy(self)
+        extended._samples = [*self._samples, sample]
+        extended.leeways = {}
+        place = len(self._samples)
+        differences = extended.compare(place, actual)
+        return extended.reconsider(place, actual, differences, rerun)[0] if _fails(differences) else differences
 
     def _aligned(self, expected: Outputs, actual: Outputs) -> Outputs:
         return rows.align(self._names, expected, actual, self._rule)
@@ -165,7 +200,11 @@ class _Comparator:
         sample = self._samples[place]
         leeways = self.leeways[place] = [Leeway(array, sample.is_probe) for array in sample.expected]
         try:
-            for again in rerun(place, actual):
+            for again in rerun(sample, actual):
+                if isinstance(again, Reach):
+                    if any(_is_beyond(again, difference) for difference in differences):
+                        break
+                    continue
                 for leeway, array in zip(leeways, self._aligned(sample.expected, again.outputs), strict=True):
                     leeway.add(array, again.kind)
                 # A score at the very threshold adds or drops a row. That answer is PyTorch's too, as a whole.
@@ -179,7 +218,7 @@ class _Comparator:
                 if again.kind is RerunKind.TIE_ORDER:
                     continue  # single values are excused only once all the orders have shown what they share
                 differences = self.compare(place, actual)
-                if not _fails(differences) or (again.optional and any(map(_is_gross, differences))):
+                if not _fails(differences):
                     break
         except CaseError as error:
             return self.compare(place, actual), str(error)

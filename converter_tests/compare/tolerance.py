@@ -121,7 +121,14 @@ class Rerun:
 
     outputs: Sequence[np.ndarray]
     kind: RerunKind = RerunKind.ROUNDING
-    optional: bool = False  # it only refines the reruns before it, so it cannot excuse a gross error
+
+
+@dataclass(frozen=True)
+class Reach:
+    """It stands among the reruns: those that follow cannot excuse an error that is larger than this."""
+
+    tolerances: float
+    share: float = 0.0  # of the values, which the error must exceed too
 
 
 class Leeway:

@@ -145,6 +145,7 @@ class Case:
     criteria: Criteria = field(default_factory=Criteria)
     existing: Existing | None = None
     only_probe: str = ""  # a probe's id; `explain` replays the one that failed
+    also_held: str = ""  # the id of a streamed input that becomes a sample, for the same purpose
     is_shipped: bool = False  # `convert` makes its file for the user, with whatever repairs that takes
 
     @property
@@ -193,7 +194,7 @@ class Case:
 
 # A case, and how one run handles it.
 
-Count = tuple[int, int] | None  # during a long pass, the inputs that are done and all of them
+Count = tuple[int, int, float] | None  # during a long pass: the inputs that are done, all of them, and the seconds left
 Running = Sequence[tuple[Case, Stage | None, Count]]
 
 

@@ -16,6 +16,10 @@ _MESSAGE_LIMIT = 700
 _OPERATOR = re.compile(r"\b\w+::\w+|\b(?:aten|prims?|tfl|tf|mhlo|stablehlo|relax)\.\w+|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b")
 
 
+class OutOfTime(Exception):
+    """A search has reached its time limit."""
+
+
 class CaseError(Exception):
     """A case cannot go on. The text is shown as it is."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from .artifact import GpuUse, TensorInfo
 from .errors import Fault
-from .finding import Finding
+from .finding import Finding, FindingKind, Severity
 from .task import TaskResult
 
 # How a file from elsewhere agrees with PyTorch, layer by layer. It is stored in ``results.json``.
@@ -287,6 +287,11 @@ class Trial:
     message: str = ""
 
 
+FLOAT_FILE_RIGHT = FindingKind(
+    "float-file-right", Severity.NOTE, "the float file, {subject}, is right, so it is quantizing that breaks it"
+)
+
+
 @dataclass(frozen=True)
 class Result:
     model: str
@@ -348,6 +353,19 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.status not in (Status.PASS, Status.SKIPPED)
+
+    @property
+    def is_float_file_right(self) -> bool:
+        """Whether it has reduced precision, and the float file behind that is not known to fail."""
+        if self.quantization:
+            return not self.quantization.float_failed
+        return any(finding.code == FLOAT_FILE_RIGHT.code for finding in self.findings)
+
+    @property
+    def blames_converter(self) -> bool:
+        """Whether it failed in a way that another converter, or another form of the model, may not."""
+        is_the_models = self.wrong_call or self.stage is Stage.BUILD or self.status is Status.BLIND
+        return self.failed and not (is_the_models or self.is_float_file_right)
 
     @property
     def relative_error(self) -> float | None:

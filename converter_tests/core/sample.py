@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
     import torch
+
+Outputs = Sequence["np.ndarray"]  # of one call
 
 
 class SampleKind(StrEnum):
@@ -25,12 +27,29 @@ class Sample:
     kind: SampleKind
     label: str  # it completes "it differs ...": "on photos/a.png", "when `mask` is padded on the left"
     inputs: tuple[torch.Tensor, ...] = ()
-    expected: Sequence[np.ndarray] = ()  # a calibration sample has none
+    expected: Outputs = ()  # a calibration sample has none
     in_range: bool = True  # its values lie where those of the ordinary inputs do, which not every probe's do
 
     @property
     def is_probe(self) -> bool:
         return self.kind is SampleKind.PROBE
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.inputs) + sum(array.nbytes for array in self.expected)
+
+
+@dataclass(frozen=True)
+class StreamedInput:
+    """An input that is read each time that its turn comes, so that any number of them take no memory."""
+
+    id: str
+    label: str
+    load: Callable[[], tuple[torch.Tensor, ...]]
+
+    @classmethod
+    def of(cls, sample: Sample) -> StreamedInput:
+        return cls(sample.id, sample.label, lambda: sample.inputs)
 
 
 def ordinary(samples: Sequence[Sample]) -> list[Sample]:

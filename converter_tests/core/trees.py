@@ -14,16 +14,16 @@ from typing import Any
 _TUPLE = "builtins.tuple"
 _DICT = "builtins.dict"
 _KEPT = (_TUPLE, "builtins.list", _DICT, "collections.OrderedDict")
-Key = str | int | float | None
+Branch = str | int | float | None
 
 
 @dataclass(frozen=True)
 class Tree:
     kind: str | None  # None for a leaf
     children: tuple[Tree, ...] = ()
-    keys: tuple[Key, ...] | None = None  # of the children, in a dict
+    keys: tuple[Branch, ...] | None = None  # of the children, in a dict
 
-    def paths(self) -> Iterator[tuple[Key, ...]]:
+    def paths(self) -> Iterator[tuple[Branch, ...]]:
         """Yield the keys that lead to each leaf. A place in a tuple or a list counts as None."""
         if self.kind is None:
             yield ()
@@ -55,7 +55,7 @@ def _tree(node: dict[str, Any]) -> Tree:
     return Tree(_TUPLE if keys is None else _DICT, children, keys)
 
 
-def _keys(node: dict[str, Any]) -> tuple[Key, ...] | None:
+def _keys(node: dict[str, Any]) -> tuple[Branch, ...] | None:
     """Return the keys of a container's children, if its context has them."""
     context = node["context"]
     if isinstance(context, dict):  # a defaultdict
@@ -69,7 +69,7 @@ def _keys(node: dict[str, Any]) -> tuple[Key, ...] | None:
     return tuple(map(_key, context)) if len(context) == len(node["children_spec"]) else None
 
 
-def _key(key: Any) -> Key:
+def _key(key: Any) -> Branch:
     if isinstance(key, dict):  # a member of an enum
         return str(key.get("name"))
     return str(key) if isinstance(key, list) else key

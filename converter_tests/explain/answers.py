@@ -1,10 +1,7 @@
 """The worker's side of the search. `Searcher.ask` calls these functions by name."""
 
-import traceback
 from collections import Counter
 from dataclasses import replace
-
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..case import process
 from ..case.converted import Converted
@@ -14,8 +11,8 @@ from ..case.stages import Stages
 from ..core.artifact import Artifact
 from ..core.case import Job
 from ..core.errors import CaseError
-from ..core.recording import is_model_code, source_line
 from ..core.result import Culprit, Result, Stage
+from ..model.exporting import is_python_decision, stopping_line
 from ..model.subject import Subject
 from .part import CallTree, Part, PartRequest
 from .parts import modules
@@ -116,10 +113,9 @@ def _named_line(job: Job, part: Part, failure: Result) -> str:
 
 def _unexported(part: Part, other_line: str, error: Exception, failure: Result) -> Culprit:
     """Where the converter failed with export's own error, the line at which export stops is the culprit's."""
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if is_model_code(one.filename)]
     is_the_failure = failure.fault is not None and failure.fault.kind == type(error).__name__
-    line = source_line(frames[-1].filename, frames[-1].lineno or 0) if frames and is_the_failure else ""
-    if line and isinstance(error, GuardOnDataDependentSymNode):
+    line = stopping_line(error) if is_the_failure else ""
+    if line and is_python_decision(error):
         note = f"that line makes a Python decision on a tensor's values, which no file can hold. {UNFREEZE}"
         return Culprit(part.module, source=line, blame="model", notes=(note,))
     untraced = "torch.export cannot trace this part, so it has no operators to list"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..case.pipeline import Answer, measured
+from ..case.pipeline import JobAnswer, measured
 from ..case.raw_heads import run_where_it_ends
 from ..core.case import Job
 from ..core.result import Departure
@@ -11,7 +11,7 @@ from ..verdict.evidence import Evidence
 from .parts.blame import blame
 
 
-def explain_file(job: Job) -> Answer:
+def explain_file(job: Job) -> JobAnswer:
     return measured(lambda: run_where_it_ends(job, check_and_blame))
 
 

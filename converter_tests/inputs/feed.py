@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 from ..core.errors import CaseError, UsageError
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Recipe
+from ..core.sample import StreamedInput
 from ..core.syntax import InputShape, parse_sizes
-from ..model.evaluation import Further
 from ..model.flat import Flat, Tensors, positional_names, tensors_in
 from ..model.heads import Decoding
 from ..model.state import Snapshot
@@ -48,19 +48,22 @@ class Feed:
     files: list[Path] = field(default_factory=list)
     words: Sequence[str] = ()  # for each given input, where its source has any
     known: dict[int, list[np.ndarray]] = field(default_factory=dict)  # outputs by seed, under the present weights
-    unread: Sequence[ListedInput] = ()  # the user's inputs that follow the given ones
+    listed: Sequence[ListedInput] = ()  # all those of --input, of which the given ones are the first
     are_real: bool = False  # the given inputs are data, and were not made up
     decoder: Decoding | None = None  # the rest of a model that has been made to end at its raw heads
     findings: Sequence[Finding] = ()
 
     @property
-    def further(self) -> list[Further]:
-        return [Further(one.label, partial(_load, one, self.reader.hints)) for one in self.unread]
+    def further(self) -> list[StreamedInput]:
+        """The user's inputs that follow the given ones."""
+        numbered = list(enumerate(self.listed))[len(self.given) :]
+        return [StreamedInput(given_id(number), one.label, partial(self._load, one)) for number, one in numbered]
+
+    def _load(self, listed: ListedInput) -> Tensors:
+        return self.flat.flatten(_with_keywords(listed.load(), self.reader.hints))
 
     def read_all(self) -> None:
-        """Make the unread inputs given ones."""
-        self.given += [self.flat.flatten(_with_keywords(call, self.reader.hints)) for call in loaded(self.unread)]
-        self.unread = ()
+        self.given = [self.flat.flatten(_with_keywords(call, self.reader.hints)) for call in loaded(self.listed)]
 
     def draw(self, seed: int) -> Tensors:
         return self.styles[0](seed)
@@ -92,6 +95,10 @@ class Feed:
         if len(self.given) == 1:
             return ["on your example input"]
         return [f"on your example {number}" for number in range(1, len(self.given) + 1)]
+
+
+def given_id(number: int) -> str:
+    return f"given-{number}"
 
 
 def as_calls(inputs: Any, order: Sequence[str]) -> list[Call]:
@@ -130,10 +137,6 @@ def _call_for(shapes: Sequence[InputShape], hints: Hints) -> Call:
 
 def _with_keywords(call: Call, hints: Hints) -> Call:
     return call[0], {**hints.keywords, **call[1]}
-
-
-def _load(listed: ListedInput, hints: Hints) -> Call:
-    return _with_keywords(listed.load(), hints)
 
 
 def _shape_for_file(file_shapes: Shapes, known: Tensors) -> tuple[int, ...] | None:
@@ -205,7 +208,7 @@ def make_feed(model: nn.Module, hints: Hints, recipe: Recipe, file_shapes: Shape
 
     from_flags = hints.examples is None and bool(recipe.input or recipe.input_shape)
     feed = Feed(flat, given, [], reader, origin, from_flags, [one.file for one in listed], words)
-    feed.unread = listed[HELD:]
+    feed.listed = listed
     feed.are_real = bool(given) and not are_made_up
     if in_file and (given[0] if given else tensors_in(known))[0].shape == in_file:  # arrays keep their own size
         words_of_usual = ", in place of its usual {}x{}".format(*usual[0].shape[2:]) if usual else ""

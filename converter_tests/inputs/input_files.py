@@ -23,8 +23,8 @@ from .images import read_input
 
 MAX_FILES = 100_000
 MAX_OTHER_FILES = 100_000
-MAX_BYTES = 4 * GIB
-HELD = 32  # inputs of a trained model in reduced precision that stay in memory, and get every check
+MAX_BYTES = 4 * GIB  # of the inputs that stay in memory
+HELD = 32  # the most inputs that stay in memory, unless they are the consecutive calls of a model with state
 _IMAGE_SUFFIXES = set(INPUT_SUFFIXES) - {".npy", ".npz"}
 
 FILES_READ = FindingKind("files-read", Severity.NOTE, "{subject} gave {count} file{plural}")
@@ -75,11 +75,6 @@ class Reader:
 
     def has_images(self, flag: str) -> bool:
         return any(one == flag for one, _ in self._image_steps)
-
-    def read(self, paths: Sequence[Path], flag: str) -> list[tuple[Path, str, Call]]:
-        """Each call, with its file and with words that complete "it differs ..."."""
-        listed = self.listed(paths, flag)
-        return [(one.file, one.label, call) for one, call in zip(listed, loaded(listed), strict=True)]
 
     def listed(self, paths: Sequence[Path], flag: str) -> list[ListedInput]:
         files, others = expand(paths, has_processor=bool(self.hints.process))

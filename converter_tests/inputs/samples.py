@@ -1,8 +1,10 @@
 """Chooses the ordinary inputs to compare on, and those that a quantizer observes."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,14 @@ from ..compare import metrics
 from ..compare.strict import agree, is_blind
 from ..compare.tolerance import Rule
 from ..core.errors import CaseError, UsageError, describe
-from ..core.files import shown
+from ..core.files import MIB, shown
 from ..core.finding import Finding, FindingKind, Severity
-from ..core.sample import Sample, SampleKind
+from ..core.sample import Sample, SampleKind, StreamedInput
 from ..model.flat import Tensors, positional_names, tensors_in, to_numpy
 from ..model.state import Snapshot
 from . import generate
-from .feed import CANDIDATES, Feed
+from .feed import CANDIDATES, Feed, given_id
+from .input_files import ListedInput
 from .validity import evaluate_if_valid
 
 # Seeds: inputs to compare on count up from 0, and stay clear of these.
@@ -26,6 +29,8 @@ CALIBRATION = 2000
 _NUDGE = 3000
 _DISTINGUISHING = 4000
 _DISTINGUISHING_DRAWS = 12
+_HELD_BYTES = 256 * MIB  # of inputs and outputs, past which the other inputs are streamed
+_FEWEST_HELD = 4
 
 
 @contextlib.contextmanager
@@ -66,12 +71,19 @@ def choose_style(feed: Feed) -> None:
         flat.initial = None
 
 
-def choose_samples(feed: Feed, rule: Rule, count: int, keep_repeats: bool) -> list[Sample]:
-    """Return the given inputs, and unless those differ among themselves, generated ones up to `count`."""
-    samples = []
-    for number, (inputs, words) in enumerate(zip(feed.given, feed.given_words, strict=True)):
-        with calling(feed, inputs):
-            samples.append(Sample(f"given-{number}", SampleKind.GIVEN, words, inputs, feed.flat.evaluate(inputs)))
+def choose_samples(
+    feed: Feed, rule: Rule, count: int, keep_repeats: bool, holds_all: Callable[[], bool] = lambda: False
+) -> list[Sample]:
+    """Return the given inputs that stay in memory, and unless those differ, generated ones up to `count`.
+
+    `holds_all` is asked once the model has been called.
+    """
+    samples = list(_given_samples(feed, _HELD_BYTES if feed.listed else math.inf))
+    del feed.given[len(samples) :]
+    if feed.further and holds_all():
+        feed.read_all()
+        samples = list(_given_samples(feed, math.inf))
+    keep_repeats = keep_repeats or bool(feed.further)
     varied = any(not same(feed.given[0], inputs) for inputs in feed.given[1:])
     if not varied and not keep_repeats:
         del samples[1:]
@@ -80,6 +92,17 @@ def choose_samples(feed: Feed, rule: Rule, count: int, keep_repeats: bool) -> li
         if drawn and not any(same(drawn[0], sample.inputs) for sample in samples):
             samples.append(_generated(feed, number, f"generated-{number}", *drawn))
     return [*samples, *_distinguishing_inputs(samples, feed, rule)]
+
+
+def _given_samples(feed: Feed, most_bytes: float) -> Iterator[Sample]:
+    size = 0
+    for number, (inputs, words) in enumerate(zip(feed.given, feed.given_words, strict=True)):
+        if size > most_bytes and number >= _FEWEST_HELD:
+            return
+        with calling(feed, inputs):
+            sample = Sample(given_id(number), SampleKind.GIVEN, words, inputs, feed.flat.evaluate(inputs))
+        size += sample.nbytes
+        yield sample
 
 
 def _generated(feed: Feed, number: int, name: str, inputs: Tensors, outputs: list[np.ndarray]) -> Sample:
@@ -158,24 +181,31 @@ CALIBRATED_ON_INPUTS = FindingKind(
 )
 
 
-def read_calibration(feed: Feed, paths: Sequence[Path], first: Sample) -> tuple[list[Sample], list[Finding]]:
+def read_calibration(feed: Feed, paths: Sequence[Path], first: Sample) -> tuple[list[StreamedInput], list[Finding]]:
     """Return the user's data, which must have the shapes of the first sample."""
-    flat = feed.flat
-    samples: list[Sample] = []
-    files = set()
-    for file, _, (args, kwargs) in feed.reader.read(paths, "--calibration"):
-        named = {**dict(zip(positional_names(flat.model), args, strict=False)), **kwargs}
-        by_name = named.keys() == set(flat.input_names)
-        inputs = tuple(named[name] for name in flat.input_names) if by_name else tensors_in((args, kwargs))
+    names = feed.flat.input_names
+    positional = positional_names(feed.flat.model)
+
+    def load(listed: ListedInput) -> Tensors:
+        args, kwargs = listed.load()
+        named = {**dict(zip(positional, args, strict=False)), **kwargs}
+        inputs = tuple(named[name] for name in names) if named.keys() == set(names) else tensors_in((args, kwargs))
         if [tensor.shape for tensor in inputs] != [tensor.shape for tensor in first.inputs]:
-            raise UsageError(f"the calibration data in {shown(file)} does not have the shapes of the model's inputs")
-        samples.append(Sample(f"calibration-{len(samples)}", SampleKind.CALIBRATION, shown(file), inputs))
-        files.add(file)
-    shared = files.intersection(feed.files)
-    return samples, [CALIBRATED_ON_INPUTS(count=len(shared))] if shared else []
+            file = shown(listed.file)
+            raise UsageError(f"the calibration data in {file} does not have the shapes of the model's inputs")
+        return inputs
+
+    listed = feed.reader.listed(paths, "--calibration")
+    data = [
+        StreamedInput(f"calibration-{number}", shown(one.file), functools.partial(load, one))
+        for number, one in enumerate(listed)
+    ]
+    shared = {one.file for one in listed}.intersection(feed.files)
+    return data, [CALIBRATED_ON_INPUTS(count=len(shared))] if shared else []
 
 
-def generate_calibration(feed: Feed) -> list[Sample]:
+def generate_calibration(feed: Feed) -> list[StreamedInput]:
     seeds = range(CALIBRATION, CALIBRATION + _GENERATED)
     words = f"generated, seeds {seeds[0]} to {seeds[-1]}"
-    return [Sample(f"calibration-{seed}", SampleKind.CALIBRATION, words, feed.draw(seed)) for seed in seeds]
+    samples = (Sample(f"calibration-{seed}", SampleKind.CALIBRATION, words, feed.draw(seed)) for seed in seeds)
+    return list(map(StreamedInput.of, samples))

@@ -11,7 +11,6 @@ import torch
 
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Channels, Criteria
-from ..core.sample import Sample
 from ..model.batch_norm import measure_shift
 from ..model.flat import Flat, Tensors
 from .feed import Feed
@@ -51,13 +50,10 @@ OTHER_ORDER = FindingKind(
 )
 
 
-def compare_with_training(feed: Feed, calibration: Sequence[Sample], criteria: Criteria) -> Iterator[Finding]:
+def compare_with_training(feed: Feed, calibration: Sequence[Tensors], criteria: Criteria) -> Iterator[Finding]:
     """The inputs and the calibration data are each judged by themselves, since either may be the wrong one."""
     reader = feed.reader
-    sets = {
-        "--input": feed.given if feed.files else [],
-        "--calibration": [sample.inputs for sample in calibration],
-    }
+    sets = {"--input": feed.given if feed.files else [], "--calibration": calibration}
     for flag, calls in sets.items():
         has_images = reader.has_images(flag)
         # An array of one channel may be sound or any other signal, whose level rightly varies much more.

@@ -12,9 +12,9 @@ import torch
 from ..compare.box_forms import BoxForm
 from ..core.errors import UsageError, describe, suggest
 from ..core.files import shown
+from ..core.sample import StreamedInput
 from ..core.task import Chosen, TaskKind
 from ..sources import user_code
-from ..sources.built import Call
 from .flat import named_leaves, to_numpy
 
 Decode = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -46,18 +46,10 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Further:
-    """An input that is read only when its turn comes."""
-
-    label: str
-    load: Callable[[], Call]
-
-
-@dataclass(frozen=True)
 class Evaluation:
     tasks: Sequence[Task]
     held: int  # so many of the subject's first samples are the user's
-    further: Sequence[Further]
+    further: Sequence[StreamedInput]
     decides: bool  # the weights are trained and the precision is reduced. Otherwise it only gives figures
     decode: Decode | None = None
     class_names: Sequence[str] = ()

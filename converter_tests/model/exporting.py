@@ -2,10 +2,12 @@
 
 import itertools
 import re
+import traceback
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..core.recording import is_model_code, source_line
 from ..targets.fast_path import without_fast_path
@@ -28,6 +30,17 @@ def _traceable(tensor: torch.Tensor, varying: Iterable[int]) -> torch.Tensor:
     for axis in varying:
         tensor = torch.cat([tensor, tensor], axis) if tensor.shape[axis] == 1 else tensor
     return tensor.clone()
+
+
+def stopping_line(error: Exception) -> str:
+    """Return the model's line at which export raised, if it was in one."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_model_code(frame.filename)]
+    return source_line(frames[-1].filename, frames[-1].lineno or 0) if frames else ""
+
+
+def is_python_decision(error: Exception) -> bool:
+    """Whether export stopped at a branch on a tensor's values."""
+    return isinstance(error, GuardOnDataDependentSymNode)
 
 
 def module_of(nodes: Sequence[fx.Node]) -> str:

@@ -53,9 +53,10 @@ def _configuration(model: nn.Module) -> list[str]:
 def fingerprint(subject: Subject) -> str:
     """Return a digest of the weights, the configuration, the rule, the inputs and PyTorch's outputs."""
     model = subject.model.get()
-    samples = (*subject.samples, *subject.calibration)
-    inputs = (to_numpy(tensor) for sample in samples for tensor in sample.inputs)
-    outputs = (array for sample in samples for array in sample.expected)
+    # The files of the other inputs are among the stamps that the parent compares.
+    calls = [*(sample.inputs for sample in subject.samples), *(one.load() for one in subject.calibration[:1])]
+    inputs = (to_numpy(tensor) for call in calls for tensor in call)
+    outputs = (array for sample in subject.samples for array in sample.expected)
     labels = [task.labels.digest for task in subject.evaluation.tasks if task.labels] if subject.evaluation else []
     text = f"{subject.rule}{subject.weights.replaced}{labels}{_configuration(model)}"
     return digest_of(itertools.chain(weights_of(model), inputs, outputs), text)

@@ -1,18 +1,21 @@
 """What a file is compared with: a model, the inputs to compare on, and what PyTorch returns for them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ..compare.strict import agree
 from ..compare.tolerance import Rule
 from ..core.artifact import Port
 from ..core.errors import UsageError
 from ..core.finding import Finding
+from ..core.lazy import Lazy
 from ..core.model_settings import Weights
 from ..core.result import Visibility
-from ..core.sample import Sample, ordinary
+from ..core.sample import Sample, StreamedInput, ordinary
 from ..targets.interface import Model
 from .evaluation import Evaluation
 from .flat import Flat, Tensors, to_numpy
@@ -74,7 +77,9 @@ class Subject:
     state: tuple[str, ...] = ()  # what the model remembers. If anything, the samples are consecutive calls
     weights: WeightsInUse = WeightsInUse()
     visibility: Visibility | None = None
-    calibration: Sequence[Sample] = ()
+    # The user's inputs past the samples. Where a task decides, only `evaluation` has them.
+    further: Sequence[StreamedInput] = ()
+    calibration: Sequence[StreamedInput] = ()
     dynamic_axes: Axes = field(default_factory=dict)
     layouts: Mapping[str, str] = field(default_factory=dict)  # of the tensors that have their own, by name
     evaluation: Evaluation | None = None  # for trained weights in reduced precision, or with labels
@@ -90,6 +95,10 @@ class Subject:
     @property
     def ordinary(self) -> list[Sample]:
         return ordinary(self.samples)
+
+    @property
+    def calibration_calls(self) -> Sequence[Tensors]:
+        return Lazy(lambda one: one.load(), self.calibration)
 
     @property
     def calibration_order(self) -> tuple[str, ...]:
@@ -131,8 +140,20 @@ class Subject:
             inputs=self.inputs,
             outputs=self.outputs,
             dynamic_axes=self.dynamic_axes,
-            calibration=[sample.inputs for sample in self.calibration],
+            calibration=self.calibration_calls,
         )
+
+    def is_answered_by(self, model: Flat) -> bool:
+        """Whether a model still gives the first sample's outputs, which a converter or another build may change."""
+        first = self.samples[0]
+        with contextlib.suppress(Exception):
+            return agree(self.names, first.expected, model.evaluate(first.inputs), self.rule)
+        return False
+
+    def every_call(self) -> Iterator[Tensors]:
+        """Yield the inputs of each sample, and then the further ones."""
+        yield from (sample.inputs for sample in self.samples)
+        yield from (one.load() for one in self.further)
 
     def arrays(self, place: int) -> list[np.ndarray]:
         """Return one sample's inputs, as a file takes them."""

@@ -12,7 +12,7 @@ import torch
 
 from ..case import process
 from ..case.converted import Converted, unchanged
-from ..case.pipeline import Answer, build_case, measured, run_case
+from ..case.pipeline import JobAnswer, build_case, measured, run_case
 from ..case.sandbox import Death, Sandbox
 from ..case.stages import Stages
 from ..case.trials import as_one_trial
@@ -34,7 +34,7 @@ UNTRAINED = FindingKind(
 )
 
 
-def answer_job(job: Job) -> Answer:
+def answer_job(job: Job) -> JobAnswer:
     if job.case.procedure.is_hunt:
         return as_one_trial(job, working_file)
     return measured(lambda: working_file(job))

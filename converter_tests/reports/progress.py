@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 
 from ..core.case import Case, Count, Running
@@ -17,7 +18,10 @@ _QUIET_WHILE_COUNTING = 10
 
 
 def activity(stage: Stage | None, count: Count) -> str:
-    return f"{stage}, {count[0]} of {count[1]} inputs" if count else stage or "starting"
+    if not count:
+        return stage or "starting"
+    done, total, seconds_left = count
+    return f"{stage}, {done} of {total} inputs, {timedelta(seconds=round(seconds_left))} left"
 
 
 def say(text: str) -> None:

@@ -24,6 +24,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from converter_tests.case.forki
 _DEFAULTS = {
     # Workers run side by side and set their own thread counts; a pool started at import would only compete.
     "OPENBLAS_NUM_THREADS": "1",
+    # A thread that spins while it waits takes the core from the one that it waits for, wherever the machine is busy.
+    "OMP_WAIT_POLICY": "PASSIVE",
     # Huge pages for large allocations. Page faults are otherwise a quarter of a large model's time.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     "TOKENIZERS_PARALLELISM": "false",

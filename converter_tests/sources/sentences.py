@@ -13,7 +13,7 @@ from ..core.errors import UsageError, some
 from ..core.files import MIB, read_text, refuse_lfs_pointer, shown
 
 Text = str | tuple[str, str]  # a sentence, or a pair that the model reads together
-Rows = dict[int, list[str]]  # the cells of each row, by the number of its first line
+Cells = dict[int, list[str]]  # the cells of each row, by the number of its first line
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 _MAX_BYTES = 64 * MIB
@@ -36,7 +36,7 @@ _TEXT_TITLES = (
 @dataclass(frozen=True)
 class SentenceTable:
     titles: list[str]  # empty if it has none
-    rows: Rows  # all of one width
+    rows: Cells  # all of one width
     text_columns: tuple[int, ...]
 
     def column(self, place: int) -> list[str]:
@@ -102,21 +102,21 @@ def read_sentence_table(file: Path) -> SentenceTable:
     return table
 
 
-def _split(text: str, usual: str) -> Rows:
+def _split(text: str, usual: str) -> Cells:
     """Split it at the separator that gives most rows one width. Of equals, one that sets numbers apart wins."""
     readings = {separator: _split_at(text, separator) for separator in _SEPARATORS}
     tables = [rows for rows in readings.values() if _evenness(rows) > 0.5]
     return max(tables, key=lambda rows: (_evenness(rows), _has_numbers(rows)), default=readings[usual])
 
 
-def _split_at(text: str, separator: str) -> Rows:
+def _split_at(text: str, separator: str) -> Cells:
     quoted, plain = (_rows(text, separator, has_quotes) for has_quotes in (True, False))
     # Published TSV files have no quoting, and a sentence that starts with a quote must not swallow the next ones.
     swallows = separator == "\t" and len(plain) > len(quoted) and _evenness(plain) >= max(_evenness(quoted), 0.5)
     return plain if swallows or not quoted else quoted
 
 
-def _rows(text: str, separator: str, has_quotes: bool) -> Rows:
+def _rows(text: str, separator: str, has_quotes: bool) -> Cells:
     """Return the rows that are not blank, or none if the text cannot be read that way."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
@@ -131,22 +131,22 @@ def _rows(text: str, separator: str, has_quotes: bool) -> Rows:
     return {line: cells for line, cells in rows.items() if any(cells)}
 
 
-def _usual_width(rows: Rows) -> int:
+def _usual_width(rows: Cells) -> int:
     widths = Counter(map(len, rows.values()))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _evenness(rows: Rows) -> float:
+def _evenness(rows: Cells) -> float:
     """Return the share of rows that have the usual width, if that is more than one cell."""
     width = _usual_width(rows)
     return list(map(len, rows.values())).count(width) / len(rows) if width > 1 else 0.0
 
 
-def _has_numbers(rows: Rows) -> bool:
+def _has_numbers(rows: Cells) -> bool:
     return any(_mostly(_NUMBER.fullmatch, column) for column in zip(*rows.values(), strict=False))
 
 
-def _without_titles(rows: Rows) -> tuple[list[str], Rows]:
+def _without_titles(rows: Cells) -> tuple[list[str], Cells]:
     """Return the titles, and the rows under them. A heading above the titles has fewer cells."""
     lines = list(rows)
     filled = _usual_width({line: list(filter(None, cells)) for line, cells in rows.items()})
@@ -162,7 +162,7 @@ def _without_titles(rows: Rows) -> tuple[list[str], Rows]:
     return [], rows
 
 
-def _are_titles(cells: list[str], below: Rows) -> bool:
+def _are_titles(cells: list[str], below: Cells) -> bool:
     """Unknown titles are told by a column of numbers or of classes, among which they have no like."""
     if any(map(_NUMBER.fullmatch, cells)):
         return False
@@ -182,7 +182,7 @@ def _titled_text(titles: Sequence[str]) -> tuple[int, ...]:
     return next((tuple(map(keys.index, wanted)) for wanted in _TEXT_TITLES if set(wanted) <= set(keys)), ())
 
 
-def _likeliest_text(rows: Rows) -> tuple[int, ...]:
+def _likeliest_text(rows: Cells) -> tuple[int, ...]:
     """Sentences are no numbers. Unlike names they mostly have spaces, and unlike classes they mostly differ."""
     columns = dict(enumerate(zip(*rows.values(), strict=True)))
     places = [place for place, cells in columns.items() if _mostly(lambda x: x and not _NUMBER.fullmatch(x), cells)]

@@ -65,7 +65,7 @@ class KeptClasses:
 
 _HARMLESS = 0.9  # of the changes to a real detector's boxes, so many cost nothing
 
-Rerun = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray] | None]  # from other inputs to PyTorch's outputs
+OtherView = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray] | None]  # from other inputs to PyTorch's outputs
 Sides = Callable[[int | None], tuple[float, float]]  # PyTorch's metric and the file's, without one group of inputs
 
 
@@ -78,7 +78,7 @@ class Answer:
     expected: Sequence[np.ndarray]
     actual: Sequence[np.ndarray]
     truth: Any = None  # its label, for the task that has labels
-    rerun: Rerun | None = None  # absent for a model with state. It returns None where PyTorch refuses the inputs
+    rerun: OtherView | None = None  # absent for a model with state. It returns None where PyTorch refuses the inputs
 
     @property
     def image(self) -> np.ndarray | None:

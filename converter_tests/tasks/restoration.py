@@ -39,7 +39,7 @@ def is_sound(output: np.ndarray) -> bool:
 
 
 @dataclass(frozen=True)
-class Source:
+class RestoredInput:
     """The input that an output restores. In that input's units, the output is `gain * output + offset`."""
 
     place: int
@@ -57,7 +57,7 @@ def _at_size_of(output: np.ndarray, given: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def source_of(first: Sequence[Answer], outputs: Sequence[np.ndarray]) -> Source | None:
+def source_of(first: Sequence[Answer], outputs: Sequence[np.ndarray]) -> RestoredInput | None:
     """`outputs` holds one output's values on the first inputs."""
     for place, given in enumerate(first[0].inputs):
         if "complex" in (metrics.kind(given), metrics.kind(outputs[0])) or not metrics.is_float(given):
@@ -80,7 +80,7 @@ def source_of(first: Sequence[Answer], outputs: Sequence[np.ndarray]) -> Source 
                 slope, intercept = np.polyfit(before, after, 1)
                 gain, offset = 1 / slope, -intercept / slope
             is_same = 1 / _SAME_UNITS < gain < _SAME_UNITS and abs(offset) < before.std() / 2
-            return Source(place, 1.0, 0.0) if is_same else Source(place, float(gain), float(offset))
+            return RestoredInput(place, 1.0, 0.0) if is_same else RestoredInput(place, float(gain), float(offset))
     return None
 
 

@@ -1,7 +1,7 @@
 """Runs both sides on all the user's inputs, a few at a time, so that memory does not grow with their number."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from ..compare import metrics
 from ..core.errors import CaseError, Reworded, UsageError, describe
-from ..core.sample import Sample, SampleKind
+from ..core.files import MIB
+from ..core.sample import Sample, SampleKind, StreamedInput
 from ..model.evaluation import Evaluation
 from ..model.flat import to_numpy
 from ..model.subject import Subject
-from ..sources.built import Call
 from ..targets.wiring import Runner
 from ..tasks.metric import Answer
 from .evidence import Evidence
@@ -21,6 +21,7 @@ from .evidence import Evidence
 # Inputs that are read, then given to PyTorch, then to the file. Each side's threads spin for a while after a call,
 # so taking turns on every input would slow both.
 _BLOCK = 16
+_BLOCK_BYTES = 32 * MIB
 
 
 class FileFails(Reworded):
@@ -50,47 +51,60 @@ def rows_of(subject: Subject) -> int:
 
 def paired(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
     """Yield the number of each input that counts, its sample, and the file's outputs."""
-    held = (
-        (one, evidence.subject.samples[one], evidence.file.ran[one])
-        for one in evaluation.numbers
-        if one < evaluation.held
-    )
-    for done, triple in enumerate(itertools.chain(held, _further(evidence, evaluation)), 1):
-        yield triple
-        evidence.on_progress(done, evaluation.inputs)
-
-
-def _further(evidence: Evidence, evaluation: Evaluation) -> Iterator[tuple[int, Sample, Sequence[np.ndarray]]]:
+    subject = evidence.subject
+    for number in evaluation.numbers:
+        if number < evaluation.held:
+            yield number, subject.samples[number], evidence.file.ran[number]
     numbers = [number for number in evaluation.numbers if number >= evaluation.held]
+    for number, (sample, actual) in zip(numbers, _further(evidence, evaluation, numbers), strict=True):
+        yield number, sample, actual
+
+
+def _further(
+    evidence: Evidence, evaluation: Evaluation, numbers: Sequence[int]
+) -> Iterator[tuple[Sample, Sequence[np.ndarray]]]:
     if not numbers:
         return
     subject = evidence.subject
     runner = evidence.runner
-    model = subject.model.get()
     runner.reset()
     earlier = subject.samples[: evaluation.held] if subject.state else []
     for place in range(len(earlier)):
         runner.run(subject.arrays(place))
-    with model.called(after=[sample.inputs for sample in earlier]):
-        for start in range(0, len(numbers), _BLOCK):
-            block = numbers[start : start + _BLOCK]
-            further = [evaluation.further[number - evaluation.held] for number in block]
-            with ThreadPoolExecutor(evidence.file.tools.threads) as readers:
-                calls = list(readers.map(lambda one: one.load(), further))
-            samples = [with_pytorchs_side(subject, one.label, call) for one, call in zip(further, calls, strict=True)]
-            yield from zip(block, samples, [_files_side(runner, sample) for sample in samples], strict=True)
+    further = evidence.counted([evaluation.further[number - evaluation.held] for number in numbers])
+    with subject.model.get().called(after=[sample.inputs for sample in earlier]):
+        for samples in with_pytorchs_side(subject, further, evidence.file.tools.threads):
+            yield from [(sample, _files_side(runner, sample)) for sample in samples]
 
 
-def with_pytorchs_side(subject: Subject, words: str, call: Call) -> Sample:
-    model = subject.model.get()
-    sample = Sample("further", SampleKind.GIVEN, words, model.flatten(call))
-    subject.require_fitting(sample)
+def read_in_blocks(subject: Subject, streamed: Iterable[StreamedInput], threads: int) -> Iterator[list[Sample]]:
+    """Yield a few inputs at a time, with nothing expected yet."""
+
+    def read(one: StreamedInput) -> Sample:
+        sample = Sample(one.id, SampleKind.GIVEN, one.label, one.load())
+        subject.require_fitting(sample)
+        return sample
+
+    count = int(np.clip(_BLOCK_BYTES // max(subject.samples[0].nbytes, 1), 1, _BLOCK))
+    waiting = iter(streamed)
+    with ThreadPoolExecutor(threads) as readers:
+        while block := list(itertools.islice(waiting, count)):
+            yield list(readers.map(read, block))
+
+
+def with_pytorchs_side(subject: Subject, streamed: Iterable[StreamedInput], threads: int) -> Iterator[list[Sample]]:
+    """Yield the same with PyTorch's outputs. The model's state stays as the calls leave it."""
+    for samples in read_in_blocks(subject, streamed, threads):
+        yield [replace(sample, expected=_pytorchs_side(subject, sample)) for sample in samples]
+
+
+def _pytorchs_side(subject: Subject, sample: Sample) -> list[np.ndarray]:
     try:
-        return replace(sample, expected=model.call(sample.inputs))
+        return subject.model.get().call(sample.inputs)
     except CaseError:
         raise
     except Exception as error:
-        raise UsageError(f"PyTorch cannot run the model {words}: {describe(error)}") from error
+        raise UsageError(f"PyTorch cannot run the model {sample.label}: {describe(error)}") from error
 
 
 def _files_side(runner: Runner, sample: Sample) -> list[np.ndarray]:

@@ -10,12 +10,14 @@ import numpy as np
 from ..compare import class_scores, metrics, rows
 from ..compare.budget import default_budget
 from ..compare.output import Defect, compare_output, with_plots
-from ..compare.strict import Outputs, is_blind
+from ..compare.strict import is_blind
 from ..compare.tolerance import Rule
 from ..core.artifact import Arithmetic
 from ..core.finding import Finding, FindingKind, Severity
+from ..core.lazy import Lazy
 from ..core.model_settings import Criteria
 from ..core.result import OutputResult
+from ..core.sample import Outputs
 from ..model.subject import Subject
 from ..targets.toolchain import Toolchain
 from .differences import Judgement, figures_of, finding_of, wrong_count
@@ -156,12 +158,12 @@ class _Output:
     def _floats(self) -> Iterator[Finding]:
         expected = list(map(_real, self.expected))
         actual = list(map(_real, self.actual))
-        actual = [np.where(metrics.still_masked(e, a), e, a) for e, a in zip(expected, actual, strict=True)]
+        actual = list(map(_with_own_masks, expected, actual))
         noise = Noise(self.name, expected, actual, self.words)
         # Where no part depends on the input, the noise is set against all of it.
         scales = (float(metrics.scale_of(one).max()) ** 2 * one.size for one in expected)
-        signal = sum(scales) if self.constant else metrics.power(noise.signal)
-        snr = round(metrics.decibels(signal, metrics.power(noise.errors)), 2)
+        signal = sum(scales) if self.constant else sum(noise.signal_powers)
+        snr = round(metrics.decibels(signal, sum(noise.noise_powers)), 2)
         cosine = round(min(map(metrics.cosine, expected, actual)), 6) if expected[0].size > 1 else None
         self._record(snr_db=snr, cosine=cosine)
         lost = not_finite(self.name, expected, actual, self.words, noise.errors)
@@ -211,7 +213,7 @@ class _Output:
             return
         # In units of the error that the budget allows, at each part's own scale.
         scale = metrics.scale_of(expected)
-        signal = metrics.power(metrics.centred([metrics.unmasked(one) for one in self.expected]))
+        signal = metrics.power(metrics.centred(Lazy(metrics.unmasked, self.expected)))
         level = math.sqrt(signal / sum(one.size for one in self.expected)) or float(scale.max())
         allowed = level * 10 ** (-self.budget / 20) * scale / scale.max()
         badness = np.minimum(metrics.errors(expected, actual), 1e30) / np.maximum(allowed, 1e-30)
@@ -229,6 +231,11 @@ def not_finite(
     found, wanted = str(actual[odd[0]][at]), str(expected[odd[0]][at])
     inputs = [words[sample] for sample in odd]
     return NOT_FINITE(name, found=found, wanted=wanted, count=len(odd), total=len(actual), inputs=inputs)
+
+
+def _with_own_masks(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    is_masked = metrics.still_masked(expected, actual)
+    return np.where(is_masked, expected, actual) if is_masked.any() else actual
 
 
 def _real(array: np.ndarray) -> np.ndarray:

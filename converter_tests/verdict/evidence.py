@@ -144,7 +144,7 @@ class Evidence:
     test_copy: Callable[[], Result] | None = (
         None  # tests the case anew with conditioned weights, where that can be done
     )
-    on_progress: Callable[[int, int], None] = lambda done, total: None  # told of each input of a long pass
+    counted: Callable[[Sequence[Any]], Iterator[Any]] = iter  # yields the inputs of a long pass, and shows its progress
     findings: list[Finding] = field(default_factory=list)  # those of the checks so far
     figures: Figures = Figures()
     further: Compared = field(default_factory=Compared)  # from the inputs past the samples, once the task has run them

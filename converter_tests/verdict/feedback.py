@@ -6,10 +6,10 @@ import numpy as np
 
 from ..compare import metrics
 from ..compare.output import compare_output
-from ..compare.strict import Outputs
 from ..core.errors import describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import OutputResult, Stage, Status
+from ..core.sample import Outputs
 from ..core.status import verdict
 from ..inputs.sequences import drift_of
 from ..model.flat import to_numpy

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..compare import float16, metrics, rows
-from ..compare.float16 import Loss
+from ..compare.float16 import RangeFault
 from ..core.artifact import Arithmetic, Precision
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.recording import Operation, intercept
@@ -28,21 +28,23 @@ _OVERFLOWS = "float16 overflows in {subject}: "
 _LIMIT = f", and float16 ends at {float16.LARGEST:.0f}. "
 _ADVICE = "Scale its input down, or run that part in float32 [{input}]"
 _BY_LOSS = {
-    Loss.CONSTANT: FindingKind(
+    RangeFault.CONSTANT: FindingKind(
         "overflow-of-constant",
         Severity.FAULT,
         _OVERFLOWS + "it has a constant of {value:.3g}" + _LIMIT + "For a mask, -1e4 will do [{input}]",
     ),
-    Loss.RESULT: FindingKind("overflow", Severity.FAULT, _OVERFLOWS + "it reaches {value:.3g}" + _LIMIT + _ADVICE),
-    Loss.SUM: FindingKind(
+    RangeFault.RESULT: FindingKind(
+        "overflow", Severity.FAULT, _OVERFLOWS + "it reaches {value:.3g}" + _LIMIT + _ADVICE
+    ),
+    RangeFault.SUM: FindingKind(
         "overflow-of-sum", Severity.FAULT, _OVERFLOWS + "the sum inside it reaches {value:.3g}" + _LIMIT + _ADVICE
     ),
-    Loss.INSIDE: FindingKind(
+    RangeFault.INSIDE: FindingKind(
         "overflow-inside",
         Severity.FAULT,
         _OVERFLOWS + "its result reaches {value:.3g}, a value inside it is larger" + _LIMIT + _ADVICE,
     ),
-    Loss.UNDERFLOW: FindingKind(
+    RangeFault.UNDERFLOW: FindingKind(
         "underflow",
         Severity.FAULT,
         "float16 underflows in {subject}: it falls to {value:.3g}, and float16 loses what is under "

@@ -70,7 +70,7 @@ class HintTest:
 
 # Finds the preprocessing that a file from elsewhere wants, by running it on inputs that are changed in common ways.
 
-Arrays = list[np.ndarray]
+InputArrays = list[np.ndarray]
 Alteration = Callable[[np.ndarray], np.ndarray]
 _INPUTS = 4  # the most that are changed
 _BGR = "as BGR in place of RGB"
@@ -107,14 +107,14 @@ def other_inputs(evidence: Evidence, trial: HintTest) -> Iterator[Finding]:
     names = evidence.subject.input_names
     example = evidence.subject.arrays(0)
 
-    def outputs(change: Callable[[Arrays], Arrays], count: int) -> list[Arrays]:
+    def outputs(change: Callable[[InputArrays], InputArrays], count: int) -> list[InputArrays]:
         found = []
         for place in range(count):
             evidence.runner.reset()
             found.append([np.array(output) for output in evidence.runner.run(change(evidence.subject.arrays(place)))])
         return found
 
-    def explains(change: Callable[[Arrays], Arrays]) -> bool:
+    def explains(change: Callable[[InputArrays], InputArrays]) -> bool:
         try:
             return trial.explains_all(outputs(change, 1)) and trial.explains_all(outputs(change, trial.count))
         except Exception:  # the file may refuse such values
@@ -136,14 +136,14 @@ def other_inputs(evidence: Evidence, trial: HintTest) -> Iterator[Finding]:
                 yield HINT_INPUT(names[place], change=words)
 
 
-def _swapped(one: int, other: int, arrays: Arrays) -> Arrays:
+def _swapped(one: int, other: int, arrays: InputArrays) -> InputArrays:
     swapped = list(arrays)
     swapped[one] = arrays[other]
     swapped[other] = arrays[one]
     return swapped
 
 
-def _altered(place: int, alter: Alteration, gain: int, arrays: Arrays) -> Arrays:
+def _altered(place: int, alter: Alteration, gain: int, arrays: InputArrays) -> InputArrays:
     altered = list(arrays)
     altered[place] = np.array(gain * alter(arrays[place]), arrays[place].dtype, order="C")
     return altered

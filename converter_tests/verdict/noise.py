@@ -10,6 +10,7 @@ import numpy as np
 
 from ..compare import metrics, parts
 from ..core.finding import Finding, FindingKind, Severity
+from ..core.lazy import Lazy
 
 _GAINS = (0.75, 1.33)  # sound int8 files of deep models shrink their outputs, but not by this much
 _CLEAN_GAIN = 0.1  # a smaller error of gain counts if it is most of the noise
@@ -86,15 +87,17 @@ class Noise:
     ) -> None:
         self._name = name
         self._words = words
-        self.errors = [metrics.errors(e, a) for e, a in zip(expected, actual, strict=True)]
+        self.errors = Lazy(metrics.errors, expected, actual)
         usable = [metrics.countable(np.abs(metrics.wide(e))) for e in expected]
-        self.expected = [np.where(where, metrics.wide(e), 0.0) for where, e in zip(usable, expected, strict=True)]
-        self.actual = [np.where(where, metrics.wide(a), 0.0) for where, a in zip(usable, actual, strict=True)]
+        self.expected = list(map(metrics.zeroed, expected, usable))
+        self.actual = list(map(metrics.zeroed, actual, usable))
         self.signal, self._varying = (metrics.centred(side, usable) for side in (self.expected, self.actual))
         self._usable = usable
         self._sizes = [int(where.sum()) for where in usable]
         self._count = max(sum(self._sizes), 1)
-        self._level = metrics.power(self.signal) / self._count  # the mean square of what depends on the input
+        self.signal_powers = [metrics.power([one]) for one in self.signal]
+        self.noise_powers = [metrics.power([one]) for one in self.errors]
+        self._level = sum(self.signal_powers) / self._count  # the mean square of what depends on the input
 
     def on(self, samples: Sequence[int]) -> list[str]:
         return [self._words[sample] for sample in samples]
@@ -132,7 +135,7 @@ class Noise:
         """An output that is mostly noise has a low gain too, so there each is named only if it explains the noise."""
         cross = sum(float((s * a).sum()) for s, a in zip(self.signal, self._varying, strict=True))
         gain = cross / (self._level * self._count)
-        noise = metrics.power(self.errors) / self._count
+        noise = sum(self.noise_powers) / self._count
         rest = max(noise - (gain - 1) ** 2 * self._level, 0.0)
         # With few values, noise alone can look like a gain.
         beyond_chance = abs(gain - 1) > 4 * math.sqrt(rest / self._level / max(self._count - 1, 1))
@@ -141,7 +144,10 @@ class Noise:
             return IGNORES_INPUT(self._name)
         if beyond_chance and (clean or (meets_budget and not _GAINS[0] < gain < _GAINS[1])):
             return WRONG_GAIN(self._name, gain=gain)
-        offset = sum(float((a - e).sum()) for e, a in zip(self.expected, self.actual, strict=True)) / self._count
+        offset = (
+            sum(float((metrics.wide(a) - e).sum()) for e, a in zip(self.expected, self.actual, strict=True))
+            / self._count
+        )
         size = self._count / len(self.expected)
         large = abs(offset) > (_OFFSET + 0.35 / math.sqrt(size)) * math.sqrt(self._level)
         if large and (meets_budget or offset**2 > noise / 2):
@@ -155,8 +161,8 @@ class Noise:
     def by_input(self) -> list[float]:
         """Each input's SNR. A quiet one is judged at the level of the rest."""
         return [
-            metrics.decibels(max(metrics.power([signal]), self._level * size), metrics.power([error]))
-            for signal, error, size in zip(self.signal, self.errors, self._sizes, strict=True)
+            metrics.decibels(max(signal, self._level * size), noise)
+            for signal, noise, size in zip(self.signal_powers, self.noise_powers, self._sizes, strict=True)
         ]
 
     def wrong_inputs(self, budget: float, max_loss: float) -> Finding | None:
@@ -165,7 +171,7 @@ class Noise:
         flat = [
             sample
             for sample, (expected, actual) in enumerate(zip(self.expected, self.actual, strict=True))
-            if actual.size >= 4 and not np.ptp(actual) and expected.var() > self._level / 10
+            if actual.size >= 4 and not np.ptp(actual) and expected.var(dtype=np.float64) > self._level / 10
         ]
         if flat:
             value = self.actual[flat[0]].flat[0] + 0.0  # not -0
@@ -179,10 +185,10 @@ class Noise:
 
     def wrong_channels(self, budget: float) -> Finding | None:
         for axis in parts.shared_axes(self.expected):
-            signal, noise = (np.square(parts.by_slice(side, axis)).mean(axis=1) for side in (self.signal, self.errors))
-            actual = parts.by_slice(self.actual, axis)
-            limit = min(budget, _DESTROYED) - _slack(actual.shape[1], len(actual))
-            stuck = (np.ptp(actual, axis=1) == 0) & (signal > self._level / 2) & (actual.shape[1] >= 6)
+            signal, noise = (parts.SliceFigures.of(side, axis).mean_square for side in (self.signal, self.errors))
+            actual = parts.SliceFigures.of(self.actual, axis)
+            limit = min(budget, _DESTROYED) - _slack(actual.count, len(signal))
+            stuck = (actual.lowest == actual.highest) & (signal > self._level / 2) & (actual.count >= 6)
             wrong = noise > np.maximum(signal, self._level) * 10 ** (-limit / 10)
             for where, kind in ((stuck, CHANNELS_STUCK), (wrong, CHANNELS_NOISY)):
                 if where.any():

@@ -15,7 +15,7 @@ from ..inputs.generate import is_named_mask, padded_positions
 from ..model.flat import to_numpy
 from ..model.subject import Subject
 
-Batch = list[list[np.ndarray]]  # the outputs for each input
+OutputsByInput = list[list[np.ndarray]]  # the outputs for each input
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Compared:
     """Both sides' outputs for some inputs, made to agree at padded positions."""
 
     words: list[str] = field(default_factory=list)
-    expected: Batch = field(default_factory=list)
-    actual: Batch = field(default_factory=list)
+    expected: OutputsByInput = field(default_factory=list)
+    actual: OutputsByInput = field(default_factory=list)
     padded: set[str] = field(default_factory=set)  # the outputs that had such positions
 
     def __add__(self, other: "Compared") -> "Compared":

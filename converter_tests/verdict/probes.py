@@ -11,11 +11,10 @@ import numpy as np
 
 from ..compare import metrics, rows
 from ..compare.output import Defect, compare_output
-from ..compare.strict import Outputs
 from ..compare.tolerance import Rule
 from ..core.artifact import Precision
 from ..core.finding import Finding, FindingKind, Severity
-from ..core.sample import Sample
+from ..core.sample import Outputs, Sample
 from ..model.rounding.reruns import with_undefined_rows_as_nan
 from ..model.subject import Subject
 from ..model.weighted_layers import jittered

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from ..compare import metrics, rows
 from ..compare.output import Defect, Difference, compare_output
-from ..compare.strict import Outputs, Rerunner, StrictComparison, compare_strictly, no_reruns
-from ..compare.tolerance import Rerun, Rule
+from ..compare.strict import Rerunner, StrictComparison, compare_strictly, no_reruns
+from ..compare.tolerance import Reach, Rerun, Rule
 from ..core.errors import CaseError, describe, fault_of
 from ..core.finding import Finding, FindingKind, Raised, Severity
 from ..core.result import Stage, Status
-from ..core.sample import Sample
+from ..core.sample import Outputs, Sample
 from ..core.status import verdict
 from ..inputs.probes import changing_probe
 from ..model.flat import Flat
@@ -174,7 +174,14 @@ def with_context(evidence: Evidence, judgement: Judgement) -> Observations:
 
 
 def judge_file(subject: Subject, file: FileRun) -> Judgement:
-    """Hold one run to the strict rule. The model is built again only if something differs."""
+    """Hold one run to the strict rule."""
+    return with_error(
+        subject, file, judge(subject.names, subject.samples, file.outputs, subject.rule, rerunner(subject))
+    )
+
+
+def rerunner(subject: Subject) -> Rerunner:
+    """The model is built again only if something differs."""
 
     @functools.cache
     def same_model() -> Flat:
@@ -188,15 +195,15 @@ def judge_file(subject: Subject, file: FileRun) -> Judgement:
                 raise CaseError("building the model again gives other outputs")
         return model
 
-    def rerun(place: int, actual: Outputs) -> Iterator[Rerun]:
-        sample = subject.samples[place]
+    def rerun(sample: Sample, actual: Outputs) -> Iterator[Rerun | Reach]:
+        before = subject.samples[: subject.samples.index(sample)] if subject.state else ()
         print(f"asking PyTorch whether rounding explains the difference {sample.label}", flush=True)
         try:
-            yield from reruns(same_model(), sample, subject.samples[:place], actual)
+            yield from reruns(same_model(), sample, before, actual)
         except Exception as error:  # the mismatch stands, and says that this could not be asked
             raise CaseError(describe(error)) from error
 
-    return with_error(subject, file, judge(subject.names, subject.samples, file.outputs, subject.rule, rerun))
+    return rerun
 
 
 def with_error(subject: Subject, file: FileRun, judgement: Judgement) -> Judgement:

@@ -236,15 +236,16 @@ def _estimated_tasks(evidence: Evidence) -> Iterator[TaskResult]:
     subject = evidence.subject
     recipe = evidence.case.recipe
     decoder = Decoder(*recipe.decode) if recipe.decode else None
-    given = sum(sample.kind is SampleKind.GIVEN for sample in subject.samples)
-    evaluation = Evaluation((), given, (), decides=False, decode=decoder, rows=rows_of(subject))
+    streamed = {one.id for one in subject.further}
+    held = sum(sample.kind is SampleKind.GIVEN and sample.id not in streamed for sample in subject.samples)
+    evaluation = Evaluation((), held, subject.further, decides=False, decode=decoder, rows=rows_of(subject))
     first = first_answers(subject, evaluation)
     tasks = Chooser(decoder.names if decoder else subject.names, first, left_out=()).choose(recipe.task, ())
     evaluation = replace(evaluation, tasks=tasks)
     for measured in measure_tasks(subject, evaluation, paired(evidence, evaluation))[:_PICTURED]:
         measure = measured.metric.measures()[0]
         if not math.isnan(measure.loss.value):
-            yield _result(measured.task, measure, given * evaluation.rows, ())
+            yield _result(measured.task, measure, evaluation.inputs * evaluation.rows, ())
 
 
 RECOGNITION_ERRORS = FindingKind(

@@ -48,8 +48,9 @@ def try_model(job: Job) -> list[Trial]:
     from converter_tests.case.building import build
     from converter_tests.case.converted import Converted
     from converter_tests.case.origin import toolchain_for
-    from converter_tests.compare.tolerance import Rerun
+    from converter_tests.compare.tolerance import Reach, Rerun
     from converter_tests.core.artifact import Artifact
+    from converter_tests.core.sample import Sample
     from converter_tests.inputs.preparing import prepare
     from converter_tests.model.flat import to_numpy
     from converter_tests.model.rounding.reruns import reruns
@@ -67,13 +68,12 @@ def try_model(job: Job) -> list[Trial]:
     held_out = [[to_numpy(tensor) for tensor in feed.draw(seed)] for seed in HELD_OUT]
 
     @functools.cache
-    def made(place: int) -> Iterator[Rerun]:
-        sample = subject.samples[place]
+    def made(sample: Sample) -> Iterator[Rerun | Reach]:
         return itertools.tee(reruns(feed.flat, sample, (), sample.expected), 1)[0]
 
-    def rerun(place: int, actual: object) -> Iterator[Rerun]:
+    def rerun(sample: Sample, actual: object) -> Iterator[Rerun | Reach]:
         """Each rerun is made once, for all the faulty files. Only a model that sorts would need `actual`."""
-        return copy.copy(made(place))
+        return copy.copy(made(sample))
 
     plain = prepare(replace(job.case, recipe=Recipe(Weights.UNTOUCHED))).feed.flat
     ones = tuple(torch.ones_like(tensor) for tensor in subject.samples[0].inputs)

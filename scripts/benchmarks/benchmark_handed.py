@@ -92,7 +92,7 @@ def try_model(job: Job) -> list[Trial]:
     case = replace(job.case, recipe=recipe)
     draw = random.Random(case.model.name + os.environ["BENCHMARK_SEED"])
     first = build(case, Converted(job, toolchain_for(case)))
-    calibration = [one.inputs for one in generate_calibration(prepare(case).feed)]
+    calibration = [one.load() for one in generate_calibration(prepare(case).feed)]
     subjects = {}
 
     def convert(flat: Any, target: str, folder: Path) -> None:

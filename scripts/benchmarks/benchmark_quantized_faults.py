@@ -145,7 +145,7 @@ def try_model(job: Job) -> list[Trial]:
     trials += [trial(GROSS, name, sound, spoil) for name, spoil in _spoilers().items()]
     # The inputs stand for pixels normalised with ImageNet's mean and deviation; these undo that.
     for top in (1, 255):
-        pixels = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in one.inputs) for one in subject.calibration]
+        pixels = [tuple((x * 0.225 + 0.45).clamp(0, 1) * top for x in one.load()) for one in subject.calibration]
         model = replace(subject.to_convert(), calibration=pixels)
         miscalibrated = int8.quantizer.quantize(unquantized, model, int8.options, workspace)
         trials.append(trial(GROSS, f"calibrated on pixels in [0, {top}]", miscalibrated))

@@ -24,7 +24,7 @@ from benchmarking import print_table
 from task_published import Study, read_studies, true_losses
 
 from converter_tests.case.origin import Origin
-from converter_tests.case.pipeline import Answer, build_case, measured, run_case
+from converter_tests.case.pipeline import JobAnswer, build_case, measured, run_case
 from converter_tests.case.stages import Stages
 from converter_tests.core.case import Job
 from converter_tests.core.files import clear
@@ -75,7 +75,7 @@ class Row:
         return found.loss is not None and abs(found.loss - self.true) <= max(POINTS, SHARE * self.true)
 
 
-def verify_twice(job: Job) -> Answer:
+def verify_twice(job: Job) -> JobAnswer:
     """The worker's entry. It is `verify`, with each task also measured without labels, so the file runs once."""
 
     def build(job: Job, stages: Stages) -> tuple[Origin, Subject]:

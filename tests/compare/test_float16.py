@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from converter_tests.compare import float16
-from converter_tests.compare.float16 import Loss
+from converter_tests.compare.float16 import RangeFault
 from converter_tests.core.trace import Operator, Trace
 
 
@@ -15,9 +15,9 @@ def traces(ops, wide, narrow):
 @pytest.mark.parametrize(
     ("ops", "wide", "narrow", "loss"),
     [
-        (["MUL", "ADD", "RSQRT", "MUL"], [1e6, 1e6, 1e-3, 1], [np.inf, np.inf, 0, 0], Loss.RESULT),
-        (["MUL", "ADD", "RSQRT", "MUL"], [1e-9, 1e-9, 3e4, 1], [0, 0, np.inf, np.inf], Loss.UNDERFLOW),
-        (["CONV_2D", "ADD"], [3e4, 3e4], [np.inf, np.inf], Loss.INSIDE),
+        (["MUL", "ADD", "RSQRT", "MUL"], [1e6, 1e6, 1e-3, 1], [np.inf, np.inf, 0, 0], RangeFault.RESULT),
+        (["MUL", "ADD", "RSQRT", "MUL"], [1e-9, 1e-9, 3e4, 1], [0, 0, np.inf, np.inf], RangeFault.UNDERFLOW),
+        (["CONV_2D", "ADD"], [3e4, 3e4], [np.inf, np.inf], RangeFault.INSIDE),
         # A mask overflows without harm, also when something else goes wrong later.
         (["ADD", "SOFTMAX", "GREATER", "MUL"], [-1e9, 0.5, 1, 2], [-np.inf, 0.5, 0, 0], None),
         # A tensor that was fused away holds anything.

@@ -21,7 +21,7 @@ def verdict(expected, actual, rule=None, reruns=(), steps=False):
     """Each of `reruns` holds one array for each input."""
 
     def rerun(sample, _):
-        return [Rerun([again[sample]], RerunKind.STEPS if steps else RerunKind.ROUNDING) for again in reruns]
+        return [Rerun([again[int(sample.id)]], RerunKind.STEPS if steps else RerunKind.ROUNDING) for again in reruns]
 
     return judge(["y"], samples_of([[e] for e in expected]), [[a] for a in actual], rule or Rule(), rerun)
 
@@ -168,8 +168,8 @@ def test_reruns_are_asked_for_only_while_an_input_fails():
 
     def rerun(sample, _):
         for _ in range(5):
-            asked.append(sample)
-            yield Rerun([expected[sample] + 1e-3])
+            asked.append(int(sample.id))
+            yield Rerun([sample.expected[0] + 1e-3])
 
     assert (
         status_of(

@@ -32,7 +32,8 @@ def image(name):
 
 
 def read(*paths):
-    return input_files.Reader(Recipe(image_size=(6, 8)), Hints(), ["x"], ()).read(list(map(Path, paths)), "--input")
+    reader = input_files.Reader(Recipe(image_size=(6, 8)), Hints(), ["x"], ())
+    return [(one.file, one.label, one.load()) for one in reader.listed(list(map(Path, paths)), "--input")]
 
 
 def test_a_run_says_which_files_it_used(cli):
@@ -87,7 +88,7 @@ def fed(name, like=None, hints=None, **settings):
     """Return what the model gets, with its channels last, and what it is said not to get."""
     example = [torch.zeros(1, 3, 6, 8) if like is None else like]
     reader = input_files.Reader(Recipe(**settings), hints or Hints(), ["x"], example)
-    ((_, _, ((tensor,), _)),) = reader.read([Path(name)], "--input")
+    (((tensor,), _),) = input_files.loaded(reader.listed([Path(name)], "--input"))
     lost = [one.data["lost"] for one in reader.findings if one.code == "partly-read"]
     return tensor[0].permute(1, 2, 0).numpy(), lost
 

@@ -50,7 +50,7 @@ def compared(model, used=None, calibration=(), limit=None):
     recipe = Recipe(input=(Path("val"),), **(vars(used) if used else {}))
     feed = make_feed(model, Hints((SHAPE,)), recipe)
     first = Sample("first", SampleKind.GIVEN, "", feed.given[0])
-    samples = read_calibration(feed, calibration, first)[0] if calibration else []
+    samples = [one.load() for one in read_calibration(feed, calibration, first)[0]] if calibration else []
     return list(compare_with_training(feed, samples, Criteria(max_input_shift=limit)))
 
 

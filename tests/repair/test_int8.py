@@ -85,6 +85,15 @@ class Offset(Plain):
         second.bias.data -= self.body(torch.zeros(1, 8))[0].detach()
 
 
+class LayerScale(Uneven):
+    '''The converter folds the factors into its last layer, whose bias then has four axes.'''
+
+    def forward(self, x):
+        return (self.body(x.reshape(1, 1, 1, 8).expand(1, 2, 3, 8)).permute(0, 3, 1, 2) * self.factors).flatten(1)
+
+    factors = torch.arange(1.0, 5).reshape(1, 4, 1, 1)
+
+
 class Loud(Plain):
     def forward(self, x):
         return (self.body(x) * 600).square().sqrt() / 60
@@ -139,6 +148,13 @@ def test_what_8_bits_cannot_hold_gets_16_where_the_runtime_has_them(cli, target,
     assert remedy is RemedyKind.FLOAT or not result["quantization"]["float_ops"]
     assert [port["dtype"] for port in result["file_inputs"] + result["file_outputs"]] == ["float32"] * 2
     assert "far" in result["repair"]["layers"][0]["source"]
+
+
+def test_a_plain_file_that_does_not_load_is_blamed_on_the_quantizer_and_repaired(cli):
+    plain = cli("run", "m.py:LayerScale", "--target", LITERT, "--no-probes", "--input=inputs", "--calibration=good")
+    assert (plain.result["stage"], "float-file-right" in plain.codes) == ("check", True)
+    result = convert(cli, "LayerScale", LITERT).result
+    assert (result["status"], result["rewrites"]) == ("pass", [])
 
 
 def test_the_remedies_start_from_the_rewritten_model(cli):

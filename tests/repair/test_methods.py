@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torchvision import ops
 
 from converter_tests.repair.rewrite.building import traced
-from converter_tests.repair.rewrite.calls import Call
+from converter_tests.repair.rewrite.calls import StepCall
 from converter_tests.repair.rewrite.methods import complex_numbers, decomposing, linear, ranks, written
 from converter_tests.repair.rewrite.methods.table import WRITTEN, NotApplicable
 from converter_tests.repair.rewrite.program import aten
@@ -18,7 +18,7 @@ def call_of(function, *tensors):
     """Return the call of a function's one operator."""
     program = traced(function, tensors)
     (step,) = program.steps
-    return Call.of(step, [dict(zip(program.inputs, tensors, strict=True))])
+    return StepCall.of(step, [dict(zip(program.inputs, tensors, strict=True))])
 
 
 def proven(method, call):

@@ -184,7 +184,7 @@ def test_no_data_file_is_ever_unpickled():
         load_checkpoint(network(), Path("weights"))
     for name in ("a.npy", "a.npz", "b.npy"):
         with pytest.raises(UsageError, match=name):
-            Reader(Recipe(), Hints(), ["x"], []).read([Path(name)], "--input")
+            Reader(Recipe(), Hints(), ["x"], []).listed([Path(name)], "--input")[0].load()
     assert not Path("unpickled").exists()
 
 
@@ -193,8 +193,8 @@ def test_images_are_read_in_natural_order_with_the_given_size_mean_and_deviation
     Image.new("RGBA", (9, 9), (255, 0, 51, 255)).save("d/10.PNG")
     Image.fromarray(np.full((5, 5), 51 * 257, np.uint16)).save("d/9.png")
     Path("d/._9.png").write_text("what macOS leaves behind")
-    read = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], []).read([Path("d")], "--input")
-    (grey, colour) = (args[0] for _, _, (args, _) in read)
+    reader = Reader(Recipe(image_size=(4, 6), mean=(0.2,), std=(0.5,)), Hints(), ["x"], [])
+    (grey, colour) = (one.load()[0][0] for one in reader.listed([Path("d")], "--input"))
     assert colour.shape == (1, 3, 4, 6)
     assert colour[0, :, 0, 0].tolist() == pytest.approx([1.6, -0.4, 0], abs=1e-6)
     assert grey.abs().max() < 1e-6

@@ -9,7 +9,7 @@ from ...case.converted import Converted
 from ...case.origin import toolchain_for
 from ...core.case import Job
 from ...core.errors import CaseError
-from ...core.sample import Sample, SampleKind
+from ...core.sample import Sample, SampleKind, StreamedInput
 from ...model.flat import Flat, Tensors
 from ...model.state import Snapshot
 from ...model.subject import Axes, Subject, axis_name
@@ -23,12 +23,17 @@ def whole(job: Job) -> Subject:
     return build(job.case, Converted(job, toolchain_for(job.case)))
 
 
+def _with_calibration(subject: Subject) -> list[Sample]:
+    calibration = (Sample(one.id, SampleKind.CALIBRATION, one.label, one.load()) for one in subject.calibration)
+    return [*subject.samples, *calibration]
+
+
 @functools.lru_cache(maxsize=2)
 def _module(job: Job, part: Part) -> tuple[Flat, list[Tensors]]:
     """Return the module, and what reaches it on each of the whole model's samples and calibration samples."""
     subject = whole(job)
     cut = modules.leave_out if part.inverted else modules.cut_out
-    flat, calls = cut(subject.model.get(), [one.inputs for one in (*subject.samples, *subject.calibration)], part)
+    flat, calls = cut(subject.model.get(), [one.inputs for one in _with_calibration(subject)], part)
     if not calls[0]:
         raise CaseError(f"{part} takes no tensor")
     if subject.state and (part.module or part.inverted):
@@ -56,9 +61,7 @@ def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
     module = Part(part.module, part.call, inverted=part.inverted)
     parent = whole(job)
     flat, calls = _module(job, module)
-    samples = [
-        replace(one, inputs=call) for one, call in zip((*parent.samples, *parent.calibration), calls, strict=True)
-    ]
+    samples = [replace(one, inputs=call) for one, call in zip(_with_calibration(parent), calls, strict=True)]
     if part.nodes or as_graph:
         graph = exported(job, module)
         samples = _shaped_as_first(samples)
@@ -68,7 +71,7 @@ def subject_of(job: Job, part: Part, as_graph: bool = False) -> Subject:
     if not parent.dynamic_axes:  # after a filter, the sizes that reach a part depend on the data
         samples = _shaped_as_first(samples)
     flat = copy.deepcopy(flat)
-    calibration = [one for one in samples if one.kind is SampleKind.CALIBRATION]
+    calibration = [StreamedInput.of(one) for one in samples if one.kind is SampleKind.CALIBRATION]
     samples = samples[: len(samples) - len(calibration)]
     inputs = [one.inputs for one in samples]
     expected = flat.evaluate_each(inputs)

@@ -28,8 +28,9 @@ from ...core.environment import describe_machine
 from ...core.errors import PACKAGE, CaseError, Fault, describe
 from ...core.files import write_text
 from ...core.result import Result, Stage, Status
-from ...core.sample import Sample, by_output
+from ...core.sample import by_output
 from ...core.text import render
+from ...model.flat import Tensors
 from ...model.subject import Subject
 from ...reports.messages import machine, outcome
 from ...targets import onnx2tf_program
@@ -204,14 +205,13 @@ def _as_trace(subject: Subject, folder: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _write_data(folder: Path, subject: Subject, chosen: list[int], weights: dict[str, Any]) -> None:
-    def copies(samples: Iterable[Sample]) -> list[tuple[torch.Tensor, ...]]:
-        return [tuple(tensor.clone() for tensor in sample.inputs) for sample in samples]
+    def copies(calls: Iterable[Tensors]) -> list[Tensors]:
+        return [tuple(tensor.clone() for tensor in call) for call in calls]
 
-    calls = copies(subject.samples[number] for number in chosen)
-    example = copies(subject.samples[:1])[0]
-    torch.save(
-        {**weights, "example": example, "calls": calls, "calibration": copies(subject.calibration)}, folder / "data.pt"
-    )
+    example = subject.to_convert().example
+    calls = copies(subject.samples[number].inputs for number in chosen)
+    data = {**weights, "example": example, "calls": calls, "calibration": copies(subject.calibration_calls)}
+    torch.save(data, folder / "data.pt")
 
 
 def _rule(subject: Subject, place: int, min_snr: float | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 from ...core.case import Case, Count, Job
+from ...core.errors import OutOfTime
 from ...core.files import clear
 from ...core.finding import FindingKind, Severity
 from ...core.model_settings import Weights
@@ -26,7 +27,7 @@ from ..part import WORKER, CallTree, Part
 from .description import Description, cause_of
 from .narrowing import candidates, narrow
 from .repairing import is_repairable, repaired
-from .searcher import OutOfTime, Searcher
+from .searcher import Searcher
 
 _QUIET = 10  # seconds
 _WRAP_UP = 120  # seconds past the budget, to describe the best answer so far
@@ -155,11 +156,13 @@ def _explain(searcher: Searcher, settings: Settings, deadline: float, known: Con
 
 
 def _replaying(case: Case, failure: Result) -> Case:
-    """The case with the weights and the probe on which it failed, so that no part is tried on any other."""
+    """The case with the weights and the input on which it failed, so that no part is tried on any other."""
     if failure.conditioned_copy not in (None, Status.PASS, Status.BLIND):
         case = replace(case, recipe=replace(case.recipe, weights=Weights.CONDITIONED))
     if failure.failing_input and failure.failing_input.probe:
         case = replace(case, only_probe=failure.failing_input.id)
+    elif failure.failing_input:
+        case = replace(case, also_held=failure.failing_input.id)
     return case
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from ... import targets
 from ...core.case import Job, TargetSpec
-from ...core.errors import NoOutputs
+from ...core.errors import NoOutputs, OutOfTime
 from ...core.files import clear
 from ...core.result import Culprit, Result, Stage, Status
 from ...reports.messages import outcome, rewrite_lines
 from ...run.local import finish, task_for
 from ..part import Part
-from .searcher import OutOfTime, Searcher
+from .searcher import Searcher
 
 # Groups explained failures, so that a hunt ends with distinct faults and not with failing seeds.
 

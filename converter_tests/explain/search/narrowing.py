@@ -21,7 +21,7 @@ class Effort(Enum):
     REPEATEDLY = auto()
 
 
-Test = Callable[[Sequence[Part], Effort], Part | None]  # it returns the first of the parts that fails, if any does
+PartTest = Callable[[Sequence[Part], Effort], Part | None]  # it returns the first of the parts that fails, if any does
 
 
 def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
@@ -42,7 +42,7 @@ def candidates(tree: CallTree) -> tuple[list[CallTree], list[CallTree]]:
     return first, later
 
 
-def narrow(tree: CallTree, first_failing: Test, operators_of: Callable[[Part], tuple[str, ...]]) -> Iterator[Part]:
+def narrow(tree: CallTree, first_failing: PartTest, operators_of: Callable[[Part], tuple[str, ...]]) -> Iterator[Part]:
     """Ever smaller parts that fail as the whole does."""
     while True:
         first, later = candidates(tree)
@@ -58,7 +58,7 @@ def narrow(tree: CallTree, first_failing: Test, operators_of: Callable[[Part], t
     yield from _minimise(tree.part, operators_of(tree.part), first_failing)
 
 
-def _minimise(module: Part, nodes: tuple[str, ...], first_failing: Test) -> Iterator[Part]:
+def _minimise(module: Part, nodes: tuple[str, ...], first_failing: PartTest) -> Iterator[Part]:
     """Delta debugging: try pieces, then all but a piece, with ever smaller pieces.
 
     What remains fails, and fails no more without any one operator, so a fault that takes several is kept whole.

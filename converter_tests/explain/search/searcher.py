@@ -9,17 +9,14 @@ from typing import Any
 
 from ...core import resources
 from ...core.case import Job
+from ...core.errors import OutOfTime
 from ...core.files import clear
 from ...core.result import Result, Stage
 from ...reports.messages import outcome as describe_outcome
 from ...run.local import result_of, task_for
 from ...run.pool import Outcome, Pool, WorkerTask
 from ..part import WORKER, Part, PartRequest, fails_alike
-from .narrowing import Effort, Test
-
-
-class OutOfTime(Exception):
-    pass
+from .narrowing import Effort, PartTest
 
 
 class Searcher:
@@ -115,7 +112,7 @@ class Searcher:
             self.failures(part) and not all(r.failed for r in results) for part, results in list(self.history.items())
         )
 
-    def test_with(self, repeats: int) -> Test:
+    def test_with(self, repeats: int) -> PartTest:
         """Return the test that the search is handed."""
 
         def test(parts: Sequence[Part], effort: Effort) -> Part | None:

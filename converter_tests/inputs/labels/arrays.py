@@ -17,7 +17,7 @@ from ...model.evaluation import Labels
 from .masks import VOID, meaning_of_255
 from .request import LabelRequest, Read, cropped
 
-Rows = Callable[[int], tuple[np.ndarray, str]]  # by an input's number, its array and where that is from
+ArrayByInput = Callable[[int], tuple[np.ndarray, str]]  # by an input's number, its array and where that is from
 
 
 def read_next(request: LabelRequest) -> Read:
@@ -49,7 +49,7 @@ def read(request: LabelRequest) -> Read:
     return Labels(truth, stamp([request.path])), [*findings, *cropped(placements)]
 
 
-def _rows(request: LabelRequest) -> tuple[Rows, list[Finding]]:
+def _rows(request: LabelRequest) -> tuple[ArrayByInput, list[Finding]]:
     path = request.path
     if path.is_dir():
         files, findings = request.pair_files(".npy")

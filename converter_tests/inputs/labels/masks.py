@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
-from ...compare.boxes import Outputs
 from ...compare.masks import IGNORED, class_count, classes_of, nearest
 from ...core.environment import stamp
 from ...core.errors import UsageError
 from ...core.files import shown, walk
+from ...core.sample import Outputs
 from ...model.evaluation import Labels
 from ...sources.media import image_size, open_image
 from .readings import choose

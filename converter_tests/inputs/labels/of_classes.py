@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...compare.boxes import Outputs
 from ...core.errors import UsageError, some
 from ...core.files import digest, shown
 from ...core.finding import Finding
+from ...core.sample import Outputs
 from ...core.task import TaskKind
 from ...model.evaluation import Labels
 from ...sources.sentences import is_table

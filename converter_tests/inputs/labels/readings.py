@@ -9,10 +9,11 @@ import torch
 from torchvision.ops import box_iou
 
 from ...compare.box_forms import CONFIDENT, BoxForm
-from ...compare.boxes import Boxes, Outputs
+from ...compare.boxes import Boxes
 from ...core.errors import UsageError, suggest
 from ...core.files import shown
 from ...core.finding import Finding, FindingKind, Severity
+from ...core.sample import Outputs
 from .classes import plain
 from .request import LabelRequest
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...compare.boxes import Boxes, Outputs
+from ...compare.boxes import Boxes
 from ...compare.masks import IGNORED
 from ...core.errors import UsageError, some
 from ...core.files import shown, walk
 from ...core.finding import Finding, FindingKind, Severity
 from ...core.model_settings import Resize
+from ...core.sample import Outputs
 from ...model.evaluation import Labels, Task
 from ...sources.media import image_size
 from ..images import Frame, Preparation, Size

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from ...compare.boxes import Boxes, Outputs
+from ...compare.boxes import Boxes
 from ...core.errors import UsageError
 from ...core.files import digest, read_text, shown
 from ...core.finding import Finding, FindingKind, Severity
+from ...core.sample import Outputs
 from ...core.yaml_files import read_nodes
 from ...model.evaluation import Labels
 from .readings import SAME_OBJECT, choose, detections, with_model_classes

@@ -10,18 +10,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...compare import metrics
-from ...compare.strict import Outputs
-from ...compare.tolerance import Rerun, RerunKind
+from ...compare.tolerance import Reach, Rerun, RerunKind
 from ...core.errors import CaseError, describe
 from ...core.files import MIB
 from ...core.recording import Handler, Operation, intercept
-from ...core.sample import Sample
+from ...core.sample import Outputs, Sample
 from ...targets.fast_path import without_fast_path
 from ..flat import Flat, Tensors
 from . import ties
 from .arithmetic import RoundingNoise, in_float64
 from .operators import SOFTMAXES
 
+# The first draw of noise shows how far the model amplifies rounding, and has widened the tolerance by that.
+_OF_SMOOTH_ROUNDING = Reach(300, share=0.1)
+_OF_MORE_DRAWS = Reach(30)
 _NOISE_DRAWS = 12  # a value's largest move in this many is rarely under a quarter of its next one
 _STEP_DRAWS = 8
 _CONVOLUTION_DRAWS = 2  # the slowest kind
@@ -33,7 +35,7 @@ _SHUFFLES = 16  # of ties. What so many random orders have in common is seldom c
 _ROTATED_BYTES = 256 * MIB  # of the outputs of all those
 
 
-def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs) -> Iterator[Rerun]:
+def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs) -> Iterator[Rerun | Reach]:
     """Yield PyTorch's other answers, cheap and telling ones first, since the caller stops once the file is excused.
 
     `flat` is a fresh build of the model, `before` are the calls before this one, and `actual` is what the file gave.
@@ -50,21 +52,23 @@ def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs
     chosen = sorts.chosen_by_file(sorted_outputs, actual) if sorted_outputs else {}
     if sorts.leaves_order_free:
         yield from _other_orders(call, sorts.largest_tie, chosen)
+    has_indices = use.reads_pool_indices or not all(map(metrics.is_float, sample.expected))
+    has_steps = use.has_near_ties(has_indices)
+    if not has_steps:
+        yield _OF_SMOOTH_ROUNDING
     yield from call.rerun(in_float64)
     yield from call.rerun(RoundingNoise(1, products_in_order=True))
-    has_indices = use.reads_pool_indices or not all(map(metrics.is_float, sample.expected))
-    if use.has_near_ties(has_indices):
+    if has_steps:
         for draw in range(_STEP_DRAWS):
             order = ties.TieOrder(ties.at_random(draw), chosen)
             near_ties = ties.NearTies(draw, use, noise.resolution, order, has_indices, break_ties=sample.is_probe)
             yield from call.rerun(in_float64, near_ties, kind=RerunKind.STEPS)
     for draw in range(2, _NOISE_DRAWS):
-        yield from call.rerun(RoundingNoise(draw, products_in_order=draw < 4), optional=True)
+        yield from call.rerun(RoundingNoise(draw, products_in_order=draw < 4))
+        yield _OF_MORE_DRAWS
     if "convolution" in use.names:
         for draw in range(_CONVOLUTION_DRAWS):
-            yield from call.rerun(
-                RoundingNoise(draw, products_in_order=True, convolutions_in_order=True), optional=True
-            )
+            yield from call.rerun(RoundingNoise(draw, products_in_order=True, convolutions_in_order=True))
     if call.problems:
         raise CaseError(call.problems[0])
 
@@ -154,14 +158,13 @@ class _RepeatedCall:
         self,
         *handlers: Handler,
         kind: RerunKind = RerunKind.ROUNDING,
-        optional: bool = False,
         baseline: Outputs | None = None,
     ) -> Iterator[Rerun]:
         """Yield the rerun, unless it fails. What counts is how far it is from `baseline`, or else from a plain call."""
         outputs = self.outputs(*handlers)
         if outputs is not None:
             moved = map(_moved, self.sample.expected, baseline or self._plain, outputs)
-            yield Rerun(list(moved), kind, optional)
+            yield Rerun(list(moved), kind)
 
 
 def _moved(expected: np.ndarray, plain: np.ndarray, again: np.ndarray) -> np.ndarray:

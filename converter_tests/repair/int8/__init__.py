@@ -18,7 +18,7 @@ from ...case.pipeline import run_case
 from ...case.stages import Stages
 from ...core.artifact import Artifact, Precision
 from ...core.case import Job
-from ...core.errors import UsageError, describe
+from ...core.errors import OutOfTime, UsageError, describe
 from ...core.files import copy_whole
 from ...core.finding import FindingKind, Severity
 from ...core.result import FileFigures, LayerCost, Remedy, RemedyKind, Repair, Result, Stage, Status
@@ -31,9 +31,9 @@ from ...verdict import run_checks
 from ..latency import run_checks_and_time
 from .files import FloatFile
 from .ladder import Ladder
-from .network import Inputs, Origin, exported
+from .network import Inputs, ModelOperator, exported
 from .noise import Reference
-from .trials import Bench, OutOfTime, Trial
+from .trials import Bench, Candidate
 
 _MEASURING = 32  # inputs, on which noise is measured
 _TO_SPLIT = 8  # inputs
@@ -59,10 +59,10 @@ def repaired(job: Job, origin: Converted, subject: Subject, failure: Result, sec
     deadline = time.monotonic() + seconds
     try:
         is_calibrated = tools.precision is Precision.INT8
-        search = _Search(job, origin, subject, failure, on_inputs=not is_calibrated)
+        search = _RemedySearch(job, origin, subject, failure, on_inputs=not is_calibrated)
         result = search.run(deadline)
         if search.finds_data_unlike:
-            result = _Search(job, origin, subject, failure, on_inputs=True).run(deadline)
+            result = _RemedySearch(job, origin, subject, failure, on_inputs=True).run(deadline)
     except UsageError:
         raise
     except Exception as error:
@@ -77,10 +77,10 @@ def repaired(job: Job, origin: Converted, subject: Subject, failure: Result, sec
 
 def _is_noisy(result: Result, subject: Subject) -> bool:
     """Whether a file with less noise might pass where this one does not."""
-    if result.stage is Stage.RUN:  # as when a divisor is rounded to zero
-        return result.status is Status.ERROR and not result.wrong_call
-    if result.quantization is None or result.quantization.float_failed:
+    if not result.is_float_file_right:
         return False
+    if result.stage is not Stage.COMPARE:  # as when a divisor is rounded to zero
+        return result.status is Status.ERROR
     has_enough = subject.evaluation is not None and subject.evaluation.has_enough
     is_in_doubt = any(finding.code.endswith("in-doubt") for finding in result.findings)
     return result.status is Status.MISMATCH or (result.status is Status.BLIND and is_in_doubt and has_enough)
@@ -106,7 +106,7 @@ class _Made(Converted):
         return stages.produced(self.artifact)
 
 
-class _Search:
+class _RemedySearch:
     def __init__(self, job: Job, origin: Converted, subject: Subject, failure: Result, on_inputs: bool) -> None:
         """`on_inputs` searches on every other input, in place of the calibration data, and confirms on the rest."""
         self._job = job
@@ -116,7 +116,7 @@ class _Search:
         self._verdicts = 0
         self.finds_data_unlike = False
         self._subject = subject = halved(subject) if on_inputs else subject
-        samples = spread([sample.inputs for sample in subject.calibration], MOST_CALIBRATING)
+        samples = [one.load() for one in spread(subject.calibration, MOST_CALIBRATING)]
         self._searched = len(samples)
         samples, measured = _split(samples)
         model = origin.prepare(subject.to_convert())
@@ -135,7 +135,7 @@ class _Search:
         )
         self._ladder = Ladder(self._bench, self._plain, self._bench.snr(self._failing), kept, self._keep)
 
-    def _keep(self, trial: Trial) -> None:
+    def _keep(self, trial: Candidate) -> None:
         """For the user who stops the search."""
         assert trial.artifact is not None
         copy_whole(trial.artifact.path, self._job.folder / f"best-so-far{trial.artifact.suffix}")
@@ -162,7 +162,7 @@ class _Search:
             result = self._verdict(judged)
         return self._reported(result, judged, is_complete)
 
-    def _verdict(self, trial: Trial) -> Result:
+    def _verdict(self, trial: Candidate) -> Result:
         self._verdicts += 1
         print(f"checking the file with {', '.join(remedy.kind for remedy in trial.remedies)}", flush=True)
         folder = self._job.folder / "best"
@@ -179,7 +179,7 @@ class _Search:
         print(f"{result.status}: {result.message}", flush=True)
         return result
 
-    def _is_unlike(self, trial: Trial, result: Result) -> bool:
+    def _is_unlike(self, trial: Candidate, result: Result) -> bool:
         """Whether the file fails because it is far worse on the inputs than on the calibration data."""
         if result or self._on_inputs or not can_be_halved(self._subject):
             return False
@@ -188,7 +188,7 @@ class _Search:
         is_other_size = any(max(pair) > _OTHER_SIZE * min(pair) for pair in zip(*sizes, strict=True))
         return (is_worse or result.stage is Stage.RUN) and is_other_size
 
-    def _reported(self, result: Result, trial: Trial | None, is_complete: bool) -> Result:
+    def _reported(self, result: Result, trial: Candidate | None, is_complete: bool) -> Result:
         if trial and result:
             fixed = self._job.folder / "fixed"
             shutil.rmtree(fixed, ignore_errors=True)
@@ -215,7 +215,7 @@ class _Search:
         )
         return replace(result, repair=repair)
 
-    def _figures(self, result: Result, trial: Trial | None) -> Iterator[FileFigures]:
+    def _figures(self, result: Result, trial: Candidate | None) -> Iterator[FileFigures]:
         failing = self._origin.tools.inspector.read_graph(self._failing.path, "")
         files = [
             ("float", self._plain.artifact, 0.0, ()),
@@ -234,11 +234,11 @@ class _Search:
             task = replace(tasks[0], worst=()) if tasks else None
             yield FileFigures(name, artifact.path.stat().st_size, latency, round(share, 4), task)
 
-    def _costs(self, trial: Trial) -> Iterator[LayerCost]:
+    def _costs(self, trial: Candidate) -> Iterator[LayerCost]:
         file = trial.plan.form.file
         noises = self._ladder.noise_by_node
         for node in sorted(noises, key=lambda node: -noises[node])[:_NAMED]:
-            own: Origin = node.meta["origin"]
+            own: ModelOperator = node.meta["origin"]
             named = file.representative(own)
             yield LayerCost(
                 named.module or ("input" if node.op == "placeholder" else "forward"),
@@ -265,7 +265,7 @@ def _sizes(samples: Sequence[Inputs]) -> list[float]:
     return [statistics.fmean(float(tensor.abs().mean()) for tensor in own) for own in floats]
 
 
-def _kept_by_user(file: FloatFile, subject: Subject, names: Sequence[object]) -> frozenset[Origin]:
+def _kept_by_user(file: FloatFile, subject: Subject, names: Sequence[object]) -> frozenset[ModelOperator]:
     if not names:
         return frozenset()
     flat = subject.model.get()

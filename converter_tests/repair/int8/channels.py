@@ -51,7 +51,7 @@ class Excitation:
 
 
 @dataclass(frozen=True)
-class Channels:
+class ChannelGroups:
     numbers: dict[fx.Node, Tensor]  # for each activation, those of its scales. They broadcast against it
     count: int
     layers: list[Layer]
@@ -87,7 +87,7 @@ def _gate(x: fx.Node, end: fx.Node, product: fx.Node) -> Gate | None:
 
 
 @torch.no_grad()
-def find_channels(network: Network) -> Channels:
+def find_channels(network: Network) -> ChannelGroups:
     walk = _Walk(find_gates(network))
     network.run(network.model.example, walk.visit)
     for output in network.nodes[-1].all_input_nodes:
@@ -96,7 +96,7 @@ def find_channels(network: Network) -> Channels:
     numbers = {node: groups[own] for node, own in walk.numbers.items() if isinstance(own, Tensor)}
     constants = [(node, constant, groups[own]) for node, constant, own in walk.constants]
     layers = list(network.layers())
-    return Channels(numbers, int(groups.max()) + 1, layers, walk.gates, walk.excitations, walk.norms, constants)
+    return ChannelGroups(numbers, int(groups.max()) + 1, layers, walk.gates, walk.excitations, walk.norms, constants)
 
 
 def _connected(pairs: list[tuple[Tensor, Tensor]], count: int) -> Tensor:

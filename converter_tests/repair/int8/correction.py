@@ -17,13 +17,15 @@ from ...core.trace import reachable
 from .files import traces_of
 from .network import Inputs, Layer, Network
 from .rounding import Rounded
-from .trials import Bench, Plan, Trial
+from .trials import Bench, Candidate, Plan
 
 _LAYERS = 6
 _INPUTS = 16
 
 
-def corrected(bench: Bench, base: Trial, rounded: Mapping[fx.Node, Rounded], noises: Mapping[fx.Node, float]) -> Plan:
+def corrected(
+    bench: Bench, base: Candidate, rounded: Mapping[fx.Node, Rounded], noises: Mapping[fx.Node, float]
+) -> Plan:
     """`rounded` are the weights that `base` has, and `noises` what rounding each node's result costs."""
     file = base.plan.form.file
     names = {node: file.name_of(key) for key, node in reversed(file.twins.items())}
@@ -65,7 +67,9 @@ def _float_means(network: Network, layers: Sequence[Layer], samples: Sequence[In
     return {layer: total / len(samples) for layer, total in means.items()}
 
 
-def _mean_in_file(bench: Bench, trial: Trial, name: str, expected: Tensor, samples: Sequence[Inputs]) -> Tensor | None:
+def _mean_in_file(
+    bench: Bench, trial: Candidate, name: str, expected: Tensor, samples: Sequence[Inputs]
+) -> Tensor | None:
     """The file may hold the channels on any axis. It is the one whose means are nearest to those expected."""
     assert trial.artifact is not None
     graph = bench.tools.inspector.read_graph(trial.artifact.path, "")

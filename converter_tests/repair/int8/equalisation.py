@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from .centring import centre
-from .channels import FIXED, Channels, Gate, find_channels, find_gates
+from .channels import FIXED, ChannelGroups, Gate, find_channels, find_gates
 from .network import (
     Inputs,
     Layer,
+    ModelOperator,
     Network,
-    Origin,
     arguments,
     aten,
     call,
@@ -79,7 +79,7 @@ def note_floors(network: Network) -> None:
             gate.x.meta["floor"] = float(grid[shut - 1])
 
 
-def _snapped(scales: Tensor, channels: Channels) -> Tensor:
+def _snapped(scales: Tensor, channels: ChannelGroups) -> Tensor:
     """In front of a layer norm, scales are undone by a product, whose factors must survive being quantized."""
     scales = scales.clone()
     for norm in channels.norms:
@@ -123,7 +123,7 @@ def _scale_norm(norm: fx.Node, of_node: dict[fx.Node, Tensor]) -> None:
             set_constant(norm, position, value / _vector(of_node[norm], norm, -1))
 
 
-def without_leaky_relus(original: Network, origins: Collection[Origin]) -> Network:
+def without_leaky_relus(original: Network, origins: Collection[ModelOperator]) -> Network:
     """Write those leaky ReLUs and PReLUs as ``maximum(x, slope * x)``, for a quantizer that leaves them in float."""
     network = original.copy()
     for node in network.nodes:

@@ -24,7 +24,7 @@ from ...targets.graph import Graph
 from ...targets.interface import NewWeights
 from ...targets.toolchain import Toolchain
 from ...targets.wiring import connect
-from .network import Inputs, Layer, Network, Origin, constant_of, is_activation, kind_of
+from .network import Inputs, Layer, ModelOperator, Network, constant_of, is_activation, kind_of
 from .noise import Range
 from .rounding import Rounded
 
@@ -45,7 +45,7 @@ class FloatFile:
         self._shown: set[fx.Node] = set()  # the nodes whose values the file has
         self._find_twins(_activations(trace), inputs)
         self.origins = self._origins_of_operators()
-        self.masked: frozenset[Origin] = frozenset()  # those that touch a mask or an infinity, which no range holds
+        self.masked: frozenset[ModelOperator] = frozenset()  # they touch a mask or an infinity, which no range holds
         self._work = {node: _multiply_adds(node) for node in network.nodes}
         self.members = self._members_of_origins()
 
@@ -65,9 +65,9 @@ class FloatFile:
 
         self.network.run(inputs, observe)
 
-    def _origins_of_operators(self) -> dict[Operator, Origin]:
+    def _origins_of_operators(self) -> dict[Operator, ModelOperator]:
         """One whose result has no twin is a step towards the next that has."""
-        ahead: dict[Hashable, Origin] = {}
+        ahead: dict[Hashable, ModelOperator] = {}
         origins = {}
         for operator in reversed(self.operators):
             known = [self.twins[key].meta["origin"] for key in operator.outputs if key in self.twins]
@@ -77,10 +77,10 @@ class FloatFile:
                 ahead |= dict.fromkeys(operator.inputs, known[0])
         return origins
 
-    def _members_of_origins(self) -> dict[Origin, list[fx.Node]]:
+    def _members_of_origins(self) -> dict[ModelOperator, list[fx.Node]]:
         """A node whose result the file does not have was fused into the next, as a convolution is into its ReLU."""
         in_file = set(self.origins.values())
-        runs_in: dict[fx.Node, Origin] = {}
+        runs_in: dict[fx.Node, ModelOperator] = {}
         for node in reversed(self.network.nodes):
             later = [runs_in[user] for user in node.users if user in runs_in]
             if node.meta.get("origin") in in_file:
@@ -95,15 +95,15 @@ class FloatFile:
     def name_of(self, key: Hashable) -> str:
         return self.graph.tensors[key].name
 
-    def names_of(self, origins: Collection[Origin]) -> list[str]:
+    def names_of(self, origins: Collection[ModelOperator]) -> list[str]:
         """Return the operators of those origins, each by the name of its first result."""
         return [self.name_of(one.outputs[0]) for one, origin in self.origins.items() if origin in origins]
 
-    def representative(self, origin: Origin) -> Origin:
+    def representative(self, origin: ModelOperator) -> ModelOperator:
         """Return the first of the model's operators that run as that one: the convolution, and not its ReLU."""
         return self.members[origin][0].meta["origin"] if origin in self.members else origin
 
-    def left_in_float(self, quantized: Graph) -> frozenset[Origin]:
+    def left_in_float(self, quantized: Graph) -> frozenset[ModelOperator]:
         """`quantized` was made from this file, and has its names."""
         names = {quantized.tensors[key].name for one in quantized.operators if one.in_float for key in one.outputs}
         return frozenset(origin for one, origin in self.origins.items() if self.name_of(one.outputs[0]) in names)
@@ -151,7 +151,7 @@ class FloatFile:
         self.masked = frozenset().union(*(origins for keys, origins in self.shared_scales() if keys & masked))
         return ranges
 
-    def in_steps(self) -> dict[str, set[Origin]]:
+    def in_steps(self) -> dict[str, set[ModelOperator]]:
         """Return the origins that the file computes in several steps whose results the network lacks, by kind."""
         kinds = defaultdict(set)
         for operator, origin in self.origins.items():
@@ -159,7 +159,7 @@ class FloatFile:
                 kinds[origin.kind].add(origin)
         return kinds
 
-    def shared_scales(self) -> Iterator[tuple[set[Hashable], set[Origin]]]:
+    def shared_scales(self) -> Iterator[tuple[set[Hashable], set[ModelOperator]]]:
         """Yield the tensors that share one scale, with all that writes or reads them."""
         moves: networkx.Graph = networkx.Graph()
         touching = defaultdict(set)
@@ -173,7 +173,7 @@ class FloatFile:
         for keys in networkx.connected_components(moves):
             yield keys, {origin for key in keys for origin in touching[key]}
 
-    def share_of(self, origins: Collection[Origin]) -> float:
+    def share_of(self, origins: Collection[ModelOperator]) -> float:
         """Return their share of the network's multiply-adds."""
         own = sum(self._work[node] for origin in origins for node in self.members.get(origin, ()))
         return own / max(sum(self._work.values()), 1)

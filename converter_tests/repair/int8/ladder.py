@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from torch import fx
 
 from ...core.artifact import Precision
-from ...core.errors import UsageError, describe
+from ...core.errors import OutOfTime, UsageError, describe
 from ...core.result import Remedy, RemedyKind
 from ...targets.protocols import Tunable
 from .correction import corrected
 from .equalisation import equalised, note_floors, without_leaky_relus
 from .files import FloatFile
-from .network import Origin
+from .network import ModelOperator
 from .noise import Rounding, to_dynamic_int8, to_float16, to_int8
 from .rounding import Rounded, rounded_weights
-from .trials import NO_RESULT, Bench, Form, NotEqual, OutOfTime, Plan, Trial
+from .trials import NO_RESULT, Bench, Calibrated, Candidate, NotEqual, Plan
 
 _CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
 _HOPELESS = 4.0  # dB. One with more is not worth a verdict
@@ -36,23 +36,28 @@ class _Source:
     """Noise that goes away if all these operators are wide."""
 
     noise: float
-    origins: frozenset[Origin]
+    origins: frozenset[ModelOperator]
 
 
 class Ladder:
     def __init__(
-        self, bench: Bench, plain: FloatFile, failing: float, kept: frozenset[Origin], keep: Callable[[Trial], None]
+        self,
+        bench: Bench,
+        plain: FloatFile,
+        failing: float,
+        kept: frozenset[ModelOperator],
+        keep: Callable[[Candidate], None],
     ) -> None:
         """`failing` is the plain file's SNR. `kept` stay in float. `keep` is told of each best file so far."""
         self._bench = bench
         self._keep = keep
-        self._start = Trial(Plan(Form(plain), in_float=kept), None, failing)
+        self._start = Candidate(Plan(Calibrated(plain), in_float=kept), None, failing)
         self._rounded: dict[fx.Node, Rounded] = {}
         self.best = self._start
         self.noise_by_node: dict[fx.Node, float] = {}
         self.notes: list[str] = []
 
-    def offers(self) -> Iterator[Trial]:
+    def offers(self) -> Iterator[Candidate]:
         """Yield files with ever less noise, and at ever greater cost."""
         offered = None
         for trial in self._trials():
@@ -61,7 +66,7 @@ class Ladder:
                 offered = self.best = trial
                 yield offered
 
-    def _trials(self) -> Iterator[Trial]:
+    def _trials(self) -> Iterator[Candidate]:
         tools = self._bench.tools
         base = self._start
         if tools.precision is Precision.INT8:
@@ -94,7 +99,7 @@ class Ladder:
             traceback.print_exc()
             self.notes.append(f"a remedy was left out: {describe(error)}")
 
-    def _after(self, base: Trial, kind: RemedyKind, plan: Plan, detail: str = "") -> Trial:
+    def _after(self, base: Candidate, kind: RemedyKind, plan: Plan, detail: str = "") -> Candidate:
         """Try a plan that adds one remedy to `base`."""
         trial = self._bench.trial(plan)
         trial = replace(trial, remedies=(*base.remedies, Remedy(kind, _tenths(base.snr), _tenths(trial.snr), detail)))
@@ -105,14 +110,14 @@ class Ladder:
 
     # The remedies that leave the whole file in 8 bits.
 
-    def _with_ranges(self, base: Trial) -> Trial:
+    def _with_ranges(self, base: Candidate) -> Candidate:
         file = base.plan.form.file
         note_floors(file.network)
         form = self._bench.calibrated(file)
         detail = "the operators that touch a mask stay in float" if file.masked else ""
         return self._after(base, RemedyKind.RANGES, replace(base.plan, form=form), detail)
 
-    def _with_equal_channels(self, base: Trial) -> Trial:
+    def _with_equal_channels(self, base: Candidate) -> Candidate:
         bench = self._bench
         leaky = self._left_in_float(base) - base.plan.in_float
 
@@ -129,7 +134,7 @@ class Ladder:
         form = bench.calibrated(file)
         return _unless_worse(self._after(base, RemedyKind.EQUALISATION, replace(base.plan, form=form)), base)
 
-    def _with_rounded_weights(self, base: Trial) -> Trial:
+    def _with_rounded_weights(self, base: Candidate) -> Candidate:
         self._bench.check_time()
         file = base.plan.form.file
         self._rounded = rounded_weights(file.network, self._bench.samples)
@@ -138,18 +143,18 @@ class Ladder:
             weights.pop(name, None)
         return _unless_worse(self._after(base, RemedyKind.ROUNDING, replace(base.plan, weights=weights)), base)
 
-    def _left_in_float(self, trial: Trial) -> frozenset[Origin]:
+    def _left_in_float(self, trial: Candidate) -> frozenset[ModelOperator]:
         if trial.artifact is None:
             return frozenset()
         return trial.plan.form.file.left_in_float(self._bench.tools.inspector.read_graph(trial.artifact.path, ""))
 
-    def share_in_integers(self, trial: Trial) -> float:
+    def share_in_integers(self, trial: Candidate) -> float:
         file = trial.plan.form.file
         return 1 - file.share_of(self._left_in_float(trial) | trial.plan.in_float | file.masked)
 
     # The remedies that give some operators more bits.
 
-    def _roundings(self, base: Trial) -> dict[fx.Node, Rounding]:
+    def _roundings(self, base: Candidate) -> dict[fx.Node, Rounding]:
         form = base.plan.form
         precision = self._bench.tools.precision
         if precision is Precision.INT8:
@@ -158,7 +163,7 @@ class Ladder:
             return dict.fromkeys(form.file.twins.values(), to_float16)
         return {layer.input: to_dynamic_int8 for layer in form.file.network.layers()}
 
-    def _widened(self, base: Trial, kind: RemedyKind) -> Iterator[Trial]:
+    def _widened(self, base: Candidate, kind: RemedyKind) -> Iterator[Candidate]:
         file = base.plan.form.file
         plan_for = functools.partial(_plan_with, base.plan, kind)
         sources = []
@@ -170,7 +175,9 @@ class Ladder:
         for chosen in _growing(sources, file.share_of, most):
             yield self._after(base, kind, plan_for(chosen), _in_words(chosen, file))
 
-    def _hidden_sources(self, file: FloatFile, plan_for: Callable[[frozenset[Origin]], Plan]) -> Iterator[_Source]:
+    def _hidden_sources(
+        self, file: FloatFile, plan_for: Callable[[frozenset[ModelOperator]], Plan]
+    ) -> Iterator[_Source]:
         """What a converter splits into steps, as it does a layer norm, rounds where PyTorch has no tensor to show it.
 
         So the noise of each such kind of operator is measured in a real file.
@@ -185,19 +192,19 @@ class Ladder:
             yield _Source(max(10 ** (-snr / 10) - 10 ** (-without / 10), 0.0), own)
 
 
-def _plan_with(plan: Plan, kind: RemedyKind, wide: frozenset[Origin]) -> Plan:
+def _plan_with(plan: Plan, kind: RemedyKind, wide: frozenset[ModelOperator]) -> Plan:
     if kind is RemedyKind.INT16:
         return replace(plan, in_int16=wide - plan.in_float)
     return replace(plan, in_float=wide | plan.in_float)
 
 
 def _growing(
-    sources: Sequence[_Source], share_of: Callable[[Collection[Origin]], float], most: float
-) -> Iterator[frozenset[Origin]]:
+    sources: Sequence[_Source], share_of: Callable[[Collection[ModelOperator]], float], most: float
+) -> Iterator[frozenset[ModelOperator]]:
     """Yield ever larger sets of operators. Each takes away most of the noise that is left, as cheaply as it can."""
     shares = {origin: share_of([origin]) for source in sources for origin in source.origins}
     total = sum(source.noise for source in sources)
-    chosen = yielded = frozenset[Origin]()
+    chosen = yielded = frozenset[ModelOperator]()
 
     def worth(source: _Source) -> float:
         return source.noise / sum(shares[origin] + _EACH for origin in source.origins - chosen)
@@ -214,7 +221,7 @@ def _growing(
             yield chosen
 
 
-def _unless_worse(trial: Trial, base: Trial) -> Trial:
+def _unless_worse(trial: Candidate, base: Candidate) -> Candidate:
     """Return the one to build on. Other noise may hide what a remedy wins, until that too has been remedied."""
     is_drowned = all(NO_RESULT < one.snr < 2 * _HOPELESS for one in (trial, base))
     return trial if is_drowned or trial.snr >= base.snr - _WORTH_A_VERDICT else base
@@ -224,7 +231,7 @@ def _tenths(snr: float) -> float | None:
     return None if snr == NO_RESULT else round(snr, 1)
 
 
-def _in_words(origins: Collection[Origin], file: FloatFile) -> str:
+def _in_words(origins: Collection[ModelOperator], file: FloatFile) -> str:
     kinds = Counter(file.representative(origin).kind for origin in origins if origin in file.members)
     listed = ", ".join(
         f"{kind} x{count}" for kind, count in sorted(kinds.items(), key=lambda one: (-one[1], one[0]))[:4]

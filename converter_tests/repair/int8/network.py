@@ -90,7 +90,7 @@ def insert_depthwise(before: fx.Node, x: fx.Node, scale: Tensor, shift: Tensor) 
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOperator:
     """The operator of the model that a node does the work of, or a part of that work."""
 
     name: str  # unique in the network
@@ -267,7 +267,7 @@ def _export(model: Model) -> fx.Graph:
     for node in list(graph.nodes):
         sizes = getattr(node.meta.get("val"), "shape", ())
         dynamic = [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
-        origin = Origin(node.name, kind_of(node) or node.op, module_of([node]), source_of([node]))
+        origin = ModelOperator(node.name, kind_of(node) or node.op, module_of([node]), source_of([node]))
         node.meta = {"origin": origin, "dynamic": dynamic}
         if node.op == "get_attr":
             value = functools.reduce(getattr, node.target.split("."), module)

@@ -16,9 +16,9 @@ from torch import Tensor, fx
 
 from ...compare import metrics
 from ...compare.parts import Slices, narrow_parts
+from ...core.sample import Outputs
 from .network import Inputs, Network, is_activation, kind_of
 
-Outputs = Sequence[np.ndarray]  # of one call
 Range = tuple[float, float]
 Rounding = Callable[[Tensor], Tensor]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .channels import FIXED, Channels, only_moves
+from .channels import FIXED, ChannelGroups, only_moves
 from .network import Inputs, Network, kind_of
 from .noise import Reference, useful_range
 
@@ -39,7 +39,7 @@ class Spread:
 
 
 def spreads(
-    network: Network, channels: Channels, samples: Sequence[Inputs], reference: Reference
+    network: Network, channels: ChannelGroups, samples: Sequence[Inputs], reference: Reference
 ) -> dict[fx.Node, Spread]:
     """Measure the tensors that have a scale, and that a file rounds."""
     shapes = {node: own.shape for node, own in channels.numbers.items() if own.any() and _is_rounded(node)}
@@ -72,7 +72,7 @@ def _is_rounded(node: fx.Node) -> bool:
     return not is_fused and (not only_moves(node) or len(node.all_input_nodes) > 1)
 
 
-def best_scales(channels: Channels, measured: Mapping[fx.Node, Spread]) -> Tensor:
+def best_scales(channels: ChannelGroups, measured: Mapping[fx.Node, Spread]) -> Tensor:
     """Return the scale of each number."""
     # An excitation's factor is divided by the scale of the product, and multiplied by that of the other factor.
     ratios = {one.factor: (one.product, one.x) for one in channels.excitations}

@@ -13,9 +13,10 @@ from torch import fx
 
 from ...case.converted import compiled, fill_heap_gaps
 from ...core.artifact import Artifact, Precision
-from ...core.errors import CaseError, UsageError, describe
+from ...core.errors import CaseError, OutOfTime, UsageError, describe
 from ...core.files import clear
 from ...core.result import Remedy
+from ...core.sample import Outputs
 from ...model.flat import to_numpy
 from ...model.subject import Subject
 from ...model.tracing import in_form
@@ -26,8 +27,8 @@ from ...targets.wiring import connect
 from ...verdict.evidence import open_and_run
 from ...verdict.strict import judge_file
 from .files import FloatFile
-from .network import Inputs, Network, Origin
-from .noise import Outputs, Range, Reference
+from .network import Inputs, ModelOperator, Network
+from .noise import Range, Reference
 from .ranges import best_ranges, with_room
 
 NO_RESULT = -math.inf  # the SNR of a file that cannot be made, or does not run
@@ -36,16 +37,12 @@ _TIMED_SECONDS = 2.0  # after which it stops at two calls
 _ROOM_IN_INT16 = 4.0  # times the observed range
 
 
-class OutOfTime(Exception):
-    pass
-
-
 class NotEqual(CaseError):
     pass
 
 
 @dataclass(frozen=True)
-class Form:
+class Calibrated:
     """An equal form of the model, with its float file and that file's ranges."""
 
     file: FloatFile
@@ -58,10 +55,10 @@ class Form:
 class Plan:
     """All that makes one quantized file."""
 
-    form: Form
+    form: Calibrated
     weights: Mapping[str, NewWeights] = field(default_factory=dict)  # by operator
-    in_int16: frozenset[Origin] = frozenset()
-    in_float: frozenset[Origin] = frozenset()
+    in_int16: frozenset[ModelOperator] = frozenset()
+    in_float: frozenset[ModelOperator] = frozenset()
 
     @property
     def tuning(self) -> Tuning:
@@ -73,7 +70,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     plan: Plan
     artifact: Artifact | None  # None if the quantizer refuses
     snr: float  # in dB
@@ -130,7 +127,7 @@ class Bench:
             raise NotEqual(f"its float file differs from the model: {judgement.findings[0].message}")
         return file
 
-    def calibrated(self, file: FloatFile) -> Form:
+    def calibrated(self, file: FloatFile) -> Calibrated:
         self.check_time()
         observed = file.observed_ranges([*self.samples, *self.reference.samples])
         self.check_time()
@@ -142,9 +139,9 @@ class Bench:
         # A tensor may have been like its twin on one input only.
         chosen = {key: best[node] for key, node in file.twins.items() if observed[key] == of_twins.get(node)}
         by_name = ({file.name_of(key): own for key, own in one.items()} for one in (observed | chosen, observed))
-        return Form(file, next(by_name), next(by_name), best)
+        return Calibrated(file, next(by_name), next(by_name), best)
 
-    def trial(self, plan: Plan) -> Trial:
+    def trial(self, plan: Plan) -> Candidate:
         file = plan.form.file
         workspace = self._workspace(plan.tuning)
         try:
@@ -153,12 +150,12 @@ class Bench:
             raise
         except Exception as error:
             print(f"the quantizer refuses: {describe(error)}")
-            return Trial(plan, None, NO_RESULT)
+            return Candidate(plan, None, NO_RESULT)
         snr = self.snr(artifact)
         print(f"{len(plan.in_int16)} operators in int16 and {len(plan.in_float)} in float: {snr:.1f} dB", flush=True)
-        return Trial(plan, artifact, snr)
+        return Candidate(plan, artifact, snr)
 
-    def placed(self, trial: Trial, folder: Path) -> Artifact:
+    def placed(self, trial: Candidate, folder: Path) -> Artifact:
         """Copy a file into a folder beside its float file, with all that a verdict needs."""
         assert trial.artifact is not None
         assert isinstance(self.tools.quantizer, Tunable)

@@ -7,11 +7,8 @@
 import contextlib
 import shutil
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...case import process
 from ...case.converted import unchanged
@@ -19,10 +16,12 @@ from ...core.artifact import Port
 from ...core.case import Job
 from ...core.errors import UsageError, cause_of, describe
 from ...core.finding import Finding, FindingKind, Severity
-from ...core.recording import is_model_code, source_line
-from ...core.result import Result, Rewrite, Stage, Status
+from ...core.result import Result, Rewrite, Stage
+from ...core.sample import StreamedInput
 from ...core.status import with_findings
+from ...inputs.samples import same
 from ...model import tracing
+from ...model.exporting import is_python_decision, stopping_line
 from ...model.flat import Flat, Tensors
 from ...model.subject import Subject
 from ...targets.flow import Takes
@@ -58,8 +57,7 @@ def needs_rewriting(result: Result) -> bool:
         return False
     if result.gpu and result.gpu.refused:
         return True
-    is_float_sound = result.quantization is not None and not result.quantization.float_failed
-    return result.failed and result.status is not Status.BLIND and not is_float_sound
+    return result.blames_converter
 
 
 def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt) -> tuple[Result, Prepare]:
@@ -73,7 +71,7 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
     except Exception as error:
         return _explained(failure, [NOT_EXPORTED(error=_why_not_exported(error))]), unchanged
     with contextlib.closing(Trials(job)) as trials:
-        search = _Search(subject, start, trials, attempt)
+        search = _RewriteSearch(subject, start, trials, attempt)
         result = search.run(failure, time.monotonic() + job.budget)
     shutil.rmtree(job.folder / "trials", ignore_errors=True)
     print(f"{trials.conversions} conversions of operators")
@@ -83,9 +81,7 @@ def rewritten_file(job: Job, subject: Subject, failure: Result, attempt: Attempt
 
 
 def _why_not_exported(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_model_code(frame.filename)]
-    if isinstance(error, GuardOnDataDependentSymNode) and frames:
-        line = source_line(frames[-1].filename, frames[-1].lineno or 0)
+    if is_python_decision(error) and (line := stopping_line(error)):
         return f"the model makes a Python decision on a tensor's values, which no file can hold, at {line}"
     return describe(error)
 
@@ -100,13 +96,12 @@ class _Start:
 
 
 def _start_of(model: Model, subject: Subject, max_rows: int | None) -> _Start:
-    calls = [sample.inputs for sample in subject.samples]
     with subject.model.get().called():
-        fixed, rewrites = with_fixed_sizes(tracing.in_form(model, Takes.EXPORTABLE), max_rows, calls)
+        fixed, rewrites = with_fixed_sizes(tracing.in_form(model, Takes.EXPORTABLE), max_rows, subject.every_call())
         return _Start(exported(fixed), fixed.outputs, rewrites)
 
 
-class _Search:
+class _RewriteSearch:
     """Each attempt that fails makes it look closer: at every size of each operator, and then at their neighbours."""
 
     def __init__(self, subject: Subject, start: _Start, trials: Trials, attempt: Attempt) -> None:
@@ -158,9 +153,9 @@ class _Search:
     def _add_example(self, result: Result) -> None:
         """An operator may be wrong only on the input that the file failed on."""
         failing = result.failing_input.id if result.failing_input else None
-        for sample in self._subject.samples:
-            if sample.id == failing and not any(sample.inputs is known for known in self._rewriter.examples):
-                self._rewriter.examples.append(sample.inputs)
+        for one in (*map(StreamedInput.of, self._subject.samples), *self._subject.further):
+            if one.id == failing and not any(same(one.load(), known) for known in self._rewriter.examples):
+                self._rewriter.examples.append(one.load())
                 self._trials.forget_the_right()
 
 

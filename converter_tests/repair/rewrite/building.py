@@ -18,7 +18,7 @@ from ...core.errors import CaseError
 from ...core.recording import Operation, intercept
 from ...model.exporting import export, module_of, source_of
 from ...targets.interface import Model
-from .program import Place, Program, Step, Value, aten, without_unread
+from .program import Location, Program, Step, Value, aten, without_unread
 
 _COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "resolve_conj", "dropout"}
 _RESHAPES = {"view", "_unsafe_view", "view_copy", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
@@ -36,7 +36,7 @@ class Builder:
     def program(self, inputs: Sequence[Value], outputs: Sequence[Any]) -> Program:
         return without_unread(Program(tuple(inputs), tuple(self._steps), tuple(map(_plain, outputs))))
 
-    def inline(self, program: Program, operands: Sequence[Any], place: Place) -> list[Any]:
+    def inline(self, program: Program, operands: Sequence[Any], place: Location) -> list[Any]:
         """Add a program's steps, and return its outputs."""
 
         def add(step: Step, values: Mapping[Value, Any]) -> dict[Value, Any]:
@@ -44,13 +44,13 @@ class Builder:
 
         return list(program.run(operands, add))
 
-    def add_like(self, step: Step, values: Mapping[Value, Any], place: Place) -> dict[Value, Any]:
+    def add_like(self, step: Step, values: Mapping[Value, Any], place: Location) -> dict[Value, Any]:
         """Add a step of another program, with `values` in place of what it reads."""
         results = [value or Value() for value in step.results]
         return step.named(self.add(step.op, *step.arguments(values), results, place))
 
     def add(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Value], place: Place
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Value], place: Location
     ) -> Any:
         """Return what stands for the operator's results. `results` give their shapes and types."""
         step = Step(op, *_in_full(op, args, kwargs), tuple(Value(one.shape, one.dtype) for one in results), place)
@@ -185,7 +185,7 @@ def exported(model: Model) -> Program:
             known[node] = args[0][args[1]]
         elif (example := node.meta.get("val")) is not None:  # the others are assertions
             results = [Value.like(leaf) for leaf in pytree.tree_leaves(example)]
-            made = builder.add(node.target, args, kwargs, results, Place(module_of([node]), source_of([node])))
+            made = builder.add(node.target, args, kwargs, results, Location(module_of([node]), source_of([node])))
             known[node] = made if isinstance(example, list | tuple) else pytree.tree_leaves(made)[0]
     return builder.program(inputs, outputs)
 
@@ -249,7 +249,7 @@ class _Tracer:
         leaves = pytree.tree_leaves(result)
         if not all(isinstance(leaf, Tensor) for leaf in leaves) or op.namespace == "prims":
             raise Untraceable(str(op))
-        made = self._builder.add(op, args, kwargs, [self._value(leaf) for leaf in leaves], Place())
+        made = self._builder.add(op, args, kwargs, [self._value(leaf) for leaf in leaves], Location())
         self._remember(leaves, pytree.tree_leaves(made))
         return result
 

@@ -21,17 +21,17 @@ _OF_THE_LARGEST = 1e-5
 _LOUDNESS = (1.0, 30.0)  # of the random operands
 _SMALL = 64  # values, in a constant of integers that tells two calls apart
 
-Form = Callable[..., Any]  # it takes an operator's arguments, and returns its results
+Formula = Callable[..., Any]  # it takes an operator's arguments, and returns its results
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class StepCall:
     step: Step
     operands: Sequence[Values]  # what it reads, in each example
     results: Sequence[Values]
 
     @classmethod
-    def of(cls, step: Step, examples: Sequence[Values]) -> Call:
+    def of(cls, step: Step, examples: Sequence[Values]) -> StepCall:
         operands = [{value: values[value] for value in step.reads} for values in examples]
         return cls(step, operands, [step.run(values) for values in operands])
 
@@ -88,7 +88,7 @@ class Call:
         arguments = pytree.tree_map(describe, (step.args, dict(step.kwargs)))
         return f"{step.op} {digest(arguments, [value is None for value in step.results])}"
 
-    def as_program(self, form: Form) -> Program:
+    def as_program(self, form: Formula) -> Program:
         """Return a form as a program from this call's tensors to the results that are read."""
 
         def function(*tensors: Tensor) -> list[Any]:

@@ -36,7 +36,7 @@ Values = dict[Value, Any]  # what they are in one call of the model
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     module: str = ""  # empty for the model's own forward
     source: str = ""
 
@@ -47,7 +47,7 @@ class Step:
     args: tuple[Any, ...]  # all the positional ones of the operator's schema
     kwargs: Mapping[str, Any]
     results: tuple[Value | None, ...]  # None for one that nothing reads
-    place: Place = field(default_factory=Place)
+    place: Location = field(default_factory=Location)
 
     @property
     def name(self) -> str:

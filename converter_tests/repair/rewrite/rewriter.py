@@ -11,7 +11,7 @@ import torch
 from ...core.result import Rewrite
 from ...model.flat import Tensors
 from .building import Builder
-from .calls import Call
+from .calls import StepCall
 from .methods import METHODS
 from .methods.table import NotApplicable
 from .program import Program, Step, Values, filled
@@ -45,7 +45,7 @@ class _Forms:
         self._made: list[tuple[str, Program]] = []
         self._tried = 0
 
-    def of(self, call: Call) -> Iterator[tuple[str, Program]]:
+    def of(self, call: StepCall) -> Iterator[tuple[str, Program]]:
         yield from list(self._made)
         if self._tried < 0:
             return
@@ -59,7 +59,7 @@ class _Forms:
         self._tried = -1
 
 
-def _proposals(call: Call, skipped: int) -> Iterator[tuple[str, Program | None]]:
+def _proposals(call: StepCall, skipped: int) -> Iterator[tuple[str, Program | None]]:
     """Yield each form past the first few. A method is shown operators that it was not made for, so it may raise."""
     numbers = itertools.count()
     for method in METHODS:
@@ -79,7 +79,7 @@ def _proposals(call: Call, skipped: int) -> Iterator[tuple[str, Program | None]]
             yield words, program
 
 
-def _log(call: Call, method: str, error: Exception) -> None:
+def _log(call: StepCall, method: str, error: Exception) -> None:
     if not isinstance(error, NotApplicable):
         print(f"{call.step.op}: {method} does not apply: {str(error)[:200]!r}")
 
@@ -137,7 +137,7 @@ class Rewriter:
         rewritten.program = builder.program(program.inputs, filled(program.outputs, stand_ins))
         return rewritten
 
-    def _problem(self, call: Call) -> Problem:
+    def _problem(self, call: StepCall) -> Problem:
         step = call.step
         is_plain_reshape = step.name == "reshape" and not call.result.is_complex()
         if is_plain_reshape or step.name in _JOINTS or not (call.tensors and all(value.dtype for value in step.writes)):
@@ -146,7 +146,7 @@ class Rewriter:
             return self._in_company[call.kind][0]
         return self._trials.problem(call)
 
-    def _replacement(self, call: Call, above: tuple[str, ...]) -> tuple[str, Program] | None:
+    def _replacement(self, call: StepCall, above: tuple[str, ...]) -> tuple[str, Program] | None:
         if call.configuration in above or len(above) >= _DEPTH:
             return None
         skipped = self._in_company.get(call.kind, (None, 0))[1]
@@ -198,10 +198,10 @@ class Rewriter:
         return [dict(zip(stretch.inputs, before.run(example), strict=True)) for example in self.examples]
 
 
-def _calls(program: Program, examples: Sequence[Values]) -> Iterator[Call]:
+def _calls(program: Program, examples: Sequence[Values]) -> Iterator[StepCall]:
     running = [dict(values) for values in examples]
     for step in program.walk(running):
-        call = Call.of(step, running)
+        call = StepCall.of(step, running)
         for values, results in zip(running, call.results, strict=True):
             values.update(results)
         yield call

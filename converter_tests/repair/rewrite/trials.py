@@ -30,7 +30,7 @@ from ...model.subject import Subject
 from ...verdict.evidence import Evidence
 from ...verdict.strict import judge_file
 from .building import traced
-from .calls import Call
+from .calls import StepCall
 from .program import Program, ProgramModule, Values
 
 _PACK = 64  # operators
@@ -149,7 +149,7 @@ class Trials:
         self._job = Job(_in_float(job.case), job.folder / "trials")
         self._plain_job = Job(_in_float(job.case, layout=NCHW), self._job.folder)
         self._sandbox = Sandbox()
-        self._waiting: dict[str, Call] = {}
+        self._waiting: dict[str, StepCall] = {}
         self._has_learned = False
         self._by_configuration: dict[str, Problem] = {}
         self._remembered = _memory_of(job, self._job.case)
@@ -162,7 +162,7 @@ class Trials:
         """There is a new example, on which they may be wrong."""
         self._by_configuration = {key: problem for key, problem in self._by_configuration.items() if problem}
 
-    def problem(self, call: Call) -> Problem:
+    def problem(self, call: StepCall) -> Problem:
         """Return what is known against a call. One that has not been tried waits for `learn`."""
         if call.configuration in self._by_configuration:
             return self._by_configuration[call.configuration]
@@ -186,7 +186,7 @@ class Trials:
             self._try(sorted(calls, key=lambda call: call.kind))
         self._waiting.clear()
 
-    def _try(self, calls: Sequence[Call]) -> None:
+    def _try(self, calls: Sequence[StepCall]) -> None:
         pieces = [Piece.of(Program(call.step.reads, (call.step,), call.step.writes), call.operands) for call in calls]
         for call, problem in zip(calls, self.problems(pieces, is_plain=True), strict=True):
             print(f"{call.configuration}: {problem.reason or 'right'}", flush=True)
@@ -230,9 +230,9 @@ class Trials:
         return result, right
 
 
-def _packs(calls: Sequence[Call]) -> list[list[Call]]:
+def _packs(calls: Sequence[StepCall]) -> list[list[StepCall]]:
     """A pack that fails is converted again in parts, so whatever is slow to convert goes by itself."""
-    packs: list[list[Call]] = [[]]
+    packs: list[list[StepCall]] = [[]]
     for call in sorted(calls, key=lambda call: call.bytes):
         if call.step.name in _UNROLLED:
             packs.insert(0, [call])

@@ -4,7 +4,7 @@
 `calls`, `indexing` and `shapes`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ _MASKED = "steps under a mask"
 
 
 def with_fixed_sizes(
-    model: Model, size: int | None = None, calls: Sequence[Tensors] = ()
+    model: Model, size: int | None = None, calls: Iterable[Tensors] = ()
 ) -> tuple[Model, list[Rewrite]]:
     """Return an equal model in which no size depends on the data, or the model itself if none does.
 

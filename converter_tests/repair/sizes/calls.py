@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from ...core.recording import Operation
-from .padded import Padded, Rows, Size, Unsupported, aligned, number
+from .padded import Padded, Rows, Unsupported, VaryingSize, aligned, number
 
 # Beside these, an operator treats each row by itself if it is pointwise, or works along other axes.
 _ON_ANY_AXIS = {
@@ -41,7 +41,7 @@ class Run:
     def limit(self, count: Tensor, most: int) -> None:
         self.needed.append(count * (count > most).float())
 
-    def rows_of(self, size: Size) -> Rows:
+    def rows_of(self, size: VaryingSize) -> Rows:
         """Return the rows of a new tensor of that length."""
         if size.rows:
             return size.rows
@@ -52,9 +52,9 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Call:
+class PaddedCall:
     node: fx.Node
-    operation: Operation  # its arguments may be `Padded` or `Size`
+    operation: Operation  # its arguments may be `Padded` or `VaryingSize`
     run: Run
 
     def __getitem__(self, name: str) -> Any:
@@ -102,11 +102,11 @@ def variable_axes(symbolic: Tensor) -> list[int]:
     ]
 
 
-def as_count(size: Size | int) -> Tensor:
-    return size.value if isinstance(size, Size) else number(size)
+def as_count(size: VaryingSize | int) -> Tensor:
+    return size.value if isinstance(size, VaryingSize) else number(size)
 
 
-def row_by_row(call: Call) -> Any:
+def row_by_row(call: PaddedCall) -> Any:
     """Call an operator on all the rows, live or not."""
     operation = call.operation
     leaves, structure = pytree.tree_flatten((operation.args, dict(operation.kwargs)))
@@ -119,7 +119,7 @@ def row_by_row(call: Call) -> Any:
         leaves[place] = _harmless(call, tensor, is_first=place == 0)
     function = operation.func
     for place, leaf in enumerate(leaves):
-        if isinstance(leaf, Size):
+        if isinstance(leaf, VaryingSize):
             if not is_pointwise:
                 raise Unsupported("one of its numbers depends on the data")
             function = function.overloadpacket  # which has a form that takes a tensor there
@@ -133,7 +133,7 @@ def _type_of(result: Tensor) -> torch.dtype:
     return torch.float32 if result.dtype is torch.bool else result.dtype
 
 
-def _keeps_rows_apart(call: Call, tensor: Padded) -> bool:
+def _keeps_rows_apart(call: PaddedCall, tensor: Padded) -> bool:
     name = call.operation.name
     if name in _ON_ANY_AXIS:
         return True
@@ -146,7 +146,7 @@ def _keeps_rows_apart(call: Call, tensor: Padded) -> bool:
     return not call.works_along(tensor)
 
 
-def _harmless(call: Call, tensor: Padded, is_first: bool) -> Tensor:
+def _harmless(call: PaddedCall, tensor: Padded, is_first: bool) -> Tensor:
     """Return the values, without what would stop a runtime in the other rows: a wild index, or a divisor of 0."""
     name = call.operation.name
     if name.endswith(("roi_align", "roi_pool")) or "grid_sampler" in name:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .calls import Call, Run, as_count, row_by_row, variable_axes
+from .calls import PaddedCall, Run, as_count, row_by_row, variable_axes
 from .nms import suppress
 from .padded import (
+    MaybePadded,
     Padded,
     Rows,
-    Size,
     Unsupported,
-    Value,
+    VaryingSize,
     aligned,
     every_place,
     is_every_place,
@@ -27,11 +27,11 @@ aten = torch.ops.aten
 _NO_END = 2**62  # a slice without an end has one past this
 
 
-def _is_mask(index: Value | None) -> bool:
+def _is_mask(index: MaybePadded | None) -> bool:
     return index is not None and values_of(index).dtype in (torch.bool, torch.uint8)
 
 
-def _chosen_rows(run: Run, mask: Value) -> Rows:
+def _chosen_rows(run: Run, mask: MaybePadded) -> Rows:
     """Return the rows that a mask chooses, with all its axes as one."""
 
     def make() -> Rows:
@@ -43,7 +43,7 @@ def _chosen_rows(run: Run, mask: Value) -> Rows:
     return run.rows("mask", [mask], make)
 
 
-def _under(mask: Value, tensor: Value, axis: int) -> Tensor:
+def _under(mask: MaybePadded, tensor: MaybePadded, axis: int) -> Tensor:
     """Return a tensor's values, laid out as those of a mask that covers its axes from `axis` on."""
     if isinstance(tensor, Tensor) and isinstance(mask, Tensor):
         return tensor
@@ -52,7 +52,7 @@ def _under(mask: Value, tensor: Value, axis: int) -> Tensor:
     return Padded.whole(tensor, axis + mask.axis).in_rows(mask.rows)
 
 
-def _indices_of(run: Run, mask: Value) -> list[Padded]:
+def _indices_of(run: Run, mask: MaybePadded) -> list[Padded]:
     """Return the indices of what a mask chooses, for each of its axes."""
     rows = _chosen_rows(run, mask)
     shape = values_of(mask).shape
@@ -67,7 +67,7 @@ def _indices_of(run: Run, mask: Value) -> list[Padded]:
     return indices
 
 
-def nonzero(call: Call) -> Any:
+def nonzero(call: PaddedCall) -> Any:
     if call.operation.name == "where" and len(call.operation.args) > 1:
         return row_by_row(call)
     indices = _indices_of(call.run, call.operation.args[0])
@@ -76,7 +76,7 @@ def nonzero(call: Call) -> Any:
     return indices
 
 
-def masked_select(call: Call) -> Value:
+def masked_select(call: PaddedCall) -> MaybePadded:
     tensor, mask = call["self"], call["mask"]
     if values_of(tensor).ndim != values_of(mask).ndim or isinstance(tensor, Padded) != isinstance(mask, Padded):
         raise Unsupported("its mask is broadcast")
@@ -86,7 +86,7 @@ def masked_select(call: Call) -> Value:
     return Padded(values.flatten(), 0, _chosen_rows(call.run, mask))
 
 
-def index(call: Call) -> Value:
+def index(call: PaddedCall) -> MaybePadded:
     tensor = call["self"]
     if call.operation.name == "index_select":
         indices: list[Any] = [None] * (call["dim"] % values_of(tensor).ndim) + [call["index"]]
@@ -101,7 +101,7 @@ def index(call: Call) -> Value:
     return _at_indices(call, tensor, spelled_out)
 
 
-def _at_indices(call: Call, tensor: Value, indices: list[Any]) -> Value:
+def _at_indices(call: PaddedCall, tensor: MaybePadded, indices: list[Any]) -> MaybePadded:
     variable = [axis for axis, one in enumerate(indices) if isinstance(one, Padded)]
     for axis, one in zip(variable, aligned([indices[axis] for axis in variable]) if variable else [], strict=True):
         indices[axis] = one
@@ -119,12 +119,12 @@ def _at_indices(call: Call, tensor: Value, indices: list[Any]) -> Value:
     return values if not isinstance(tensor, Padded) or tensor.axis in places else call.padded(values, tensor.rows)
 
 
-def _rows_along(tensor: Value, axis: int) -> Rows:
+def _rows_along(tensor: MaybePadded, axis: int) -> Rows:
     is_variable = isinstance(tensor, Padded) and tensor.axis == axis
     return Padded.whole(tensor if is_variable else values_of(tensor), axis).rows
 
 
-def gather(call: Call) -> Any:
+def gather(call: PaddedCall) -> Any:
     tensor, indices = call["self"], call["index"]
     axis = call["dim"] % values_of(tensor).ndim
     if isinstance(tensor, Padded) and tensor.axis != axis:
@@ -135,7 +135,7 @@ def gather(call: Call) -> Any:
     return call.padded(values, indices.rows) if isinstance(indices, Padded) else values
 
 
-def index_put(call: Call) -> Value:
+def index_put(call: PaddedCall) -> MaybePadded:
     tensor, written = call["self"], call["values"]
     given = [(axis, one) for axis, one in enumerate(call["indices"]) if one is not None]
     if len(given) > 1 or call["accumulate"]:
@@ -163,12 +163,12 @@ def index_put(call: Call) -> Value:
     return replace(target, values=result, into=None) if isinstance(tensor, Padded) else result
 
 
-def _put_in_each_row(call: Call, tensor: Padded, written: Value) -> Padded:
+def _put_in_each_row(call: PaddedCall, tensor: Padded, written: MaybePadded) -> Padded:
     values = written.in_rows(tensor.rows) if isinstance(written, Padded) else written
     return Padded(aten.index_put(tensor.values, call["indices"], values), tensor.axis, tensor.rows)
 
 
-def _overwritten(target: Padded, written: Value) -> Tensor:
+def _overwritten(target: Padded, written: MaybePadded) -> Tensor:
     """Return the target's values, with others in its live rows."""
     if isinstance(written, Tensor):
         axis = target.axis - target.values.ndim
@@ -178,7 +178,7 @@ def _overwritten(target: Padded, written: Value) -> Tensor:
     return torch.where(target.live, values.to(target.values.dtype), target.values)
 
 
-def select(call: Call) -> Any:
+def select(call: PaddedCall) -> Any:
     tensor, position = call["self"], call["index"]
     axis = call["dim"] % values_of(tensor).ndim
     is_across = isinstance(tensor, Padded) and tensor.axis != axis
@@ -188,17 +188,19 @@ def select(call: Call) -> Any:
     return call.padded(values, tensor.rows) if is_across else values
 
 
-def slice_(call: Call) -> Any:
+def slice_(call: PaddedCall) -> Any:
     tensor = call["self"]
     if isinstance(tensor, Padded) and not call.works_along(tensor):
         return row_by_row(call)
     return _sliced(call.run, Padded.whole(tensor, call["dim"]), call["start"], call["end"], call["step"])
 
 
-def _sliced(run: Run, tensor: Padded, start: Size | int | None, end: Size | int | None, step: int = 1) -> Padded:
-    if not start and step == 1 and not isinstance(end, Size) and (end is None or end > 0):
+def _sliced(
+    run: Run, tensor: Padded, start: VaryingSize | int | None, end: VaryingSize | int | None, step: int = 1
+) -> Padded:
+    if not start and step == 1 and not isinstance(end, VaryingSize) and (end is None or end > 0):
         return tensor if end is None or end >= tensor.rows.capacity else tensor.first(end)
-    if not start and step == 1 and isinstance(end, Size):
+    if not start and step == 1 and isinstance(end, VaryingSize):
         head = tensor.first(end.most or None)
         rows = run.rows("head", [tensor.rows, end], lambda: Rows(head.rows.capacity, count=_position(end, tensor.rows)))
         return replace(head, rows=rows)
@@ -206,19 +208,19 @@ def _sliced(run: Run, tensor: Padded, start: Size | int | None, end: Size | int 
     return replace(tensor, rows=rows)
 
 
-def _rows_in_slice(rows: Rows, start: Size | int | None, end: Size | int | None, step: int) -> Rows:
+def _rows_in_slice(rows: Rows, start: VaryingSize | int | None, end: VaryingSize | int | None, step: int) -> Rows:
     offsets = rows.positions.float() - _position(start or 0, rows)
     live = rows.live & (offsets >= 0) & (rows.positions.float() < _position(_NO_END if end is None else end, rows))
     return Rows(rows.capacity, live if step == 1 else live & ((offsets / step).floor() * step == offsets))
 
 
-def _position(bound: Size | int, rows: Rows) -> Tensor:
+def _position(bound: VaryingSize | int, rows: Rows) -> Tensor:
     """Return where a slice's bound lies, from 0 to the number of rows."""
     value = as_count(bound)
     return torch.minimum(value + (value < 0).float() * rows.count, rows.count).clamp(min=0)
 
 
-def slice_scatter(call: Call) -> Any:
+def slice_scatter(call: PaddedCall) -> Any:
     tensor = call["self"]
     if isinstance(tensor, Padded) and not call.works_along(tensor):
         return row_by_row(call)
@@ -230,7 +232,7 @@ def slice_scatter(call: Call) -> Any:
     return Padded(values, target.axis, target.rows) if isinstance(tensor, Padded) else values
 
 
-def split(call: Call) -> Any:
+def split(call: PaddedCall) -> Any:
     tensor, sizes = call["self"], call["split_sizes"]
     if isinstance(tensor, Padded) and not call.works_along(tensor):
         return row_by_row(call)
@@ -241,20 +243,20 @@ def split(call: Call) -> Any:
     start = as_count(0)
     for size in sizes:
         end = start + as_count(size)
-        part = _sliced(call.run, whole, Size(start), Size(end))
-        parts.append(part if isinstance(size, Size) else part.first(size).values)
+        part = _sliced(call.run, whole, VaryingSize(start), VaryingSize(end))
+        parts.append(part if isinstance(size, VaryingSize) else part.first(size).values)
         start = end
     return parts
 
 
-def sort(call: Call) -> Any:
+def sort(call: PaddedCall) -> Any:
     """Also `topk` and `argsort`. Equal values keep their order in every runtime that we know."""
     tensor = call["self"]
     if isinstance(tensor, Padded) and not call.works_along(tensor):
         return row_by_row(call)
     keys = Padded.whole(tensor, call["dim"])
     wanted = call.get("k")
-    most = wanted.most if isinstance(wanted, Size) else wanted
+    most = wanted.most if isinstance(wanted, VaryingSize) else wanted
     if wanted is None:
         most = used_rows(call.node)
     length = min(most or keys.rows.capacity, keys.rows.capacity)
@@ -267,7 +269,7 @@ def sort(call: Call) -> Any:
     return indices if call.operation.name == "argsort" else (Padded(values, keys.axis, rows), indices)
 
 
-def nms(call: Call) -> Padded:
+def nms(call: PaddedCall) -> Padded:
     given = [call[name] for name in ("dets", "scores", "classes") if call.get(name) is not None]
     boxes, scores, *classes = aligned([Padded.whole(tensor, 0) for tensor in given])
     return suppress(boxes, scores, next(iter(classes), None), call["iou_threshold"], used_rows(call.node), call.run)

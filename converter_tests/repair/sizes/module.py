@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,8 @@ from ...core.errors import CaseError
 from ...core.recording import Operation, tensors_of
 from ...model.exporting import source_of
 from . import indexing, shapes
-from .calls import Call, Run, row_by_row, variable_axes
-from .padded import Padded, Size, Unsupported, number
+from .calls import PaddedCall, Run, row_by_row, variable_axes
+from .padded import Padded, Unsupported, VaryingSize, number
 from .paths import merged
 
 # Without a size from the user.
@@ -24,7 +24,7 @@ _ROOM_PER_BOX = 8  # a detector suppresses several candidates for each box that 
 _MOST_ROOM = 8192  # past this, NMS is so slow that the user should decide
 _HEADROOM = 2  # times what the inputs need
 
-_RULES: dict[str, Callable[[Call], Any]] = {
+_RULES: dict[str, Callable[[PaddedCall], Any]] = {
     **dict.fromkeys(("nonzero", "nonzero_numpy", "where"), indexing.nonzero),
     **dict.fromkeys(("index", "index_select"), indexing.index),
     **dict.fromkeys(("sort", "argsort", "topk"), indexing.sort),
@@ -61,7 +61,7 @@ class _Interpreter(fx.Interpreter):
         if node.op != "call_function" or node.target is operator.getitem:
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        reads_variable = any(isinstance(leaf, Padded | Size) for leaf in pytree.tree_leaves((args, kwargs)))
+        reads_variable = any(isinstance(leaf, Padded | VaryingSize) for leaf in pytree.tree_leaves((args, kwargs)))
         if not (reads_variable or has_variable_size(node) or isinstance(node.meta.get("val"), py_sym_types)):
             return super().run_node(node)
         operation = Operation(node.target, args, kwargs)
@@ -71,7 +71,7 @@ class _Interpreter(fx.Interpreter):
                     return shapes.arithmetic(node.target, pytree.tree_leaves(args))
                 if not reads_variable and operation.name not in _RULES:
                     raise Unsupported("the size of its result depends on the data, in a way that is not covered")
-                return _RULES.get(operation.name, row_by_row)(Call(node, operation, self._run))
+                return _RULES.get(operation.name, row_by_row)(PaddedCall(node, operation, self._run))
         except Unsupported as error:
             place = f" (at {source})" if (source := source_of([node])) else ""
             raise CaseError(f"{operation.name} cannot be given a fixed size: {error}{place}") from error
@@ -81,7 +81,7 @@ def has_variable_size(node: fx.Node) -> bool:
     return any(variable_axes(one) for one in tensors_of(node.meta.get("val")))
 
 
-class Output(NamedTuple):
+class FixedOutput(NamedTuple):
     values: Tensor
     axis: int = 0
     counted_by: int | None = None  # the number of its count, if it is padded
@@ -106,7 +106,7 @@ class FixedSizes(nn.Module):
         return (*(output.values for output in outputs), *counts)
 
     @torch.no_grad()
-    def make_room_for(self, calls: Sequence[Sequence[Tensor]]) -> None:
+    def make_room_for(self, calls: Iterable[Sequence[Tensor]]) -> None:
         for inputs in calls:
             while self.room < _MOST_ROOM:
                 needed = -min((int(count) for count in self.padded(*inputs)[1]), default=0)
@@ -114,14 +114,14 @@ class FixedSizes(nn.Module):
                     break
                 self.room = min(_HEADROOM * max(needed, self.room), _MOST_ROOM)
 
-    def padded(self, *inputs: Tensor) -> tuple[list[Output], list[Tensor]]:
+    def padded(self, *inputs: Tensor) -> tuple[list[FixedOutput], list[Tensor]]:
         run = Run(self.room, 0 if self.size else _ROOM_PER_BOX)
         results = merged(run, _Interpreter(self.paths, run).run(*inputs))
         counted = list(dict.fromkeys(one.rows for one in results if isinstance(one, Padded)))
         outputs = [
-            Output(one.first(self.size).filled(0), one.axis, counted.index(one.rows))
+            FixedOutput(one.first(self.size).filled(0), one.axis, counted.index(one.rows))
             if isinstance(one, Padded)
-            else Output(one)
+            else FixedOutput(one)
             for one in results
         ]
         for rows in counted:

@@ -109,7 +109,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Size:
+class VaryingSize:
     """A Python number that depends on the data, such as a length."""
 
     value: Tensor  # of shape (1,)
@@ -174,10 +174,10 @@ class Padded:
         return replace(self, values=keys).filled(_LOWEST).topk(length, self.axis).indices
 
 
-Value = Tensor | Padded
+MaybePadded = Tensor | Padded
 
 
-def values_of(tensor: Value) -> Tensor:
+def values_of(tensor: MaybePadded) -> Tensor:
     return tensor.values if isinstance(tensor, Padded) else tensor
 
 

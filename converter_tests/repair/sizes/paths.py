@@ -22,12 +22,12 @@ from torchvision import ops
 
 from ...core.errors import CaseError
 from ...core.recording import calling_line, is_model_code, source_line
+from ...model.exporting import export
 from ...model.flat import Flat
 from ...sources.programs import allow_eval
-from ...targets.fast_path import without_fast_path
 from . import nms, packed
 from .calls import Run
-from .padded import Padded, Rows, Value, lengthened, number, values_of
+from .padded import MaybePadded, Padded, Rows, lengthened, number, values_of
 
 MAX_PATHS = 32  # the model is traced once for each
 _MAX_QUESTIONS = 8  # on one path. More mean a loop, and to find that out by the paths takes long
@@ -41,8 +41,8 @@ def export_paths(flat: Flat, example: tuple[Tensor, ...]) -> fx.GraphModule:
     """Return a functional graph with symbolic sizes, which returns a list of `Path`. Paths share their common nodes."""
     known = torch.export.default_decompositions()
     decompositions = {packet.default: known[packet.default] for packet in _SPELLED_OUT}
-    with torch.no_grad(), without_fast_path():
-        program = torch.export.export(_EveryPath(flat), example).run_decompositions(decompositions)
+    with torch.no_grad():
+        program = export(_EveryPath(flat), example).run_decompositions(decompositions)
     graph = program.module(check_guards=False)
     for node in list(graph.graph.nodes):
         if node.op == "call_function" and "assert" in str(node.target) and not node.users:
@@ -188,7 +188,7 @@ def _identity(module: fx.GraphModule, node: fx.Node) -> Hashable:
 # Once the graph has run, the outputs of all its paths become one set.
 
 
-def merged(run: Run, paths: Sequence[tuple[Sequence[Tensor], Sequence[Value]]]) -> list[Value]:
+def merged(run: Run, paths: Sequence[tuple[Sequence[Tensor], Sequence[MaybePadded]]]) -> list[MaybePadded]:
     """Return the outputs of the path whose conditions hold. A path that returns nothing counts as having no rows."""
     lengths = {len(outputs) for _, outputs in paths} - {0}
     if len(lengths) != 1:
@@ -199,7 +199,7 @@ def merged(run: Run, paths: Sequence[tuple[Sequence[Tensor], Sequence[Value]]]) 
     return [_merged_output(run, taken, versions) for versions in by_output]
 
 
-def _merged_output(run: Run, taken: Sequence[Tensor], versions: Sequence[Value]) -> Value:
+def _merged_output(run: Run, taken: Sequence[Tensor], versions: Sequence[MaybePadded]) -> MaybePadded:
     if all(version is versions[0] for version in versions):
         return versions[0]
     # A path with no rows may return an empty tensor of any shape and type.
@@ -217,7 +217,7 @@ def _merged_output(run: Run, taken: Sequence[Tensor], versions: Sequence[Value])
     return Padded(_chosen(conditions, values), axis, rows)
 
 
-def _axis_of_rows(versions: Sequence[Value], has_empty: bool) -> int | None:
+def _axis_of_rows(versions: Sequence[MaybePadded], has_empty: bool) -> int | None:
     """Return the axis along which the versions of an output differ, if they do."""
     tensors = list(map(values_of, versions))
     sizes = zip(*(tensor.shape for tensor in tensors), strict=False)

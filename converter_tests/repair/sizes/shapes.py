@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .calls import Call, as_count, row_by_row, variable_axes
-from .padded import Padded, Rows, Size, Unsupported, aligned, every_place, lengthened, positions_at, values_of
+from .calls import PaddedCall, as_count, row_by_row, variable_axes
+from .padded import Padded, Rows, Unsupported, VaryingSize, aligned, every_place, lengthened, positions_at, values_of
 
 # What the rows that are not live must hold, so that they change nothing. An infinity stands for the type's limit.
 NEUTRAL = {
@@ -21,7 +21,7 @@ NEUTRAL = {
 }
 
 
-def reduce(call: Call) -> Any:
+def reduce(call: PaddedCall) -> Any:
     tensor, name = call["self"], call.operation.name
     if call.get("other") is not None or not call.works_along(tensor):
         return row_by_row(call)
@@ -47,7 +47,7 @@ def _in_type(value: float, dtype: torch.dtype) -> float:
     return min(max(value, limits.min), limits.max)
 
 
-def flip(call: Call) -> Any:
+def flip(call: PaddedCall) -> Any:
     tensor = call["self"]
     if not call.works_along(tensor):
         return row_by_row(call)
@@ -55,7 +55,7 @@ def flip(call: Call) -> Any:
     return tensor.moved(lambda values: values.flip(call["dims"]), rows)
 
 
-def cat(call: Call) -> Any:
+def cat(call: PaddedCall) -> Any:
     parts = [part for part in call["tensors"] if values_of(part).numel()]
     variable = [part for part in parts if isinstance(part, Padded)]
     if not variable:
@@ -76,7 +76,7 @@ def cat(call: Call) -> Any:
     return call.padded(torch.cat(list(map(values_of, parts)), call["dim"]), call.run.rows("cat", sources, make))
 
 
-def view(call: Call) -> Any:
+def view(call: PaddedCall) -> Any:
     """Rows may be merged with the axes after them, or split into those."""
     tensor, shape = call["self"], list(call.node.meta["val"].shape)
     axes = variable_axes(call.node.meta["val"])
@@ -102,12 +102,12 @@ def view(call: Call) -> Any:
     return Padded(tensor.values.reshape(*before, merged.capacity, *after), axes[0], merged)
 
 
-def with_size(call: Call) -> Any:
+def with_size(call: PaddedCall) -> Any:
     """`expand`, and the operators that make a tensor of a given shape."""
     tensor, shape = call.get("self"), call["size"]
-    sizes = [size for size in shape if isinstance(size, Size)]
+    sizes = [size for size in shape if isinstance(size, VaryingSize)]
     changed = {} if tensor is None else {"self": values_of(tensor)}
-    if isinstance(call.get("fill_value"), Size):
+    if isinstance(call.get("fill_value"), VaryingSize):
         raise Unsupported("one of its numbers depends on the data")
     if isinstance(tensor, Padded) and call.operation.name == "expand":
         rows = tensor.rows
@@ -115,24 +115,26 @@ def with_size(call: Call) -> Any:
         rows = call.run.rows_of(sizes[0])
     else:
         return call.with_arguments(**changed)
-    shape = [rows.capacity if isinstance(size, Size) else size for size in shape]
+    shape = [rows.capacity if isinstance(size, VaryingSize) else size for size in shape]
     return call.padded(call.with_arguments(**changed, size=shape), rows)
 
 
-def repeat(call: Call) -> Any:
+def repeat(call: PaddedCall) -> Any:
     tensor, repeats = call["self"], call["repeats"]
-    sizes = [size for size in repeats if isinstance(size, Size)]
+    sizes = [size for size in repeats if isinstance(size, VaryingSize)]
     if isinstance(tensor, Padded) and not sizes and repeats[tensor.axis - tensor.values.ndim] == 1:
         return call.padded(tensor.values.repeat(repeats), tensor.rows)
     if isinstance(tensor, Padded):
         raise Unsupported("it repeats rows whose number depends on the data")
     rows = call.run.rows_of(sizes[0])
-    return call.padded(tensor.repeat([rows.capacity if isinstance(size, Size) else size for size in repeats]), rows)
+    return call.padded(
+        tensor.repeat([rows.capacity if isinstance(size, VaryingSize) else size for size in repeats]), rows
+    )
 
 
-def arange(call: Call) -> Padded:
+def arange(call: PaddedCall) -> Padded:
     start, end = call.get("start", 0), call["end"]
-    if isinstance(start, Size) or start or call.get("step", 1) != 1:
+    if isinstance(start, VaryingSize) or start or call.get("step", 1) != 1:
         raise Unsupported("it does not count from 0 in steps of 1")
     rows = call.run.rows_of(end)
     indices = Padded.indices(every_place(rows.capacity), 0, rows, into=rows)
@@ -140,23 +142,23 @@ def arange(call: Call) -> Padded:
     return indices if dtype is torch.int64 else Padded(indices.values.to(dtype), 0, rows)
 
 
-def sym_size(call: Call) -> Size | int:
+def sym_size(call: PaddedCall) -> VaryingSize | int:
     tensor = call["self"]
     if not call.works_along(tensor):
         return int(tensor.values.shape[call["dim"]])
-    return Size(tensor.rows.count, tensor.rows.capacity, tensor.rows)
+    return VaryingSize(tensor.rows.count, tensor.rows.capacity, tensor.rows)
 
 
-def sym_numel(call: Call) -> Size:
+def sym_numel(call: PaddedCall) -> VaryingSize:
     tensor = call["self"]
-    return Size(tensor.rows.count * (tensor.values.numel() // tensor.rows.capacity), tensor.values.numel())
+    return VaryingSize(tensor.rows.count * (tensor.values.numel() // tensor.rows.capacity), tensor.values.numel())
 
 
-def item(call: Call) -> Size:
-    return Size(call["self"].reshape(1).float())
+def item(call: PaddedCall) -> VaryingSize:
+    return VaryingSize(call["self"].reshape(1).float())
 
 
-def scalar_tensor(call: Call) -> Tensor:
+def scalar_tensor(call: PaddedCall) -> Tensor:
     value, dtype = call["s"].value.reshape(()), call.node.meta["val"].dtype
     return value != 0 if dtype is torch.bool else value.to(dtype)
 
@@ -178,13 +180,13 @@ _ARITHMETIC: dict[Any, Callable[..., Tensor]] = {
 _RISING = (operator.add, operator.mul, torch.sym_min, torch.sym_max, torch.sym_sum)
 
 
-def arithmetic(function: Any, operands: list[Size | int]) -> Size:
+def arithmetic(function: Any, operands: list[VaryingSize | int]) -> VaryingSize:
     if function not in _ARITHMETIC:
         raise Unsupported("it computes with a size in Python")
     value = _ARITHMETIC[function](*map(as_count, operands))
     if value.dtype is torch.bool:
         value = value.float()
-    bounds: list[Any] = [one.most if isinstance(one, Size) else one for one in operands]
+    bounds: list[Any] = [one.most if isinstance(one, VaryingSize) else one for one in operands]
     if function in _RISING and all(isinstance(bound, int) and bound >= 0 for bound in bounds):
-        return Size(value, sum(bounds) if function is torch.sym_sum else function(*bounds))
-    return Size(value)
+        return VaryingSize(value, sum(bounds) if function is torch.sym_sum else function(*bounds))
+    return VaryingSize(value)

@@ -12,7 +12,7 @@ from ..built import Built, Call, Hints
 PARAMETERS = 100_000  # about, for each
 _WORDS = 96
 _LENGTH = 12
-Inputs = Callable[[torch.Generator, int], dict[str, torch.Tensor]]  # for the example with that number
+MakeInputs = Callable[[torch.Generator, int], dict[str, torch.Tensor]]  # for the example with that number
 
 
 def _text(generator: torch.Generator, number: int) -> dict[str, torch.Tensor]:
@@ -21,7 +21,7 @@ def _text(generator: torch.Generator, number: int) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.randint(3, _WORDS, (1, _LENGTH), generator=generator) * mask, "attention_mask": mask}
 
 
-def _floats(name: str, *shape: int) -> Inputs:
+def _floats(name: str, *shape: int) -> MakeInputs:
     return lambda generator, number: {name: torch.randn(1, *shape, generator=generator)}
 
 
@@ -33,7 +33,7 @@ def _decoded(generator: torch.Generator, number: int) -> dict[str, torch.Tensor]
 class Family:
     kind: str  # the model's class
     settings: dict[str, Any]
-    inputs: tuple[Inputs, ...]
+    inputs: tuple[MakeInputs, ...]
 
 
 _TOKENS = {"vocab_size": _WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

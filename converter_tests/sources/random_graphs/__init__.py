@@ -7,7 +7,7 @@ import textwrap
 from ...core.case import ModelRef
 from ...core.errors import UsageError
 from ..built import Built
-from .steps import STEPS, Draft, Unfit, Value
+from .steps import STEPS, Draft, Unfit, Variable
 
 # Writes a graph as Python source, from a seed.
 
@@ -65,7 +65,7 @@ def write_graph(seed: int) -> str:
     )
 
 
-def _unread(g: Draft) -> list[Value]:
+def _unread(g: Draft) -> list[Variable]:
     read = {name for line in g.lines for name in re.findall(r"\b[xv]\d+\b(?! = )", line)}
     return [one for one in g.values if one.name not in read]
 
@@ -83,4 +83,4 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     )  # so that messages quote its lines
     namespace = {"__name__": "graph"}
     exec(compile(source, name, "exec"), namespace)  # our own text, from a number
-    return Built(namespace["Graph"](), source=source)  # type: ignore[operator]
+    return Built(namespace["RandomGraph"](), source=source)  # type: ignore[operator]

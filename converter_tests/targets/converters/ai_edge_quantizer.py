@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -40,7 +41,7 @@ _LARGEST_BIAS = 2**28  # in steps. The rest of an int32 is room for the products
 
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
     tuning = workspace.tuning
-    file = _with_weights(read_flatbuffer(artifact.path), tuning.weights) if tuning else None
+    file = _with_flat_biases(_with_weights(read_flatbuffer(artifact.path), tuning.weights)) if tuning else None
     tool = quantizer.Quantizer(bytearray(_without_unread(file)) if file else str(artifact.path))
     _load_recipe(tool, options)
     kept = tuning.in_float if tuning else _names_to_keep(artifact, model, options)
@@ -108,6 +109,13 @@ def _with_weights(file: Flatbuffer, weights: Mapping[str, NewWeights]) -> Flatbu
         op.inputs[at_bias] = len(tensors)
         name = stored.name + b"_bias"
         tensors.append(schema.TensorT(list(bias.shape), schema.TensorType.FLOAT32, _new_buffer(file, bias), name))
+    return file
+
+
+def _with_flat_biases(file: Flatbuffer) -> Flatbuffer:
+    """The converter may leave axes of size 1 on a bias, which the quantizer then broadcasts against its scales."""
+    for _, (_, _, bias) in _with_biases(file):
+        bias.shape = [math.prod(shape_of(bias))]
     return file
 
 
@@ -188,15 +196,13 @@ def _calibrate(tool: Any, artifact: Artifact, model: Model, options: Options, wo
     )
     graph = read_graph(artifact.path)
     types = {name: graph.tensors[key].dtype for name, key in graph.inputs.items()}  # the converter narrows int64
-    data = [
-        {
+    for call in model.calibration:  # one by one, since it would hold them all at once to count them
+        feed = {
             port.name_in_file: to_file(x.numpy(), port.layout).astype(types[port.name_in_file])
-            for port, x in zip(artifact.inputs, one, strict=True)
+            for port, x in zip(artifact.inputs, call, strict=True)
             if port.name_in_file in types
         }
-        for one in model.calibration
-    ]
-    observer.calibrate({"serving_default": data}, rules)
+        observer.calibrate({"serving_default": [feed]}, rules)
     return observer.get_model_qsvs()
 
 

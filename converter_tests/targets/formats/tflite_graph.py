@@ -242,6 +242,9 @@ def _wrong_bias_scales(file: Flatbuffer) -> Iterator[str]:
             if file.data(bias) is None or not all(map(is_quantized, (activation, weights, bias, result))):
                 continue
             values = np.frombuffer(bytes(file.data(bias)), dtype_of(bias))
+            if values.size != math.prod(shape_of(bias)):
+                yield f"the bias of {_layer_name(result)} ({kind}) has {values.size} values, for {shape_of(bias)}"
+                continue
             used = np.asarray(activation.quantization.scale[0] * np.asarray(weights.quantization.scale), float)
             steps = np.abs(values * (used - bias.quantization.scale)).max() / result.quantization.scale[0]
             if steps > 1:

@@ -16,7 +16,7 @@ from . import nearness
 from .causes import Causes
 from .pairing import FileTensors, Matcher, Pairs, Twin
 from .search import Place, find_places, first_not_finite, float_places, only_rounds, open_steps, slight_places
-from .steps import Replay, Role, Step
+from .steps import RecordedStep, Replay, Role
 
 _SLIGHT = 30.0  # dB. A place that is this much nearer than the worst one is not why the file fails
 _LOSSY = 10.0  # dB. A quantized layer that keeps less of its result is to blame for a failure
@@ -114,12 +114,12 @@ def _computing(operators: Sequence[Operator]) -> list[Operator]:
     return [one for one in operators if not one.only_moves] or list(operators)
 
 
-def _layers(matcher: Matcher, numbers: Sequence[int]) -> list[Step]:
+def _layers(matcher: Matcher, numbers: Sequence[int]) -> list[RecordedStep]:
     steps = [matcher.replay.steps[number] for number in numbers]
     return [step for step in steps if step.role in (Role.WEIGHTED, Role.OTHER)] or steps
 
 
-def _named(matcher: Matcher, numbers: Sequence[int]) -> Step:
+def _named(matcher: Matcher, numbers: Sequence[int]) -> RecordedStep:
     """Return the step after which some steps are named: the one with weights, or else the first."""
     steps = _layers(matcher, numbers)
     return next((step for step in steps if step.role is Role.WEIGHTED), steps[0])
@@ -138,7 +138,7 @@ def _culprit(matcher: Matcher, place: Place, causes: Causes) -> Culprit:
     return replace(culprit, error=error, blame="converter", notes=notes)
 
 
-def _at(steps: Sequence[Step], operators: Sequence[Operator], cause: str, is_confirmed: bool) -> Culprit:
+def _at(steps: Sequence[RecordedStep], operators: Sequence[Operator], cause: str, is_confirmed: bool) -> Culprit:
     weighted = [step for step in steps if step.role is Role.WEIGHTED]
     step = (weighted or steps)[0]
     are_one = len(_computing(operators)) == 1 or len({(one.module, one.source) for one in steps}) == 1
@@ -154,7 +154,7 @@ def _at(steps: Sequence[Step], operators: Sequence[Operator], cause: str, is_con
     return Culprit(module, (step.op,) if is_exact else (), source=step.source, cause=cause, departure=departure)
 
 
-def _names(steps: Sequence[Step]) -> list[str]:
+def _names(steps: Sequence[RecordedStep]) -> list[str]:
     return list(dict.fromkeys(map(str, steps)))
 
 

@@ -44,7 +44,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class RecordedStep:
     """An operator whose result depends on the model's inputs. Views are no steps."""
 
     op: str
@@ -80,7 +80,7 @@ class Replay:
         self._flat = flat
         self._inputs = inputs
         self._after = after
-        self.steps: list[Step] = []
+        self.steps: list[RecordedStep] = []
         self.is_broken = False  # some step gives a NaN or overflows
         owners = Marks[str]()
         for name, parameter in flat.model.named_parameters():
@@ -184,7 +184,7 @@ def _call_by_steps(flat: Flat, inputs: Tensors, see: Callable[[_ComputedStep], N
         step("output", [tensor.clone()], [tensor], port=name)
 
 
-def _described(step: _ComputedStep, module: str, owners: Marks[str]) -> Step:
+def _described(step: _ComputedStep, module: str, owners: Marks[str]) -> RecordedStep:
     """`module` is the one that is running, and `owners` has the module of each parameter."""
     op, result = step.op, step.result
     weights, bias = (None if place is None else step.arguments[place] for place in _WEIGHTED.get(op, (None, None)))
@@ -198,7 +198,7 @@ def _described(step: _ComputedStep, module: str, owners: Marks[str]) -> Step:
     # Attention and saved programs use the parameters of modules that they do not call.
     used = (owner for tensor in dense_tensors(step.arguments) for owner in owners.of(tensor))
     inside = f"{module}.".lstrip(".")
-    return Step(
+    return RecordedStep(
         op,
         Role[op.upper()] if step.port else role,
         step.port or next((owner for owner in used if owner and owner.startswith(inside)), module),

@@ -5,16 +5,16 @@ A method only proposes. A form is used once it has given PyTorch's results, and 
 
 from collections.abc import Callable, Iterator
 
-from ..calls import Call, Form
+from ..calls import Formula, StepCall
 from . import complex_numbers, decomposing, formulas, linear, ranks, sampling, windows
 from .table import WRITTEN
 
 __all__ = ["METHODS", "formulas", "sampling", "windows"]  # importing these three fills `WRITTEN`
 
-Method = Callable[[Call], Iterator[tuple[str, Form]]]  # it yields forms, each with words for the user
+Method = Callable[[StepCall], Iterator[tuple[str, Formula]]]  # it yields forms, each with words for the user
 
 
-def written(call: Call) -> Iterator[tuple[str, Form]]:
+def written(call: StepCall) -> Iterator[tuple[str, Formula]]:
     yield from WRITTEN.get(call.step.name, ())
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tag, Tensor
 from torch.utils import _pytree as pytree
 
-from ..calls import Call, Form
+from ..calls import Formula, StepCall
 from .linear import stretch
 from .table import require
 
@@ -17,7 +17,7 @@ Pair = tuple[Any, Any]
 _LONGEST = 4096  # a transform that is written as a matrix
 
 
-def as_pairs(call: Call) -> Iterator[tuple[str, Form]]:
+def as_pairs(call: StepCall) -> Iterator[tuple[str, Formula]]:
     tensors = [leaf for leaf in pytree.tree_leaves((call.args, call.results[0])) if isinstance(leaf, Tensor)]
     require(any(tensor.is_complex() for tensor in tensors))
     op: Any = call.step.op
@@ -86,7 +86,7 @@ def _conjugate(z: Tensor) -> Tensor:
     return _joined(_parts(z)[0], _parts(z)[1] * -1.0)
 
 
-_ARITHMETIC: dict[str, Form] = {
+_ARITHMETIC: dict[str, Formula] = {
     "abs": _magnitude,
     "add": _sum,
     "angle": lambda z: torch.atan2(*_parts(z)[::-1]),
@@ -179,7 +179,7 @@ def _istft(
     return (F.pad(y, (0, length - count)) if length and length > count else y).reshape(*z.shape[:-2], -1)
 
 
-_TRANSFORMS: dict[str, Form] = {
+_TRANSFORMS: dict[str, Formula] = {
     "_fft_c2c": _complex_to_complex,
     "_fft_r2c": _real_to_complex,
     "_fft_c2r": _complex_to_real,

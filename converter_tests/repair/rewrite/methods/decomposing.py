@@ -8,12 +8,12 @@ from torch import Tag, Tensor
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
-from ..calls import Call, Form
+from ..calls import Formula, StepCall
 
 _WORDS = "PyTorch's own decomposition"
 
 
-def decomposed(call: Call) -> Iterator[tuple[str, Form]]:
+def decomposed(call: StepCall) -> Iterator[tuple[str, Formula]]:
     op: Any = call.step.op
     for function in (decomposition_table.get(op), op.decompose if op._can_decompose() else None):
         if function:
@@ -21,7 +21,7 @@ def decomposed(call: Call) -> Iterator[tuple[str, Form]]:
             yield _WORDS, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(function)
 
 
-def promoted(call: Call) -> Iterator[tuple[str, Form]]:
+def promoted(call: StepCall) -> Iterator[tuple[str, Formula]]:
     """PyTorch gives the operands one type by rules of its own, which converters miss."""
     op: Any = call.step.op
     dtype = call.result.dtype
@@ -35,7 +35,7 @@ def promoted(call: Call) -> Iterator[tuple[str, Form]]:
         yield "operands of one type", lambda *args, **kwargs: op(*map(cast, args), **kwargs)
 
 
-def in_32_bits(call: Call) -> Iterator[tuple[str, Form]]:
+def in_32_bits(call: StepCall) -> Iterator[tuple[str, Formula]]:
     """Runtimes lack many kernels for int64. The proof and the probes show whether the model's integers fit."""
 
     def narrow(tensor: Tensor) -> Tensor:

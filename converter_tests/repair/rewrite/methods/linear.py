@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tag, Tensor
 from torch.utils import _pytree as pytree
 
-from ..calls import Call, Form
+from ..calls import Formula, StepCall
 from .table import require
 
 _MOST_SLICES = 8  # past this, one gather is quicker
@@ -44,7 +44,7 @@ def multiplied(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
     return F.linear(x.transpose(axis, -1), matrix).transpose(axis, -1)
 
 
-def by_matrices(call: Call) -> Iterator[tuple[str, Form]]:
+def by_matrices(call: StepCall) -> Iterator[tuple[str, Formula]]:
     """An operator that is linear along each axis is a matrix for each: resizing, average pooling, padding, flips."""
     step: Any = call.step
     x = call.args[0]
@@ -52,7 +52,7 @@ def by_matrices(call: Call) -> Iterator[tuple[str, Form]]:
     require(x.is_floating_point() and x.ndim == call.result.ndim and call.result.dtype == x.dtype)
     matrices, offset = _matrices(lambda tensor: step.run({**call.operands[0], step.args[0]: tensor})[step.writes[0]], x)
 
-    def form_by(apply: Callable[[Tensor, int, Tensor], Tensor]) -> Form:
+    def form_by(apply: Callable[[Tensor, int, Tensor], Tensor]) -> Formula:
         def form(x: Tensor, *_: Any, **__: Any) -> Tensor:
             for axis in sorted(matrices, key=lambda axis: matrices[axis].shape[0] / matrices[axis].shape[1]):
                 x = apply(x, axis, matrices[axis])
@@ -119,7 +119,7 @@ def _passes_through(function: Callable[[Tensor], Tensor], x: Tensor, axis: int) 
     return torch.allclose(scaled, expected, 1e-5, 1e-7)
 
 
-def by_positions(call: Call) -> Iterator[tuple[str, Form]]:
+def by_positions(call: StepCall) -> Iterator[tuple[str, Formula]]:
     """An operator that only moves values shows where each goes when it is given their positions."""
     step: Any = call.step
     require(len(step.results) == 1 and Tag.pointwise not in step.op.tags and call.result.numel() <= _MOST_POSITIONS)
@@ -135,7 +135,7 @@ def by_positions(call: Call) -> Iterator[tuple[str, Form]]:
     positions = step.op(*args, **kwargs).flatten()
     require(torch.equal(positions, positions.round()) and 0 <= positions.min() <= positions.max() < count)
 
-    def form_by(by_slices: bool) -> Form:
+    def form_by(by_slices: bool) -> Formula:
         def form(*args: Any, **kwargs: Any) -> Tensor:
             given = pytree.tree_leaves((args, kwargs))
             parts = [given[place] for place in sources]

@@ -9,19 +9,19 @@ import torch
 from torch import Tag, Tensor
 from torch.utils import _pytree as pytree
 
-from ..calls import Call, Form
+from ..calls import Formula, StepCall
 from .table import require
 
 _RANK = 4
 
 
-def with_fewer_axes(call: Call) -> Iterator[tuple[str, Form]]:
+def with_fewer_axes(call: StepCall) -> Iterator[tuple[str, Formula]]:
     require(max(one.ndim for one in _tensors((call.args, call.results[0]))) > _RANK)
     for form in _forms(call):
         yield "fewer axes", form
 
 
-def with_four_axes(call: Call) -> Iterator[tuple[str, Form]]:
+def with_four_axes(call: StepCall) -> Iterator[tuple[str, Formula]]:
     """With a first axis of 1, which a GPU takes for the batch."""
     shapes = [one.shape for one in _tensors((call.operands[0], call.results[0]))]
     require(max(map(len, shapes)) <= _RANK and any(len(shape) < _RANK or shape[0] > 1 for shape in shapes))
@@ -33,7 +33,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _forms(call: Call) -> Iterator[Form]:
+def _forms(call: StepCall) -> Iterator[Formula]:
     op: Any = call.step.op
     names = [formal.name for formal in op._schema.arguments]
     name = call.step.name
@@ -130,7 +130,7 @@ def _padded(op: Any, x: Tensor, widths: Sequence[int], rest: Sequence[Any]) -> T
     return x
 
 
-def _around_axes(call: Call, position: int, args: Sequence[Any], kwargs: Any) -> list[Any]:
+def _around_axes(call: StepCall, position: int, args: Sequence[Any], kwargs: Any) -> list[Any]:
     """For an operator that names its axes, the runs of other axes are merged."""
     rank = _tensors(args)[0].ndim
     given = args[position]

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ..calls import Form
+from ..calls import Formula
 
-WRITTEN: dict[str, list[tuple[str, Form]]] = {}  # by operator, in the order in which they are tried
+WRITTEN: dict[str, list[tuple[str, Formula]]] = {}  # by operator, in the order in which they are tried
 
 
 class NotApplicable(Exception):
@@ -16,10 +16,10 @@ def require(condition: object) -> None:
         raise NotApplicable
 
 
-def form(words: str, *operators: str) -> Callable[[Form], Form]:
+def form(words: str, *operators: str) -> Callable[[Formula], Formula]:
     """Declare a function that takes those operators' arguments, in the order of their schema."""
 
-    def declare(function: Form) -> Form:
+    def declare(function: Formula) -> Formula:
         for name in operators:
             WRITTEN.setdefault(name, []).append((words, function))
         return function
