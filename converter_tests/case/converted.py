@@ -143,7 +143,8 @@ class Converted:
 
     def supply(self, subject: Subject, stages: Stages) -> Artifact:
         tools = self.tools
-        workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory)
+        is_zoo = self.job.case.model.source.name == "torchvision" and self.prepare is unchanged
+        workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory, is_zoo)
         with stages(Stage.CONVERT), self._convertible(subject, stages) as model:
             export = functools.partial(tools.exporter.convert, model, tools.options, workspace)
             artifact = stages.produced(convert_once(self.job.folder, self.job.shared_export, export))

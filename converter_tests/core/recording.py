@@ -12,6 +12,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -89,6 +90,16 @@ class _OperatorMode(_Interception, TorchDispatchMode):
     __torch_dispatch__ = _Interception.handle
 
 
+class _ModeWithoutDynamo(_Interception, TorchDispatchMode):
+    """PyTorch would import its compiler, which takes over a second, only to keep it out of the handlers."""
+
+    __torch_dispatch__ = _Interception.handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 class _FunctionMode(_Interception, TorchFunctionMode):
     __torch_function__ = _Interception.handle
 
@@ -99,7 +110,9 @@ def intercept(*handlers: Handler, functions: bool = False) -> contextlib.Abstrac
     With `functions`, the handlers get the torch functions as Python calls them instead, such as `F.batch_norm` or
     `Tensor.tolist`. No handler sees what another computes for itself.
     """
-    return _FunctionMode(handlers) if functions else _OperatorMode(handlers)
+    if functions:
+        return _FunctionMode(handlers)
+    return _OperatorMode(handlers) if "torch._dynamo" in sys.modules else _ModeWithoutDynamo(handlers)
 
 
 def record(

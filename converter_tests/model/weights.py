@@ -1,6 +1,7 @@
 """Tells which of a model's weights are untrained, and conditions them so that every layer matters to the output."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from ..core.case import Case, SourceKind
 from ..core.errors import UsageError, describe
@@ -21,16 +21,25 @@ from .state import Snapshot
 #
 # With default initialisation many models return 1e-10 or exactly 0 whatever the input, and any file passes.
 
-_BATCH_NORMS = (nn.modules.batchnorm._BatchNorm, FrozenBatchNorm2d)
-_NORMS = (*_BATCH_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
+_OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.instancenorm._InstanceNorm)
 _LINEAR = (nn.modules.conv._ConvNd, nn.Linear)
 _FEW = 8  # values per channel, below which a channel's own statistics mean little
 _ROUNDING = 1e-5  # of an output's size. One that varies less is constant, and rescaling would blow it up
 T = TypeVar("T")
 
 
+def _is_frozen_norm(module: nn.Module) -> bool:
+    """torchvision is slow to import, and a model that has its frozen batch norm has imported it."""
+    operators = sys.modules.get("torchvision.ops")
+    return operators is not None and isinstance(module, operators.FrozenBatchNorm2d)
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) or _is_frozen_norm(module)
+
+
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, _BATCH_NORMS) for module in model.modules())
+    return any(map(_is_batch_norm, model.modules()))
 
 
 @torch.no_grad()
@@ -47,11 +56,11 @@ def condition(
     for module in modules:
         _randomise(module, generator)
     linear = [module for module in modules if isinstance(module, _LINEAR) and isinstance(module.weight, nn.Parameter)]
-    norms = [module for module in modules if isinstance(module, _BATCH_NORMS) and module.running_mean is not None]
+    norms = [module for module in modules if _is_batch_norm(module) and module.running_mean is not None]
     rescaled: set[int] = set()  # weights. A shared layer is set on its first call only
 
     def before(call: ModuleCall) -> None:
-        if isinstance(call.module, _BATCH_NORMS) and not call.number:
+        if _is_batch_norm(call.module) and not call.number:
             _take_statistics(call.module, call.args)
 
     def after(call: ModuleCall, output: Any) -> Any:
@@ -69,21 +78,23 @@ def condition(
 
 
 def _set_during_the_call(modules: Sequence[Any]) -> list[torch.Tensor]:
-    names = [(_LINEAR, "weight"), (_LINEAR, "bias"), (_BATCH_NORMS, "running_mean"), (_BATCH_NORMS, "running_var")]
-    return [getattr(module, name) for module in modules for kind, name in names if isinstance(module, kind)]
+    weights = [(module.weight, module.bias) for module in modules if isinstance(module, _LINEAR)]
+    statistics = [(module.running_mean, module.running_var) for module in modules if _is_batch_norm(module)]
+    return [tensor for pair in (*weights, *statistics) for tensor in pair]
 
 
-def _randomise(module: nn.Module, generator: torch.Generator) -> None:
+def _randomise(module: Any, generator: torch.Generator) -> None:
     parameters = dict(module.named_parameters(recurse=False))
-    if isinstance(module, FrozenBatchNorm2d):
+    is_norm = _is_batch_norm(module) or isinstance(module, _OTHER_NORMS)
+    if _is_frozen_norm(module):
         parameters = {"weight": module.weight, "bias": module.bias}
     for name, tensor in parameters.items():
         if not tensor.is_floating_point() or not tensor.numel():
             continue
-        if isinstance(module, _NORMS) and name == "weight":
+        if is_norm and name == "weight":
             tensor.uniform_(0.5, 1.0, generator=generator)
-        elif isinstance(module, _NORMS) and name == "bias":
-            tensor.normal_(0.5 if isinstance(module, _BATCH_NORMS) else 0.0, 0.2, generator=generator)
+        elif is_norm and name == "bias":
+            tensor.normal_(0.5 if _is_batch_norm(module) else 0.0, 0.2, generator=generator)
         elif isinstance(module, _LINEAR) and name == "weight":
             if is_constant(tensor):
                 tensor.normal_(generator=generator)

@@ -25,9 +25,10 @@ CATALOGUES = (
 
 FILE = Source("file", "python_code", SourceKind.CODE)
 MODULE = Source("module", "python_code", SourceKind.CODE)
-EXPORTED = Source("pt2", "programs", SourceKind.CODE)
-TORCHSCRIPT = Source("torchscript", "programs", SourceKind.CODE)
-LIVE = Source("live", "live", SourceKind.LIVE)
+_OPERATORS = ("torchvision",)  # a saved program may call its operators, which only importing it registers
+EXPORTED = Source("pt2", "programs", SourceKind.CODE, packages=_OPERATORS)
+TORCHSCRIPT = Source("torchscript", "programs", SourceKind.CODE, packages=_OPERATORS)
+LIVE = Source("live", "live", SourceKind.LIVE, packages=_OPERATORS)
 ONNX_DATA = Source("onnx-data", "onnx_data.reading", SourceKind.DATA, tiny=True)
 
 

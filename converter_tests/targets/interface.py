@@ -58,6 +58,7 @@ class Workspace:
     folder: Path
     threads: int = 1
     low_memory: bool = False
+    is_zoo: bool = False  # the model is torchvision's own, so each trace of it is the same and need not be checked
     writes_recipe: bool = False  # a quantizer leaves its settings in `recipe.json`
     tuning: Tuning | None = None  # without one, the stock quantizer is used as it is
 

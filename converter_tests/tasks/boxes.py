@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torchvision.ops import batched_nms
 
 from ..compare.box_forms import CONFIDENT
 from ..compare.boxes import HIT, Boxes, Overlaps, Rankings, box_overlaps, match, pose_overlaps
@@ -72,6 +71,8 @@ class Detections:
         boxes = boxes.only(np.argsort(-boxes.scores, kind="stable")[:_CANDIDATES])
         if not self._form.is_final:
             corners, scores, classes = map(torch.from_numpy, (boxes.corners, boxes.scores.astype(float), boxes.classes))
+            from torchvision.ops import batched_nms  # it is slow to import
+
             boxes = boxes.only(batched_nms(corners, scores, classes, _SAME_OBJECT).numpy())
         return boxes.only(np.arange(len(boxes.scores))[:_MOST])
 

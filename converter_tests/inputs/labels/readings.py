@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torchvision.ops import box_iou
 
 from ...compare.box_forms import CONFIDENT, BoxForm
 from ...compare.boxes import Boxes
@@ -72,6 +71,8 @@ def detections(request: LabelRequest, outputs: Outputs, true: Boxes) -> tuple[Bo
     assert request.task.box_form is not None
     assert request.size is not None
     found = request.task.box_form.read(outputs, request.size, CONFIDENT)
+    from torchvision.ops import box_iou  # it is slow to import
+
     return found, box_iou(torch.from_numpy(found.corners), torch.from_numpy(true.corners)).nan_to_num().numpy()
 
 

@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from tinynn.converter import TFLiteConverter
 
 from ...core.artifact import NCHW, NHWC, Artifact, Port, Precision, held_as
@@ -40,9 +42,12 @@ def convert(model: Model, options: Options, workspace: Workspace, quantized: boo
     passed = arguments(model, options, quantized)
     path = workspace.folder / "model.tflite"
     traced = workspace.folder / "reloaded.pt"
-    if workspace.low_memory:
+    module = model.module
+    if workspace.is_zoo and not options["arguments"]:
+        module = _traced_ahead(model, traced)
+    elif workspace.low_memory:
         passed = {"dump_jit_model_path": str(traced), "gc_when_reload": True, **passed}
-    tool = TFLiteConverter(model.module, model.example, str(path), **passed)
+    tool = TFLiteConverter(module, model.example, str(path), **passed)
     try:
         tool.convert()
     except Exception as error:
@@ -54,6 +59,14 @@ def convert(model: Model, options: Options, workspace: Workspace, quantized: boo
     finally:
         traced.unlink(missing_ok=True)
     return Artifact(path, _held(model.inputs, tool.input_transpose), _held(model.outputs, tool.output_transpose))
+
+
+@torch.no_grad()
+def _traced_ahead(model: Model, file: Path) -> torch.nn.Module:
+    """The converter's own steps, without its second trace and the comparison of the two. The file is the same."""
+    torch.jit.save(torch.jit.trace(model.module, model.example, check_trace=False), file)
+    reloaded: torch.nn.Module = torch.jit.load(file)
+    return reloaded
 
 
 def quantize(artifact: Artifact, model: Model, options: Options, workspace: Workspace) -> Artifact:
