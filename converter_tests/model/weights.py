@@ -48,6 +48,9 @@ def condition(
 ) -> T:
     """Change the weights of all modules, or of `only` those, in place and deterministically.
 
+    Norms and constant parameters get random values. One call then scales each convolution and linear layer to an output
+    deviation of 1, and gives each batch norm the statistics of its input.
+
     `forward` runs the model on inputs that no verdict uses. Whatever state that leaves behind is undone. With `centre`,
     each layer's bias also takes away its channels' means.
     """

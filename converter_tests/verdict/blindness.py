@@ -129,6 +129,10 @@ def _may_hide_a_fault(evidence: Evidence) -> bool:
 
 
 def check_conditioned_copy(evidence: Evidence) -> Observations:
+    """Weights may hide a fault if an output is blind, a layer is faint, or a parameter is all one value.
+
+    Those that are known to be trained get a conditioned copy only if half of the layers are hidden.
+    """
     if evidence.test_copy is None or evidence.has_fault or not _may_hide_a_fault(evidence):
         return
     copy = evidence.test_copy()

@@ -186,6 +186,7 @@ def _needs_float16_noise(evidence: Evidence) -> bool:
 
 
 def check_float16_noise(evidence: Evidence) -> Observations:
+    """A file that is only partly in float16 errs little more than PyTorch does with every value rounded to it."""
     if not _needs_float16_noise(evidence):
         return
     subject = evidence.subject

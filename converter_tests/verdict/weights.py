@@ -128,6 +128,11 @@ class _Suspect:
 
 
 def check_weights(evidence: Evidence) -> Observations:
+    """Without a float file, each channel's weights are PyTorch's, up to a factor that the converter has folded in.
+
+    A factor is wrong if PyTorch, once given it too, agrees better with the file. One that is too small to show is wrong
+    only if it varies by channel, and nothing else in the model or the file has it.
+    """
     if not evidence.judges_quantized or evidence.file.artifact.unquantized is not None:
         return
     subject = evidence.subject
