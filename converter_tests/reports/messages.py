@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..core.artifact import Arithmetic, GpuUse, Refusal, TensorInfo
@@ -11,7 +12,7 @@ from ..core.files import shown
 from ..core.model_settings import Weights
 from ..core.result import INFINITE, Culprit, Quantization, Result, Rewrite, Status, Support
 from ..core.store import SELECTION
-from ..core.task import Chosen, TaskKind, TaskResult, loss_words
+from ..core.task import RELATIVE, Chosen, TaskKind, TaskResult, loss_words
 from ..core.text import printable
 from ..sources import OPS
 from .explanations import departure_lines, noisiest_line, repair_lines, repaired_culprit_lines, slower_line
@@ -40,8 +41,18 @@ def sample_counts(results: Iterable[Result]) -> str:
 _LAYERS = 5  # that are named
 _REFUSED = 5  # operators that are named
 _EXACT = 120  # dB
-# The codes of notes that ask nothing of the reader of a pass. The reports have them, and the terminal leaves them out.
-_ROUTINE = {"files-read", "conditioned", "copy-compared", "left-in-float"}
+_REWRITES = 2  # lines of the model that the terminal quotes for one method
+_LINE = 800  # characters of one line of a message, on the terminal
+_LARGE_ERROR = 0.01  # of an output's scale. Only huge or unstable values pass with more
+_BLIND = "blind means that no fault was found, but that the evidence is too weak for a pass:"
+# The findings on which the reader of a pass cannot act. The reports have them, and the terminal leaves them out.
+_MINOR = {
+    *("files-read", "conditioned", "copy-compared", "excused"),
+    *("invalid-probes", "unstable-probes", "probes-past-limit", "probes-not-held", "probes-loosely"),
+    *("probes-in-float32", "overflows-unwatched", "only-by-task", "drift-unstable", "few-steps"),
+    *("undefined-rows", "padding-left-out", "samples-refused"),
+    *("unmeasured-layers", "weights-unread", "weights-unmatched", "weights-undecided"),
+}
 _ON_IMAGES = ("images-prepared", "unlike-training", "other-colour-order")  # notes that every front end shows
 
 
@@ -67,31 +78,38 @@ def outcome(result: Result) -> str:
     )
 
 
-def _loss(result: Result) -> float | None:
-    """Return the largest loss of a metric. The error of plain values is none."""
-    losses = [task.loss for task in result.tasks if task.labelled or task.task is not TaskKind.VALUES]
-    return max(*losses, 0.0) if losses and result.quantization else None
-
-
-def named_figure(result: Result) -> str:
-    name = "" if _loss(result) is not None else "SNR " if result.snr_db is not None else "error "
-    return figure(result) and name + figure(result)
+def _figure(result: Result) -> tuple[str, str]:
+    """Return the one number that says how close the converted model is, and a format that names it."""
+    metrics = [task for task in result.tasks if task.labelled or task.task is not TaskKind.VALUES]
+    if metrics and result.quantization:
+        worst = max(metrics, key=lambda task: task.loss)
+        about = "" if all(task.labelled for task in result.tasks) else "about "
+        return f"loses {about}{max(worst.loss, 0):.1%}", "%s in " + worst.metric.removeprefix(RELATIVE)
+    if result.snr_db is not None:
+        return f"{result.snr_db:.1f} dB", "SNR %s"
+    wrong = [output for output in result.outputs if output.problem]
+    if any(output.nans for output in wrong):
+        return "NaN", "%s in an output"
+    error = result.relative_error
+    # The error of the floats says nothing about a wrong shape or integer beside them.
+    if error is None or (wrong and all(output.relative_error is None for output in wrong)):
+        return "", "%s"
+    shares = [output.in_tolerances for output in result.outputs if output.in_tolerances is not None]
+    if result.status is Status.PASS and error > _LARGE_ERROR and shares:
+        return f"{max(shares):.0%} of the tolerance", "error %s"
+    if error >= INFINITE:
+        return "infinite", "%s error"
+    return f"{error:.1e}", "error %s of the output's scale"
 
 
 def figure(result: Result) -> str:
-    """The one number that says how close the converted model is."""
-    if _loss(result) is not None:
-        is_true = all(task.labelled for task in result.tasks)
-        return f"loses {_loss(result):.1%}" if is_true else f"loses about {_loss(result):.1%}"
-    if result.snr_db is not None:
-        return f"{result.snr_db:.1f} dB"
-    wrong = [output for output in result.outputs if output.problem]
-    if any(output.nans for output in wrong):
-        return "NaN"
-    # The error of the floats says nothing about a wrong shape or integer beside them.
-    if result.relative_error is None or (wrong and all(output.relative_error is None for output in wrong)):
-        return ""
-    return "infinite" if result.relative_error >= INFINITE else f"{result.relative_error:.1e}"
+    """For a table that says what its figures are."""
+    return _figure(result)[0]
+
+
+def named_figure(result: Result) -> str:
+    number, words = _figure(result)
+    return words.replace("%s", number, 1)
 
 
 def machine(environment: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -218,15 +236,23 @@ def _gpu_lines(gpu: GpuUse) -> list[str]:
     ]
 
 
-def rewrite_lines(rewrites: Iterable[Rewrite]) -> list[str]:
-    """Two lines for each line of the model, however many modules run it."""
-    modules: dict[tuple[str, str, str], list[str]] = {}
+def rewrite_lines(rewrites: Iterable[Rewrite], brief: bool = False) -> list[str]:
+    """Two lines for each line of the model, however many modules run it. In brief, one for a much-used method."""
+    methods: dict[str, dict[tuple[str, str], list[str]]] = {}
     for rewrite in rewrites:
-        modules.setdefault((rewrite.operator, rewrite.method, rewrite.source), []).append(rewrite.module or "forward")
+        places = methods.setdefault(rewrite.method, {})
+        places.setdefault((rewrite.operator, rewrite.source), []).append(rewrite.module or "forward")
     lines = []
-    for (operator, method, source), names in modules.items():
-        lines.append(f"rewritten: {operator} in {some(names, 3)}, as {method}" if operator else f"rewritten: {method}")
-        lines += [f"  {source}"] if source else []
+    for method, places in methods.items():
+        if brief and len(places) > _REWRITES:
+            operators = dict.fromkeys(operator for operator, _ in places)
+            modules = dict.fromkeys(name for names in places.values() for name in names)
+            lines.append(f"rewritten: {some(operators)} at {len(places)} places in {some(modules, 3)}, as {method}")
+            continue
+        for (operator, source), names in places.items():
+            what = f"{operator} in {some(names, 3)}, as " if operator else ""
+            lines.append(f"rewritten: {what}{method}")
+            lines += [f"  {source}"] if source else []
     return lines
 
 
@@ -237,6 +263,23 @@ def task_words(task: TaskResult) -> str:
 
 def _task_line(task: TaskResult) -> str:
     return f"{task.output} ({task_words(task)}): {loss_words(task)}"
+
+
+def _minor(result: Result) -> set[str]:
+    return {finding.message for finding in result.findings if finding.code in _MINOR}
+
+
+def _minor_words(count: int) -> str:
+    return f"{count} minor point{'s' * (count != 1)}, listed in the full results"
+
+
+def _note_lines(result: Result, brief: bool) -> list[str]:
+    minor = _minor(result) if brief else set()
+    unchecked = [note for note in result.unchecked if note not in minor]
+    if len(unchecked) < len(result.unchecked):
+        unchecked.append(_minor_words(len(result.unchecked) - len(unchecked)))
+    notes = [note for note in result.notes if note not in result.unchecked and note not in minor]
+    return [*(f"not checked: {note}" for note in unchecked), *(f"note: {note}" for note in notes)]
 
 
 def facts(result: Result, brief: bool = False) -> list[str]:
@@ -251,8 +294,8 @@ def facts(result: Result, brief: bool = False) -> list[str]:
     for output in result.outputs:
         has_task = any(task.output == output.name for task in result.tasks)
         if output.snr_db is not None and not (brief and has_task):
-            budget = "" if output.min_snr_db is None else f" (budget {output.min_snr_db:g})"
-            line = f"{output.name}: SNR {output.snr_db:.1f} dB{budget}"
+            limit = "" if output.min_snr_db is None else f" (noise limit {output.min_snr_db:g} dB)"
+            line = f"{output.name}: SNR {output.snr_db:.1f} dB{limit}"
             if output.cosine is not None:
                 line += f", cosine similarity {output.cosine:.4f}"
             if output.top1_agreement is not None and output.top5_agreement is not None and not has_task:
@@ -277,8 +320,9 @@ def facts(result: Result, brief: bool = False) -> list[str]:
     if result.quantization and not result.repair:  # a repair lists its files itself
         lines += _cost_lines(result.quantization, not (brief or result.failed))  # a failure's message names them
     lines += noisiest_line(result)
-    lines += rewrite_lines(result.rewrites)
-    lines += repair_lines(result.repair) if result.repair else ()
+    lines += rewrite_lines(result.rewrites, brief)
+    if result.repair:
+        lines += repair_lines(replace(result.repair, layers=()) if brief else result.repair)
     if result.latency:
         lines.append(f"latency on one thread: {result.latency.file_ms:g} ms; PyTorch: {result.latency.pytorch_ms:g} ms")
     if result.gpu:
@@ -290,10 +334,7 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         layers = f"; {fault} would show in {seen.visible} of {seen.layers} layers" if measured else ""
         weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
         lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
-    hidden = _ROUTINE - {"left-in-float"} if result.repair else _ROUTINE
-    routine = {finding.message for finding in result.findings if brief and finding.code in hidden}
-    lines += [f"not checked: {note}" for note in result.unchecked]
-    lines += [f"note: {note}" for note in result.notes if note not in result.unchecked and note not in routine]
+    lines += _note_lines(result, brief)
     if result.checkpoint and not brief:
         lines.append(f"checkpoint: {shown(result.checkpoint)}")
     if result.failing_input and result.failing_input.file:
@@ -322,9 +363,13 @@ def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
     if not passes:
         return []
     models: dict[tuple[str, str], list[str]] = {}
+    minor = 0
     for result in passes:
         for line in result.unchecked:
-            models.setdefault((result.target, line), []).append(result.model)
+            if line in _minor(result):
+                minor += 1
+            else:
+                models.setdefault((result.target, line), []).append(result.model)
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for (target, line), names in models.items():
         groups.setdefault((target, tuple(names)), []).append(line)
@@ -336,13 +381,25 @@ def unchecked_summary(results: Iterable[Result], limit: int = 20) -> list[str]:
         lines += [f"  {some(sharing)} on {target}:", *(f"    {line}" for line in shortened)]
     if len(groups) > limit:
         lines.append(f"  and {len(groups) - limit} more, which are in report.html")
+    if minor:
+        lines.append(f"  {_minor_words(minor)}")
     return [printable(line) for line in lines]
+
+
+def _cut(line: str) -> str:
+    """The end stays, since it names the model's line."""
+    if len(line) <= _LINE:
+        return line
+    start, end = line[: _LINE // 2], line[-_LINE // 4 :]
+    return f"{start} [{len(line) - len(start) - len(end)} characters are left out] {end}"
 
 
 def details(result: Result, for_terminal: bool = False) -> list[str]:
     brief = for_terminal and not result.failed
     lines = slower_line(result.repair)
-    lines += [*result.message.splitlines(), *(f"hint: {hint}" for hint in result.hints), *facts(result, brief)]
+    lines += [_BLIND] if result.status is Status.BLIND else []
+    lines += [_cut(line) if for_terminal else line for line in result.message.splitlines()]
+    lines += [*(f"hint: {hint}" for hint in result.hints), *facts(result, brief)]
     if result.failed and result.log and not result.wrong_call:
         lines.append(f"log: {shown(result.log)}")
     if result.culprit:

@@ -11,7 +11,7 @@ from ..core.case import Case, Count, Running
 from ..core.files import shown
 from ..core.result import Result, Stage, Status
 from ..core.text import printable
-from .messages import figure, outcome
+from .messages import named_figure, outcome
 
 _QUIET_SECONDS = 60
 _QUIET_WHILE_COUNTING = 10
@@ -62,7 +62,7 @@ class ProgressLines:
     def finished(self, result: Result) -> None:
         self._done += 1
         if not (result.cached or result.status is Status.SKIPPED):
-            error = f", {figure(result)}" if figure(result) else ""
-            self._say(f"{result.model} on {result.target}: {outcome(result)} ({result.seconds:.1f} s{error})")
+            figure = f", {named_figure(result)}" if named_figure(result) else ""
+            self._say(f"{result.model} on {result.target}: {outcome(result)} ({result.seconds:.1f} s{figure})")
         elif not self._only_work:
             self._say(f"{result.model} on {result.target}: {'pass (resumed)' if result.cached else 'skipped'}")

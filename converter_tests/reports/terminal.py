@@ -15,7 +15,7 @@ from rich.text import Text
 from ..core.case import Running
 from ..core.result import Result, Status
 from ..core.text import printable
-from .messages import figure, outcome
+from .messages import named_figure, outcome
 from .progress import ProgressLines, activity
 
 _STYLES = {Status.PASS: "green", Status.SKIPPED: "dim", Status.BLIND: "yellow"}
@@ -63,8 +63,9 @@ def progress(total: int, plain: bool) -> Iterator[ProgressLines | _Display]:
 
 def print_table(listed: Sequence[Result]) -> None:
     table = Table(box=None, pad_edge=False)
-    for title in ("model", "target", "status", "error", "seconds"):
-        table.add_column(title, overflow="fold", justify="right" if title in ("error", "seconds") else "left")
+    for title in ("model", "target", "status", "difference", "seconds"):
+        table.add_column(title, overflow="fold", justify="right" if title == "seconds" else "left")
     for r in listed:
-        table.add_row(Text(printable(r.model)), Text(printable(r.target)), _status(r), figure(r), f"{r.seconds:.1f}")
+        model, target, figure = (Text(printable(words)) for words in (r.model, r.target, named_figure(r)))
+        table.add_row(model, target, _status(r), figure, f"{r.seconds:.1f}")
     Console().print(table)
