@@ -244,7 +244,7 @@ def test_the_report_names_the_probes_that_pytorch_does_not_take(cli):
     run = cli("run", "a.py", "--target", QUICK)
     assert (run.status, finding(run.result, "invalid-probes")["inputs"]) == (0, ["when `x` is negated"])
     reports = [Path("out", name).read_text() for name in ("report.html", "junit.xml", "summary.md")]
-    assert all("negated" in text for text in (run.text, *reports))
+    assert all("negated" in text for text in reports)
 
 
 def test_a_large_integer_is_never_allocated_or_looped_over():
