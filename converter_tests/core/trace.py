@@ -91,6 +91,7 @@ class TraceRequest:
     threads: int = 1
     narrow: bool = False  # in the arithmetic that the options choose, rather than in float32
     only: Sequence[Hashable] = ()  # with `narrow`, show just these tensors, so that the rest may be fused
+    is_plain_float: bool = False  # only the activations of a float file are wanted, from the fastest kernels
 
 
 @dataclass(frozen=True)

@@ -245,12 +245,22 @@ def measure(study: Study, photos: Sequence[Path], target: str, folder: Path, wit
 
     if "PyTorch" not in row:
         row["PyTorch"] = score(lambda array: study.module(torch.from_numpy(array)).numpy())
+        record.write_text(json.dumps(row))
     if target not in row:
         before = _cpu_seconds()
         row[target] = converted(study, target, folder) | {"cpu seconds": _cpu_seconds() - before}
-        runs = {name: runner(file) for name, file in files_in(folder / target).items()}
-        row[target] |= {name: score(runs[name]) for name in ("plain", "convert")}
-        row[target]["ms"] = [milliseconds(run, unseen[0]) for run in runs.values()]
+        record.write_text(json.dumps(row))
+    if "ms" not in row[target]:
+        times = []
+        for name, file in files_in(folder / target).items():
+            try:
+                run = runner(file)
+            except ValueError:  # the stock quantizer's file may not load
+                times.append("none")
+                continue
+            times.append(str(milliseconds(run, unseen[0])))
+            row[target] |= {} if name == "float" else {name: score(run)}
+        row[target]["ms"] = times
         record.write_text(json.dumps(row))
     if with_others and "ONNX Runtime" not in row:
         calibration = list(map(np.load, sorted((folder / "calibration").iterdir())))
@@ -268,13 +278,21 @@ def print_tables(rows: Sequence[dict[str, Any]]) -> None:
         def lost(value: float | None, own: float = row["PyTorch"], in_db: bool = in_db) -> str:
             return "" if value is None else f"{own - value:.2f} dB" if in_db else f"{1 - value / own:.1%}"
 
-        for target in filter(row.__contains__, ("litert", "onnx")):
+        for target in (one for one in ("litert", "onnx") if "ms" in row.get(one, ())):
             own = row[target]
             goal = f"{row['goal']} dB" if in_db else f"{row['goal']:.1%}"
             metric = f"{row['metric']} {row['PyTorch']:.3f} on {row['pictures']}"
             others = (lost(row.get(name)) for name in ("ONNX Runtime", "NNCF"))
             losses.append(
-                (row["name"], target, metric, lost(own["plain"]), f"**{lost(own['convert'])}**", goal, *others)
+                (
+                    row["name"],
+                    target,
+                    metric,
+                    lost(own.get("plain")) or "does not load",
+                    f"**{lost(own['convert'])}**",
+                    goal,
+                    *others,
+                )
             )
             share = "" if own["in integers"] is None else f"{own['in integers']:.1%}"
             in_float = sum(int(kind.rpartition(" x")[2]) for kind in own["float operators"] or ())

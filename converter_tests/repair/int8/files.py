@@ -39,7 +39,7 @@ class FloatFile:
         self.network = network
         self._tools = replace(tools.on_cpu, precision=Precision.FP32)
         self.graph = tools.inspector.read_graph(artifact.path, "")
-        (trace,) = traces_of(self._tools, artifact, self.graph, [inputs])
+        (trace,) = traces_of(self._tools, artifact, self.graph, [inputs], is_plain_float=True)
         self.operators = [one for one in trace.operators if not self.graph.constants.issuperset(one.outputs)]
         self.twins: dict[Hashable, fx.Node] = {}
         self._shown: set[fx.Node] = set()  # the nodes whose values the file has
@@ -136,7 +136,7 @@ class FloatFile:
         masked = set()
         # The infinities that pad a max pooling may be clipped like any other low value.
         pooled = {key for one, origin in self.origins.items() if "max_pool" in origin.kind for key in one.outputs}
-        for trace in traces_of(self._tools, self.artifact, self.graph, samples):
+        for trace in traces_of(self._tools, self.artifact, self.graph, samples, is_plain_float=True):
             for key, array in _activations(trace).items():
                 low, high = float(array.min()), float(array.max())
                 if not -_MASK < low <= high < _MASK:
@@ -179,11 +179,14 @@ class FloatFile:
         return own / max(sum(self._work.values()), 1)
 
 
-def traces_of(tools: Toolchain, artifact: Artifact, graph: Graph, samples: Sequence[Inputs]) -> Iterator[Trace]:
+def traces_of(
+    tools: Toolchain, artifact: Artifact, graph: Graph, samples: Sequence[Inputs], is_plain_float: bool = False
+) -> Iterator[Trace]:
     with tools.open(artifact) as file:
         as_held = connect(file, artifact).as_held
         feeds = [as_held(list(map(to_numpy, inputs))) for inputs in samples]
-    return tools.tracer.traces(graph, artifact, tools.options, TraceRequest(feeds, tools.threads))
+    request = TraceRequest(feeds, tools.threads, is_plain_float=is_plain_float)
+    return tools.tracer.traces(graph, artifact, tools.options, request)
 
 
 def _row_factors(rows: np.ndarray, scaled: np.ndarray) -> np.ndarray | None:

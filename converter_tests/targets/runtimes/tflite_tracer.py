@@ -33,6 +33,9 @@ def traces(graph: Graph, artifact: Artifact, options: Options, request: TraceReq
         for feed in request.feeds:
             yield Trace(operators, dict(zip(shown, compiled.run(feed), strict=True)), graph.constants)
         return
+    if request.is_plain_float and graph.native.signature:
+        yield from _as_outputs(graph, operators, options, request)
+        return
     file = _showing_tensors(artifact, options, request.threads)
     # Quantized constants have a scale for each channel, and nothing here needs them.
     readable = (key for key, tensor in used.items() if tensor.dtype in _TYPES and tensor.size)
@@ -43,6 +46,18 @@ def traces(graph: Graph, artifact: Artifact, options: Options, request: TraceReq
         file.opened().run(feed)
         values = {key: _real(file, graph, key) for key in shown}
         yield Trace(operators, values, graph.constants, grids, set(graph.native.main.outputs), reduced)
+
+
+def _as_outputs(graph: Graph, operators: list[Operator], options: Options, request: TraceRequest) -> Iterator[Trace]:
+    """A delegate shows the tensors that are the file's outputs, and is several times as fast as the other kernels."""
+    results: list[Any] = [key for operator in operators for key in operator.outputs if key not in graph.constants]
+    shown = [key for key in results if graph.tensors[key].dtype == "float32" and graph.tensors[key].size]
+    interpreter = make_interpreter(with_outputs(graph.native, shown), options, request.threads)
+    for feed in request.feeds:
+        outputs = interpreter.get_signature_runner()(**feed)
+        values = {graph.inputs[name]: array for name, array in feed.items()}
+        values.update(zip(shown, (outputs[name] for name in sorted(outputs)), strict=True))
+        yield Trace(operators, values, graph.constants)
 
 
 def _showing_tensors(artifact: Artifact, options: Options, threads: int) -> TFLiteFile:
