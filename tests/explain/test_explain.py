@@ -3,7 +3,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from conftest import NET, QUICK, ROOT, finding, python, write
+from conftest import NET, QUICK, finding, python, write
 
 from converter_tests.core.errors import fault_of
 from converter_tests.core.result import Result, Stage, Status
@@ -180,11 +180,13 @@ def test_a_blind_case_has_no_layer_to_find(cli):
 
 
 def test_a_real_conversion_error_and_its_standalone_reproducer(cli):
-    failure = cli("run", f"{ROOT}/examples/buried.py:Decoder", "--target", "litert", "--rtol", "2e-4")
+    up = "nn.ConvTranspose2d(2, 4, 3, stride=(3, 2), padding=1, output_padding=(0, 1))"
+    write("buried.py", f"def net(): return nn.Sequential(nn.Tanh(), {up})")
+    failure = cli("run", "buried.py:net", "--input-shape=1,2,4,5", "--target=litert:runtime=litert", "--rtol", "2e-4")
     command = shlex.split(re.search(r"to find the layer: converter-tests (.*)", failure.text)[1])
-    assert command[-1] == "--rtol=0.0002"
+    assert "--rtol=0.0002" in command
     culprit = cli(*command, "--repeats=1").result["culprit"]
-    assert (culprit["module"], operators(culprit)) == ("body.2.1", ["aten.conv_transpose2d.input"])
+    assert (culprit["module"], operators(culprit)) == ("1", ["aten.conv_transpose2d.input"])
     assert "output_padding=[0, 1]" in culprit["ops"][0]
     folder = Path(culprit["reproducer"])
     assert not re.search("converter_tests|buried", (folder / "reproduce.py").read_text())
