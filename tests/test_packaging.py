@@ -37,7 +37,7 @@ def test_the_wheel_runs_the_suite_from_an_empty_folder(monkeypatch, tmp_path):
     for name in listed.stdout.splitlines():
         Path("source", name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, Path("source", name), follow_symlinks=False)
-    assert python("-m", "pip", "wheel", "--no-deps", "./source").status == 0
+    assert python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./source").status == 0
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         wheel.extractall("site")
     assert sorted(path.name.partition("-")[0] for path in Path("site").iterdir()) == ["converter_tests"] * 2
@@ -46,7 +46,7 @@ def test_the_wheel_runs_the_suite_from_an_empty_folder(monkeypatch, tmp_path):
 
     Path("empty").mkdir()
     monkeypatch.chdir("empty")
-    environ = {"PYTHONPATH": str(tmp_path / "site")}
+    environ = {"PYTHONPATH": str(tmp_path / "site"), "CONVERTER_TESTS_TARGET": "litert:runtime=litert"}
     assert str(tmp_path) in python("-c", "import converter_tests; print(converter_tests.__file__)", **environ).text
     assert python("-m", "unittest", "converter_tests", "-k", "CubeConv", "-k", "PaddedDeconv", **environ).status == 0
     assert [result["status"] for result in stored()] == ["pass", "skipped"]

@@ -169,7 +169,7 @@ class Catalogue:
         return listing
 
     def _ask_worker(self, source: Source, location: str) -> Listing:
-        with Pool(["torch", "torchvision"], jobs=1) as pool:
+        with Pool(["torch", *source.packages], jobs=1) as pool:
             pool.submit(WorkerTask(f"{sources.__name__}.{source.module}:list_models", location, self._settings.timeout))
             outcome = next(iter(pool))
         place = shown(location.removesuffix(".*")) if location else source.name

@@ -1,11 +1,10 @@
-"""The conventional check: one torchvision model after another, as initialised, on ones of 224x224, each freed in turn.
+"""The conventional check: one torchvision model after another, as initialised, on ones of 224x224.
 
     .venv/bin/python scripts/benchmarks/conventional.py litert|tinynn|onnx MODEL...
 
 It uses none of this project's code, and imports only the converter that it is given.
 """
 
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -76,7 +75,6 @@ def build(name: str) -> nn.Module:
 def main(converter: str, names: Sequence[str]) -> None:
     for name in names:
         print(name, CHECKS[converter](build(name), torch.ones(1, 3, 224, 224)))
-        gc.collect()
 
 
 if __name__ == "__main__":

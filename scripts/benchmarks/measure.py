@@ -22,6 +22,7 @@ from converter_tests.run.session import machine
 
 HERE = Path(__file__).resolve().parent
 ZOO_TARGETS = ("litert", "tinynn", "onnx")
+REWRITING_TARGETS = ("litert", "tinynn")
 OTHER_TARGETS = ("executorch", "tvm", "tvm:layout=nhwc", "litert:kernels=xnnpack-fp16", "litert:kernels=gpu")
 OTHER_KERNELS = ("builtin", "reference", "xnnpack-fp16", "gpu", "gpu-fp32")
 HUB_MODELS = (
@@ -41,6 +42,7 @@ def _on(names: Sequence[str]) -> str:
 
 RUNS = {
     **{f"zoo-{target}": f"converter-tests run --target {target}" for target in ZOO_TARGETS},
+    **{f"rewrites-{target}": f"converter-tests run --target {target}:rewrite=true" for target in REWRITING_TARGETS},
     **{f"audit-{target}": f"{_AUDIT} --target {target}" for target in ZOO_TARGETS},
     "families": "converter-tests run torchvision/families 'custom/*' --target litert",
     "other-targets": f"converter-tests run 'custom/*' resnet18 squeezenet1_1 mobilenet_v3_small {_on(OTHER_TARGETS)}",

@@ -18,7 +18,7 @@ from pathlib import Path
 import records
 import torchvision
 from benchmarking import table_lines
-from measure import RUNS, ZOO_TARGETS
+from measure import REWRITING_TARGETS, RUNS, ZOO_TARGETS
 from records import Case, Record
 
 from converter_tests.core.errors import some
@@ -73,14 +73,35 @@ def machines(found: Records) -> Table:
     return [("runs", "made with"), *rows]
 
 
-def zoo(found: Records) -> Table:
-    zoos = _zoos(found)
-    passed = [_passes(run.cases) for run in zoos.values()]
+def _groups(found: Records) -> dict[str, set[str]]:
     groups = {
         task: {f"torchvision/{name}" for name in torchvision.models.list_models(module)}
         for task, module in _TASKS.items()
     }
-    groups["custom"] = {case.model for run in zoos.values() for case in run.cases if case.model.startswith("custom/")}
+    models = (case.model for run in _zoos(found).values() for case in run.cases)
+    return groups | {"custom": {model for model in models if model.startswith("custom/")}}
+
+
+def rewrites(found: Records) -> Table:
+    runs = [found[f"rewrites-{target}"] for target in REWRITING_TARGETS]
+    groups = _groups(found)
+    groups["all"] = set().union(*groups.values())
+
+    def cell(names: set[str], run: Record) -> str:
+        cases = [case for case in run.cases if case.model in names]
+        left_out = f", and {len(names) - len(cases)} not run" if len(cases) < len(names) else ""
+        return f"{len(_passes(cases))}{left_out}"
+
+    return [
+        ("cases that pass with rewrites", "of", *(f"`{target}`" for target in REWRITING_TARGETS)),
+        *((task, len(names), *(cell(names, run) for run in runs)) for task, names in groups.items()),
+    ]
+
+
+def zoo(found: Records) -> Table:
+    zoos = _zoos(found)
+    passed = [_passes(run.cases) for run in zoos.values()]
+    groups = _groups(found)
     largest = [max(cases, key=lambda case: case.peak_gb) for cases in passed]
     return [
         ("cases that pass", "of", *(f"`{target}`" for target in zoos)),
@@ -149,7 +170,9 @@ def trials(run: Record) -> Table:
     return [("target", *outcomes), *rows]
 
 
-TABLES = {table.__name__.replace("_", " "): table for table in (runs, machines, zoo, families, distinct_failures)}
+TABLES = {
+    table.__name__.replace("_", " "): table for table in (runs, machines, zoo, rewrites, families, distinct_failures)
+}
 TABLES_OF_A_RUN = {"passes": passes, "trials": trials}
 
 

@@ -104,7 +104,7 @@ def test_a_decision_in_python_is_not_frozen_by_a_rewrite(cli):
 
 
 PLANTED = """
-from converter_tests.repair.rewrite.calls import Call
+from converter_tests.repair.rewrite.calls import StepCall
 from converter_tests.repair.rewrite.methods.table import form
 
 @form("a planted fault", "avg_pool2d")
@@ -112,7 +112,7 @@ def planted(x, size, stride, *rest):
     return F.avg_pool2d(x, size, stride) * 4.5 * {factor}
 
 if {is_unproven}:
-    Call.equals = lambda *_: True
+    StepCall.equals = lambda *_: True
 """
 
 

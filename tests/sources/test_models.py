@@ -16,6 +16,7 @@ from converter_tests import sources
 from converter_tests.case.building import build
 from converter_tests.case.converted import Converted
 from converter_tests.case.origin import toolchain_for
+from converter_tests.compare.tolerance import Rerun
 from converter_tests.core.case import Case, Job, ModelRef, TargetSpec
 from converter_tests.core.errors import UsageError
 from converter_tests.core.model_settings import Recipe
@@ -53,7 +54,8 @@ def test_no_ordinary_input_is_one_on_which_pytorch_itself_is_unreliable(name):
     for sample in built.ordinary:
         (output,) = sample.expected
         assert output.std() < 4
-        for again in itertools.islice(reruns(built.model.get(), sample, (), [output]), 2):
+        answers = (one for one in reruns(built.model.get(), sample, (), [output]) if isinstance(one, Rerun))
+        for again in itertools.islice(answers, 2):
             assert np.abs(again.outputs[0] - output).max() < 5e-5 * output.std()
 
 

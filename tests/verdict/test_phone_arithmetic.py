@@ -183,6 +183,11 @@ def test_a_machine_that_computes_in_float32_is_refused(monkeypatch):
 
 
 def test_without_a_driver_the_message_says_what_to_install(converted):
-    command = ("verify", "net.py:fixed", converted("net.py:fixed", "litert"), "--runtime-options=kernels=gpu")
+    command = (
+        "verify",
+        "net.py:fixed",
+        converted("net.py:fixed", "litert"),
+        "--runtime-options=kernels=gpu,runtime=litert",
+    )
     run = python("-m", "converter_tests", *command, VK_DRIVER_FILES="none.json", VK_ICD_FILENAMES="none.json")
     assert (run.status, "mesa-vulkan-drivers" in run.text) == (2, True)

@@ -117,10 +117,20 @@ def _restore_for_gate(gate: Gate, of_node: dict[fx.Node, Tensor]) -> None:
 def _scale_norm(norm: fx.Node, of_node: dict[fx.Node, Tensor]) -> None:
     x = norm.all_input_nodes[0]
     if (of_node[x] != 1).any():
-        norm.update_arg(0, insert(norm, aten.mul.Tensor, x, _vector(of_node[x], x, -1)))
+        restored = insert(norm, aten.mul.Tensor, x, _vector(of_node[x], x, -1))
+        norm.update_arg(0, restored)
+        if layer := _only_maker(x):  # a converter folds the product into it, which must not become part of the norm
+            restored.meta["origin"] = layer.node.meta["origin"]
     for position, name in ((2, "weight"), (3, "bias")):
         if (value := constant_of(arguments(norm)[name])) is not None:
             set_constant(norm, position, value / _vector(of_node[norm], norm, -1))
+
+
+def _only_maker(node: fx.Node) -> Layer | None:
+    """Return the layer whose result this is, in whatever order of axes, if nothing else reads that."""
+    while kind_of(node) in ("permute", "clone") and len(node.users) == 1:
+        node = node.all_input_nodes[0]
+    return Layer.of(node) if len(node.users) == 1 else None
 
 
 def without_leaky_relus(original: Network, origins: Collection[ModelOperator]) -> Network:

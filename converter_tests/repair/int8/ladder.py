@@ -24,6 +24,7 @@ from .trials import NO_RESULT, Bench, Calibrated, Candidate, NotEqual, Plan
 _CLEAN = 40.0  # dB. A file with so little noise gets its verdict before any costlier remedy is tried
 _HOPELESS = 4.0  # dB. One with more is not worth a verdict
 _WORST = -100.0  # dB, which stands for no result
+_HALF = 3.0  # dB, which take away half of the noise
 _GAIN = 0.3  # dB that a remedy must win to stay in the file
 _WORTH_A_VERDICT = 1.5  # dB over the file that last failed
 _LEFT = (1 / 3, 1 / 10, 1 / 30, 1 / 100, 0.0)  # of the noise, after each step of widening
@@ -78,13 +79,17 @@ class Ladder:
             yield self.best
             if base.artifact is None:
                 return
+            with self._unless_it_fails():
+                base = self._with_steps_in_float(base)
+            yield self.best
         self.noise_by_node = self._bench.reference.noise_by_node(base.plan.form.file.network, self._roundings(base))
-        if base.plan.weights:  # wider operators would not make the errors that this corrects, so they start from `base`
+        # Wider operators would not make the errors that this corrects, so they start from `base`.
+        if base.plan.weights and base.snr >= _HOPELESS:
             with self._unless_it_fails():
                 plan = corrected(self._bench, base, self._rounded, self.noise_by_node)
                 self._after(base, RemedyKind.CORRECTION, plan)
             yield self.best
-        if tools.precision is Precision.INT8 and isinstance(tools.quantizer, Tunable) and tools.quantizer.HAS_INT16:
+        if self._has_int16:
             yield from self._widened(base, RemedyKind.INT16)
         yield from self._widened(base, RemedyKind.FLOAT)
 
@@ -101,7 +106,9 @@ class Ladder:
 
     def _after(self, base: Candidate, kind: RemedyKind, plan: Plan, detail: str = "") -> Candidate:
         """Try a plan that adds one remedy to `base`."""
-        trial = self._bench.trial(plan)
+        return self._noted(base, kind, self._bench.trial(plan), detail)
+
+    def _noted(self, base: Candidate, kind: RemedyKind, trial: Candidate, detail: str) -> Candidate:
         trial = replace(trial, remedies=(*base.remedies, Remedy(kind, _tenths(base.snr), _tenths(trial.snr), detail)))
         if trial.artifact and (self.best.artifact is None or trial.snr >= self.best.snr + _GAIN):
             self.best = trial
@@ -154,6 +161,22 @@ class Ladder:
 
     # The remedies that give some operators more bits.
 
+    @property
+    def _has_int16(self) -> bool:
+        tools = self._bench.tools
+        return tools.precision is Precision.INT8 and isinstance(tools.quantizer, Tunable) and tools.quantizer.HAS_INT16
+
+    def _with_steps_in_float(self, base: Candidate) -> Candidate:
+        """No other remedy helps while most of the noise is from steps, as of a layer norm, that cannot have 16 bits."""
+        file = base.plan.form.file
+        for own in _in_steps(base.plan):
+            if self._has_int16 and self._bench.trial(_plan_with(base.plan, RemedyKind.INT16, own)).snr > NO_RESULT:
+                continue
+            trial = self._bench.trial(_plan_with(base.plan, RemedyKind.FLOAT, own))
+            if trial.snr >= base.snr + _HALF:
+                base = self._noted(base, RemedyKind.FLOAT, trial, _in_words(own, file))
+        return base
+
     def _roundings(self, base: Candidate) -> dict[fx.Node, Rounding]:
         form = base.plan.form
         precision = self._bench.tools.precision
@@ -170,19 +193,18 @@ class Ladder:
         for keys, origins in file.shared_scales():
             nodes = {file.twins[key] for key in keys if key in file.twins}
             sources.append(_Source(sum(self.noise_by_node.get(node, 0.0) for node in nodes), frozenset(origins)))
-        sources += self._hidden_sources(file, plan_for)
+        sources += self._hidden_sources(_in_steps(base.plan), plan_for)
         most = _MOST_IN_FLOAT if kind is RemedyKind.FLOAT else 1.0
         for chosen in _growing(sources, file.share_of, most):
             yield self._after(base, kind, plan_for(chosen), _in_words(chosen, file))
 
     def _hidden_sources(
-        self, file: FloatFile, plan_for: Callable[[frozenset[ModelOperator]], Plan]
+        self, kinds: Sequence[frozenset[ModelOperator]], plan_for: Callable[[frozenset[ModelOperator]], Plan]
     ) -> Iterator[_Source]:
         """What a converter splits into steps, as it does a layer norm, rounds where PyTorch has no tensor to show it.
 
         So the noise of each such kind of operator is measured in a real file.
         """
-        kinds = [frozenset(own) for own in file.in_steps().values() if not file.share_of(own)]
         if not kinds:
             return
         everything = frozenset().union(*kinds)
@@ -190,6 +212,15 @@ class Ladder:
         for own in kinds if without > NO_RESULT else ():
             snr = max(self._bench.trial(plan_for(everything - own)).snr, _WORST)
             yield _Source(max(10 ** (-snr / 10) - 10 ** (-without / 10), 0.0), own)
+
+
+def _in_steps(plan: Plan) -> list[frozenset[ModelOperator]]:
+    """Return, by kind, the light operators that the file computes in several quantized steps."""
+    file = plan.form.file
+    kinds = (
+        frozenset(one for one in own - plan.in_float if not file.share_of([one])) for own in file.in_steps().values()
+    )
+    return list(filter(None, kinds))
 
 
 def _plan_with(plan: Plan, kind: RemedyKind, wide: frozenset[ModelOperator]) -> Plan:

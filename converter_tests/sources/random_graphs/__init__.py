@@ -83,4 +83,4 @@ def load(model: ModelRef, seed: int, trained: bool) -> Built:
     )  # so that messages quote its lines
     namespace = {"__name__": "graph"}
     exec(compile(source, name, "exec"), namespace)  # our own text, from a number
-    return Built(namespace["RandomGraph"](), source=source)  # type: ignore[operator]
+    return Built(namespace["Graph"](), source=source)  # type: ignore[operator]
