@@ -167,14 +167,14 @@ class Ladder:
         return tools.precision is Precision.INT8 and isinstance(tools.quantizer, Tunable) and tools.quantizer.HAS_INT16
 
     def _with_steps_in_float(self, base: Candidate) -> Candidate:
-        """No other remedy helps while most of the noise is from steps, as of a layer norm, that cannot have 16 bits."""
-        file = base.plan.form.file
+        """No other remedy helps while most of the noise is from steps, as of a layer norm, that need floats."""
         for own in _in_steps(base.plan):
-            if self._has_int16 and self._bench.trial(_plan_with(base.plan, RemedyKind.INT16, own)).snr > NO_RESULT:
-                continue
             trial = self._bench.trial(_plan_with(base.plan, RemedyKind.FLOAT, own))
-            if trial.snr >= base.snr + _HALF:
-                base = self._noted(base, RemedyKind.FLOAT, trial, _in_words(own, file))
+            if trial.snr < base.snr + _HALF:
+                continue
+            widened = _plan_with(base.plan, RemedyKind.INT16, own)
+            if not self._has_int16 or trial.snr >= self._bench.trial(widened).snr + _WORTH_A_VERDICT:
+                base = self._noted(base, RemedyKind.FLOAT, trial, _in_words(own, base.plan.form.file))
         return base
 
     def _roundings(self, base: Candidate) -> dict[fx.Node, Rounding]:
