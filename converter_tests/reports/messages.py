@@ -49,7 +49,7 @@ _BLIND = "blind means that no fault was found, but that the evidence is too weak
 _MINOR = {
     *("files-read", "conditioned", "copy-compared", "excused"),
     *("invalid-probes", "unstable-probes", "probes-past-limit", "probes-not-held", "probes-loosely"),
-    *("probes-in-float32", "overflows-unwatched", "only-by-task", "drift-unstable", "few-steps"),
+    *("probes-in-float32", "overflows-unwatched", "drift-unstable", "few-steps"),
     *("undefined-rows", "padding-left-out", "samples-refused"),
     *("unmeasured-layers", "weights-unread", "weights-unmatched", "weights-undecided"),
 }
@@ -323,7 +323,9 @@ def facts(result: Result, brief: bool = False) -> list[str]:
     lines += rewrite_lines(result.rewrites, brief)
     if result.repair:
         lines += repair_lines(replace(result.repair, layers=()) if brief else result.repair)
-    if result.latency:
+    if result.latency and result.repair:  # which has given the file's
+        lines.append(f"PyTorch: {result.latency.pytorch_ms:g} ms")
+    elif result.latency:
         lines.append(f"latency on one thread: {result.latency.file_ms:g} ms; PyTorch: {result.latency.pytorch_ms:g} ms")
     if result.gpu:
         lines += _gpu_lines(result.gpu)
