@@ -113,6 +113,17 @@ def test_the_channels_are_equalised_across(name):
     assert_equal(flat, even)
 
 
+def test_no_layer_reads_a_layer_norm_that_a_converter_could_fold_into_it():
+    torch.manual_seed(0)
+    flat, network, samples, reference = prepared([lambda own, x: last(lambda y: own.linear(own.norm(y)), x)])
+    even = equalised(network, samples, reference)
+    assert [{kind_of(layer.input) for layer in one.layers()} >= {"layer_norm"} for one in (network, even)] == [
+        True,
+        False,
+    ]
+    assert_equal(flat, even)
+
+
 @pytest.mark.parametrize("seed", range(len(OTHERS)))
 def test_any_chain_of_operators_stays_equal(seed):
     torch.manual_seed(seed)

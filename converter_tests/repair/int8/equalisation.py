@@ -65,6 +65,8 @@ def equalised(original: Network, samples: Sequence[Inputs], reference: Reference
         _scale_norm(norm, of_node)
     for node, constant, numbers in channels.constants:
         node.replace_input_with(constant, new_constant(node, constant.meta["constant"] / scales[numbers]))
+    for norm in channels.norms:
+        _keep_apart(norm)
     network.graph.eliminate_dead_code()
     return network
 
@@ -124,6 +126,26 @@ def _scale_norm(norm: fx.Node, of_node: dict[fx.Node, Tensor]) -> None:
     for position, name in ((2, "weight"), (3, "bias")):
         if (value := constant_of(arguments(norm)[name])) is not None:
             set_constant(norm, position, value / _vector(of_node[norm], norm, -1))
+
+
+def _keep_apart(norm: fx.Node) -> None:
+    """A converter would fold a norm's weights into the layers that read it, and so undo the scales between them.
+
+    So the norm computes half of its result, and adds that to itself, which no converter folds.
+    """
+    layers = [user for user in norm.users if Layer.of(user)]
+    given = arguments(norm)
+    constants = {place: constant_of(given[name]) for place, name in ((2, "weight"), (3, "bias")) if given[name]}
+    if not layers or 2 not in constants or any(value is None for value in constants.values()):
+        return
+    readers = list(norm.users)
+    for position, value in constants.items():
+        set_constant(norm, position, torch.as_tensor(value) / 2)
+    with norm.graph.inserting_after(norm):
+        whole = norm.graph.call_function(aten.add.Tensor, (norm, norm))
+    whole.meta = dict(norm.meta)
+    for reader in readers:
+        reader.replace_input_with(norm, whole)
 
 
 def _only_maker(node: fx.Node) -> Layer | None:
