@@ -80,7 +80,7 @@ def condition(
         state.restore()
 
 
-def _set_during_the_call(modules: Sequence[Any]) -> list[torch.Tensor]:
+def _set_during_the_call(modules: Sequence[Any]) -> list[Any]:
     weights = [(module.weight, module.bias) for module in modules if isinstance(module, _LINEAR)]
     statistics = [(module.running_mean, module.running_var) for module in modules if _is_batch_norm(module)]
     return [tensor for pair in (*weights, *statistics) for tensor in pair]
