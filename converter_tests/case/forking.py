@@ -8,11 +8,22 @@ import importlib
 import os
 import socket
 import sys
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recvfds
 
 from ..sources import user_code
 from . import process
+
+
+def _import(names: Iterable[str]) -> None:
+    modules_before = len(sys.modules)
+    for name in names:
+        # A broken package fails again in the worker, where the error belongs to a case.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if len(sys.modules) != modules_before:
+        user_code.users_modules()  # so that no worker need look at the libraries again
 
 
 def serve() -> None:
@@ -26,15 +37,12 @@ def serve() -> None:
         if command == "reap":
             connection.send(os.waitstatus_to_exitcode(os.waitpid(arguments[0], 0)[1]))
             continue
+        if command == "import":
+            _import(arguments)
+            continue
         preload, sys.path[:], environ, directory = arguments
         channel, lifeline = recvfds(control, 2)
-        modules_before = len(sys.modules)
-        for name in preload:
-            # A broken package fails again in the worker, where the error belongs to a case.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
-        if len(sys.modules) != modules_before:
-            user_code.users_modules()  # so that no worker need look at the libraries again
+        _import(preload)
         gc.freeze()
         pid = os.fork()
         if pid == 0:

@@ -17,7 +17,6 @@ from ..core.finding import FindingKind, Severity
 from ..core.result import Status
 from ..core.text import render
 from ..model.subject import Subject
-from ..targets.formats.tflite import read_flatbuffer
 from ..targets.wiring import as_in_file
 from ..verdict.evidence import Evidence
 
@@ -155,6 +154,8 @@ def save_for_app(evidence: Evidence, status: Status) -> Path:
 
 
 def _write(folder: Path, file: Path, evidence: Evidence, status: Status) -> None:
+    from ..targets.formats.tflite import read_flatbuffer  # its schema is slow to import
+
     subject = evidence.subject
     graph = read_flatbuffer(file, evidence.file.tools.options.get("signature", ""))
     samples = subject.ordinary[:_SAMPLES]

@@ -13,6 +13,7 @@ from ..core.files import shown
 from ..core.options import existing_path
 from ..core.result import Result
 from ..core.store import Report
+from ..run import server
 from ..run.settings import Settings
 from .app import command
 
@@ -40,6 +41,8 @@ def exit_status(results: Sequence[Result]) -> int:
 
 @contextlib.contextmanager
 def open_session(settings: Settings, adding: bool = False) -> Iterator["Session"]:
+    server.shared().start_importing("torch")
+
     from ..reports.progress import say
     from ..run.session import Session
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..core.sample import Outputs
 from . import metrics
@@ -79,7 +79,8 @@ class BoxForm:
             ids = scores[:, 1]
             scores = scores[:, :1]
         if self.squash is not Scores.PROBABILITIES:
-            scores = special.expit(scores) if self.squash is Scores.SIGMOID else special.softmax(scores, axis=1)
+            is_sigmoid = self.squash is Scores.SIGMOID
+            scores = scipy.special.expit(scores) if is_sigmoid else scipy.special.softmax(scores, axis=1)
         if self.has_objectness:
             scores = scores[:, :1] * scores[:, 1:]
         if self.background is not None:
@@ -172,7 +173,7 @@ def _with_scores(form: BoxForm, scores: np.ndarray, is_told: bool) -> BoxForm | 
             return None
         is_sigmoid = count == 1 or np.median(scores.max(axis=1)) < -1  # in most rows, no class is likely
         form = replace(form, squash=Scores.SIGMOID if is_sigmoid else Scores.SOFTMAX)
-        scores = special.expit(scores) if is_sigmoid else special.softmax(scores, axis=1)
+        scores = scipy.special.expit(scores) if is_sigmoid else scipy.special.softmax(scores, axis=1)
     if count > 1 and np.allclose(scores.sum(axis=1), 1, atol=1e-2):
         commonest = int(np.bincount(scores.argmax(axis=1)).argmax())
         return replace(form, background=commonest, classes=count) if commonest in (0, count - 1) else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..core.task import TaskKind
 from . import metrics
@@ -110,7 +110,8 @@ def sharpening(logits: np.ndarray) -> float:
     """
     wanted = _SURE + (1 - _SURE) / logits.shape[1]
     factors = (2 ** (step / 4) for step in range(80))
-    return next((one for one in factors if special.softmax(one * logits, axis=1).max(axis=1).mean() >= wanted), 1.0)
+    enough = (one for one in factors if scipy.special.softmax(one * logits, axis=1).max(axis=1).mean() >= wanted)
+    return next(enough, 1.0)
 
 
 def as_logits(scores: np.ndarray, are_logits: bool) -> np.ndarray:

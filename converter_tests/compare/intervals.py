@@ -8,14 +8,15 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
 GROUPS = 20
 _CONFIDENCE = 0.95  # of each bound by itself
-_DEVIATIONS = float(special.ndtri(_CONFIDENCE))  # standard deviations in a margin
+_DEVIATIONS = NormalDist().inv_cdf(_CONFIDENCE)  # standard deviations in a margin
 # An estimate without labels may be off by this share of itself, and by this much more, however many inputs it has.
 _BIAS = 0.6
 _LEAST_BIAS = 0.003
@@ -71,7 +72,7 @@ def interval(inputs: int, loss: Loss) -> Interval:
     again = [one for one in again if math.isfinite(one)]
     if len(again) < 2:
         return Interval(value, inputs, abs(value), abs(value))
-    chance = float(special.stdtrit(len(again) - 1, _CONFIDENCE) * np.std(again) * math.sqrt(len(again) - 1))
+    chance = float(scipy.special.stdtrit(len(again) - 1, _CONFIDENCE) * np.std(again) * math.sqrt(len(again) - 1))
     return Interval(value, inputs, chance, chance)
 
 

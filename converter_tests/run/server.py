@@ -85,6 +85,11 @@ class Server:
                 self.stop()  # its answer would otherwise reach the next question
                 raise
 
+    def start_importing(self, name: str) -> None:
+        """Return at once, so that the caller's own start takes place meanwhile."""
+        with self._lock:
+            self._connection.send(("import", name))
+
     def fork(self, preload: Sequence[str], environ: Mapping[str, str], channel: int, lifeline: int) -> int:
         """Start a worker on the two descriptors, and return its process id."""
         request = "fork", preload, _search_path(), {**_DEFAULTS, **os.environ, **environ}, os.getcwd()

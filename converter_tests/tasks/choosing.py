@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..compare import class_scores, masks, metrics
 from ..compare.box_forms import find_form
@@ -151,7 +151,7 @@ class Output:
             return False
         if not are_logits and len(scores) > 1:
             return class_scores.are_probabilities(scores.T)
-        likely = special.softmax(masks.logits_of(scores, are_logits), axis=1)
+        likely = scipy.special.softmax(masks.logits_of(scores, are_logits), axis=1)
         return bool(likely.max(axis=1).mean() > (_SURE if are_logits else 0.95))
 
 
@@ -170,7 +170,7 @@ def _look_like_logits(rows: np.ndarray) -> bool:
         return False
     second, best = np.sort(rows, axis=1)[:, -2:].T
     stands_out = np.median((best - second) / rows.std(axis=1).clip(1e-30)) > 1
-    is_sure = special.softmax(rows, axis=1).max(axis=1).mean() > width**-0.3  # 81% of 2, 50% of 10, 13% of 1000
+    is_sure = scipy.special.softmax(rows, axis=1).max(axis=1).mean() > width**-0.3  # 81% of 2, 50% of 10, 13% of 1000
     return bool(is_sure and (stands_out or not class_scores.is_width_of_features(width)))
 
 

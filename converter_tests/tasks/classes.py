@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..compare import metrics
 from ..compare.boxes import Rankings
@@ -60,11 +60,11 @@ class OneClass(_Scores):
 
     def _likely(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         scores = outputs[self._place].ravel().astype(float)
-        return np.asarray(special.softmax(scores)) if self._are_logits else scores
+        return np.asarray(scipy.special.softmax(scores)) if self._are_logits else scores
 
     def add(self, answer: Answer) -> float:
         likely, found = (
-            special.softmax(self._factor * as_logits(outputs[self._place].ravel(), self._are_logits))
+            scipy.special.softmax(self._factor * as_logits(outputs[self._place].ravel(), self._are_logits))
             for outputs in (answer.expected, answer.actual)
         )
         own = int(answer.expected[self._place].argmax())
@@ -109,7 +109,7 @@ class SeveralClasses(_Scores):
 
     def _likely(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
         scores = outputs[self._place].ravel().astype(float)
-        return np.asarray(special.expit(scores)) if self._are_logits else scores
+        return np.asarray(scipy.special.expit(scores)) if self._are_logits else scores
 
     def add(self, answer: Answer) -> float:
         sides = self._likely(answer.expected), self._likely(answer.actual)

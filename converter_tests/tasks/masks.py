@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..compare import masks, metrics
 from ..compare.class_scores import sharpening
@@ -79,7 +79,7 @@ class Masks:
         if not metrics.is_float(scores):
             classes = pixels[0].astype(int).clip(0, self._classes - 1)
             return np.asarray(classes[:, None] == np.arange(classes.max() + 1))
-        return np.asarray(special.softmax(self._factor * masks.logits_of(pixels, self._are_logits), axis=1))
+        return np.asarray(scipy.special.softmax(self._factor * masks.logits_of(pixels, self._are_logits), axis=1))
 
     def _sureness(self, answer: Answer, own: np.ndarray, found: np.ndarray) -> np.ndarray | float:
         """Return, for each pixel that differs, by how much PyTorch prefers its own class."""
@@ -88,7 +88,7 @@ class Masks:
             return 1.0
         differs = own != found
         logits = masks.logits_of(masks.planes(scores)[:, differs], self._are_logits)
-        likely = special.softmax(self._factor * logits, axis=1)
+        likely = scipy.special.softmax(self._factor * logits, axis=1)
         each = np.arange(len(likely))
         return np.asarray(likely[each, own[differs]] - likely[each, found[differs]])
 

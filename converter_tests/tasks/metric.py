@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..compare.intervals import Interval, Loss, Tally, estimated, narrowed, ratio
 from ..core.task import RELATIVE
@@ -30,7 +30,7 @@ class ClassCount:
     def chance(self) -> float:
         """That a sound file loses it so often."""
         flips = max(0.5 - self.leads / self.lost, _FLIPS)
-        return float(special.bdtrc(self.lost - 1, self.given, flips))
+        return float(scipy.special.bdtrc(self.lost - 1, self.given, flips))
 
 
 class KeptClasses:

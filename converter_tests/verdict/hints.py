@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ..compare import metrics
 from ..compare.output import compare_output
@@ -266,9 +266,9 @@ def _output_rearrangements(
 
 
 def _squashed(name: str, wanted: np.ndarray, found: np.ndarray, tests: Tests) -> Finding | None:
-    functions: dict[str, Callable[[np.ndarray], np.ndarray]] = {"a sigmoid": special.expit}
+    functions: dict[str, Callable[[np.ndarray], np.ndarray]] = {"a sigmoid": scipy.special.expit}
     for axis in range(1, wanted.ndim):
-        for function in (special.softmax, special.log_softmax) if wanted.shape[axis] > 1 else ():
+        for function in (scipy.special.softmax, scipy.special.log_softmax) if wanted.shape[axis] > 1 else ():
             functions[f"a {function.__name__} along axis {axis - 1}"] = functools.partial(function, axis=axis)
     for words, apply in functions.items():
         if _is_varied(found) and tests.explains(list(apply(wanted)), list(found)):

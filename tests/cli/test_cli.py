@@ -155,6 +155,15 @@ def test_help_and_report_import_nothing_heavy():
         assert not re.search(r"\| +(torch|numpy|tensorflow|onnx)$", run.text, re.MULTILINE)
 
 
+def test_verifying_a_plain_model_imports_no_compiler():
+    modules = ("case.raw_heads", "sources.python_code", "targets.runtimes.tflite", "targets.runtimes.onnx_runtime")
+    run = python("-X", "importtime", "-c", ";".join(f"import converter_tests.{name}" for name in modules))
+    assert run.status == 0
+    imported = set(re.findall(r"\| +([\w.]+)$", run.text, re.MULTILINE))
+    assert "torch" in imported
+    assert not imported & {"torch._dynamo", "torchvision", "sympy", "scipy.special", "tensorflow"}
+
+
 def test_every_flag_setting_and_option_is_in_the_reference(cli):
     reference = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/targets.md").read_text()
     commands = re.findall(r"^  ([a-z][\w-]+)  ", cli("--help").text, re.MULTILINE)

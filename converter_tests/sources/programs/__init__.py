@@ -11,7 +11,6 @@ from ...core.errors import UsageError, describe
 from ...core.finding import Finding, FindingKind, Severity
 from .. import TORCHSCRIPT
 from ..built import Built, Hints
-from .exported import read_exported
 from .rules import Refused
 from .torchscript import read_torchscript
 
@@ -25,6 +24,8 @@ EXPORTED_IN_TRAINING = FindingKind(
 def load(model: ModelRef, seed: int, trained: bool) -> Built:
     if model.arguments:
         raise UsageError(f"{model.name} is a saved program, so it takes no constructor arguments")
+    from .exported import read_exported  # it imports PyTorch's compiler, which takes as long as PyTorch
+
     path = Path(model.location)
     try:
         return as_built(read_torchscript(path) if model.source == TORCHSCRIPT else read_exported(path))

@@ -1,10 +1,15 @@
 """torch.onnx.export: from PyTorch to an ``.onnx`` file."""
 
+import functools
+import sys
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import onnx
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from ...core.artifact import NCHW, Artifact, held_as
 from ...core.errors import CaseError
@@ -12,6 +17,18 @@ from ..fast_path import without_fast_path
 from ..interface import Model, Options, Workspace
 
 _LARGE = 1.5e9  # bytes of weights, past which they go beside the file. A protobuf holds at most 2 GB
+_read_translations = ONNXRegistry.from_torchlib
+
+
+@functools.lru_cache(maxsize=1)
+def _translations(module_count: int, *args: Any, **kwargs: Any) -> ONNXRegistry:
+    return _read_translations(*args, **kwargs)
+
+
+def _reusing_translations() -> AbstractContextManager[object]:
+    """Each export would parse the source of every translation again. Only an import can bring new operators."""
+    reuse = staticmethod(lambda *args, **kwargs: _translations(len(sys.modules), *args, **kwargs))
+    return mock.patch.object(ONNXRegistry, "from_torchlib", reuse)
 
 
 def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
@@ -24,7 +41,7 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
     elif axes:
         arguments["dynamic_axes"] = {model.inputs[index].name: names for index, names in axes.items()}
     size = sum(tensor.nbytes for tensor in (*model.module.parameters(), *model.module.buffers()))
-    with torch.no_grad(), without_fast_path():
+    with torch.no_grad(), without_fast_path(), _reusing_translations():
         torch.onnx.export(
             model.module,
             model.example,

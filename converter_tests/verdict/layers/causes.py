@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import scipy
 import torch
-from scipy import ndimage
 from torch.nn import functional
 
 from ...compare import metrics
@@ -208,7 +208,8 @@ class Causes:
             for shift in filter(any, itertools.product((0, -1, 1), repeat=len(axes))):
                 along = " and ".join(f"axis {axis}" for axis, by in zip(axes, shift, strict=True) if by)
                 words = f"it reads its input shifted by one place along {along}, as other padding does"
-                yield words, ndimage.shift(value.astype(np.float32), (0,) * axes[0] + shift, order=0), self._inside()
+                shifted = scipy.ndimage.shift(value.astype(np.float32), (0,) * axes[0] + shift, order=0)
+                yield words, shifted, self._inside()
         held = self._matcher.tensors.values[twin.key]
         for other in [one for one in arrangements(held.shape, value.shape) if one != twin.arrangement][:_ARRANGEMENTS]:
             yield "it reads its input with the axes in another order", other.apply(held, value.shape), None
