@@ -89,6 +89,12 @@ def reserve(memory: int) -> None:
         _parent.recv()
 
 
+def extend_time_limit(seconds: float) -> None:
+    """For a search, which has a limit of its own."""
+    if _parent:
+        _send("extend", seconds)
+
+
 def threads() -> int:
     """This worker's share of the cores."""
     return _threads

@@ -82,7 +82,7 @@ def tolerance(expected: np.ndarray, rule: Rule, usually: Usual | None = None, pr
     step = metrics.resolution(expected)
     rtol = max(RTOL, step) if rule.rtol is None else rule.rtol
     atol = np.asarray(ATOL * scale if rule.atol is None else rule.atol * growth)
-    size = np.abs(np.nan_to_num(metrics.wide(expected), nan=0, posinf=0, neginf=0))
+    size = np.abs(metrics.wide(metrics.zeroed(expected, np.isfinite(expected))))
     allowed = atol + rtol * size
     if usually and rule.rtol is None and rule.atol is None and not rule.unordered:
         # A large constant offset must not hide the part that varies.

@@ -58,8 +58,10 @@ def working_file(job: Job, known: Result | None = None) -> Result:
     else:
         result = attempt(unchanged)
     if origin.tools.options.get("rewrite") and needs_rewriting(result) and not result.cached:
+        process.extend_time_limit(job.budget)
         result, prepare = rewritten_file(job, subject, result, attempt)
     if job.case.is_shipped and result.failed and origin.tools.quantizes:
+        process.extend_time_limit(job.budget)
         search = functools.partial(repaired, job, replace(origin, prepare=prepare), subject, result, job.budget)
         return in_child(job, search)
     return result

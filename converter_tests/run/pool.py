@@ -246,6 +246,8 @@ class Pool:
                     state.progress = content
                 elif kind == "count":
                     state.count = content
+                elif kind == "extend":
+                    state.task = replace(state.task, timeout=state.task.timeout + content)
                 elif kind == "reserve":
                     state.wants = state.memory if state.task.memory_is_known else max(content, state.memory)
                     state.waiting_since = time.monotonic()

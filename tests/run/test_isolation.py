@@ -69,6 +69,14 @@ def test_a_hang_is_a_timeout_and_its_subprocess_dies_too(cli):
     assert eventually(lambda: gone(hung_pids()[:2]))
 
 
+def test_a_search_adds_its_own_time_limit_to_the_cases():
+    work = "import time; from converter_tests.case import process; process.extend_time_limit(0.75); time.sleep(60)"
+    with Pool(jobs=1) as pool:
+        pool.submit(WorkerTask("builtins:exec", work, timeout=0.5))
+        (outcome,) = pool
+    assert "within 1.25 s" in outcome.detail
+
+
 @pytest.mark.parametrize(
     ("front_end", "stop"),
     [
