@@ -74,7 +74,8 @@ TOLERANCES_IDLE = FindingKind(
 )
 
 
-def build(case: Case, origin: Origin) -> Subject:
+def build(case: Case, origin: Origin, may_wait: bool = False) -> Subject:
+    """With `may_wait`, the slow steps that only a file which looks right needs are left to `Subject.complete`."""
     prepared = prepare_for(case, _file_shapes(origin))
     task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
     subject = _ordinary_subject(case, origin, prepared, task_decides)
@@ -90,18 +91,23 @@ def build(case: Case, origin: Origin) -> Subject:
     _require_readable(subject, [*prepared.feed.further, *subject.calibration])
     if not task_decides:
         subject = _with_further(subject, case, prepared.feed)
-    if case.recipe.probes and subject.rule.needs_variation:
-        subject = _with_probes(subject, case, origin, prepared.is_plain)
-    if not (case.only_probe or case.procedure.is_hunt):
-        subject = _with_visibility(subject, case, origin, prepared)
     if prepared.weights is not Weights.CONDITIONED:
         calibration = () if shares_inputs else subject.calibration_calls
         unlike = compare_with_training(prepared.feed, calibration, case.criteria)
         # Beside weights that look untrained, statistics count only if some preparation fits them.
         subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
     reader = prepared.feed.reader
-    findings = [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()]
-    return _adding(subject, [*findings, *_limits(subject, case, origin, prepared)])
+    subject = _adding(subject, [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()])
+    complete = functools.partial(_completed, subject, case, origin, prepared)
+    return replace(subject, complete=complete) if may_wait and not subject.state else complete()
+
+
+def _completed(subject: Subject, case: Case, origin: Origin, prepared: Prepared) -> Subject:
+    if case.recipe.probes and subject.rule.needs_variation:
+        subject = _with_probes(subject, case, origin, prepared.is_plain)
+    if not (case.only_probe or case.procedure.is_hunt):
+        subject = _with_visibility(subject, case, origin, prepared)
+    return _adding(subject, _limits(subject, case, origin, prepared))
 
 
 def _file_shapes(origin: Origin) -> Shapes:

@@ -33,7 +33,7 @@ from .converted import Converted, unchanged
 from .external import ExternalFile
 from .origin import Origin, toolchain_for
 from .saved_data import DATA_SAVED, save_data, save_for_app
-from .screening import screened
+from .screening import is_far_off, screened
 from .stages import Stages
 
 JobAnswer = tuple[Result, tuple[str, ...]]  # a result, and the user's Python files that it depends on
@@ -60,7 +60,7 @@ def build_case(job: Job, stages: Stages, prepare: Callable[[Model], Model] = unc
     origin: Origin
     if case.existing:
         origin = external = ExternalFile.of(case)
-        subject = building.build(case, origin)
+        subject = building.build(case, origin, may_wait=origin.has_float_file)
         if external.is_float_after_all(subject):
             origin = replace(external, tools=replace(external.tools, precision=Precision.FP32))
             subject = building.build(case, origin)
@@ -120,15 +120,24 @@ def _test_file(
             runner = connect(file, artifact)
             stages.record(file_inputs=runner.inputs, file_outputs=runner.outputs, gpu=file.gpu)
 
+        def compared(subject: Subject) -> Evidence:
+            with stages(Stage.RUN):
+                evidence = _gather_evidence(job, origin, screened(subject, tools, artifact, runner), artifact, runner)
+                if job.case.procedure.converts and not (tools.is_reduced or stages.has_failed):
+                    evidence.test_copy = functools.partial(_test_copy, job, origin)
+                evidence.counted = process.counted
+            with stages(Stage.COMPARE):
+                compare(evidence)
+            return evidence
+
+        # A file that is far off on its first input needs no probes, unless the checks excuse that after all.
         with stages(Stage.RUN):
-            subject = screened(subject, tools, artifact, runner)
-            evidence = _gather_evidence(job, origin, subject, artifact, runner)
-            if job.case.procedure.converts and not (tools.is_reduced or stages.has_failed):
-                evidence.test_copy = functools.partial(_test_copy, job, origin)
-            evidence.counted = process.counted
+            is_early = subject.complete is not None and is_far_off(subject, runner)
+        evidence = compared(subject) if is_early else None
+        if evidence is None or not evidence.has_fault:
+            evidence = compared(_completed(subject, stages))
 
         with stages(Stage.COMPARE):
-            compare(evidence)
             stages.record(**evidence.figures.measured)
             stages.conclude(evidence.findings)
             # An app's data helps to debug a failure too. ONNX test data has no way to say that its file failed.
@@ -136,7 +145,17 @@ def _test_file(
                 stages.record(artifact=str(save_for_app(evidence, stages.result.status)))
                 stages.add([DATA_SAVED("test_data, which has a README.md")])
             elif job.save_data and stages.result.status is Status.PASS:
-                save_data(artifact, subject, evidence.file.ran)
+                save_data(artifact, evidence.subject, evidence.file.ran)
+
+
+def _completed(subject: Subject, stages: Stages) -> Subject:
+    if subject.complete is None:
+        return subject
+    with stages(Stage.BUILD):
+        whole = subject.complete()
+        stages.record(visibility=whole.visibility)
+        stages.add(whole.findings[len(subject.findings) :])
+    return whole
 
 
 def _gather_evidence(job: Job, origin: Origin, subject: Subject, artifact: Artifact, runner: Runner) -> Evidence:

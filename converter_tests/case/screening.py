@@ -25,6 +25,7 @@ from ..verdict.strict import rerunner
 from . import process
 
 Answered = tuple[Sample, Sequence[np.ndarray]]  # with the file's outputs, of which there are none if it raises
+_FAR_OFF = 30.0  # dB of signal to noise, under which a float file is seldom right
 
 
 def screened(subject: Subject, tools: Toolchain, artifact: Artifact, runner: Runner) -> Subject:
@@ -41,6 +42,11 @@ def screened(subject: Subject, tools: Toolchain, artifact: Artifact, runner: Run
         with tools.baseline.open(float_file) as file:
             chosen += by_strict_rule(answered(connect(file, float_file)))
     return with_samples(subject, chosen)
+
+
+def is_far_off(subject: Subject, runner: Runner) -> bool:
+    first = subject.samples[0]
+    return _noise((first, _outputs(runner, first))) > -_FAR_OFF
 
 
 def with_samples(subject: Subject, added: Sequence[Sample]) -> Subject:
@@ -65,7 +71,8 @@ def _outputs(runner: Runner, sample: Sample) -> list[np.ndarray]:
 
 def _noise(answered: Answered) -> float:
     sample, actual = answered
-    if [one.shape for one in sample.expected] != [one.shape for one in actual]:
+    wanted, given = ([(one.shape, metrics.kind(one)) for one in side] for side in (sample.expected, actual))
+    if wanted != given:
         return math.inf
     pairs = zip(sample.expected, actual, strict=True)
     return -min(metrics.snr([expected], [found]) for expected, found in pairs)

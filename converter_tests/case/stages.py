@@ -71,4 +71,5 @@ class Stages:
             if fatal:
                 raise _Stop from None
         finally:
-            self.result.stage_seconds[stage] = round(time.monotonic() - started, 3)
+            earlier = self.result.stage_seconds.get(stage, 0)
+            self.result.stage_seconds[stage] = round(earlier + time.monotonic() - started, 3)

@@ -87,6 +87,7 @@ class Subject:
     preprocessing: str = ""  # of its images, in words
     source: str = ""  # of a generated model, as Python
     findings: Sequence[Finding] = ()  # what building it has shown
+    complete: Callable[[], "Subject"] | None = None  # if its probes and visibility are still to come, this adds them
 
     @classmethod
     def of(cls, flat: Flat, rebuild: Callable[[], Flat], samples: Sequence[Sample], rule: Rule) -> "Subject":

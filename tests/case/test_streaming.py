@@ -7,6 +7,7 @@ import pytest
 from conftest import QUICK, codes, write
 from running import run, verify
 
+from converter_tests.case import screening
 from converter_tests.inputs import samples
 from converter_tests.inputs.input_files import HELD
 
@@ -82,6 +83,19 @@ def test_a_fault_on_one_late_input_is_found(converted):
     wrong = verify("m.py:Base", file, input="in", probes=False)
     assert (wrong["status"], wrong["failing_input"]["id"]) == ("mismatch", f"given-{LOUD}")
     assert np.load(wrong["failing_input"]["file"])["x"].min() > 5
+
+
+def test_only_a_file_that_fails_on_ordinary_inputs_is_spared_the_probes(converted, monkeypatch, before_checks):
+    other = converted("m.py:Frozen", QUICK).rename("other.onnx")
+    clipped = converted("m.py:Clipped", QUICK)
+    probed = []
+    before_checks(lambda evidence: probed.append(any(sample.is_probe for sample in evidence.subject.samples)))
+    assert verify("m.py:Base", other)["status"] == "mismatch"
+    assert probed == [False]
+
+    monkeypatch.setattr(screening, "_FAR_OFF", 1000)  # so a file looks far off, and is then excused
+    result = verify("m.py:Base", clipped)
+    assert (result["status"], result["failing_input"]["probe"], probed[1:]) == ("mismatch", True, [False, True])
 
 
 def test_large_inputs_are_streamed_from_an_earlier_one(converted, monkeypatch, before_checks):
