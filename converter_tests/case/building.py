@@ -70,7 +70,7 @@ BUDGET_IDLE = FindingKind(
 TOLERANCES_IDLE = FindingKind(
     "tolerances-idle",
     Severity.UNCHECKED,
-    "--rtol and --atol, which do not apply: the file is quantized, so it got a budget",
+    "--rtol and --atol, which do not apply: the file is quantized, so it got a noise limit",
 )
 
 

@@ -202,7 +202,7 @@ class Criteria:
     min_snr: tuple[tuple[str, float], ...] = setting(  # by output; "" stands for all the others
         (),
         options.by_output(options.number("DB")),
-        "The budget of reduced precision. Repeatable.",
+        "The least signal-to-noise ratio in reduced precision. Repeatable.",
         _WITH_A_MODEL,
         separators=WORDS_OR_COMMAS,
         requires=(Requires.REDUCED,),
@@ -210,7 +210,7 @@ class Criteria:
     min_layer_snr: float | None = setting(
         None,
         options.number("DB"),
-        "The budget of each quantized layer's arithmetic.",
+        "The least signal-to-noise ratio of each quantized layer's arithmetic.",
         _CONVERTING,
         requires=(Requires.QUANTIZED,),
     )

@@ -94,7 +94,7 @@ def validate_litert(options: Options) -> None:
     _validate_dynamic("litert", options)
     _validate_rewriting("litert", options)
     if options["recipe"] and options["precision"] == Precision.FP32:
-        raise UsageError("litert: with a recipe, also give the precision that it produces: that sets the budget")
+        raise UsageError("litert: with a recipe, also give the precision that it produces: it sets the noise limit")
     if options["recipe"] and options["io"] != "float":
         raise UsageError(
             f"litert: a recipe decides the type of inputs and outputs itself; leave out io={options['io']}"

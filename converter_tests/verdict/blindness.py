@@ -51,7 +51,7 @@ HIDDEN = FindingKind(
 HIDDEN_FROM_BUDGET = FindingKind(
     "hidden-from-budget",
     Severity.UNCHECKED,
-    "{count} of {total} layers are hidden from the budget, so even a gross fault there may pass: {layers:5}",
+    "even a gross fault in {count} of {total} layers would be too small to see beside the noise: {layers:5}",
 )
 UNMEASURED = FindingKind(
     "unmeasured-layers",
@@ -59,7 +59,7 @@ UNMEASURED = FindingKind(
     "whether a fault would show in {count} of {total} layers is unmeasured: {layers:3}",
 )
 _BETTER_DATA = "Give real inputs with --input, and trained weights or --weights conditioned."
-_CLOSER_LOOK = "The budget of noise is too wide for them. Raise --min-snr, or give trained weights and 100 real inputs."
+_CLOSER_LOOK = "To check them, raise --min-snr, or give trained weights and 100 real inputs."
 
 
 def check_hidden_layers(evidence: Evidence) -> Observations:

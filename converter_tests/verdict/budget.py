@@ -29,7 +29,7 @@ from .noise import CHANNELS_NOISY, INPUTS_NOISY, Noise, integer_fault
 SNR_UNDER_BUDGET = FindingKind(
     "snr-under-budget",
     Severity.FAULT,
-    "output '{subject}' has an SNR of {snr:.1f} dB, under its budget of {budget:g} dB",
+    "output '{subject}' has an SNR of {snr:.1f} dB, under its noise limit of {budget:g} dB",
 )
 NOT_FINITE = FindingKind(
     "not-finite",
@@ -244,7 +244,7 @@ def _real(array: np.ndarray) -> np.ndarray:
 
 
 PADDING_LEFT_OUT = FindingKind(
-    "padding-left-out", Severity.UNCHECKED, "the budget leaves out the padded positions of {outputs}"
+    "padding-left-out", Severity.UNCHECKED, "the noise limit leaves out the padded positions of {outputs}"
 )
 AVERAGED_RANGES = FindingKind(
     "averaged-ranges", Severity.CAUSE, "ranges were calibrated by their average, which clips; try calibrator=minmax"
@@ -295,8 +295,8 @@ def judge_by_budget(evidence: Evidence, file: FileRun) -> Judgement:
     return replace(judgement, findings=[*judgement.findings, *padded], outputs=outputs)
 
 
-MISSES_ON_CPU = FindingKind("misses-budget-on-cpu", Severity.FAULT, "it misses its budget on the CPU in float32")
-MEETS_ON_CPU = FindingKind("meets-budget-on-cpu", Severity.CAUSE, "the same file meets its budget on the CPU")
+MISSES_ON_CPU = FindingKind("misses-budget-on-cpu", Severity.FAULT, "it misses its noise limit on the CPU in float32")
+MEETS_ON_CPU = FindingKind("meets-budget-on-cpu", Severity.CAUSE, "the same file meets its noise limit on the CPU")
 
 
 def check_budget_on_cpu(evidence: Evidence) -> Observations:

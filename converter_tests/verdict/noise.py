@@ -63,7 +63,7 @@ INPUTS_FLAT = FindingKind(
 INPUTS_NOISY = FindingKind(
     "inputs-noisy",
     Severity.FAULT,
-    "output '{subject}' has an SNR as low as {snr:.1f} dB for {count} of {total} inputs, far under its budget of "
+    "output '{subject}' has an SNR as low as {snr:.1f} dB for {count} of {total} inputs, far under its limit of "
     "{budget:g} dB: {inputs:;}",
 )
 CHANNELS_STUCK = FindingKind("channels-stuck", Severity.FAULT, "output '{subject}' has one value left in {channels}")
@@ -210,7 +210,7 @@ _MEASURED = 20.0  # dB. Integers that come this close as numbers are not labels
 
 _DIFFERS = "output '{subject}' differs in {count} of {size} values"
 TOO_MANY_DIFFER = FindingKind(
-    "integers-differ", Severity.FAULT, _DIFFERS + "; a budget of {budget:g} dB allows {share:.2%}"
+    "integers-differ", Severity.FAULT, _DIFFERS + "; a noise limit of {budget:g} dB allows {share:.2%}"
 )
 NEAR_A_CONSTANT = FindingKind(
     "near-a-constant", Severity.FAULT, _DIFFERS + ", and a file that ignores its input would differ in only {ignoring}"

@@ -17,7 +17,9 @@ from ..inputs.training_statistics import UNLIKE_TRAINING
 from .budget import MISSES_ON_CPU
 from .evidence import Evidence, Figures, Observations
 
-SATURATES = FindingKind("saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs")
+SATURATES = FindingKind(
+    "saturates", Severity.NOTE, "{subject} saturates on {count} of {total} inputs, which clips its extreme values"
+)
 LEFT_IN_FLOAT = FindingKind("left-in-float", Severity.NOTE, "left in float: {operators:100}")
 NOT_INTEGER_ONLY = FindingKind(
     "not-integer-only", Severity.NOTE, "keep_float leaves layers in float, which an integer-only accelerator cannot run"
@@ -25,7 +27,7 @@ NOT_INTEGER_ONLY = FindingKind(
 NO_FLOAT_FILE = FindingKind(
     "no-float-file",
     Severity.UNCHECKED,
-    "biases, activation functions and other operators, beyond what the budget shows: verify the float file too",
+    "biases, activation functions and other operators, beyond what the output's noise shows: verify the float file too",
 )
 
 

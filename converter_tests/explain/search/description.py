@@ -101,7 +101,7 @@ class Description:
         self._failure = searcher.failures(part)[0]
         self._culprit = Culprit(part.module, error=self._failure.message, complete=complete)
         if not complete:
-            self._note("the time budget ended the search, so a smaller part may fail too; see --budget")
+            self._note("the time limit ended the search, so a smaller part may fail too; see --budget")
         elif part == Part():
             self._note("nothing smaller than the whole model fails in the same way", _untried(searcher))
 
