@@ -72,7 +72,7 @@ def slower_line(repair: Repair | None) -> list[str]:
 
 
 def _remedy_line(remedy: Remedy) -> str:
-    before, after = ("no result" if snr is None else f"{snr:g} dB" for snr in (remedy.snr_before_db, remedy.snr_db))
+    before, after = ("does not run" if snr is None else f"{snr:g} dB" for snr in (remedy.snr_before_db, remedy.snr_db))
     won = "" if remedy.kind is RemedyKind.INPUTS else f": {before} -> {after}"
     return f"  {remedy.kind}{won}" + (f" ({remedy.detail})" if remedy.detail else "")
 

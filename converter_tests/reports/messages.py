@@ -334,7 +334,9 @@ def facts(result: Result, brief: bool = False) -> list[str]:
         measured = seen.layers > len(seen.unmeasured)
         fault = "a gross fault" if result.quantization else "a fault"
         layers = f"; {fault} would show in {seen.visible} of {seen.layers} layers" if measured else ""
-        weights = "the checkpoint's" if result.checkpoint and result.weights != Weights.CONDITIONED else result.weights
+        weights = "the model's own" if result.weights == Weights.UNTOUCHED else result.weights
+        if result.checkpoint and result.weights != Weights.CONDITIONED:
+            weights = "the checkpoint's"
         lines.append(f"checked: {weights} weights, {len(result.probes) or 'no'} probes{layers}")
     lines += _note_lines(result, brief)
     if result.checkpoint and not brief:

@@ -36,7 +36,12 @@ from .settings import Settings
 # Those whose versions the results name.
 PACKAGES = (*(package for source in CATALOGUES for package in source.packages), *targets.PACKAGES)
 
-BLACKLISTED = FindingKind("blacklisted", Severity.NOTE, "it ran because it was named, though it is {reason}")
+BLACKLISTED = FindingKind(
+    "blacklisted",
+    Severity.NOTE,
+    "it ran because it was named, though it is {reason}. "
+    "A pattern, a whole file and the setting `models` skip what is blacklisted",
+)
 
 
 def machine() -> dict[str, Any]:

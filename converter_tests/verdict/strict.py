@@ -32,7 +32,8 @@ ROUNDING_UNKNOWN = FindingKind(
 NEAR_MISS = FindingKind(
     "near-miss",
     Severity.CAUSE,
-    "the difference is small: it is a slight fault, or rounding that goes further than PyTorch's own",
+    "the difference is small: it is a slight fault, or rounding that goes further than PyTorch's own. "
+    "If your app can bear it, accept it with --rtol and --atol",
 )
 ROWS_IN_ORDER = FindingKind(
     "rows-in-order",

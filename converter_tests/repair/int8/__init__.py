@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...case import process
 from ...case.converted import Converted
 from ...case.halving import MOST_CALIBRATING, can_be_halved, halved, spread
 from ...case.pipeline import run_case
@@ -57,6 +58,7 @@ def repaired(job: Job, origin: Converted, subject: Subject, failure: Result, sec
     if reason := _why_not(origin, subject):
         return with_findings(failure, [NO_SEARCH(reason=reason)])
     deadline = time.monotonic() + seconds
+    process.report((Stage.QUANTIZE, failure))
     try:
         is_calibrated = tools.precision is Precision.INT8
         search = _RemedySearch(job, origin, subject, failure, on_inputs=not is_calibrated)
@@ -177,6 +179,7 @@ class _RemedySearch:
 
         result = run_case(job, build, run_checks_and_time if job.case.is_shipped else run_checks)
         print(f"{result.status}: {result.message}", flush=True)
+        process.report((Stage.QUANTIZE, self._failure))
         return result
 
     def _is_unlike(self, trial: Candidate, result: Result) -> bool:
