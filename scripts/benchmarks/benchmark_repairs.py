@@ -151,6 +151,7 @@ def runner(file: Path) -> Run:
     if file.suffix == ".onnx":
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.x64quantprecision", "1")  # or products saturate without VNNI
         session = onnxruntime.InferenceSession(file, options)
         return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
     call = Interpreter(str(file), num_threads=1).get_signature_runner()

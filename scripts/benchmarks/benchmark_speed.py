@@ -29,11 +29,7 @@ from converter_tests.core.environment import package_folder
 from converter_tests.core.resources import cores
 
 PACKAGES = {"tinynn": "tinynn", "litert": "litert_torch", "onnx": "onnxruntime"}
-EIGHT = "resnet18 resnet50 mobilenet_v2 densenet121 efficientnet_b4 inception_v3 fcn_resnet50 vgg11"
-DOZEN = (
-    "alexnet deeplabv3_mobilenet_v3_large googlenet mnasnet1_0 mobilenet_v3_large regnet_y_800mf resnet101 "
-    "resnext50_32x4d shufflenet_v2_x1_0 squeezenet1_1 vgg16 wide_resnet50_2"
-)
+MODELS = "resnet18 resnet50 mobilenet_v2 densenet121 efficientnet_b4 inception_v3 fcn_resnet50 vgg11"
 CONVENTIONAL = str(Path(__file__).absolute().with_name("conventional.py"))
 SUITE = ("-m", "unittest", "converter_tests")
 
@@ -124,16 +120,14 @@ def print_modes(converter: str, models: Sequence[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("converters", nargs="*", metavar="CONVERTER", help=", ".join(PACKAGES))
-    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--models", nargs="+", default=MODELS.split())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     converters = arguments.converters or [name for name, package in PACKAGES.items() if package_folder(package)]
     if set(converters) - PACKAGES.keys():
         parser.error(f"a converter is one of {', '.join(PACKAGES)}")
-    work = [(converter, arguments.models or DOZEN.split()) for converter in converters]
-    if "tinynn" in converters and not arguments.models:
-        work.insert(0, ("tinynn", EIGHT.split()))
+    work = [(converter, arguments.models) for converter in converters]
     rows: list[tuple[str, ...]] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if arguments.memory:

@@ -69,9 +69,7 @@ RUNS = {
     "repairs": "benchmark_repairs.py --photos ../photos --folder ../repaired --coco ../coco "
     "--detector ../nets.py:FastestDet --decode ../nets.py:decode --upscaler ../nets.py:IMDN",
     "validation": "benchmark_validation.py",
-    "speed-tinynn": "benchmark_speed.py tinynn",
-    "speed-litert": "benchmark_speed.py litert --rounds 1",
-    "speed-onnx": "benchmark_speed.py onnx --rounds 1",
+    **{f"speed-{target}": f"benchmark_speed.py {target}" for target in ZOO_TARGETS},
     "memory": "benchmark_speed.py tinynn --memory",
     "scale": "benchmark_scale.py",
 }
