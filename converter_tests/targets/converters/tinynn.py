@@ -63,7 +63,10 @@ def convert(model: Model, options: Options, workspace: Workspace, quantized: boo
 
 @torch.no_grad()
 def _traced_ahead(model: Model, file: Path) -> torch.nn.Module:
-    """The converter's own steps, without its second trace and the comparison of the two. The file is the same."""
+    """The converter's own steps, without its second trace and the comparison of the two.
+
+    The file is the same, apart from an order of operators that also varies between the converter's own runs.
+    """
     torch.jit.save(torch.jit.trace(model.module, model.example, check_trace=False), file)
     reloaded: torch.nn.Module = torch.jit.load(file)
     return reloaded
