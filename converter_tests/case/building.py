@@ -74,8 +74,8 @@ TOLERANCES_IDLE = FindingKind(
 )
 
 
-def build(case: Case, origin: Origin, may_wait: bool = False) -> Subject:
-    """With `may_wait`, the slow steps that only a file which looks right needs are left to `Subject.complete`."""
+def build(case: Case, origin: Origin, defers_probes: bool = False) -> Subject:
+    """With `defers_probes`, those and the visibility are left to `Subject.complete`. A wrong file may need neither."""
     prepared = prepare_for(case, _file_shapes(origin))
     task_decides = origin.tools.is_reduced and prepared.is_trained and prepared.feed.are_real
     subject = _ordinary_subject(case, origin, prepared, task_decides)
@@ -98,11 +98,11 @@ def build(case: Case, origin: Origin, may_wait: bool = False) -> Subject:
         subject = _adding(subject, (one for one in unlike if prepared.is_trained or one.data.get("flags")))
     reader = prepared.feed.reader
     subject = _adding(subject, [*prepared.feed.findings, *reader.findings, *reader.hints.cut_inputs()])
-    complete = functools.partial(_completed, subject, case, origin, prepared)
-    return replace(subject, complete=complete) if may_wait and not subject.state else complete()
+    complete = functools.partial(_with_probes_and_visibility, subject, case, origin, prepared)
+    return replace(subject, complete=complete) if defers_probes and not subject.state else complete()
 
 
-def _completed(subject: Subject, case: Case, origin: Origin, prepared: Prepared) -> Subject:
+def _with_probes_and_visibility(subject: Subject, case: Case, origin: Origin, prepared: Prepared) -> Subject:
     if case.recipe.probes and subject.rule.needs_variation:
         subject = _with_probes(subject, case, origin, prepared.is_plain)
     if not (case.only_probe or case.procedure.is_hunt):

@@ -60,7 +60,7 @@ def build_case(job: Job, stages: Stages, prepare: Callable[[Model], Model] = unc
     origin: Origin
     if case.existing:
         origin = external = ExternalFile.of(case)
-        subject = building.build(case, origin, may_wait=origin.has_float_file)
+        subject = building.build(case, origin, defers_probes=origin.has_float_file)
         if external.is_float_after_all(subject):
             origin = replace(external, tools=replace(external.tools, precision=Precision.FP32))
             subject = building.build(case, origin)
@@ -132,8 +132,8 @@ def _test_file(
 
         # A file that is far off on its first input needs no probes, unless the checks excuse that after all.
         with stages(Stage.RUN):
-            is_early = subject.complete is not None and is_far_off(subject, runner)
-        evidence = compared(subject) if is_early else None
+            looks_wrong = subject.complete is not None and is_far_off(subject, runner)
+        evidence = compared(subject) if looks_wrong else None
         if evidence is None or not evidence.has_fault:
             evidence = compared(_completed(subject, stages))
 

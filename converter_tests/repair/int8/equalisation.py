@@ -133,12 +133,11 @@ def _keep_apart(norm: fx.Node) -> None:
 
     So the norm computes half of its result, and adds that to itself, which no converter folds.
     """
-    layers = [user for user in norm.users if Layer.of(user)]
+    readers = list(norm.users)
     given = arguments(norm)
     constants = {place: constant_of(given[name]) for place, name in ((2, "weight"), (3, "bias")) if given[name]}
-    if not layers or 2 not in constants or any(value is None for value in constants.values()):
+    if not (any(map(Layer.of, readers)) and given["weight"]) or any(value is None for value in constants.values()):
         return
-    readers = list(norm.users)
     for position, value in constants.items():
         set_constant(norm, position, torch.as_tensor(value) / 2)
     with norm.graph.inserting_after(norm):
