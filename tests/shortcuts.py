@@ -3,31 +3,36 @@
 Importing it applies them. The tests do so in their own process and in the fork server that they share.
 """
 
-import abc
-import collections.abc
 import functools
 import sys
 
+# Each worker that needs one of these would import it again.
+import numpy.ma  # noqa: F401
+import scipy.optimize
+import scipy.special  # noqa: F401
 import torch
-import torchvision  # noqa: F401 (each worker that needs it would import it again)
+import torchvision  # noqa: F401
 from torch._export import utils
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 # Each decomposition lists all operators again for every namespace of them. Only an import brings new ones.
 _list_operators = utils._materialize_cpp_cia_ops
 _list_once = functools.cache(lambda modules: _list_operators())
 utils._materialize_cpp_cia_ops = lambda: _list_once(len(sys.modules))
 
-
-class _Callable(abc.ABC):  # noqa: B024
-    """Each decomposition also evaluates the annotation `Callable[...]` thousands of times."""
-
-    def __class_getitem__(cls, arguments):
-        return cls
+_py_impl = torch._ops.OperatorBase.py_impl
 
 
-_Callable.register(collections.abc.Callable)
-torch._ops.Callable = _Callable
+def _register_quickly(operator, key):
+    """Each decomposition also registers 6,000 kernels, and most of that time goes into checking the keys."""
+    if type(key) is not torch.DispatchKey:
+        return _py_impl(operator, key)
 
-# Each ONNX export parses the source of all its translations again. No test adds one of its own to the registry.
-ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    def register(kernel):
+        operator.py_kernels[key] = kernel
+        operator._dispatch_cache.clear()
+        return kernel
+
+    return register
+
+
+torch._ops.OperatorBase.py_impl = _register_quickly

@@ -101,7 +101,7 @@ def convert_once(folder: Path, shared: Path | None, convert: Callable[[], Artifa
     return artifact
 
 
-_WORTH_COLLECTING = 10_000_000  # weights. A full collection is a large part of a small case's time
+_WORTH_FREEING = 30_000_000  # weights. With fewer, building the model again would cost more than its memory is worth
 
 
 def unchanged(model: Model) -> Model:
@@ -144,7 +144,8 @@ class Converted:
     def supply(self, subject: Subject, stages: Stages) -> Artifact:
         tools = self.tools
         is_zoo = self.job.case.model.source.name == "torchvision" and self.prepare is unchanged
-        workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory, is_zoo)
+        is_scratch = is_zoo and not self.job.keeps_files
+        workspace = Workspace(self.job.folder, tools.threads, self.job.low_memory, is_zoo, is_scratch)
         with stages(Stage.CONVERT), self._convertible(subject, stages) as model:
             export = functools.partial(tools.exporter.convert, model, tools.options, workspace)
             artifact = stages.produced(convert_once(self.job.folder, self.job.shared_export, export))
@@ -174,22 +175,22 @@ class Converted:
         stages.add(tracing.findings_of(frozen))
 
     def _free(self, subject: Subject) -> None:
-        """Free the model before the runtime loads. The converter may have changed it in any case."""
+        """Free the model before the runtime loads, if it is large or memory is short."""
+        # torch.export leaves the weights of what it traced in this table.
+        tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
         model = subject.model.get()
-        if _is_still_needed(subject) and subject.is_answered_by(model):
-            return
         weights = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+        if _is_still_needed(subject) or not (self.job.low_memory or weights > _WORTH_FREEING):
+            subject.model.keep_if(subject.is_answered_by)
+            return
         if self.job.case.model.in_catalogue and not self.job.case.target.file:
             # The ONNX optimiser's rules keep the parameters of their last match. Users' code may still need its own.
             for parameter in model.parameters():
                 parameter.data = parameter.new_empty(0)
         del model
         subject.model.release()
-        # torch.export leaves the weights of what it traced in this table.
-        tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-        getattr(tracer, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
-        if weights > _WORTH_COLLECTING:
-            gc.collect()
+        gc.collect()
         if self.job.low_memory:
             return_free_memory()
 

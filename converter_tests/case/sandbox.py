@@ -30,6 +30,11 @@ class Death:
     progress: Any  # the last that the child reported
     timeout: float | None = None
 
+    @property
+    def was_killed(self) -> bool:
+        """As when memory runs out, for which a neighbour may be to blame."""
+        return self.exit_code == -signal.SIGKILL
+
     def as_result(self, job: Job) -> Result:
         stage, result = self.progress or (Stage.BUILD, not_compared(*job.case.key))
         if self.exit_code is None:

@@ -30,16 +30,24 @@ def axis_name(axis: int, size: int) -> str:
 
 
 class HeldModel:
-    """A model that is freed once it has been converted, and built again only if a check asks for it."""
+    """A model that is built again if a check asks for it after it was freed, or after a converter changed it."""
 
     def __init__(self, flat: Flat, rebuild: Callable[[], Flat]) -> None:
         self._flat: Flat | None = flat
         self._rebuild = rebuild
+        self._is_unchanged: Callable[[Flat], bool] | None = None
 
     def get(self) -> Flat:
+        is_unchanged, self._is_unchanged = self._is_unchanged, None
+        if self._flat is not None and is_unchanged and not is_unchanged(self._flat):
+            self.release()
         if self._flat is None:
             self._flat = self._rebuild()
         return self._flat
+
+    def keep_if(self, is_unchanged: Callable[[Flat], bool]) -> None:
+        """The test waits for the next `get`, which most cases never make."""
+        self._is_unchanged = is_unchanged
 
     def release(self) -> None:
         self._flat = None

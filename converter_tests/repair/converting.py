@@ -5,6 +5,7 @@ and forks a child for each attempt.
 """
 
 import functools
+import signal
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -95,4 +96,6 @@ def in_child(job: Job, run: Callable[[], Result]) -> Result:
     sandbox = Sandbox(threads=process.threads(), is_relayed=True)
     answer = sandbox.call(lambda: replace(run(), peak_memory=resources.peak_memory()), (), None)
     sandbox.stop()
+    if isinstance(answer, Death) and answer.was_killed:
+        signal.raise_signal(signal.SIGKILL)  # no repair helps, but the pool gives a killed worker a second try, alone
     return answer.as_result(job) if isinstance(answer, Death) else answer

@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ from types import ModuleType
 from ..core.errors import is_users
 from ..core.files import digest
 
-_libraries: dict[int, object] = {}  # modules, by their ids
+_SEEN_UP_TO = f"{__name__}:seen"  # a key in sys.modules, which keeps its modules in the order of their import
+_users: set[str] = set()
 
 
 def _search(folder: Path | str) -> None:
@@ -83,9 +85,11 @@ def _is_users(module: object) -> bool:
 
 def users_modules() -> dict[str, ModuleType]:
     """Return the modules that belong to no installed package, by name. Thousands of others are each looked at once."""
-    unknown = {name: module for name, module in list(sys.modules.items()) if id(module) not in _libraries}
-    _libraries.update({id(module): module for module in unknown.values() if not _is_users(module)})
-    return {name: module for name, module in unknown.items() if id(module) not in _libraries}
+    new = list(itertools.takewhile(_SEEN_UP_TO.__ne__, reversed(sys.modules)))
+    sys.modules[_SEEN_UP_TO] = sys.modules.pop(_SEEN_UP_TO, sys)
+    found = {name: sys.modules[name] for name in (*_users, *new) if _is_users(sys.modules.get(name))}
+    _users.update(found)
+    return found
 
 
 def loaded_files() -> tuple[str, ...]:

@@ -59,6 +59,7 @@ class Workspace:
     threads: int = 1
     low_memory: bool = False
     is_zoo: bool = False  # the model is torchvision's own, so each trace of it is the same and need not be checked
+    is_scratch: bool = False  # the file is only run, and deleted if it passes, so it may take the form that is fastest
     writes_recipe: bool = False  # a quantizer leaves its settings in `recipe.json`
     tuning: Tuning | None = None  # without one, the stock quantizer is used as it is
 

@@ -143,6 +143,13 @@ def test_operators_that_fail_only_together_are_mended(cli):
     assert (run.status, [one["operator"] for one in run.result["rewrites"]]) == (0, ["rsub"])
 
 
+def test_a_conversion_that_is_killed_for_memory_is_not_rewritten(cli):
+    write("net.py", DIVISOR, "import os\ntorch.onnx.export = lambda *_, **__: os.kill(os.getpid(), 9)")
+    result = cli("run", "net.py", "--target", REWRITING).result
+    assert (result["status"], result["stage"], result["rewrites"]) == ("crash", "convert", [])
+    assert "conversions of operators" not in Path(result["log"]).read_text()
+
+
 def test_a_search_that_runs_out_of_time_says_so(cli):
     write("net.py", DIVISOR, PLANTED.format(factor=1.01, is_unproven=True))
     assert "rewriting-unfinished" in cli("run", "net.py", "--target", REWRITING, "--budget", "0").codes

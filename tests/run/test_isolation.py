@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -246,9 +247,22 @@ def weights_alive(job):
 
 
 @pytest.mark.parametrize("target", ["litert", "onnx"])
-def test_the_model_is_freed_before_the_runtime_loads(target):
+def test_where_memory_is_short_the_model_is_freed_before_the_runtime_loads(target):
     jobs = jobs_for(["custom/FlattenAfterConv"], [target], Path("out").absolute())
     with Pool(preload_for(jobs), jobs=1) as pool:  # the fork server has the converters already
-        pool.submit(WorkerTask(f"{__name__}:weights_alive", jobs[0], 300))
+        pool.submit(WorkerTask(f"{__name__}:weights_alive", replace(jobs[0], low_memory=True), 300))
         (outcome,) = pool
     assert (outcome.value, outcome.detail) == ((True, False), "")
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_small_model_is_built_again_only_if_the_converter_has_changed_it(is_changed):
+    (job,) = jobs_for(["custom/FlattenAfterConv"], [QUICK], Path("out").absolute())
+    job.folder.mkdir(parents=True)
+    origin = Converted(job, toolchain_for(job.case))
+    subject = build(job.case, origin)
+    converted = subject.model.get()
+    origin.supply(subject, Stages(not_compared(*job.case.key)))
+    if is_changed:
+        converted.model.head.weight.data.neg_()
+    assert (subject.model.get() is not converted, subject.is_answered_by(subject.model.get())) == (is_changed, True)

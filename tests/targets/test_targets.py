@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from conftest import NET, QUICK, ROOT, python, write
 
 from converter_tests import sources, targets
@@ -20,6 +21,7 @@ from converter_tests.case.origin import toolchain_for
 from converter_tests.core.artifact import Artifact
 from converter_tests.core.case import Case, Job, ModelRef
 from converter_tests.core.errors import CaseError
+from converter_tests.targets.converters import torch_onnx
 from converter_tests.targets.formats.tflite import read_flatbuffer, serialise
 from converter_tests.targets.interface import Workspace
 from converter_tests.targets.runtimes import tflite
@@ -330,6 +332,18 @@ def test_values_that_a_file_leaves_unwritten_do_not_pass_for_zeros(cli, in_worke
     arenas = [f"--target=runtime.py:Arena:{option}" for option in expected]
     results = cli("run", "net.py", "--input-shape=4", *arenas).results
     assert {result["target"].rpartition(":")[2]: result["status"] for result in results} == expected
+
+
+def test_the_exporters_translations_are_read_again_for_a_new_operator():
+    def translations():
+        with torch_onnx._reusing_translations():
+            return torch_onnx.ONNXRegistry.from_torchlib()
+
+    first = translations()
+    assert translations() is first
+    with torch.library._scoped_library("late", "DEF") as library:
+        library.define("op(Tensor x) -> Tensor")
+        assert translations() is not first
 
 
 def test_onnx_runtime_keeps_no_telemetry(tmp_path, monkeypatch):

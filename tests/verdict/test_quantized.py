@@ -10,6 +10,7 @@ from exported_files import tflite_file
 from converter_tests.core.artifact import Artifact, Precision
 from converter_tests.core.errors import CaseError
 from converter_tests.targets import resolve
+from converter_tests.targets.converters import torch_onnx
 from converter_tests.targets.formats import tflite_graph
 from converter_tests.targets.registry import FLOWS
 
@@ -82,6 +83,17 @@ def test_each_precision_passes_and_reports_its_cost(cli, dtypes):
         assert {"conv", "head"} <= {layer["name"] for layer in cost["layers"]}, target
         assert (result["file_inputs"][0]["dtype"], result["file_outputs"][0]["dtype"]) == (dtype, dtype), target
     assert Path("out/report.html").read_text().count('class="layers"') == len(dtypes)
+
+
+def test_a_files_size_counts_the_weights_beside_it(cli, monkeypatch):
+    def sizes(*flags):
+        cost = cli("run", write("a.py", HEAVY), "--target=onnx:precision=int8", *flags).result["quantization"]
+        return cost["size"], cost["float_size"]
+
+    in_one_file = sizes()
+    monkeypatch.setattr(torch_onnx, "_LARGE", 0)
+    assert sizes("--force", "--keep") == pytest.approx(in_one_file, rel=0.1)
+    assert {path.name for path in Path("out").rglob("*.data")} == {"model.onnx.data", "quantized.onnx.data"}
 
 
 def test_a_missed_budget_ranks_the_layers(cli):

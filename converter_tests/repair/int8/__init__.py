@@ -235,7 +235,8 @@ class _RemedySearch:
         latencies = self._bench.latencies([artifact for _, artifact, _, _ in files])
         for (name, artifact, share, tasks), latency in zip(files, latencies, strict=True):
             task = replace(tasks[0], worst=()) if tasks else None
-            yield FileFigures(name, artifact.path.stat().st_size, latency, round(share, 4), task)
+            size = self._origin.tools.inspector.read_graph(artifact.path, "").bytes_with(artifact.path)
+            yield FileFigures(name, size, latency, round(share, 4), task)
 
     def _costs(self, trial: Candidate) -> Iterator[LayerCost]:
         file = trial.plan.form.file

@@ -222,6 +222,8 @@ class Trials:
         clear(job.folder, ())
         # The connection's own pickler would move every tensor to shared memory.
         answer = self._sandbox.call(_convert, (job, pickle.dumps(pieces)), _SECONDS)
+        if isinstance(answer, Death) and (answer.was_killed or answer.timeout):
+            self._remembered = None  # the machine may be to blame, and later runs should not inherit that
         result, right = (answer.as_result(job), []) if isinstance(answer, Death) else answer
         if result.wrong_call:
             raise UsageError(result.message)

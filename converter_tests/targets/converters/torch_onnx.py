@@ -1,7 +1,6 @@
 """torch.onnx.export: from PyTorch to an ``.onnx`` file."""
 
 import functools
-import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -21,13 +20,14 @@ _read_translations = ONNXRegistry.from_torchlib
 
 
 @functools.lru_cache(maxsize=1)
-def _translations(module_count: int, *args: Any, **kwargs: Any) -> ONNXRegistry:
+def _translations(operator_count: int, *args: Any, **kwargs: Any) -> ONNXRegistry:
     return _read_translations(*args, **kwargs)
 
 
 def _reusing_translations() -> AbstractContextManager[object]:
-    """Each export would parse the source of every translation again. Only an import can bring new operators."""
-    reuse = staticmethod(lambda *args, **kwargs: _translations(len(sys.modules), *args, **kwargs))
+    """Each export would parse the source of every translation again. That is needed only for new operators."""
+    operator_count = len(torch._C._dispatch_get_all_op_names())
+    reuse = staticmethod(functools.partial(_translations, operator_count))
     return mock.patch.object(ONNXRegistry, "from_torchlib", reuse)
 
 
@@ -50,7 +50,7 @@ def convert(model: Model, options: Options, workspace: Workspace) -> Artifact:
             output_names=[port.name for port in model.outputs],
             opset_version=options["opset"],
             dynamo=dynamo,
-            external_data=not dynamo or size > _LARGE,
+            external_data=not dynamo or size > _LARGE or workspace.is_scratch,
             **arguments,
         )
     inputs = tuple(replace(port, name_in_file=port.name) for port in held_as(model.inputs, NCHW))

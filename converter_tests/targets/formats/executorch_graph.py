@@ -30,7 +30,7 @@ _XNNPACK_ROLES = {"XNNConvert": OperatorRole.QUANTIZE, **dict.fromkeys(_XNNPACK_
 
 
 def read_graph(path: Path, signature: str = "") -> Graph:
-    return graph_of(read_method(path, signature))
+    return replace(graph_of(read_method(path, signature)), beside=[path.with_suffix(".ptd")])
 
 
 def graph_of(method: PteMethod) -> Graph:

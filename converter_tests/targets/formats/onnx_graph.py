@@ -49,7 +49,9 @@ def read_graph(path: Path, signature: str = "") -> Graph:
     operators = [operator for body in bodies for operator in body]
     tensors = _tensors(file, [*inputs, *outputs])
     weights = functools.partial(weight_inputs, file, operators)
-    return Graph(bodies[0], bodies[1:], tensors, inputs, outputs, weights, file, fuses_casts=True)
+    places = (entry for tensor in file.stored.values() for entry in tensor.external_data if entry.key == "location")
+    beside = {path.parent / entry.value for entry in places}
+    return Graph(bodies[0], bodies[1:], tensors, inputs, outputs, weights, file, fuses_casts=True, beside=beside)
 
 
 def _operator(file: IndexedModel, node: Any, is_wrapped: bool) -> Operator:
