@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import scipy
 from ..compare import metrics
 from ..compare.output import compare_output
 from ..compare.tolerance import usual
+from ..core.case import EXPLAIN_FILE
 from ..core.errors import some
 from ..core.finding import Finding, FindingKind, Severity
 from ..core.result import Status
@@ -73,6 +75,7 @@ class HintTest:
 InputArrays = list[np.ndarray]
 Alteration = Callable[[np.ndarray], np.ndarray]
 _INPUTS = 4  # the most that are changed
+_SECONDS = 10  # after which the verdict waits for no further change. `explain` tries them all
 _BGR = "as BGR in place of RGB"
 _MEAN = np.array((0.485, 0.456, 0.406)).reshape(3, 1, 1)
 _STD = np.array((0.229, 0.224, 0.225)).reshape(3, 1, 1)
@@ -100,40 +103,59 @@ HINT_SWAPPED = FindingKind(
     Severity.CAUSE,
     "the file would match if it got `{subject}` and `{other}` the other way round",
 )
+INPUTS_UNTRIED = FindingKind(
+    "inputs-untried",
+    Severity.NOTE,
+    "the file may want its input prepared in another way: {count} of {total} common ways were not tried, for lack of "
+    "time. `explain` tries them all",
+)
+Change = Callable[[InputArrays], InputArrays]
 
 
-def other_inputs(evidence: Evidence, trial: HintTest) -> Iterator[Finding]:
-    """Yield each change of the inputs with which the file would match."""
-    names = evidence.subject.input_names
-    example = evidence.subject.arrays(0)
+@dataclass(frozen=True)
+class _Guess:
+    hint: Finding
+    change: Change
+    overdone: Change | None = None  # a file that matches with this too does not want the change, but normalises
 
-    def outputs(change: Callable[[InputArrays], InputArrays], count: int) -> list[InputArrays]:
+
+def _guesses(names: Sequence[str], example: InputArrays) -> Iterator[_Guess]:
+    places = range(min(len(names), _INPUTS))
+    for one, other in itertools.combinations(places, 2):
+        if example[one].shape == example[other].shape and example[one].dtype == example[other].dtype:
+            yield _Guess(HINT_SWAPPED(names[one], other=names[other]), functools.partial(_swapped, one, other))
+    for place in places:
+        for words, alter in _rearrangements(example[place]).items():
+            yield _Guess(HINT_INPUT(names[place], change=words), functools.partial(_altered, place, alter, 1))
+        for words, alter in _other_ranges(example[place]).items():
+            once, twice = (functools.partial(_altered, place, alter, gain) for gain in (1, 2))
+            yield _Guess(HINT_INPUT(names[place], change=words), once, twice)
+
+
+def other_inputs(evidence: Evidence, trial: HintTest) -> Finding | None:
+    """Return the first change of the inputs with which the file would match, or say that time ran out."""
+
+    def outputs(change: Change, count: int) -> list[InputArrays]:
         found = []
         for place in range(count):
             evidence.runner.reset()
             found.append([np.array(output) for output in evidence.runner.run(change(evidence.subject.arrays(place)))])
         return found
 
-    def explains(change: Callable[[InputArrays], InputArrays]) -> bool:
+    def explains(change: Change) -> bool:
         try:
             return trial.explains_all(outputs(change, 1)) and trial.explains_all(outputs(change, trial.count))
         except Exception:  # the file may refuse such values
             return False
 
-    places = range(min(len(names), _INPUTS))
-    for one, other in itertools.combinations(places, 2):
-        are_alike = example[one].shape == example[other].shape and example[one].dtype == example[other].dtype
-        if are_alike and explains(functools.partial(_swapped, one, other)):
-            yield HINT_SWAPPED(names[one], other=names[other])
-    for place in places:
-        for words, alter in _rearrangements(example[place]).items():
-            if explains(functools.partial(_altered, place, alter, 1)):
-                yield HINT_INPUT(names[place], change=words)
-        for words, alter in _other_ranges(example[place]).items():
-            # A file that matches at twice that range too does not want that range. It only normalises its input.
-            change = functools.partial(_altered, place, alter)
-            if explains(functools.partial(change, 1)) and not explains(functools.partial(change, 2)):
-                yield HINT_INPUT(names[place], change=words)
+    guesses = list(_guesses(evidence.subject.input_names, evidence.subject.arrays(0)))
+    deadline = math.inf if evidence.case.procedure == EXPLAIN_FILE else time.monotonic() + _SECONDS
+    for tried, guess in enumerate(guesses):
+        if time.monotonic() > deadline:
+            return INPUTS_UNTRIED(count=len(guesses) - tried, total=len(guesses))
+        if explains(guess.change) and not (guess.overdone and explains(guess.overdone)):
+            return guess.hint
+    return None
 
 
 def _swapped(one: int, other: int, arrays: InputArrays) -> InputArrays:
@@ -270,10 +292,12 @@ def _squashed(name: str, wanted: np.ndarray, found: np.ndarray, tests: Tests) ->
     for axis in range(1, wanted.ndim):
         for function in (scipy.special.softmax, scipy.special.log_softmax) if wanted.shape[axis] > 1 else ():
             functions[f"a {function.__name__} along axis {axis - 1}"] = functools.partial(function, axis=axis)
+    is_file_varied = _is_varied(found)
+    is_model_varied = _is_varied(wanted)
     for words, apply in functions.items():
-        if _is_varied(found) and tests.explains(list(apply(wanted)), list(found)):
+        if is_file_varied and tests.explains(list(apply(wanted)), list(found)):
             return HINT_SQUASHED(name, function=words, side="the file", other_side="PyTorch")
-        if _is_varied(wanted) and tests.explains(list(wanted), list(apply(found))):
+        if is_model_varied and tests.explains(list(wanted), list(apply(found))):
             return HINT_SQUASHED(name, function=words, side="PyTorch", other_side="the file")
     return None
 
@@ -385,9 +409,10 @@ def _hints(evidence: Evidence) -> Iterator[Finding]:
         return
     # The built-in converters get the model's own inputs, so only somebody else's file can want others.
     if (case.target.file or not case.procedure.converts) and not subject.state:
-        other = next(other_inputs(evidence, trial), None)
+        other = other_inputs(evidence, trial)
         if other:
             yield other
+        if other and other.is_hint:
             return
     for index in wrong[:_OUTPUTS]:
         tests = Tests(functools.partial(trial.passes, index), functools.partial(trial.explains, index))

@@ -50,6 +50,14 @@ def test_a_mismatch_gets_a_hint_only_where_one_is_true(call, hints):
     assert len(result.hints) == len(hints)
 
 
+def test_a_slow_files_verdict_does_not_wait_for_every_change_of_its_input(monkeypatch):
+    monkeypatch.setattr("converter_tests.verdict.hints._SECONDS", -1)
+    net, x = nn.Conv2d(3, 4, 3), torch.randn(1, 3, 5, 6)
+    result = verify(net, exported(net, lambda net, x: net(x / 255), x), x)
+    untried = finding(result, "inputs-untried")
+    assert (result.status, result.hints, untried["count"]) == (Status.MISMATCH, (), untried["total"])
+
+
 def test_swapped_inputs_are_named():
     model, inputs = Around(nn.Identity(), lambda _, a, b: a - 2 * b), (torch.randn(2, 9), torch.randn(2, 9))
     file = exported(model, lambda net, a, b: net(b, a), *inputs, input_names=["input_0", "input_1"])

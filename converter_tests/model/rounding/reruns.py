@@ -22,7 +22,7 @@ from .arithmetic import RoundingNoise, in_float64
 from .operators import SOFTMAXES
 
 # The first draw of noise shows how far the model amplifies rounding, and has widened the tolerance by that.
-_OF_SMOOTH_ROUNDING = Reach(300, share=0.1)
+_OF_SMOOTH_ROUNDING = (Reach(300, share=0.1), Reach(30, share=0.5))
 _OF_MORE_DRAWS = Reach(30)
 _NOISE_DRAWS = 12  # a value's largest move in this many is rarely under a quarter of its next one
 _STEP_DRAWS = 8
@@ -55,7 +55,7 @@ def reruns(flat: Flat, sample: Sample, before: Sequence[Sample], actual: Outputs
     has_indices = use.reads_pool_indices or not all(map(metrics.is_float, sample.expected))
     has_steps = use.has_near_ties(has_indices)
     if not has_steps:
-        yield _OF_SMOOTH_ROUNDING
+        yield from _OF_SMOOTH_ROUNDING
     yield from call.rerun(in_float64)
     yield from call.rerun(RoundingNoise(1, products_in_order=True))
     if has_steps:
