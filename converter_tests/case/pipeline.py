@@ -14,7 +14,7 @@ from ..core import resources
 from ..core.artifact import Arithmetic, Artifact, Precision
 from ..core.case import Job
 from ..core.files import contents_digest, digest, sha256, write_text
-from ..core.finding import Finding
+from ..core.finding import Finding, FindingKind, Severity
 from ..core.model_settings import Weights
 from ..core.ownership import case_files
 from ..core.result import FLOAT_FILE_RIGHT, Result, Stage, Status, not_compared
@@ -39,6 +39,10 @@ from .stages import Stages
 JobAnswer = tuple[Result, tuple[str, ...]]  # a result, and the user's Python files that it depends on
 Build = Callable[[Job, Stages], tuple[Origin, Subject]]  # the first stage: where the file comes from, and its reference
 Compare = Callable[[Evidence], None]
+
+WEIGHTS_BESIDE = FindingKind(
+    "weights-beside", Severity.NOTE, "its weights are in {subject}, so keep the two together; that has sha256 {sha256}"
+)
 
 
 def answer_job(job: Job) -> JobAnswer:
@@ -112,6 +116,8 @@ def _test_file(
         if job.keeps_files and artifact.path.is_file():
             stages.record(sha256=sha256(artifact.path))
         tools.check(artifact)
+        for part in tools.weights_beside(artifact) if stages.result.sha256 else ():
+            stages.add([WEIGHTS_BESIDE(part.name, sha256=sha256(part))])
 
     with contextlib.ExitStack() as open_files:
         with stages(Stage.LOAD):

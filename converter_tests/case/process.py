@@ -5,6 +5,7 @@ import faulthandler
 import fcntl
 import gc
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ _parent: Connection | None = None
 _threads = 1
 _pid = 0
 _log: Path | None = None
+_passes = itertools.count(1)
 _Item = TypeVar("_Item")
 _COUNT_EVERY = 0.5  # seconds
 _COLLECT_AFTER = 5  # seconds of work
@@ -47,12 +49,13 @@ def report(progress: Any) -> None:
 
 def counted(items: Sequence[_Item]) -> Iterator[_Item]:
     """Yield the inputs of a pass, and tell the parent how far it has come."""
+    number = next(_passes) if items else 0
     started = told = time.monotonic()
     try:
         for done, item in enumerate(items):
             now = time.monotonic()
             if _parent and done and now - told > _COUNT_EVERY:
-                _send("count", (done, len(items), (now - started) / done * (len(items) - done)))
+                _send("count", (number, done, len(items), (now - started) / done * (len(items) - done)))
                 told = now
             yield item
     finally:
@@ -130,7 +133,7 @@ def send_output_to(log: Path | None) -> None:
 
 
 def serve(channel: int, lifeline: int) -> None:
-    global _parent, _threads, _pid
+    global _parent, _threads, _pid, _passes
     _pid = os.getpid()
     os.setsid()
     die_with_parent(lifeline)
@@ -148,6 +151,7 @@ def serve(channel: int, lifeline: int) -> None:
     collected = 0.0
     while True:
         function, argument, log, _threads = _parent.recv()
+        _passes = itertools.count(1)
         try:
             os.chdir(directory)
             send_output_to(log)

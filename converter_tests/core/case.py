@@ -194,7 +194,8 @@ class Case:
 
 # A case, and how one run handles it.
 
-Count = tuple[int, int, float] | None  # during a long pass: the inputs that are done, all of them, and the seconds left
+# During a long pass over the inputs: its number, the inputs that are done, all of them, and the seconds left.
+Count = tuple[int, int, int, float] | None
 Running = Sequence[tuple[Case, Stage | None, Count]]
 
 

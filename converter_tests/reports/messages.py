@@ -80,6 +80,10 @@ def outcome(result: Result) -> str:
 
 def _figure(result: Result) -> tuple[str, str]:
     """Return the one number that says how close the converted model is, and a format that names it."""
+    for finding in result.findings:
+        if finding.code == "saturation-costs":
+            metric = str(finding.data["metric"]).removeprefix(RELATIVE)
+            return f"loses {finding.data['loss']:.1%}", f"%s in {metric} on this processor"
     metrics = [task for task in result.tasks if task.labelled or task.task is not TaskKind.VALUES]
     if metrics and result.quantization:
         worst = max(metrics, key=lambda task: task.loss)

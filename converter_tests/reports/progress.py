@@ -20,8 +20,8 @@ _QUIET_WHILE_COUNTING = 10
 def activity(stage: Stage | None, count: Count) -> str:
     if not count:
         return stage or "starting"
-    done, total, seconds_left = count
-    return f"{stage}, {done} of {total} inputs, {timedelta(seconds=round(seconds_left))} left"
+    number, done, total, seconds_left = count
+    return f"{stage}, round {number}: {done} of {total} inputs, {timedelta(seconds=round(seconds_left))} left in it"
 
 
 def say(text: str) -> None:

@@ -7,9 +7,8 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,11 +72,6 @@ class Graph:
     native: Any  # the file in its format's own terms, for the code that runs or edits it
     # Its runtime may turn a layer whose weights are quantized at run time into an integer one.
     fuses_casts: bool = False
-    beside: Collection[Path] = ()  # other files that hold its weights
-
-    def bytes_with(self, file: Path) -> int:
-        """Return the size of the graph's own file together with those beside it."""
-        return sum(path.stat().st_size for path in (file, *self.beside) if path.is_file())
 
     @functools.cached_property
     def all_operators(self) -> list[Operator]:

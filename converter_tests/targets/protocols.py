@@ -70,6 +70,13 @@ class Inspector(Protocol):
         """Return what the file runs for that signature. An empty one stands for the file's first or only one."""
 
 
+@runtime_checkable
+class SplitFormat(Protocol):
+    """A format whose weights may lie in other files."""
+
+    def weights_beside(self, path: Path, /) -> list[Path]: ...
+
+
 class Tracer(Protocol):
     """Runs a file so that it shows what each operator computes. `graph` is that of `artifact`."""
 

@@ -7,12 +7,13 @@ import ctypes
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..core.artifact import Arithmetic, Artifact, Precision
 from .flow import Flow
 from .interface import OpenFile, Options
-from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, Tracer
+from .protocols import Checker, Compiler, Exporter, FileOpener, Inspector, Quantizer, SplitFormat, Tracer
 from .registry import BY_SUFFIX
 
 _M_PERTURB = -6  # of glibc's mallopt
@@ -98,6 +99,14 @@ class Toolchain:
     def has_ranges(self) -> bool:
         """Whether activations must stay within a range: one that they were calibrated for, or that of float16."""
         return self.precision is Precision.INT8 or self.arithmetic is not Arithmetic.FLOAT32
+
+    def weights_beside(self, artifact: Artifact) -> list[Path]:
+        """Return the other files that are part of it."""
+        inspector = self.inspector if artifact.suffix == self.flow.runtime.suffix != "" else None
+        return inspector.weights_beside(artifact.path) if isinstance(inspector, SplitFormat) else []
+
+    def size_of(self, artifact: Artifact) -> int:
+        return sum(path.stat().st_size for path in (artifact.path, *self.weights_beside(artifact)))
 
     def check(self, artifact: Artifact) -> None:
         for checker in self.checkers:

@@ -42,7 +42,7 @@ def measure_cost(evidence: Evidence) -> Observations:
     arithmetic = Arithmetic.FLOAT32 if gpu and not gpu.on_gpu else file.tools.arithmetic
     figures = Quantization(
         evidence.graph.label,
-        size=evidence.graph.bytes_with(file.artifact.path),
+        size=file.tools.size_of(file.artifact),
         latency_ms=file.latency_ms,
         float_outputs=evidence.figures.outputs,
         float_failed=strict is not None and evidence.has_fault,
@@ -52,9 +52,7 @@ def measure_cost(evidence: Evidence) -> Observations:
         arithmetic=arithmetic.value,
     )
     if strict is not None and is_quantized:
-        path = strict.artifact.path
-        float_size = strict.tools.inspector.read_graph(path, strict.tools.options.get("signature", "")).bytes_with(path)
-        figures = replace(figures, float_size=float_size, float_latency_ms=strict.latency_ms)
+        figures = replace(figures, float_size=strict.tools.size_of(strict.artifact), float_latency_ms=strict.latency_ms)
     yield Figures(quantization=figures)
     if figures.float_failed:
         return

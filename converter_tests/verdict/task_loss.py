@@ -73,6 +73,7 @@ LABELS_MISFIT = FindingKind(
     "output '{subject}' ({task}): PyTorch's own {metric} is {pytorch:.3g}, which is hardly better than a guess, so no "
     "loss could show. Check the labels, whose numbers start at 0, and --classes, --mean, --std and --resize",
 )
+LABELS_UNLIKELY = FindingKind("labels-unlikely", Severity.NOTE, LABELS_MISFIT.words)  # where the strict rule decides
 
 
 def finding_of(result: TaskResult, measure: Measure, max_loss: float) -> Finding:
@@ -186,6 +187,8 @@ def _concluded(
         findings.append(finding_of(result, measure, max_loss))
     if evaluation.decides and measured.decides(criteria):
         yield min(findings, key=lambda finding: list(Severity).index(finding.severity))  # the gravest
+    elif findings and findings[0].code == LABELS_MISFIT.code:
+        yield LABELS_UNLIKELY(task.name, **findings[0].data)
     lost = measured.metric.kept.lost()
     if evaluation.decides and lost:
         kind = min(lost, key=lambda one: lost[one].chance)

@@ -246,7 +246,7 @@ def test_the_onnx_check_reads_external_data():
     onnx.save(onnx.load(artifact.path), artifact.path, save_as_external_data=True, location="weights", size_threshold=0)
     tools.check(artifact)
     Path("weights").unlink()
-    with pytest.raises(onnx.checker.ValidationError):
+    with pytest.raises(CaseError, match="weights, which is missing"):
         tools.check(artifact)
 
 

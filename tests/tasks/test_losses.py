@@ -168,6 +168,8 @@ def test_labels_that_pytorch_itself_misses_show_nothing(cli):
     scenes(12)
     np.save("wrong.npy", np.repeat([1, 2, 0], 4))
     assert "labels-misfit" in run(cli, "Colours", FP16, "--labels", "wrong.npy").codes
+    in_float = run(cli, "Colours", QUICK, "--labels", "wrong.npy")
+    assert (in_float.status, "labels-unlikely" in in_float.codes) == (0, True)
 
 
 def test_images_in_which_pytorch_finds_nothing_show_nothing(cli):

@@ -1,5 +1,6 @@
 """`verify` on ONNX files in the forms that other tools write."""
 
+import hashlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from conftest import codes, write
+from conftest import codes, finding, write
 from exported_files import build, calibration, onnx_file
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
@@ -16,6 +17,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import converter_tests
+from converter_tests.reports.messages import named_figure
 from converter_tests.targets.formats.onnx import IndexedModel
 from converter_tests.targets.formats.onnx_graph import read_graph
 from converter_tests.targets.runtimes.onnx_cpu import _saturates_here
@@ -271,6 +273,21 @@ def test_a_file_that_saturation_ruins_here_is_no_pass(cli):
         np.save(f"inputs/{number}.npy", row.astype(np.float32))
     result = converter_tests.verify(model, "file.onnx", input=["inputs"], probes=False)
     assert ("saturation-costs" in codes(result)) == _saturates_here(onnxruntime.InferenceSession), result.message
+    assert named_figure(result).endswith("on this processor") == ("saturation-costs" in codes(result))
+
+
+def test_weights_beside_a_file_are_named_with_their_hash_and_missed_in_plain_words(cli):
+    export("Large")
+    onnx.save(onnx.load("float.onnx"), "file.onnx", save_as_external_data=True, location="weights.bin")
+    weights = Path("weights.bin")
+    beside = finding(verify(cli, "Large"), "weights-beside")
+    assert beside == {"subject": weights.name, "sha256": hashlib.sha256(weights.read_bytes()).hexdigest()}
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert "weights.bin, which is cut short" in verify(cli, "Large")["message"]
+    weights.unlink()
+    assert "weights.bin, which is missing" in verify(cli, "Large")["message"]
+    Path("file.onnx").write_bytes(Path("file.onnx").read_bytes().replace(b"weights.bin", b"../else.bin"))
+    assert "../else.bin, which lies outside its folder" in verify(cli, "Large")["message"]
 
 
 def test_the_nodes_may_stand_in_any_order_as_onnx_runtimes_float16_converter_leaves_them(cli):

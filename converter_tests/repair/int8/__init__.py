@@ -235,8 +235,7 @@ class _RemedySearch:
         latencies = self._bench.latencies([artifact for _, artifact, _, _ in files])
         for (name, artifact, share, tasks), latency in zip(files, latencies, strict=True):
             task = replace(tasks[0], worst=()) if tasks else None
-            size = self._origin.tools.inspector.read_graph(artifact.path, "").bytes_with(artifact.path)
-            yield FileFigures(name, size, latency, round(share, 4), task)
+            yield FileFigures(name, self._origin.tools.size_of(artifact), latency, round(share, 4), task)
 
     def _costs(self, trial: Candidate) -> Iterator[LayerCost]:
         file = trial.plan.form.file

@@ -30,7 +30,12 @@ _XNNPACK_ROLES = {"XNNConvert": OperatorRole.QUANTIZE, **dict.fromkeys(_XNNPACK_
 
 
 def read_graph(path: Path, signature: str = "") -> Graph:
-    return replace(graph_of(read_method(path, signature)), beside=[path.with_suffix(".ptd")])
+    return graph_of(read_method(path, signature))
+
+
+def weights_beside(path: Path) -> list[Path]:
+    """Only the file of its own name, though others may hold weights too."""
+    return list(filter(Path.is_file, [path.with_suffix(".ptd")]))
 
 
 def graph_of(method: PteMethod) -> Graph:

@@ -14,6 +14,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ...core.artifact import TensorInfo
 from ...core.errors import CaseError
@@ -81,8 +82,26 @@ def read_model(path: Path) -> Any:
         model = None
     if model is None or not model.graph.output:
         raise CaseError(f"{path.name} is not a readable ONNX model; is it truncated?")
+    for file, end in external_files(model, path.parent).items():
+        if not file.is_file() or file.stat().st_size < end:
+            problem = f"is cut short, at {file.stat().st_size} of {end} bytes" if file.is_file() else "is missing"
+            raise CaseError(f"{path.name} keeps its weights in {file}, which {problem}")
     _sort_nodes(model.graph)
     return model
+
+
+def external_files(model: Any, folder: Path) -> dict[Path, int]:
+    """Return the files that hold a model's weights, and how many bytes each must have."""
+    ends: dict[Path, int] = {}
+    for graph in graphs_in(model.graph):
+        literals = (one.t for node in graph.node for one in node.attribute)
+        for tensor in filter(uses_external_data, (*graph.initializer, *literals)):
+            place = ExternalDataInfo(tensor)
+            if Path(place.location).is_absolute() or ".." in Path(place.location).parts:
+                raise CaseError(f"it keeps its weights in {place.location}, which lies outside its folder")
+            file = folder / place.location
+            ends[file] = max(ends.get(file, 0), (place.offset or 0) + (place.length or 0))
+    return ends
 
 
 def _sort_nodes(graph: Any) -> None:
@@ -147,7 +166,7 @@ def check_structure(path: Path) -> None:
     except Exception:
         model = read_model(path)  # it says more plainly that a file cannot be read at all
         _set_aside_runtimes_operators(model)
-        _set_aside_external_weights(model, path.parent)
+        _set_aside_external_weights(model)
         onnx.checker.check_model(model)
 
 
@@ -164,12 +183,11 @@ def _set_aside_runtimes_operators(model: Any) -> None:
                 node.domain = _RUNTIMES_DOMAIN
 
 
-def _set_aside_external_weights(model: Any, folder: Path) -> None:
+def _set_aside_external_weights(model: Any) -> None:
     """The checker would look for these in the working folder. ONNX Runtime checks them as it loads them."""
     for graph in graphs_in(model.graph):
-        for tensor in filter(onnx.external_data_helper.uses_external_data, graph.initializer):
-            if (folder / onnx.external_data_helper.ExternalDataInfo(tensor).location).is_file():
-                tensor.CopyFrom(helper.make_tensor(tensor.name, tensor.data_type, [0], []))
+        for tensor in filter(uses_external_data, graph.initializer):
+            tensor.CopyFrom(helper.make_tensor(tensor.name, tensor.data_type, [0], []))
 
 
 def _read_inlined(path: Path) -> Any:

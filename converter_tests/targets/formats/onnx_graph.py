@@ -24,7 +24,9 @@ from .onnx import (
     as_operator,
     attribute,
     check_structure,
+    external_files,
     input_at,
+    read_model,
     required_inputs,
 )
 from .onnx_weights import weight_inputs
@@ -49,9 +51,7 @@ def read_graph(path: Path, signature: str = "") -> Graph:
     operators = [operator for body in bodies for operator in body]
     tensors = _tensors(file, [*inputs, *outputs])
     weights = functools.partial(weight_inputs, file, operators)
-    places = (entry for tensor in file.stored.values() for entry in tensor.external_data if entry.key == "location")
-    beside = {path.parent / entry.value for entry in places}
-    return Graph(bodies[0], bodies[1:], tensors, inputs, outputs, weights, file, fuses_casts=True, beside=beside)
+    return Graph(bodies[0], bodies[1:], tensors, inputs, outputs, weights, file, fuses_casts=True)
 
 
 def _operator(file: IndexedModel, node: Any, is_wrapped: bool) -> Operator:
@@ -171,6 +171,10 @@ def _grid_as_written(file: IndexedModel, name: str) -> Grid | None:
         scale = 6 if "Conv" in node.op_type else len(node.input) - 2
         return file.grid_of(node, scale - 1)
     return _grid_as_written(file, node.input[0]) if node.op_type in MOVING else None
+
+
+def weights_beside(path: Path) -> list[Path]:
+    return list(external_files(read_model(path), path.parent))
 
 
 def check(artifact: Artifact, options: Options) -> None:
