@@ -3,13 +3,15 @@
     .venv/bin/python scripts/benchmarks/measure.py FOLDER [RUN...]
 
 Each run starts in an empty subfolder, and leaves there `output.txt`, `run.json` and, if it is of the suite, `out/`.
-With no RUN it makes them all. Those on `tinynn` and on a GPU need them installed.
+With no RUN it makes them all. Those on `tinynn` and on a GPU need them installed. A run with rewrites takes the models
+that its target's run of the zoo did not pass, so make that one first.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,12 +19,17 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from converter_tests.core import store
 from converter_tests.core.files import clear
 from converter_tests.run.session import machine
 
 HERE = Path(__file__).resolve().parent
 ZOO_TARGETS = ("litert", "tinynn", "onnx")
-REWRITING_TARGETS = ("litert", "tinynn")
+# For each target that is run with rewrites, the models that are left out because they take too long.
+TOO_SLOW_TO_REWRITE = {
+    "litert": "rcnn_resnet50",
+    "tinynn": "rcnn|retinanet|fcos|ssd300|vit_h_14|regnet_y_128gf|mvit_v2_s|swin3d_[sb]",
+}
 OTHER_TARGETS = ("executorch", "tvm", "tvm:layout=nhwc", "litert:kernels=xnnpack-fp16", "litert:kernels=gpu")
 OTHER_KERNELS = ("builtin", "reference", "xnnpack-fp16", "gpu", "gpu-fp32")
 HUB_MODELS = (
@@ -42,7 +49,7 @@ def _on(names: Sequence[str]) -> str:
 
 RUNS = {
     **{f"zoo-{target}": f"converter-tests run --target {target}" for target in ZOO_TARGETS},
-    **{f"rewrites-{target}": f"converter-tests run --target {target}:rewrite=true" for target in REWRITING_TARGETS},
+    **{f"rewrites-{name}": f"converter-tests run FAILING --target {name}:rewrite=true" for name in TOO_SLOW_TO_REWRITE},
     **{f"audit-{target}": f"{_AUDIT} --target {target}" for target in ZOO_TARGETS},
     "families": "converter-tests run torchvision/families 'custom/*' --target litert",
     "other-targets": f"converter-tests run 'custom/*' resnet18 squeezenet1_1 mobilenet_v3_small {_on(OTHER_TARGETS)}",
@@ -75,8 +82,14 @@ RUNS = {
 }
 
 
+def _failing(target: str, runs: Path) -> str:
+    models = (result.key[0] for result in store.load(runs / f"zoo-{target}" / "out").results if not result)
+    return shlex.join(model for model in models if not re.search(TOO_SLOW_TO_REWRITE[target], model))
+
+
 def measure(name: str, folder: Path) -> int:
-    program, *arguments = shlex.split(RUNS[name])
+    command = re.sub("FAILING", lambda _: _failing(name.removeprefix("rewrites-"), folder.parent), RUNS[name])
+    program, *arguments = shlex.split(command)
     start = [str(HERE / program)] if program.endswith(".py") else ["-m", "converter_tests"]
     clear(folder, sparing=())
     environ, started = {**os.environ, "IS_CI": "0"}, time.perf_counter()

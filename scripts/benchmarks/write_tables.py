@@ -18,7 +18,7 @@ from pathlib import Path
 import records
 import torchvision
 from benchmarking import table_lines
-from measure import REWRITING_TARGETS, RUNS, ZOO_TARGETS
+from measure import RUNS, TOO_SLOW_TO_REWRITE, ZOO_TARGETS
 from records import Case, Record
 
 from converter_tests.core.errors import some
@@ -83,7 +83,7 @@ def _groups(found: Records) -> dict[str, set[str]]:
 
 
 def rewrites(found: Records) -> Table:
-    runs = [found[f"rewrites-{target}"] for target in REWRITING_TARGETS]
+    runs = [found[f"rewrites-{target}"] for target in TOO_SLOW_TO_REWRITE]
     groups = _groups(found)
     groups["all"] = set().union(*groups.values())
 
@@ -93,7 +93,7 @@ def rewrites(found: Records) -> Table:
         return f"{len(_passes(cases))}{left_out}"
 
     return [
-        ("cases that pass with rewrites", "of", *(f"`{target}`" for target in REWRITING_TARGETS)),
+        ("cases that pass with rewrites", "of", *(f"`{target}`" for target in TOO_SLOW_TO_REWRITE)),
         *((task, len(names), *(cell(names, run) for run in runs)) for task, names in groups.items()),
     ]
 
