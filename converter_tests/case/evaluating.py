@@ -15,13 +15,13 @@ from ..core.sample import SampleKind
 from ..core.task import Chosen, TaskKind
 from ..inputs.feed import Feed
 from ..inputs.images import Preparation, Size, has_own_preprocessing
-from ..inputs.labels import Format, format_of
+from ..inputs.labels import ARRAYS, Format, arrays, format_of
 from ..inputs.labels.classes import class_names
 from ..inputs.labels.request import LabelRequest, Placement
 from ..model.evaluation import Decoder, Evaluation, Labels, Task
 from ..model.subject import Subject
 from ..sources.media import image_size
-from ..tasks.choosing import Chooser, as_values
+from ..tasks.choosing import Chooser, Output, as_values
 from ..tasks.embedding import FEWEST
 from ..tasks.metric import Answer
 from ..verdict.answers import answer_of, first_answers, rows_of, with_pytorchs_side
@@ -63,8 +63,11 @@ def with_evaluation(subject: Subject, case: Case, feed: Feed, decides: bool) -> 
     )
     if labels:
         task = _labelled(tasks, labels, first[0], case)
-        found, more = labels.read(_request(case, feed, task, first[0], evaluation.class_names, answer))
-        tasks[tasks.index(task)] = _with_labels(task, found)
+        request = _request(case, feed, task, first[0], evaluation.class_names, answer)
+        if labels is ARRAYS and task.chosen is not Chosen.GIVEN:
+            request = replace(request, task=_told_by_arrays(request, first[0]))
+        found, more = labels.read(request)
+        tasks[tasks.index(task)] = _with_labels(request.task, found)
         findings += more
     if evaluation.inputs * evaluation.rows < FEWEST:
         tasks = [as_values(task) if task.kind is TaskKind.EMBEDDING and not task.labels else task for task in tasks]
@@ -95,6 +98,15 @@ def _later_boxes(
     lacking = max(_TELLING_BOXES - sum(map(has_boxes, first)), 0) if forms else 0
     later = (row for number in evaluation.numbers[evaluation.held :] for row in answer(number).rows(evaluation.rows))
     return list(itertools.islice(filter(has_boxes, later), lacking))
+
+
+def _told_by_arrays(request: LabelRequest, first: Answer) -> Task:
+    """An unsure model's scores look like plain values. Arrays may serve any task, but their form tells which."""
+    task = request.task
+    output = Output(task.name, [request.output], [first])
+    kinds = (task.kind, *filter(output.can_be, (TaskKind.CLASSES, TaskKind.MASKS, TaskKind.TOKENS)))
+    kind = next((one for one in kinds if arrays.fits(request, one)), task.kind)
+    return task if kind is task.kind else replace(task, kind=kind, chosen=Chosen.LABELS)
 
 
 def _with_labels(task: Task, labels: Labels) -> Task:

@@ -1,4 +1,4 @@
-"""Detections: COCO's mAP50-95, of boxes and of any poses. Without labels, PyTorch's surest boxes on a view stand in."""
+"""Detections: COCO's mAP50-95, of boxes and of any poses. Without labels, PyTorch's surer boxes on a view stand in."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,9 @@ _SAME_OBJECT = 0.5  # IoU, for the suppression
 _CANDIDATES = 1000
 _MOST = 100  # on an image, as in COCO
 _CHANCE = 0.02  # mAP
-_SURE = 0.7  # of the model's best scores. Each detector has a scale of its own, and its weaker boxes are mostly wrong
+# Of the model's best scores, since each detector has a scale of its own. Weaker boxes are mostly wrong, and the very
+# surest are too few, and too robust to show what noise costs.
+_SURE = 0.4
 _FOLLOWS = 0.15  # mAP. A model that scores less against its own view does not move its boxes with the image
 
 
@@ -28,7 +30,8 @@ class _Precision:
     def __init__(self, name: str, overlaps_of: Overlaps) -> None:
         self._name = name
         self._overlaps_of = overlaps_of
-        self._on_view, self._on_own, self._on_labels = Rankings(), Rankings(), Rankings()
+        self._on_view, self._on_own = Rankings(), Rankings()
+        self._on_labels, self._on_pooled_labels = Rankings(), Rankings()
 
     def add_stand_ins(self, sides: Sequence[Boxes], viewed: Boxes, own: Boxes) -> float:
         # A ranking alone would not show that every score has sunk under an app's threshold.
@@ -37,6 +40,7 @@ class _Precision:
         return self._add(self._on_own, sides, own, by_class=False)
 
     def add_labels(self, sides: Sequence[Boxes], true: Boxes) -> float:
+        self._add(self._on_pooled_labels, sides, true, by_class=False)
         return self._add(self._on_labels, sides, true, by_class=True)
 
     def _add(self, rankings: Rankings, sides: Sequence[Boxes], true: Boxes, by_class: bool) -> float:
@@ -48,11 +52,14 @@ class _Precision:
         return own - found
 
     def measure(self) -> Measure:
-        follows = self._on_view()[0] >= _FOLLOWS
-        on_labels = self._on_labels if self._on_labels.inputs else None
-        found = measure(self._name, self._on_own.inputs, self._on_view if follows else self._on_own, on_labels)
-        found = replace(found, is_chance=found.labelled and found.pytorch < _CHANCE)
-        return found if follows else at_most(found)
+        inputs = self._on_own.inputs
+        if self._on_labels.inputs:
+            # The mean by class varies so much that whatever steadies it decides, so that must come from the labels too.
+            found = measure(self._name, inputs, self._on_pooled_labels, self._on_labels)
+            return replace(found, is_chance=found.pytorch < _CHANCE)
+        if self._on_view()[0] >= _FOLLOWS:
+            return measure(self._name, inputs, self._on_view, None)
+        return at_most(measure(self._name, inputs, self._on_own, None))
 
 
 class Detections:

@@ -152,6 +152,8 @@ class Output:
         if not are_logits and len(scores) > 1:
             return class_scores.are_probabilities(scores.T)
         likely = scipy.special.softmax(masks.logits_of(scores, are_logits), axis=1)
+        if len(scores) > 3:  # too many for a picture, a depth or a flow
+            return _are_sure(likely)
         return bool(likely.max(axis=1).mean() > (_SURE if are_logits else 0.95))
 
 
@@ -163,6 +165,11 @@ def _sureness(probabilities: np.ndarray) -> float:
     return float(np.maximum(probabilities, 1 - probabilities).mean())
 
 
+def _are_sure(probabilities: np.ndarray) -> bool:
+    """Whether each row's best class has as much as a trained model gives it: 81% of 2, 50% of 10, or 13% of 1000."""
+    return bool(probabilities.max(axis=1).mean() > probabilities.shape[1] ** -0.3)
+
+
 def _look_like_logits(rows: np.ndarray) -> bool:
     """A trained classifier mostly has one clear winner, which a row of measurements or of features does not."""
     width = rows.shape[1]
@@ -170,7 +177,7 @@ def _look_like_logits(rows: np.ndarray) -> bool:
         return False
     second, best = np.sort(rows, axis=1)[:, -2:].T
     stands_out = np.median((best - second) / rows.std(axis=1).clip(1e-30)) > 1
-    is_sure = scipy.special.softmax(rows, axis=1).max(axis=1).mean() > width**-0.3  # 81% of 2, 50% of 10, 13% of 1000
+    is_sure = _are_sure(scipy.special.softmax(rows, axis=1))
     return bool(is_sure and (stands_out or not class_scores.is_width_of_features(width)))
 
 

@@ -45,6 +45,8 @@ def unit(vector):
         (lambda rng: logits(rng, 1, 12, 9), TEXT, "tokens"),
         (lambda rng: blobs(rng, 4), IMAGE, "masks"),
         (lambda rng: blobs(rng, 1), IMAGE, "masks"),
+        (lambda rng: blobs(rng, 20) / 3, IMAGE, "masks"),
+        (lambda rng: blobs(rng, 20) / 10, IMAGE, None),
         (lambda rng: blobs(rng, 4).argmax(1), IMAGE, "masks"),
         (lambda rng: blobs(rng, 1) + 20, IMAGE, "values"),
         (lambda rng: (blobs(rng, 3) + 10) / 20, IMAGE, "values"),

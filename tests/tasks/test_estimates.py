@@ -8,6 +8,7 @@ import pytest
 from scipy import ndimage, special
 from skimage.metrics import peak_signal_noise_ratio
 
+from converter_tests.compare.boxes import Boxes
 from converter_tests.compare.intervals import Interval
 from converter_tests.core.task import Chosen, TaskKind, TaskResult
 from converter_tests.model.evaluation import Labels, Task
@@ -209,3 +210,11 @@ def test_boxes_that_move_by_less_than_the_models_own_error_cost_little():
     viewed, plain = (measured(Detections, list(detections(one)))[1].loss for one in (True, False))
     assert viewed.value < 0.6 * plain.value
     assert plain.low < 0.02  # so it is no mismatch either
+
+
+def test_with_labels_a_detector_loses_what_they_show_though_the_stand_in_sees_less():
+    """Each label is PyTorch's own box, so the file's small moves cost much."""
+    answers = [replace(one, truth=Boxes.of(one.expected[0][0, 0, :4], np.zeros(1))) for one in detections(True)][:40]
+    found = measured(Detections, answers, LABELS)[1]
+    assert found.loss.value == pytest.approx(1 - found.converted / found.pytorch)
+    assert found.loss.value > measured(Detections, answers)[1].loss.value

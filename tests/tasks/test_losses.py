@@ -42,6 +42,16 @@ class Mask(Colours):
         return self.mix(image) + torch.tensor([6.0, 0, 0]).view(3, 1, 1)
 
 
+class UnsureColours(Colours):
+    def forward(self, image):
+        return super().forward(image) / 100
+
+
+class UnsureMask(Mask):
+    def forward(self, image):
+        return super().forward(image) / 100
+
+
 class Point(Colours):
     def forward(self, image):
         weights = self.mix(image).amax(1).flatten(1).softmax(-1)
@@ -136,6 +146,16 @@ def test_max_loss_moves_the_line_and_diff_sees_a_drop_that_still_passes(cli):
     assert cli("diff", "new.json", "old").status == 0
     scenes(3, "blank", strength=0)
     assert "task-lost" not in run(cli, "Colours", INT8, "--calibration", "blank", *flags[:3], "0.9").codes
+
+
+@pytest.mark.parametrize(("model", "task"), [("UnsureColours", "classes"), ("UnsureMask", "masks")])
+def test_the_form_of_arrays_tells_the_task_where_the_output_does_not(cli, model, task):
+    scenes(12)
+    files = sorted(Path("masks").iterdir())
+    labels = {one.stem: np.asarray(Image.open(one)) if task == "masks" else int(one.stem[0]) for one in files}
+    np.savez("labels.npz", **labels)
+    (found,) = run(cli, model, FP16, "--labels", "labels.npz").result["tasks"]
+    assert (found["task"], found["chosen"], found["pytorch"]) == (task, "labels", 1)
 
 
 def test_values_without_labels_are_blind_until_a_flag_settles_them(cli):

@@ -35,8 +35,6 @@ def read(request: LabelRequest) -> Read:
     def truth(number: int) -> Any:
         array, place = rows(number)
         try:
-            if array.dtype.kind not in "biuf":
-                raise ValueError(f"it has dtype {array.dtype}, which is not numeric")
             label = _fitted(array, request.task.kind, request.output, white)
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
@@ -47,6 +45,16 @@ def read(request: LabelRequest) -> Read:
 
     truth(0)  # the commonest faults are every label's, and should not wait for the conversion
     return Labels(truth, stamp([request.path])), [*findings, *cropped(placements)]
+
+
+def fits(request: LabelRequest, kind: TaskKind) -> bool:
+    """Whether the first label has the form that this task takes."""
+    array, _ = _rows(request)[0](0)
+    try:
+        _fitted(array, kind, request.output, IGNORED)
+    except ValueError:
+        return False
+    return True
 
 
 def _rows(request: LabelRequest) -> tuple[ArrayByInput, list[Finding]]:
@@ -68,6 +76,8 @@ def _rows(request: LabelRequest) -> tuple[ArrayByInput, list[Finding]]:
 
 def _fitted(array: np.ndarray, kind: TaskKind, output: np.ndarray, white: int) -> Any:
     """Return the label in the form that its task takes."""
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"it has dtype {array.dtype}, which is not numeric")
     misfit = ValueError(f"a label of shape {array.shape} does not fit the task {kind} of an output of {output.shape}")
     if kind in (TaskKind.VALUES, TaskKind.KEYPOINTS, TaskKind.PICTURE, TaskKind.SOUND):
         if array.squeeze().shape != output.squeeze().shape:
