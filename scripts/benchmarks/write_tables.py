@@ -58,17 +58,18 @@ def _zoos(found: Records) -> dict[str, Record]:
 
 
 def runs(found: Records) -> Table:
-    rows = [(name, f"`{run.command}`", _minutes(run), run.status, run.commit) for name, run in found.items()]
-    return [("run", "command", "minutes", "exit status", "commit"), *rows]
+    rows = [(name, f"`{run.command}`", _minutes(run), run.status) for name, run in found.items()]
+    return [("run", "command", "minutes", "exit status"), *rows]
 
 
 def machines(found: Records) -> Table:
-    hardware, software = defaultdict(list), defaultdict(list)
+    commits, hardware, software = defaultdict(list), defaultdict(list), defaultdict(list)
     for name, run in found.items():
         versions = ", ".join(f"{package} {version}" for package, version in run.packages.items())
+        commits[f"commit {run.commit}"].append(name)
         hardware[f"{run.cpu}, {run.cores} cores, {run.memory_gib:g} GiB"].append(name)
         software[f"Python {run.python}, {versions}"].append(name)
-    groups = {**hardware, **software}
+    groups = {**commits, **hardware, **software}
     rows = [("all" if len(names) == len(found) else ", ".join(names), used) for used, names in groups.items()]
     return [("runs", "made with"), *rows]
 
@@ -83,19 +84,18 @@ def _groups(found: Records) -> dict[str, set[str]]:
 
 
 def rewrites(found: Records) -> Table:
-    runs = [found[f"rewrites-{target}"] for target in TOO_SLOW_TO_REWRITE]
     groups = _groups(found)
     groups["all"] = set().union(*groups.values())
 
-    def cell(names: set[str], run: Record) -> str:
-        cases = [case for case in run.cases if case.model in names]
-        left_out = f", and {len(names) - len(cases)} not run" if len(cases) < len(names) else ""
-        return f"{len(_passes(cases))}{left_out}"
+    def cell(names: set[str], target: str) -> str:
+        failing = names - {case.model for case in _passes(found[f"zoo-{target}"].cases)}
+        cases = [case for case in found[f"rewrites-{target}"].cases if case.model in failing]
+        left_out = f", with {len(failing) - len(cases)} not run" if len(cases) < len(failing) else ""
+        return f"{len(_passes(cases))} of {len(failing)}{left_out}" if failing else ""
 
-    return [
-        ("cases that pass with rewrites", "of", *(f"`{target}`" for target in TOO_SLOW_TO_REWRITE)),
-        *((task, len(names), *(cell(names, run) for run in runs)) for task, names in groups.items()),
-    ]
+    rows = [(task, *(cell(names, target) for target in TOO_SLOW_TO_REWRITE)) for task, names in groups.items()]
+    head = ("failing cases that pass with rewrites", *(f"`{target}`" for target in TOO_SLOW_TO_REWRITE))
+    return [head, *(row for row in rows if any(row[1:]))]
 
 
 def zoo(found: Records) -> Table:
