@@ -85,5 +85,5 @@ def loss_words(task: TaskResult) -> str:
     words = f"its {task.metric} goes from {task.pytorch:.4g} to {task.converted:.4g} {on}"
     growth = task.converted / task.pytorch - 1 if task.pytorch else 0
     if abs((growth if task.lower_is_better else -growth) - task.loss) > _NOTICEABLE:
-        return f"{words}. So few labels are a rough measure, and with the estimate that needs none its loss is {loss}"
+        return f"{words}. So few labels are a rough measure, and with a steadier estimate its loss is {loss}"
     return f"{words}, and its loss is {loss}"

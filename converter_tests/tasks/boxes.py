@@ -10,7 +10,7 @@ from ..compare.box_forms import CONFIDENT
 from ..compare.boxes import HIT, Boxes, Overlaps, Rankings, box_overlaps, match, pose_overlaps
 from ..model.evaluation import Task
 from .canvas import Canvas
-from .metric import Answer, KeptClasses, Measure, at_most, measure
+from .metric import Answer, KeptClasses, Measure, at_most, loss_of, measure
 from .views import smaller_view
 
 _LEAST_SCORE = 0.01
@@ -53,13 +53,14 @@ class _Precision:
 
     def measure(self) -> Measure:
         inputs = self._on_own.inputs
-        if self._on_labels.inputs:
-            # The mean by class varies so much that whatever steadies it decides, so that must come from the labels too.
-            found = measure(self._name, inputs, self._on_pooled_labels, self._on_labels)
-            return replace(found, is_chance=found.pytorch < _CHANCE)
-        if self._on_view()[0] >= _FOLLOWS:
-            return measure(self._name, inputs, self._on_view, None)
-        return at_most(measure(self._name, inputs, self._on_own, None))
+        follows = self._on_view()[0] >= _FOLLOWS
+        if not self._on_labels.inputs:
+            found = measure(self._name, inputs, self._on_view if follows else self._on_own, None)
+            return found if follows else at_most(found)
+        # The mean by class varies so much that the estimate which steadies it decides, so that is the graver of two.
+        steady = (self._on_pooled_labels, self._on_view) if follows else (self._on_pooled_labels,)
+        found = measure(self._name, inputs, max(steady, key=lambda sides: loss_of(sides)(None)), self._on_labels)
+        return replace(found, is_chance=found.pytorch < _CHANCE)
 
 
 class Detections:

@@ -218,3 +218,13 @@ def test_with_labels_a_detector_loses_what_they_show_though_the_stand_in_sees_le
     found = measured(Detections, answers, LABELS)[1]
     assert found.loss.value == pytest.approx(1 - found.converted / found.pytorch)
     assert found.loss.value > measured(Detections, answers)[1].loss.value
+
+
+def test_labels_that_happen_to_favour_a_detectors_file_do_not_hide_what_the_stand_in_sees():
+    """Both sides lie equally far from every label, on opposite sides of it."""
+    answers = list(detections(True))[:40]
+    shifted = [replace(one, actual=[one.expected[0] + [2, 0, 2, 0, 0]]) for one in answers]
+    labelled = [replace(one, truth=Boxes.of(one.expected[0][0, 0, :4] + [1, 0, 1, 0], np.zeros(1))) for one in shifted]
+    found = measured(Detections, labelled, LABELS)[1]
+    assert found.converted == pytest.approx(found.pytorch)
+    assert found.loss.high > 0.01
