@@ -1,13 +1,15 @@
 """Sound quantized files whose layers are easily paired or judged wrongly. Each stands for a published model."""
 
+import copy
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from conftest import QUICK, codes, write
-from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
@@ -82,3 +84,27 @@ def test_no_layer_departs(make, is_float16):
         quantize_dynamic("file.onnx", "file.onnx", weight_type=QuantType.QUInt8)
     np.save("x.npy", torch.randn(1, 3, 8, 8).numpy())
     assert "no-departure" in codes(verify(model, "file.onnx", input=["x.npy"], probes=False, min_snr=15))
+
+
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_channels_with_factors_of_their_own_are_a_fault_unless_the_next_layer_takes_them_out(is_undone):
+    """The scaled channels count for little, so the next layer nearly agrees from either side's values."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 1)).eval()
+    model[4].weight.data[:, :16] *= 0.02
+    other = copy.deepcopy(model)
+    factors = torch.cat([torch.linspace(1.3, 3, 16), torch.ones(16)])
+    for layer in (other[0], other[2]):
+        layer.weight.data *= factors.view(-1, 1, 1, 1)
+        layer.bias.data *= factors
+    for layer in (other[2], other[4]) if is_undone else (other[2],):
+        layer.weight.data /= factors.view(1, -1, 1, 1)
+    x = torch.randn(1, 3, 16, 16)
+    torch.onnx.export(other, (x,), "float.onnx", dynamo=False, input_names=["x"])
+    feeds = iter([{"x": 2 * x.numpy()}])
+    types = {"weight_type": QuantType.QUInt8, "activation_type": QuantType.QUInt8}
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantize_static("float.onnx", "file.onnx", reader, per_channel=True, **types)
+    np.save("x.npy", x.numpy())
+    result = verify(model, "file.onnx", input=["x.npy"], probes=False, min_snr=5)
+    assert ("layers-unpaired" if is_undone else "layer-departs") in codes(result)

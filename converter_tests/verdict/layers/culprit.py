@@ -15,7 +15,16 @@ from ..evidence import Evidence
 from . import nearness
 from .causes import Causes
 from .pairing import FileTensors, Matcher, Pairs, Twin
-from .search import Place, find_places, first_not_finite, float_places, only_rounds, open_steps, slight_places
+from .search import (
+    Place,
+    find_places,
+    first_not_finite,
+    float_places,
+    is_equalised,
+    only_rounds,
+    open_steps,
+    slight_places,
+)
 from .steps import RecordedStep, Replay, Role
 
 _SLIGHT = 30.0  # dB. A place that is this much nearer than the worst one is not why the file fails
@@ -46,9 +55,11 @@ class Comparison:
             places += (one for one in slight_places(matcher, self.pairs) if self._causes(one).of_weighted_layer())
             places += float_places(matcher, self.pairs)
         places = [one for one in places if one.twin.snr_db < one.floor_db]
+        equalised = [one for one in places if not is_float and is_equalised(matcher, self.pairs, one)]
+        places = [one for one in places if one not in equalised]
         self._noisy = [one for one in places if only_rounds(matcher, one)]
         self.wrong = [one for one in places if one not in self._noisy]
-        self.unpaired = open_steps(matcher, self.pairs)
+        self.unpaired = sorted({*open_steps(matcher, self.pairs), *(step for one in equalised for step in one.steps)})
 
     def _causes(self, place: Place) -> Causes:
         return Causes(self._matcher, place, self._weights)

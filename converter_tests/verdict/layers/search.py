@@ -104,17 +104,41 @@ def _is_undone(matcher: Matcher, pairs: Pairs, number: int) -> bool:
 
     They do where a converter has moved a factor from one layer to the next.
     """
+    return _gain_after(matcher, pairs, number, None) > _SAME
+
+
+def is_equalised(matcher: Matcher, pairs: Pairs, place: Place) -> bool:
+    """Whether each channel has a factor there that the following layers take out again."""
+    number = place.twin.step
+    actual = matcher.values(place.twin)
+    if actual.ndim < 2 or not metrics.is_float(actual) or number not in pairs.twins:
+        return False
+    expected = matcher.capture(place.known, [number])[number].astype(float)
+    for channels in {1, actual.ndim - 1}:
+        rest = tuple(axis for axis in range(actual.ndim) if axis != channels)
+        shared, own = ((expected * side).sum(rest, keepdims=True) for side in (actual, expected))
+        restored = actual * np.divide(own, shared, out=np.ones_like(own), where=shared > 0)
+        explains = nearness.snr(expected, restored) > nearness.snr(expected, actual) + _BETTER
+        if explains and _gain_after(matcher, pairs, number, restored.astype(actual.dtype)) > 0:
+            return True
+    return False
+
+
+def _gain_after(matcher: Matcher, pairs: Pairs, number: int, value: np.ndarray | None) -> float:
+    """Return by how many dB a next twin agrees better from this value than from the file's. None is PyTorch's own."""
     later = matcher.replay.descendants(number) & pairs.twins.keys()
     following = [one for one in later if number in matcher.replay.ancestors([one], pairs.twins)]
     if not following:
-        return False
-    others = {other: one for other, one in pairs.twins.items() if other != number}
-    from_file, from_own = (matcher.capture(known, following) for known in (pairs.twins, others))
-    return any(
-        nearness.snr(from_own[one], actual) > nearness.snr(from_file[one], actual) + _SAME
-        for one in from_file.keys() & from_own.keys()
+        return 0
+    others: dict[int, Twin | np.ndarray] = {other: one for other, one in pairs.twins.items() if other != number}
+    from_file = matcher.capture(pairs.twins, following)
+    from_value = matcher.capture(others if value is None else {**others, number: value}, following)
+    gains = (
+        nearness.snr(from_value[one], actual) - nearness.snr(from_file[one], actual)
+        for one in from_file.keys() & from_value.keys()
         for actual in [matcher.values(pairs.twins[one])]
     )
+    return max((gain for gain in gains if not math.isnan(gain)), default=0)
 
 
 def first_not_finite(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
