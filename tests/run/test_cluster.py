@@ -102,6 +102,7 @@ def test_a_client_outside_the_cluster_neither_takes_nor_leaves_a_pass(cli, start
 
 def test_a_case_that_the_memory_monitor_kills_is_not_retried_for_ever(start_cluster):
     cluster = start_cluster(_system_config={"memory_usage_threshold": 0.001})
-    write("net.py", NET)
+    # The monitor looks only now and then, and a quick case could end before it does.
+    write("net.py", NET, "import time", "Net.forward = lambda self, x: time.sleep(60)")
     run = python("-m", "converter_tests", "run", "net.py", "--target", QUICK, "--ray", cluster.address)
     assert (run.result["status"], "Ray lost the case 4 times" in run.result["message"]) == ("crash", True)
