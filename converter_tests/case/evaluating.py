@@ -104,8 +104,7 @@ def _told_by_arrays(request: LabelRequest, first: Answer) -> Task:
     """An unsure model's scores look like plain values. Arrays may serve any task, but their form tells which."""
     task = request.task
     output = Output(task.name, [request.output], [first])
-    kinds = (task.kind, *filter(output.can_be, (TaskKind.CLASSES, TaskKind.MASKS, TaskKind.TOKENS)))
-    kind = next((one for one in kinds if arrays.fits(request, one)), task.kind)
+    kind = arrays.fitting_task(request, filter(output.can_be, (TaskKind.CLASSES, TaskKind.MASKS, TaskKind.TOKENS)))
     return task if kind is task.kind else replace(task, kind=kind, chosen=Chosen.LABELS)
 
 

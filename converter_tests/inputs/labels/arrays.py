@@ -1,6 +1,7 @@
 """Labels as numpy arrays: one with a row for each input, an archive by the inputs' names, or a file for each."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +48,14 @@ def read(request: LabelRequest) -> Read:
     return Labels(truth, stamp([request.path])), [*findings, *cropped(placements)]
 
 
-def fits(request: LabelRequest, kind: TaskKind) -> bool:
-    """Whether the first label has the form that this task takes."""
+def fitting_task(request: LabelRequest, others: Iterable[TaskKind]) -> TaskKind:
+    """Return the request's own task, unless the first label has only the form that one of the others takes."""
     array, _ = _rows(request)[0](0)
-    try:
-        _fitted(array, kind, request.output, IGNORED)
-    except ValueError:
-        return False
-    return True
+    for kind in (request.task.kind, *others):
+        with contextlib.suppress(ValueError):
+            _fitted(array, kind, request.output, IGNORED)
+            return kind
+    return request.task.kind
 
 
 def _rows(request: LabelRequest) -> tuple[ArrayByInput, list[Finding]]:

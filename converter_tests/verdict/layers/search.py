@@ -104,7 +104,7 @@ def _is_undone(matcher: Matcher, pairs: Pairs, number: int) -> bool:
 
     They do where a converter has moved a factor from one layer to the next.
     """
-    return _gain_after(matcher, pairs, number, None) > _SAME
+    return _improvement(matcher, pairs, number, None) > _SAME
 
 
 def is_equalised(matcher: Matcher, pairs: Pairs, place: Place) -> bool:
@@ -119,12 +119,12 @@ def is_equalised(matcher: Matcher, pairs: Pairs, place: Place) -> bool:
         shared, own = ((expected * side).sum(rest, keepdims=True) for side in (actual, expected))
         restored = actual * np.divide(own, shared, out=np.ones_like(own), where=shared > 0)
         explains = nearness.snr(expected, restored) > nearness.snr(expected, actual) + _BETTER
-        if explains and _gain_after(matcher, pairs, number, restored.astype(actual.dtype)) > 0:
+        if explains and _improvement(matcher, pairs, number, restored.astype(actual.dtype)) > 0:
             return True
     return False
 
 
-def _gain_after(matcher: Matcher, pairs: Pairs, number: int, value: np.ndarray | None) -> float:
+def _improvement(matcher: Matcher, pairs: Pairs, number: int, value: np.ndarray | None) -> float:
     """Return by how many dB a next twin agrees better from this value than from the file's. None is PyTorch's own."""
     later = matcher.replay.descendants(number) & pairs.twins.keys()
     following = [one for one in later if number in matcher.replay.ancestors([one], pairs.twins)]
@@ -133,12 +133,12 @@ def _gain_after(matcher: Matcher, pairs: Pairs, number: int, value: np.ndarray |
     others: dict[int, Twin | np.ndarray] = {other: one for other, one in pairs.twins.items() if other != number}
     from_file = matcher.capture(pairs.twins, following)
     from_value = matcher.capture(others if value is None else {**others, number: value}, following)
-    gains = (
+    changes = (
         nearness.snr(from_value[one], actual) - nearness.snr(from_file[one], actual)
         for one in from_file.keys() & from_value.keys()
         for actual in [matcher.values(pairs.twins[one])]
     )
-    return max((gain for gain in gains if not math.isnan(gain)), default=0)
+    return max((one for one in changes if not math.isnan(one)), default=0)
 
 
 def first_not_finite(matcher: Matcher, pairs: Pairs) -> Iterator[Place]:
